@@ -1,0 +1,23 @@
+"""Run GGUF mixture-of-experts models through Triton kernels that decode the weights inside the GEMM."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from .api import Model, generate, load
+from .errors import StrataError
+from .runtime.results import Chunk, Completion, Stats
+
+if TYPE_CHECKING:
+    from . import kernels
+
+__version__ = "0.1.0"
+__all__ = ["Chunk", "Completion", "Model", "Stats", "StrataError", "generate", "kernels", "load"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "kernels":  # on demand, since it brings in torch
+        return importlib.import_module(".kernels", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

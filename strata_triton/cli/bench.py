@@ -1,0 +1,79 @@
+"""`strata-triton bench`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from ..api import Model
+from ..errors import ArgumentError
+from ..runtime.options import LoadOptions
+from ..text.tokenizer import check_ids
+from .arguments import Context, Device, Json, ModelName, Precision, Prefill, Threads
+
+_DECODE_PROMPT = 512
+_SPARE_CONTEXT = 256  # as the peer has
+
+
+def bench(
+    model: ModelName,
+    ids: Annotated[
+        Path | None, typer.Option(help="Token ids to feed, as a .npy file. By default, random ones.")
+    ] = None,
+    prompt: Annotated[str, typer.Option(help="Prompt lengths, separated by commas.")] = "512,4096",
+    decode: Annotated[int, typer.Option(min=0, help="Timed decode steps.")] = 256,
+    settle: Annotated[int, typer.Option(min=0, help="Untimed decode steps before them.")] = 128,
+    as_json: Json = False,
+    device: Device = "auto",
+    context: Context = None,
+    prefill: Prefill = None,
+    threads: Threads = None,
+    precision: Precision = "fast",
+) -> None:
+    """Measure prompt and decode speed."""
+    lengths = _lengths(prompt)
+    needed = max(*lengths, _DECODE_PROMPT + settle + decode)
+    if context is not None and context < needed:
+        raise ArgumentError(f"this benchmark needs a context of {needed}, not {context}; leave out --context")
+    given = None if ids is None else _read_ids(ids, needed)
+    options = LoadOptions(device, context or needed + _SPARE_CONTEXT, prefill, threads, precision)
+    with Model(model, options) as llm:
+        from ..runtime import measure
+
+        engine, vocabulary = llm._shared.engine, llm._shared.engine.config.vocabulary
+        fed = check_ids(
+            np.random.default_rng(0).integers(vocabulary, size=needed) if given is None else given, vocabulary
+        )
+        result = {"model": Path(model).name} | measure.benchmark(engine, fed, lengths, _DECODE_PROMPT, settle, decode)
+    print(json.dumps(result) if as_json else _table(result))
+
+
+def _lengths(text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and len(part) < 10 and int(part) > 0 for part in parts):
+        raise ArgumentError(f"--prompt must be positive lengths such as 512,4096, not {text!r}")
+    return list(dict.fromkeys(map(int, parts)))
+
+
+def _read_ids(path: Path, needed: int) -> Any:
+    try:
+        ids = np.lib.format.open_memmap(path, mode="r")
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"cannot read {path}: {error}; save the token ids with numpy.save") from error
+    if ids.ndim != 1 or len(ids) < needed:
+        raise ArgumentError(f"{path} has the shape {list(ids.shape)}; this benchmark needs a list of {needed} ids")
+    return ids[:needed]
+
+
+def _table(result: dict[str, Any]) -> str:
+    rows = {"device": result["device"]}
+    rows |= {f"prompt {length}": f"{speed:.1f} tokens/s" for length, speed in result["prompt_tok_s"].items()}
+    if result["decode_tok_s"] is not None:
+        rows["decode"] = f"{result['decode_tok_s']:.1f} tokens/s"
+    if result["vram_mib"] is not None:
+        rows["VRAM"] = f"{result['vram_mib']} MiB"
+    return "\n".join(f"{name:14}{value}" for name, value in rows.items())

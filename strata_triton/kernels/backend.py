@@ -1,0 +1,77 @@
+"""The operations that models are built from, and the choice of who runs them."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from .. import settings
+from ..errors import DeviceError
+from ..ggml_types import GgmlType
+from .heads import HeadNorms, KeyValueCache, Rotation
+from .matrices import Bytes, Matrices
+
+
+class Backend(Protocol):
+    """What `gpu` and `cpu` both offer. Activations are contiguous float32, and nothing is checked.
+
+    `exact` keeps a product's inputs in float32 too.
+    """
+
+    def store(self, parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.device) -> list[Matrices]: ...
+
+    def stored_bytes(self, kind: GgmlType, rows: int, columns: int) -> int: ...
+
+    def dequantize_rows(self, weights: Matrices, wanted: torch.Tensor) -> torch.Tensor: ...
+
+    def linear(self, x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Tensor: ...
+
+    def expert_ffn(
+        self,
+        x: torch.Tensor,
+        gate: Matrices,
+        up: Matrices,
+        down: Matrices,
+        ids: torch.Tensor,
+        shares: torch.Tensor,
+        exact: bool,
+        always_gemm: bool = False,
+    ) -> torch.Tensor: ...
+
+    def choose_experts(self, logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+    def add_norm(
+        self, residual: torch.Tensor, branch: torch.Tensor, scale: float, weight: torch.Tensor, epsilon: float
+    ) -> torch.Tensor: ...
+
+    def rotate_and_cache(
+        self,
+        projected: torch.Tensor,
+        norms: HeadNorms | None,
+        rotation: Rotation,
+        cache: KeyValueCache,
+        start: torch.Tensor,
+    ) -> torch.Tensor: ...
+
+    def attend(
+        self, queries: torch.Tensor, cache: KeyValueCache, start: torch.Tensor, scale: float
+    ) -> torch.Tensor: ...
+
+
+def backend_for(device: torch.device) -> Backend:
+    """Imported on demand: a CPU installation has no Triton, and a GPU run needs no numba."""
+    if device.type == "cpu" and not settings.current().interpret:
+        from . import cpu
+
+        return cpu
+    if importlib.util.find_spec("triton") is None:
+        raise DeviceError(
+            "Triton is not installed. Intel's comes with the XPU build of torch; "
+            "for NVIDIA or TRITON_INTERPRET=1, run: pip install triton"
+        )
+    from . import gpu
+
+    return gpu

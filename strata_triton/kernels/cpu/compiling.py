@@ -1,0 +1,88 @@
+"""numba set-up, and the scalar helpers that it lacks.
+
+Kernels take plain addresses: turning a tensor into an array costs more than some of them run for.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from .simd import F32, I32, I64
+
+# Sums may be reordered, so that they vectorise. NaN and infinity must still propagate.
+_FAST_MATH = {"contract", "reassoc"}
+_HERE = Path(__file__).parent
+_SOURCES = b"".join(path.read_bytes() for path in [*sorted(_HERE.glob("*.py")), _HERE.parent / "formats/codebooks.py"])
+_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:10]
+
+
+def renamed(function: Callable[..., Any], variant: str = "") -> Callable[..., Any]:
+    """numba's cache notices edits to a kernel's own file only, so each name carries a digest of all the sources."""
+    function.__qualname__ = f"{function.__name__}{variant}_{_DIGEST}"
+    return function
+
+
+def kernel(variant: str = "", parallel: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """Compile at first use, and cache the result on disk."""
+    compiler = numba.njit(cache=True, nogil=True, parallel=parallel, fastmath=_FAST_MATH, error_model="numpy")
+    return lambda function: compiler(renamed(function, variant))
+
+
+@intrinsic
+def at(typing_context: Any, address: Any, dtype: Any) -> Any:
+    """A typed pointer, for `numba.carray` or for indexing."""
+    pointer = types.CPointer(dtype.dtype)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(types.intp, dtype), emit
+
+
+@intrinsic
+def keep_alive(typing_context: Any, array: Any) -> Any:
+    """Count as a use: numba frees an array after its last one, whatever still holds its address."""
+    return types.void(array), lambda context, builder, signature, arguments: context.get_dummy_value()
+
+
+@intrinsic
+def take_ticket(typing_context: Any, counter: Any) -> Any:
+    """Atomically increment the int64 at an address, and return what it held."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        return builder.atomic_rmw("add", builder.inttoptr(arguments[0], I64.as_pointer()), I64(1), "monotonic")
+
+    return types.int64(types.intp), emit
+
+
+@intrinsic
+def float_from_bits(typing_context: Any, bits: Any) -> Any:
+    return types.float32(types.int32), lambda context, builder, signature, arguments: builder.bitcast(arguments[0], F32)
+
+
+@intrinsic
+def bits_of_float(typing_context: Any, value: Any) -> Any:
+    return types.int32(types.float32), lambda context, builder, signature, arguments: builder.bitcast(arguments[0], I32)
+
+
+@numba.njit(fastmath={"contract"})
+def exp(x: np.float32) -> np.float32:
+    """float32 e**x within 3e-7, in a form that vectorises. It saturates near 1e-38 and 1e38, and keeps NaN."""
+    bounded = np.float32(-87) if x < np.float32(-87) else np.float32(88) if x > np.float32(88) else x
+    rounder = np.float32(12582912)  # 1.5 * 2**23: adding it leaves a rounded integer in the low bits
+    shifted = bounded * np.float32(1.442695041) + rounder
+    turns = shifted - rounder
+    rest = bounded - turns * np.float32(0.693359375) + turns * np.float32(2.12194440e-4)
+    series = np.float32(1 / 720)
+    for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = series * rest + np.float32(coefficient)
+    return np.float32(series * float_from_bits(np.int32((bits_of_float(shifted) + 127) << 23)))

@@ -1,0 +1,187 @@
+"""Dense layers and the expert layer: the row loop, spread over the threads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ...ggml_types import GgmlType
+from ..matrices import Bytes, Matrices, pad_to_groups, padded_columns
+from . import workers
+from .compiling import at, exp, keep_alive, kernel, take_ticket
+from .rows import PLANES, call_multiplier, expander, multiplier, quantize_row
+
+_TASK_ROWS = 64
+
+# The row function, whether it takes 8-bit activations, the address table, rows, columns, bytes per row.
+Operand = tuple[int, int, int, int, int, int]
+Indices = NDArray[np.intp]
+
+
+def stored_bytes(kind: GgmlType, rows: int, columns: int) -> int:
+    """Weights stay in the mapped file, so they need no memory of their own."""
+    return 0
+
+
+def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.device) -> list[Matrices]:
+    """Point to arrays of [matrices, rows, row bytes], where they are."""
+    tables = [torch.from_numpy(part.ctypes.data + np.arange(len(part)) * part.strides[0]) for part in parts]
+    return [Matrices(kind, part.shape[1], columns, table, (part,)) for part, table in zip(parts, tables, strict=True)]
+
+
+def _geometry(weights: Matrices) -> tuple[int, int, int, int]:
+    return weights.table.data_ptr(), weights.rows, padded_columns(weights.columns), weights.memory[0].shape[2]
+
+
+def _operand(weights: Matrices, exact: bool) -> Operand:
+    quantized = not (exact or weights.kind.is_float)
+    return multiplier(weights.kind.number, quantized).address, int(quantized), *_geometry(weights)
+
+
+def dequantize_rows(weights: Matrices, wanted: torch.Tensor) -> torch.Tensor:
+    """float32 [len(wanted), columns]. Rows are numbered through all the matrices."""
+    table, rows, columns, row_bytes = _geometry(weights)
+    wanted, out = wanted.long(), torch.empty(len(wanted), columns, dtype=torch.float32)
+    expander(weights.kind.number)(table, rows, row_bytes, columns, wanted.data_ptr(), len(wanted), out.data_ptr())
+    return out if columns == weights.columns else out[:, : weights.columns].contiguous()
+
+
+@kernel()
+def _work(
+    ticket: int, operand: Operand, spans: Indices, order: Indices, x: int, x_stride: int, fan_out: int, out: int,
+    out_stride: int,
+) -> None:  # fmt: skip
+    """One thread's share: take tasks, each some rows of one matrix for all its routes, until none is left."""
+    function, _, table, rows, columns, row_bytes = operand
+    tasks = (rows + _TASK_ROWS - 1) // _TASK_ROWS
+    lists = np.empty((2, len(order)), np.intp)
+    inputs, outputs = np.intp(lists[0].ctypes.data), np.intp(lists[1].ctypes.data)
+    while True:
+        task = take_ticket(ticket)
+        if task >= len(spans) * tasks:
+            return
+        matrix, begin, end = spans[task // tasks, 0], spans[task // tasks, 1], spans[task // tasks, 2]
+        first = task % tasks * _TASK_ROWS
+        for i in range(end - begin):
+            lists[0, i] = x + order[begin + i] // fan_out * x_stride
+            lists[1, i] = out + order[begin + i] * out_stride + 4 * first
+        weights, count = at(table, np.intp)[matrix] + first * row_bytes, min(_TASK_ROWS, rows - first)
+        call_multiplier(function, (weights, count, row_bytes, columns, inputs, outputs, end - begin))
+
+
+@kernel(parallel=True)
+def _work_together(
+    threads: int, ticket: int, operand: Operand, spans: Indices, order: Indices, x: int, x_stride: int, fan_out: int,
+    out: int, out_stride: int,
+) -> None:  # fmt: skip
+    function, quantized, table, rows, columns, row_bytes = operand
+    for _ in numba.prange(threads):
+        own = (function, quantized, table, rows, columns, row_bytes)
+        _work(ticket, own, spans, order, x, x_stride, fan_out, out, out_stride)
+
+
+@kernel()
+def _multiply(
+    threads: int, operand: Operand, spans: Indices, order: Indices, x: int, tokens: int, out: int, out_stride: int
+) -> None:
+    """Route r reads row r // (routes / tokens) of `x`, and writes row r of `out`."""
+    quantized, columns = operand[1], operand[4]
+    scratch = np.empty(128 + quantized * tokens * PLANES * columns, np.uint8)
+    ticket = (np.intp(scratch.ctypes.data) + 63) // 64 * 64
+    at(ticket, np.int64)[0] = 0
+    x_stride = 4 * columns
+    if quantized:
+        for token in range(tokens):
+            quantize_row(x + token * x_stride, columns, ticket + 64 + token * PLANES * columns)
+        x, x_stride = ticket + 64, PLANES * columns
+    _work_together(threads, ticket, operand, spans, order, x, x_stride, len(order) // tokens, out, out_stride)
+    keep_alive(scratch)
+
+
+@kernel()
+def _linear(threads: int, operand: Operand, x: int, tokens: int, out: int, out_stride: int) -> None:
+    spans = np.zeros((1, 3), np.intp)
+    spans[0, 2] = tokens
+    _multiply(threads, operand, spans, np.arange(tokens), x, tokens, out, out_stride)
+
+
+def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Tensor:
+    """`x` times the transpose of the parts, which are stacked along their rows."""
+    x, tokens, rows = pad_to_groups(x), x.shape[0], sum(part.rows for part in parts)
+    out = torch.empty(tokens, rows, dtype=torch.float32)
+    target = out.data_ptr()
+    for part in parts:
+        with workers.turn:
+            _linear(workers.count(), _operand(part, exact), x.data_ptr(), tokens, target, 4 * rows)
+        target += 4 * part.rows
+    return out
+
+
+@kernel()
+def _sort_routes(ids: int, routes: int, experts: int) -> tuple[Indices, Indices]:
+    """The busy experts as rows of (expert, begin, end), and the routes in the order that those count in."""
+    chosen = at(ids, np.int32)
+    places = np.zeros(experts, np.intp)
+    for route in range(routes):
+        places[chosen[route]] += 1
+    spans = np.empty((min(experts, routes), 3), np.intp)
+    busy = end = 0
+    for expert in range(experts):
+        if places[expert] > 0:
+            begin, end = end, end + places[expert]
+            spans[busy, 0], spans[busy, 1], spans[busy, 2] = expert, begin, end
+            places[expert] = begin
+            busy += 1
+    order = np.empty(routes, np.intp)
+    for route in range(routes):
+        order[places[chosen[route]]] = route
+        places[chosen[route]] += 1
+    return spans[:busy], order
+
+
+@kernel()
+def _expert_ffn(
+    threads: int, gate: Operand, up: Operand, down: Operand, experts: int, x: int, ids: int, shares: int, tokens: int,
+    used: int, out: int,
+) -> None:  # fmt: skip
+    routes, inner, width = tokens * used, down[4], down[3]
+    spans, order = _sort_routes(ids, routes, experts)
+    hidden, lifted = np.zeros(routes * inner, np.float32), np.zeros(routes * inner, np.float32)
+    results = np.empty((routes, width), np.float32)
+    _multiply(threads, gate, spans, order, x, tokens, np.intp(hidden.ctypes.data), 4 * inner)
+    _multiply(threads, up, spans, order, x, tokens, np.intp(lifted.ctypes.data), 4 * inner)
+    for i in range(len(hidden)):
+        lifted[i] *= hidden[i] / (np.float32(1) + exp(-hidden[i]))
+    _multiply(threads, down, spans, order, np.intp(lifted.ctypes.data), routes, np.intp(results.ctypes.data), 4 * width)
+    keep_alive(lifted)
+    totals = numba.carray(at(out, np.float32), (tokens, width))
+    totals[:] = 0
+    for route in range(routes):
+        share, total, result = at(shares, np.float32)[route], totals[route // used], results[route]
+        for column in range(width):
+            total[column] += share * result[column]
+
+
+def expert_ffn(
+    x: torch.Tensor,
+    gate: Matrices,
+    up: Matrices,
+    down: Matrices,
+    ids: torch.Tensor,
+    shares: torch.Tensor,
+    exact: bool,
+    always_gemm: bool = False,
+) -> torch.Tensor:
+    """One loop serves any number of tokens, so `always_gemm` changes nothing here."""
+    x, ids, (tokens, used) = pad_to_groups(x), ids.int(), ids.shape
+    out = torch.empty(tokens, down.rows, dtype=torch.float32)
+    with workers.turn:
+        _expert_ffn(
+            workers.count(), _operand(gate, exact), _operand(up, exact), _operand(down, exact), gate.table.shape[0],
+            x.data_ptr(), ids.data_ptr(), shares.data_ptr(), tokens, used, out.data_ptr(),
+        )  # fmt: skip
+    return out

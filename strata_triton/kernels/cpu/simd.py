@@ -1,0 +1,223 @@
+"""LLVM vectors with Python's operators. Only this file names CPU instructions, and each has a portable form.
+
+NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another instruction set than the machine's own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+from numpy.typing import NDArray
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F32 = ir.FloatType()
+_FUSABLE = ("contract",)
+
+
+def _bits(kind: ir.Type) -> int:
+    return 32 if kind == F32 else int(kind.width)
+
+
+@dataclass(frozen=True)
+class Vector:
+    simd: Simd
+    value: ir.Value
+
+    @property
+    def kind(self) -> ir.Type:
+        return self.value.type.element
+
+    def __len__(self) -> int:
+        return int(self.value.type.count)
+
+    def _operand(self, other: Operand) -> ir.Value:
+        """A number applies to all lanes, and a sequence is spread evenly over them."""
+        if isinstance(other, Vector):
+            return other.value
+        values = other if isinstance(other, Sequence) else [other]
+        return self.simd.constant(self.kind, (values[i * len(values) // len(self)] for i in range(len(self)))).value
+
+    def _apply(self, name: str, other: Operand) -> Vector:
+        builder = self.simd.builder
+        if self.kind == F32:
+            return Vector(self.simd, getattr(builder, "f" + name)(self.value, self._operand(other), flags=_FUSABLE))
+        return Vector(self.simd, getattr(builder, name)(self.value, self._operand(other)))
+
+    def __add__(self, other: Operand) -> Vector:
+        return self._apply("add", other)
+
+    def __sub__(self, other: Operand) -> Vector:
+        return self._apply("sub", other)
+
+    def __mul__(self, other: Operand) -> Vector:
+        return self._apply("mul", other)
+
+    def __and__(self, other: Operand) -> Vector:
+        return self._apply("and_", other)
+
+    def __or__(self, other: Operand) -> Vector:
+        return self._apply("or_", other)
+
+    def __xor__(self, other: Operand) -> Vector:
+        return self._apply("xor", other)
+
+    def __lshift__(self, other: Operand) -> Vector:
+        return self._apply("shl", other)
+
+    def __rshift__(self, other: Operand) -> Vector:
+        return self._apply("lshr", other)
+
+    def __neg__(self) -> Vector:
+        return self * -1
+
+    def __lt__(self, other: Operand) -> Vector:
+        return Vector(self.simd, self.simd.builder.icmp_signed("<", self.value, self._operand(other)))
+
+    def __getitem__(self, lanes: slice) -> Vector:
+        return self.pick(range(len(self))[lanes])
+
+    def where(self, yes: Vector, no: Operand) -> Vector:
+        return Vector(self.simd, self.simd.builder.select(self.value, yes.value, yes._operand(no)))
+
+    def view(self, kind: ir.Type) -> Vector:
+        count = len(self) * _bits(self.kind) // _bits(kind)
+        return Vector(self.simd, self.simd.builder.bitcast(self.value, ir.VectorType(kind, count)))
+
+    def _convert(self, how: str, kind: ir.Type) -> Vector:
+        return Vector(self.simd, getattr(self.simd.builder, how)(self.value, ir.VectorType(kind, len(self))))
+
+    def widen(self, kind: ir.Type = I32, signed: bool = False) -> Vector:
+        return self._convert("sext" if signed else "zext", kind)
+
+    def truncate(self, kind: ir.Type) -> Vector:
+        return self._convert("trunc", kind)
+
+    def floats(self) -> Vector:
+        """The value of signed integers."""
+        return self.widen(signed=True)._convert("sitofp", F32)
+
+    def from_halves(self) -> Vector:
+        """float16 bits as float32."""
+        if self.simd.native_half:
+            halves = self.simd.builder.bitcast(self.value, ir.VectorType(ir.HalfType(), len(self)))
+            return Vector(self.simd, halves)._convert("fpext", F32)
+        # Without F16C, fpext calls a helper that the JIT cannot resolve.
+        bits = (self.widen(signed=True) << 13) & 0x8FFFE000
+        finite = (bits & 0x0FFFE000) < 0x0F800000
+        return finite.where(bits.view(F32) * 2.0**112, (bits | 0x70000000).view(F32))
+
+    def pick(self, lanes: Iterable[int], other: Vector | None = None) -> Vector:
+        """The given lanes; those of `other` count on from this vector's."""
+        second, mask = self if other is None else other, self.simd.constant(I32, lanes)
+        return Vector(self.simd, self.simd.builder.shuffle_vector(self.value, second.value, mask.value))
+
+    def repeat(self, times: int) -> Vector:
+        return self.pick(lane // times for lane in range(len(self) * times))
+
+    def lane(self, index: int | ir.Value) -> ir.Value:
+        return self.simd.builder.extract_element(self.value, I32(index) if isinstance(index, int) else index)
+
+    def total(self) -> ir.Value:
+        half = len(self) // 2
+        return (self[:half] + self[half:]).total() if half else self.lane(0)
+
+
+Operand = Vector | float | Sequence[float]
+
+
+def concatenate(parts: Sequence[Vector]) -> Vector:
+    """A power-of-two number of equally long vectors, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    first, second = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
+    return first.pick(range(2 * len(first)), second)
+
+
+class Simd:
+    """Makes vectors for the CPU that numba is compiling for."""
+
+    def __init__(self, context: Any, builder: ir.IRBuilder) -> None:
+        triple, _, features = context.codegen().magic_tuple()
+        present = {name[1:] for name in features.split(",") if name.startswith("+")}
+        self.context, self.builder = context, builder
+        self.avx512 = {"avx512bw", "avx512vl", "avx512vnni"} <= present
+        self.avx2 = "avx2" in present
+        self.native_half = "f16c" in present or triple.startswith(("aarch64", "arm64"))
+        self.width = 64 if self.avx512 else 32  # int8 weights per vector
+
+    def constant(self, kind: ir.Type, values: Iterable[float]) -> Vector:
+        items = [float(value) if kind == F32 else int(value) for value in values]
+        return Vector(self, ir.Constant(ir.VectorType(kind, len(items)), items))
+
+    def from_scalars(self, scalars: Sequence[ir.Value]) -> Vector:
+        value = ir.Constant(ir.VectorType(scalars[0].type, len(scalars)), None)
+        for lane, scalar in enumerate(scalars):
+            value = self.builder.insert_element(value, scalar, I32(lane))
+        return Vector(self, value)
+
+    def pointer(self, address: ir.Value) -> ir.Value:
+        return self.builder.inttoptr(address, I8.as_pointer())
+
+    def advance(self, pointer: ir.Value, offset: int | ir.Value) -> ir.Value:
+        return self.builder.gep(pointer, [I64(offset) if isinstance(offset, int) else offset])
+
+    def load(self, kind: ir.Type, count: int, pointer: ir.Value, offset: int | ir.Value = 0) -> Vector:
+        typed = self.builder.bitcast(self.advance(pointer, offset), ir.VectorType(kind, count).as_pointer())
+        return Vector(self, self.builder.load(typed, align=1))
+
+    def store(self, vector: Vector, pointer: ir.Value, offset: int | ir.Value = 0) -> None:
+        typed = self.builder.bitcast(self.advance(pointer, offset), vector.value.type.as_pointer())
+        self.builder.store(vector.value, typed, align=1)
+
+    def _call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
+
+    def _instruction(self, name: str, kind: ir.Type, *arguments: Vector) -> Vector:
+        result = arguments[0].view(kind).value.type
+        return Vector(self, self._call(f"llvm.x86.{name}", result, *(argument.value for argument in arguments)))
+
+    def prefetch(self, pointer: ir.Value, offset: int) -> None:
+        self._call("llvm.prefetch.p0", ir.VoidType(), self.advance(pointer, offset), I32(0), I32(3), I32(1))
+
+    def gather(self, table: NDArray[Any], indices: Vector) -> Vector:
+        """Rows of an int8 table, end to end. Scalar loads beat the gather instruction."""
+        # The table is embedded, since an address in this process would defeat numba's cache.
+        data = self.context.insert_unique_const(self.builder.module, "table", cgutils.make_bytearray(table.tobytes()))
+        data.align = 64
+        rows, wide = self.builder.bitcast(data, ir.IntType(8 * table.shape[1]).as_pointer()), indices.widen(I64)
+        found = [self.builder.load(self.builder.gep(rows, [wide.lane(i)])) for i in range(len(indices))]
+        return self.from_scalars(found).view(I8)
+
+    def look_up(self, levels: Sequence[int], nibbles: Vector) -> Vector:
+        """For each byte from 0 to 15, that one of 16 levels."""
+        if self.avx2:
+            name = "avx512.pshuf.b.512" if len(nibbles) == 64 else "avx2.pshuf.b"
+            return self._instruction(name, I8, self.constant(I8, list(levels) * (len(nibbles) // 16)), nibbles)
+        table = self.constant(I8, levels)  # LLVM recognises the 16-lane pattern as pshufb or NEON's tbl
+        parts = (nibbles[start : start + 16] & 15 for start in range(0, len(nibbles), 16))
+        return concatenate(
+            [self.from_scalars([table.lane(self.builder.zext(p.lane(i), I64)) for i in range(16)]) for p in parts]
+        )
+
+    def dot4(self, codes: Vector, x: Vector, bias: Vector) -> Vector:
+        """Exact int32 sums of four int8 products. `bias` is -128 times the same sums of `x`, which avoids -128."""
+        if self.avx512:
+            name = f"avx512.vpdpbusd.{8 * len(codes)}"
+            return self._instruction(name, I32, bias, (codes ^ -128).view(I32), x.view(I32))
+        if self.avx2:  # codes + 128 would saturate pmaddubsw, so their signs move to x
+            sizes = self._instruction("avx2.psign.b", I8, codes, codes)
+            pairs = self._instruction("avx2.pmadd.ub.sw", I16, sizes, self._instruction("avx2.psign.b", I8, x, codes))
+            return self._instruction("avx2.pmadd.wd", I32, pairs, self.constant(I16, [1] * 16))
+
+        def even_and_odd(vector: Vector, wide: ir.IntType) -> tuple[Vector, Vector]:
+            both, shift = vector.view(wide), wide.width // 2
+            return (both << shift)._apply("ashr", shift), both._apply("ashr", shift)
+
+        (codes_even, codes_odd), (x_even, x_odd) = even_and_odd(codes, I16), even_and_odd(x, I16)
+        first, second = even_and_odd(codes_even * x_even + codes_odd * x_odd, I32)
+        return first + second

@@ -1,0 +1,73 @@
+"""The small steps that treat each token by itself."""
+
+from __future__ import annotations
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .compiling import at, exp, kernel
+
+
+@kernel()
+def normalize(values: NDArray[np.float32], weight: int, epsilon: float, out: NDArray[np.float32]) -> None:
+    squares = np.float32(0)
+    for i in range(len(values)):
+        squares += values[i] * values[i]
+    inverse = np.float32(1 / np.sqrt(squares / len(values) + epsilon))
+    for i in range(len(values)):
+        out[i] = values[i] * inverse * at(weight, np.float32)[i]
+
+
+@kernel()
+def _add_norm(
+    residual: int, branch: int, scale: float, weight: int, epsilon: float, tokens: int, width: int, out: int
+) -> None:
+    totals = numba.carray(at(residual, np.float32), (tokens, width))
+    normed = numba.carray(at(out, np.float32), (tokens, width))
+    for token in range(tokens):
+        total, added = totals[token], at(branch + 4 * token * width, np.float32)
+        for i in range(width):
+            total[i] += np.float32(scale) * added[i]
+        normalize(total, weight, epsilon, normed[token])
+
+
+def add_norm(
+    residual: torch.Tensor, branch: torch.Tensor, scale: float, weight: torch.Tensor, epsilon: float
+) -> torch.Tensor:
+    """Add scale * branch to `residual` in place, and return its RMS norm."""
+    out = torch.empty_like(residual)
+    _add_norm(residual.data_ptr(), branch.data_ptr(), scale, weight.data_ptr(), epsilon, *out.shape, out.data_ptr())
+    return out
+
+
+@kernel()
+def _choose(logits: int, tokens: int, experts: int, used: int, ids_out: int, shares_out: int) -> None:
+    for token in range(tokens):
+        values = at(logits + 4 * token * experts, np.float32)
+        ids, best = at(ids_out + 4 * token * used, np.int32), at(shares_out + 4 * token * used, np.float32)
+        for expert in range(experts):  # insertion into the sorted best
+            # NaN ranks first, so it reaches the shares and the ids stay valid.
+            value = np.float32(np.inf) if np.isnan(values[expert]) else values[expert]
+            slot = min(expert, used)
+            while slot > 0 and value > best[slot - 1]:
+                if slot < used:
+                    ids[slot], best[slot] = ids[slot - 1], best[slot - 1]
+                slot -= 1
+            if slot < used:
+                ids[slot], best[slot] = expert, value
+        peak, mass = best[0], np.float32(0)
+        for slot in range(used):
+            best[slot] = exp(best[slot] - peak)
+            mass += best[slot]
+        for slot in range(used):
+            best[slot] /= mass
+
+
+def choose_experts(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's `used` best experts, best first, and the softmax over them."""
+    tokens, experts = logits.shape
+    ids, shares = torch.empty(tokens, used, dtype=torch.int32), torch.empty(tokens, used, dtype=torch.float32)
+    _choose(logits.data_ptr(), tokens, experts, used, ids.data_ptr(), shares.data_ptr())
+    return ids, shares

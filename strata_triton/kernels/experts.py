@@ -1,0 +1,78 @@
+"""The public expert layer: checks, then the device's kernels."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import torch
+
+from .. import device as devices
+from ..errors import ArgumentError
+from .quant_tensor import QuantTensor
+
+_PATHS = ("auto", "xmx")
+
+
+def expert_ffn(
+    x: torch.Tensor,
+    gate: QuantTensor,
+    up: QuantTensor,
+    down: QuantTensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    path: Literal["auto", "xmx"] = "auto",
+) -> torch.Tensor:
+    """For each token, the sum over its experts e of weight * down[e] @ (silu(gate[e] @ x) * (up[e] @ x)).
+
+    `x` is [T, D], `gate` and `up` [E, F, D], `down` [E, D, F], `ids` and `weights` [T, k]. The result
+    is [T, D] in the type of `x`. "auto" takes the mat-vec up to 8 tokens; "xmx" always takes the fused GEMM.
+
+    An id out of range is an error on the CPU. A GPU would have to wait for the host to find that
+    out, so there the token's result is NaN.
+    """
+    if path not in _PATHS:
+        raise ArgumentError(f"path must be one of {', '.join(map(repr, _PATHS))}, not {path!r}")
+    _check(x, gate, up, down, ids, weights)
+    if ids.numel() == 0:
+        return torch.zeros_like(x)
+    with devices.using(x.device):
+        result = gate._backend.expert_ffn(
+            x.detach().float().contiguous(),
+            gate._matrices,
+            up._matrices,
+            down._matrices,
+            ids.contiguous(),
+            weights.detach().float().contiguous(),
+            exact=False,
+            always_gemm=path == "xmx",
+        )
+        return result.to(x.dtype)
+
+
+def _check(
+    x: torch.Tensor, gate: QuantTensor, up: QuantTensor, down: QuantTensor, ids: torch.Tensor, weights: torch.Tensor
+) -> None:
+    given: dict[str, torch.Tensor | QuantTensor] = {
+        "x": x, "gate": gate, "up": up, "down": down, "ids": ids, "weights": weights,
+    }  # fmt: skip
+    for name, value in given.items():
+        expected = QuantTensor if name in ("gate", "up", "down") else torch.Tensor
+        if not isinstance(value, expected):
+            raise ArgumentError(f"{name} must be a {expected.__name__}, not {type(value).__name__}")
+        if value.device != x.device:
+            raise ArgumentError(f"{name} is on {value.device} but x is on {x.device}; put them on one device")
+    fits = (len(gate.shape), x.ndim, ids.ndim) == (3, 2, 2) and (
+        (up.shape, down.shape, x.shape, weights.shape)
+        == (gate.shape, (gate.shape[0], gate.shape[2], gate.shape[1]), (len(ids), gate.shape[2]), ids.shape)
+    )
+    if not fits:
+        shapes = ", ".join(f"{name} {list(value.shape)}" for name, value in given.items())
+        raise ArgumentError(
+            f"expected x [T, D], gate and up [E, F, D], down [E, D, F], ids and weights [T, k]; got {shapes}"
+        )
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise ArgumentError(f"ids must be int32 or int64, not {ids.dtype}")
+    if not (x.is_floating_point() and weights.is_floating_point()):
+        raise ArgumentError(f"x and weights must be floating point, not {x.dtype} and {weights.dtype}")
+    if ids.is_cpu and len(wrong := ids[(ids < 0) | (ids >= gate.shape[0])]):
+        raise ArgumentError(f"ids must be from 0 to {gate.shape[0] - 1}, but one is {int(wrong[0])}")

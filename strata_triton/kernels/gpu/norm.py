@@ -1,0 +1,51 @@
+"""Add a branch to the residual, and normalise the sum for the next branch."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from .tiles import rows_per_program
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _add_norm_kernel(
+    residual: tl.tensor,
+    branch: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    epsilon: tl.tensor,
+    tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    at, live = token * WIDTH + column, (token < tokens) & (column < WIDTH)
+    gain = tl.load(weight + column, column < WIDTH, other=0.0)
+    total = tl.load(residual + at, live, other=0.0) + scale * tl.load(branch + at, live, other=0.0)
+    tl.store(residual + at, total, live)
+    tl.store(out + at, total * tl.rsqrt(tl.sum(total * total, 1) / WIDTH + epsilon)[:, None] * gain, live)
+
+
+def add_norm(
+    residual: torch.Tensor, branch: torch.Tensor, scale: float, weight: torch.Tensor, epsilon: float
+) -> torch.Tensor:
+    """Add scale * branch to `residual` in place, and return its RMS norm."""
+    tokens, width = residual.shape
+    out, together = torch.empty_like(residual), rows_per_program(residual.device)
+    _add_norm_kernel[(triton.cdiv(tokens, together),)](
+        residual, branch, weight, out, scale, epsilon, tokens, width,
+        together, triton.next_power_of_2(width), num_warps=8,
+    )  # fmt: skip
+    return out
+
+
+def add_norm_twin(
+    residual: torch.Tensor, branch: torch.Tensor, scale: float, weight: torch.Tensor, epsilon: float
+) -> torch.Tensor:
+    residual += scale * branch
+    return torch.nn.functional.rms_norm(residual, weight.shape, weight, epsilon)

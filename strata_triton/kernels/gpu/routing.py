@@ -1,0 +1,176 @@
+"""Choose experts, sort the routes by expert and sum their results, all without a host read.
+
+A route is a (token, slot) pair, numbered token * k + slot.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from .tiles import interpreted, rows_per_program
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _choose_kernel(
+    logits: tl.tensor,
+    ids: tl.tensor,
+    shares: tl.tensor,
+    tokens: tl.tensor,
+    EXPERTS: tl.constexpr,
+    USED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    TAKEN: tl.constexpr = -0x7FFFFFFF
+    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    expert = tl.arange(0, BLOCK)[None, :]
+    slot = tl.arange(0, SLOTS)[None, :]
+    values = tl.load(logits + token * EXPERTS + expert, (token < tokens) & (expert < EXPERTS), other=0.0)
+    # Integers in the floats' order, with -0 as 0. NaN ranks first, so it reaches the shares and the ids stay valid.
+    bits = tl.where(values == values, values + 0.0, float("inf")).to(tl.int32, bitcast=True)
+    keys = tl.where(expert < EXPERTS, bits ^ ((bits >> 31) & 0x7FFFFFFF), TAKEN)
+    chosen = tl.zeros((TOKENS, SLOTS), tl.int32)
+    best = tl.zeros((TOKENS, SLOTS), tl.int32)
+    for turn in tl.static_range(USED):
+        key = tl.max(keys, 1)[:, None]
+        winner = tl.min(tl.where(keys == key, expert, BLOCK), 1)[:, None]
+        keys = tl.where(expert == winner, TAKEN, keys)
+        chosen = tl.where(slot == turn, winner, chosen)
+        best = tl.where(slot == turn, key, best)
+    kept = tl.where(slot < USED, (best ^ ((best >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True), -float("inf"))
+    odds = tl.exp(kept - tl.max(kept, 1)[:, None])
+    live = (token < tokens) & (slot < USED)
+    tl.store(ids + token * USED + slot, chosen, live)
+    tl.store(shares + token * USED + slot, odds / tl.sum(odds, 1)[:, None], live)
+
+
+def choose_experts(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's `used` best experts, best first, and the softmax over them."""
+    tokens, experts = logits.shape
+    ids = torch.empty(tokens, used, dtype=torch.int32, device=logits.device)
+    shares = torch.empty(tokens, used, dtype=torch.float32, device=logits.device)
+    together = rows_per_program(logits.device)
+    _choose_kernel[(triton.cdiv(tokens, together),)](
+        logits, ids, shares, tokens, experts, used,
+        together, triton.next_power_of_2(experts), triton.next_power_of_2(used), num_warps=1,
+    )  # fmt: skip
+    return ids, shares
+
+
+def choose_experts_twin(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]:
+    best, ids = logits.sort(dim=1, descending=True, stable=True)
+    return ids[:, :used].int(), best[:, :used].softmax(1)
+
+
+class SortedRoutes(NamedTuple):
+    order: torch.Tensor  # [routes]: the routes, by expert
+    spans: torch.Tensor  # [tiles, 3]: a tile's expert, its start in `order` and the expert's end
+
+
+@triton.jit(do_not_specialize=["routes"])
+def _sort_kernel(
+    ids: tl.tensor,
+    order: tl.tensor,
+    spans: tl.tensor,
+    routes: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program per expert. Its tiles start at slot begin // TILE + expert, which no other's reach."""
+    expert = tl.program_id(0)
+    lane = tl.arange(0, BLOCK)
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    own = tl.zeros((BLOCK,), tl.int32)
+    start = 0
+    while start < routes:
+        found = _load_ids(ids, start + lane, routes, EXPERTS)
+        earlier += (found < expert).to(tl.int32)
+        own += (found == expert).to(tl.int32)
+        start += BLOCK
+    begin = tl.sum(earlier, 0)
+    end = begin + tl.sum(own, 0)
+
+    place = begin + tl.cumsum(own, 0) - own  # each lane fills a run of its own
+    start = 0
+    while start < routes:
+        mine = _load_ids(ids, start + lane, routes, EXPERTS) == expert
+        tl.store(order + place, start + lane, mine)
+        place += mine.to(tl.int32)
+        start += BLOCK
+
+    slots = end // TILE - begin // TILE + 1
+    start = 0
+    while start < slots:
+        tile = start + lane
+        span = spans + 3 * (begin // TILE + expert + tile)
+        tl.store(span, expert, tile < slots)
+        tl.store(span + 1, begin + tile * TILE, tile < slots)
+        tl.store(span + 2, end, tile < slots)
+        start += BLOCK
+
+
+@triton.jit
+def _load_ids(ids: tl.tensor, route: tl.tensor, routes: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    found = tl.minimum(tl.maximum(tl.load(ids + route, route < routes, other=0), 0), EXPERTS - 1)
+    return tl.where(route < routes, found, EXPERTS)
+
+
+def sort_routes(ids: torch.Tensor, experts: int, tile: int) -> SortedRoutes:
+    """Group the routes by expert and cut them into tiles. Spare tiles start at or past their end."""
+    routes = ids.numel()
+    order = torch.empty(routes, dtype=torch.int32, device=ids.device)
+    spans = torch.empty(routes // tile + experts, 3, dtype=torch.int32, device=ids.device)
+    block = 256 if interpreted(ids.device) else 4096
+    _sort_kernel[(experts,)](ids, order, spans, routes, experts, tile, block, num_warps=8)
+    return SortedRoutes(order, spans)
+
+
+def sort_routes_twin(ids: torch.Tensor, experts: int) -> list[torch.Tensor]:
+    """Each expert's routes. The kernel may order them differently within an expert."""
+    return [(ids.flatten() == expert).nonzero().flatten() for expert in range(experts)]
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _combine_kernel(
+    results: tl.tensor,
+    ids: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    USED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.minimum(tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS), tokens - 1)[:, None]
+    column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    total = tl.zeros((TOKENS, BLOCK), tl.float32)
+    for slot in tl.static_range(USED):
+        route = token * USED + slot
+        expert = tl.load(ids + route)
+        share = tl.where((expert >= 0) & (expert < EXPERTS), tl.load(shares + route), float("nan"))
+        total += share * tl.load(results + route * WIDTH + column, column < WIDTH, other=0.0)
+    tl.store(out + token * WIDTH + column, total, column < WIDTH)
+
+
+def combine(results: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, experts: int) -> torch.Tensor:
+    """Sum each token's routes in slot order. A token with an id out of range becomes NaN."""
+    (tokens, used), width = ids.shape, results.shape[1]
+    out = torch.empty(tokens, width, dtype=torch.float32, device=results.device)
+    together, block = rows_per_program(results.device), 512
+    _combine_kernel[triton.cdiv(tokens, together), triton.cdiv(width, block)](
+        results, ids, shares, out, tokens, width, experts, used, together, block
+    )
+    return out
+
+
+def combine_twin(results: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, experts: int) -> torch.Tensor:
+    shares = shares.masked_fill((ids < 0) | (ids >= experts), torch.nan)
+    return (results.unflatten(0, ids.shape) * shares[:, :, None]).sum(1)

@@ -1,0 +1,42 @@
+"""Quantized matrices as the kernels see them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..ggml_types import GgmlType
+from .formats.layouts import GROUP
+
+Bytes = NDArray[np.uint8]
+
+WINDOW = 8  # up to this many tokens take the decode kernels, whose arithmetic ignores their number
+
+
+def padded_columns(columns: int) -> int:
+    """Kernels work on whole groups. Only rows of plain floats ever need the padding."""
+    return columns + -columns % GROUP
+
+
+def pad_to_groups(x: torch.Tensor) -> torch.Tensor:
+    missing = -x.shape[1] % GROUP
+    return torch.nn.functional.pad(x, (0, missing)) if missing else x
+
+
+@dataclass(frozen=True, eq=False)
+class Matrices:
+    """Equally shaped matrices in a backend's layout: one for a dense layer, or one per expert."""
+
+    kind: GgmlType
+    rows: int
+    columns: int
+    table: torch.Tensor  # int64 [matrices] on the device: where each one starts
+    memory: tuple[Any, ...]  # what those addresses point into
+
+    @property
+    def groups(self) -> int:
+        return padded_columns(self.columns) // GROUP

@@ -1,0 +1,53 @@
+"""Typed access to a model's metadata. A missing or senseless value is an error that names its key."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelFileError
+
+
+@dataclass(frozen=True)
+class Metadata:
+    path: Path
+    values: dict[str, Any]
+
+    def error(self, cause: str) -> ModelFileError:
+        return ModelFileError(f"{self.path}: {cause}")
+
+    def _get(self, key: str, default: Any, expected: str, fits: Callable[[Any], bool]) -> Any:
+        if key not in self.values:
+            if default is None:
+                raise self.error(f"the key {key} is missing; download or convert the model again")
+            return default
+        if not fits(value := self.values[key]):
+            raise self.error(f"{key} is {reprlib.repr(value)}, not {expected}; download or convert the model again")
+        return value
+
+    def integer(self, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
+        return self._get(key, default, f"from {least} to {most}", lambda v: type(v) is int and least <= v <= most)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        return float(self._get(key, default, "positive", lambda v: type(v) in (int, float) and 0 < v < math.inf))
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._get(key, default, "true or false", lambda v: type(v) is bool)
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self._get(key, default, "text", lambda v: isinstance(v, str))
+
+    def texts(self, key: str, default: list[str] | None = None) -> list[str]:
+        return self._get(key, default, "a list of text", lambda v: isinstance(v, list) and set(map(type, v)) <= {str})
+
+    def integers(self, key: str, count: int, default: int) -> list[int]:
+        def fits(value: Any) -> bool:
+            return isinstance(value, np.ndarray) and value.dtype.kind in "iu" and len(value) == count
+
+        return self._get(key, np.full(count, default), f"{count} integers", fits).tolist()

@@ -1,0 +1,97 @@
+"""A model as a whole: its shards, mapped read-only."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import ArgumentError, ModelFileError
+from ..ggml_types import GgmlType
+from . import hub
+from .header import Header, parse_header
+from .metadata import Metadata
+from .names import models_among, shard_names
+
+
+@dataclass(frozen=True, eq=False)
+class MappedTensor:
+    kind: GgmlType
+    shape: tuple[int, ...]  # in torch order
+    data: NDArray[np.uint8]  # flat; it keeps its file mapped
+
+
+@dataclass(frozen=True, eq=False)
+class ModelFile:
+    paths: list[Path]
+    metadata: Metadata
+    tensors: dict[str, MappedTensor]
+
+
+def open_model(model: str | os.PathLike[str]) -> ModelFile:
+    """Open a GGUF path (any shard), a folder that holds one model, or hf:owner/repo[:quant]."""
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model) or "\0" in str(model):
+        raise ArgumentError(f"the model must be a GGUF file, a folder or hf:owner/repo[:quant], not {model!r}")
+    try:
+        named = hub.download_gguf(str(model)) if hub.is_hub_name(model) else _local_file(Path(model).expanduser())
+        return _open_shards(named)
+    except OSError as error:
+        raise ModelFileError(f"cannot read {error.filename or model}: {error.strerror or error}") from error
+
+
+def _local_file(path: Path) -> Path:
+    if not path.exists():
+        raise ModelFileError(f"{path} does not exist; name a GGUF file, its folder, or hf:owner/repo[:quant]")
+    if not path.is_dir():
+        return path
+    models = models_among(entry.name for entry in path.iterdir() if not entry.is_dir())
+    if len(models) > 1:
+        raise ModelFileError(f"{path} holds several models; name one of them: {', '.join(models)}")
+    if models:
+        return path / models[0]
+    if (path / "config.json").exists():
+        raise ModelFileError(f"{path} is a Hugging Face checkpoint; make a GGUF of it with `strata-triton convert`")
+    raise ModelFileError(f"{path} holds no .gguf file; name the model's file or its own folder")
+
+
+def _map(path: Path) -> tuple[mmap.mmap | bytes, Header]:
+    if not path.is_file():  # opening a pipe would wait for ever
+        raise ModelFileError(f"{path} is not a regular file, so it cannot be mapped; save the model to a disk")
+    with path.open("rb") as file:
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+    return data, parse_header(data, path)
+
+
+def _open_shards(named: Path) -> ModelFile:
+    opened = {named: _map(named)}
+    count = Metadata(named, opened[named][1].metadata).integer("split.count", 1, least=0)
+    paths = [named.with_name(name) for name in shard_names(named.name)] if count > 1 else [named]
+    if count > 1 and len(paths) != count:
+        raise ModelFileError(
+            f"{named} is one shard of {count}, but its name does not say so; keep all the shards "
+            f"in one folder under their own names, such as NAME-00001-of-{count:05}.gguf"
+        )
+    if missing := [path.name for path in paths if not path.exists()]:
+        raise ModelFileError(f"{named}: missing shard {', '.join(missing[:8])}; put all {count} in the same folder")
+
+    tensors: dict[str, MappedTensor] = {}
+    for index, path in enumerate(paths):
+        data, header = opened[path] = opened.get(path) or _map(path)
+        if count > 1 and Metadata(path, header.metadata).integer("split.no", index, least=0) != index:
+            raise ModelFileError(f"{path} is not shard {index + 1}, as its name says; download it again")
+        for info in header.tensors:
+            if info.name in tensors:
+                raise ModelFileError(f"{path}: tensor {info.name!r} appears twice; download the model again")
+            tensors[info.name] = MappedTensor(
+                info.kind, info.shape, np.frombuffer(data, np.uint8, info.size, info.offset)
+            )
+    metadata = Metadata(paths[0], opened[paths[0]][1].metadata)
+    if count > 1 and (expected := metadata.integer("split.tensors.count", len(tensors), least=0)) != len(tensors):
+        raise metadata.error(
+            f"its shards hold {len(tensors)} tensors, not {expected}; download them all from one place"
+        )
+    return ModelFile(paths, metadata, tensors)

@@ -1,0 +1,67 @@
+"""The sizes and constants of a model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..modelfile import ModelFile
+
+
+@dataclass(frozen=True)
+class Config:
+    layers: int
+    width: int
+    vocabulary: int
+    trained_context: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope_dimensions: int
+    rope_base: float
+    epsilon: float
+    experts: int
+    experts_used: int
+    expert_width: int
+    attention_scale: float
+    head_norms: bool = False
+    interleaved_rope: bool = False
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_divisor: float = 1.0
+
+
+def read_common(file: ModelFile, architecture: str, expert_width: int) -> Config:
+    keys, prefix = file.metadata, architecture + "."
+    if (scaling := keys.text(prefix + "rope.scaling.type", "none")) != "none":
+        raise keys.error(f"{prefix}rope.scaling.type {scaling!r} is not supported; use a build without RoPE scaling")
+    if rotated := [key for key in keys.values if "prism.hadamard." in key]:
+        raise keys.error(f"rotated weights ({rotated[0]}) are not supported; use a plain quantization")
+    if "token_embd.weight" not in file.tensors:
+        raise keys.error("tensor 'token_embd.weight' is missing; use a complete model")
+
+    width, heads = keys.integer(prefix + "embedding_length"), keys.integer(prefix + "attention.head_count")
+    kv_heads = keys.integer(prefix + "attention.head_count_kv", heads, most=heads)
+    head_size = keys.integer(prefix + "attention.key_length", max(width // heads, 1), most=1024)
+    rope_dimensions = keys.integer(prefix + "rope.dimension_count", head_size, most=head_size)
+    if heads % kv_heads or rope_dimensions % 2:
+        raise keys.error(
+            f"{heads} heads over {kv_heads} KV heads, with {rope_dimensions} rotated dimensions, do not divide evenly; "
+            "download or convert the model again"
+        )
+    experts = keys.integer(prefix + "expert_count")
+    return Config(
+        layers=keys.integer(prefix + "block_count"),
+        width=width,
+        vocabulary=file.tensors["token_embd.weight"].shape[0],
+        trained_context=keys.integer(prefix + "context_length"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        rope_dimensions=rope_dimensions,
+        rope_base=keys.positive(prefix + "rope.freq_base", 1e4),
+        epsilon=keys.positive(prefix + "attention.layer_norm_rms_epsilon"),
+        experts=experts,
+        experts_used=keys.integer(prefix + "expert_used_count", most=experts),
+        expert_width=expert_width,
+        attention_scale=head_size**-0.5,
+    )

@@ -1,0 +1,17 @@
+"""Routed experts that are all where the kernels can read them: in VRAM, or for the CPU in the mapped file."""
+
+from __future__ import annotations
+
+import torch
+
+from ..models.layers import Target
+from ..models.tensors import LayerTensors
+
+
+class ResidentExperts:
+    def __init__(self, target: Target, layer: LayerTensors) -> None:
+        self._target = target
+        (self._gate,), (self._up,), (self._down,) = map(target.matrices, layer.experts)
+
+    def __call__(self, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        return self._target.backend.expert_ffn(x, self._gate, self._up, self._down, ids, shares, self._target.exact)

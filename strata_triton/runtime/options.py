@@ -1,0 +1,114 @@
+"""The keywords of `load` and `generate`, checked as soon as they are given."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict, TypeVar
+
+from ..errors import ArgumentError
+
+
+class LoadKeywords(TypedDict, total=False):
+    device: str
+    context: int | None
+    prefill: int | None
+    threads: int | None
+    precision: Literal["fast", "exact"]
+
+
+class SamplingKeywords(TypedDict, total=False):
+    max_tokens: int | None
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    seed: int | None
+    stop: str | Sequence[str] | None
+
+
+class Keywords(LoadKeywords, SamplingKeywords, total=False):
+    pass
+
+
+def _check_number(options: Any, name: str, kind: type, least: float, most: float = math.inf) -> None:
+    """Check a field, and store it as a plain int or float. None stands for its default."""
+    value = getattr(options, name)
+    if value is None:
+        return
+    right_kind = isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool)
+    if not (right_kind and least <= value <= most and (kind is int or abs(value) < 1e30)):
+        limits = f" from {least} to {most}" if most < math.inf else f" of at least {least}" * (least > -math.inf)
+        raise ArgumentError(f"{name} must be {'an integer' if kind is int else 'a number'}{limits}, not {value!r}")
+    object.__setattr__(options, name, kind(value))
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    device: str = "auto"
+    context: int | None = None
+    prefill: int | None = None
+    threads: int | None = None
+    precision: str = "fast"
+
+    def __post_init__(self) -> None:
+        for name in ("context", "prefill", "threads"):
+            _check_number(self, name, int, 1, 2**31 - 1)
+        if self.precision not in ("fast", "exact"):
+            raise ArgumentError(f"precision must be 'fast' or 'exact', not {self.precision!r}")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int | None = None
+    temperature: float = 0.7
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+    stop: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("max_tokens", "top_k"):
+            _check_number(self, name, int, 0)
+        for name in ("top_p", "min_p"):
+            _check_number(self, name, float, 0, 1)
+        for name in ("presence_penalty", "frequency_penalty"):
+            _check_number(self, name, float, -100, 100)
+        _check_number(self, "temperature", float, 0)
+        _check_number(self, "repetition_penalty", float, 0.001)
+        _check_number(self, "seed", int, -math.inf)
+        stops = (self.stop,) if isinstance(self.stop, str) else self.stop
+        if not isinstance(stops, list | tuple | set) or not all(isinstance(stop, str) and stop for stop in stops):
+            raise ArgumentError(f"stop must be a string or a list of strings, none of them empty, not {self.stop!r}")
+        object.__setattr__(self, "stop", tuple(stops))
+
+
+Options = TypeVar("Options", LoadOptions, Sampling)
+
+
+def names_of(*kinds: type[LoadOptions | Sampling]) -> list[str]:
+    return [field.name for kind in kinds for field in dataclasses.fields(kind)]
+
+
+def refuse_unknown(keywords: Mapping[str, Any], known: list[str]) -> None:
+    for name in keywords:
+        if name not in known:
+            guess = "".join(f" (did you mean {close!r}?)" for close in difflib.get_close_matches(name, known, 1))
+            raise ArgumentError(f"unknown option {name!r}{guess}; the options are {', '.join(known)}")
+
+
+def parse(kind: type[Options], keywords: Mapping[str, Any]) -> Options:
+    """A keyword that is None keeps its default."""
+    refuse_unknown(keywords, names_of(kind))
+    return kind(**{name: value for name, value in keywords.items() if value is not None})

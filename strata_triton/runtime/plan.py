@@ -1,0 +1,56 @@
+"""What a model will need, worked out before anything is allocated: on Arc, too much hangs the host."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+
+from ..errors import DeviceError
+from ..models.config import Config
+from .options import LoadOptions
+
+_log = logging.getLogger(__name__)
+
+DEFAULT_CONTEXT = 8192
+_GPU_PREFILL, _CPU_PREFILL = 4096, 512
+_RESERVE = 256 << 20  # for compiled kernels, the graph and uploads
+_GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Plan:
+    context: int
+    prefill: int
+    weight_bytes: int
+    cache_bytes: int
+    buffer_bytes: int
+
+    def check_fits(self, free: int, where: str) -> None:
+        needed = self.weight_bytes + self.cache_bytes + self.buffer_bytes
+        if needed > free:
+            remedy = (
+                "use a smaller quantization or device 'cpu'" if self.weight_bytes > free else "lower context or prefill"
+            )
+            raise DeviceError(
+                f"the model needs {needed / _GIB:.1f} GiB on {where}, but {free / _GIB:.1f} GiB are free "
+                f"(weights {self.weight_bytes / _GIB:.1f}, a context of {self.context} {self.cache_bytes / _GIB:.1f}, "
+                f"chunks of {self.prefill} {self.buffer_bytes / _GIB:.1f}); {remedy}"
+            )
+
+
+def make_plan(config: Config, options: LoadOptions, weight_bytes: int, on_gpu: bool) -> Plan:
+    context = options.context or min(DEFAULT_CONTEXT, config.trained_context)
+    if context > config.trained_context:
+        _log.warning(
+            "the model was trained on %d tokens of context, so text may be poor past that", config.trained_context
+        )
+    prefill = min(options.prefill or (_GPU_PREFILL if on_gpu else _CPU_PREFILL), context)
+    item_bytes = 4 if options.precision == "exact" else 2
+    cache_per_token = 2 * config.layers * config.kv_heads * config.head_size * item_bytes + 4 * config.rope_dimensions
+    floats_per_token = (
+        config.experts_used * (config.width + 2 * config.expert_width)
+        + 3 * (config.heads + config.kv_heads) * config.head_size
+        + 5 * config.width
+    )
+    buffer_bytes = prefill * 4 * floats_per_token + _RESERVE * on_gpu
+    return Plan(context, prefill, weight_bytes, context * cache_per_token, buffer_bytes)

@@ -1,0 +1,38 @@
+"""What a request returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Figures of one request. Time that the caller spends between chunks is left out."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    prompt_tok_s: float
+    decode_tok_s: float  # 0 if the reply took no step after the prompt
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A step of a reply. Its text may be empty. Only the last chunk has a finish reason and figures."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason | None = None
+    stats: Stats | None = None
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A whole reply. The token that ended the turn is in neither `text` nor `tokens`."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason
+    stats: Stats

@@ -1,0 +1,81 @@
+"""Choose the next token. It runs on the host, so a seed draws the same numbers on every device."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .options import Sampling
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.intp]
+_RUN = 512
+
+
+class Sampler:
+    """Applies the penalties, the temperature, then top-k, top-p and min-p, as transformers orders them."""
+
+    def __init__(self, options: Sampling, prompt: Sequence[int]) -> None:
+        self._options = options
+        self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
+        self._seen = set(prompt)
+        self._replied: Counter[int] = Counter()
+
+    def __call__(self, logits: Floats) -> int:
+        logits = self._penalized(logits)
+        if self._options.temperature == 0:
+            token = int(logits.argmax())
+        else:
+            ids, odds = self._candidates(logits)
+            token = int(ids[self._draw(odds)])
+        self._seen.add(token)
+        self._replied[token] += 1
+        return token
+
+    def _penalized(self, logits: Floats) -> Floats:
+        options = self._options
+        if (factor := options.repetition_penalty) != 1:
+            logits, ids = logits.copy(), np.fromiter(self._seen, np.intp)
+            logits[ids] *= np.where(logits[ids] > 0, 1 / factor, factor)
+        if options.presence_penalty or options.frequency_penalty:
+            logits, counts = logits.copy(), np.fromiter(self._replied.values(), np.float32)
+            logits[np.fromiter(self._replied, np.intp)] -= options.presence_penalty + options.frequency_penalty * counts
+        return logits
+
+    def _candidates(self, logits: Floats) -> tuple[Ids | range, Floats]:
+        """The tokens that pass the filters, and their odds, of which the best is 1."""
+        options = self._options
+        ids: Ids | range = range(len(logits))
+        if 0 < options.top_k < len(logits):
+            ids = _best(logits, options.top_k)
+            logits = logits[ids]
+        with np.errstate(over="ignore"):
+            odds = np.exp((logits - logits.max()) / np.float32(max(options.temperature, 1e-30)))
+        if options.top_p == 1 and options.min_p == 0:
+            return ids, odds
+        # Tokens under this floor hold less than 1 - top_p together, so they are out without being sorted.
+        total = odds.sum(dtype=np.float64)
+        floor = min(max((1 - options.top_p) * total / len(odds), options.min_p), 1.0)
+        kept = np.flatnonzero(odds >= np.float32(floor))
+        if options.top_p < 1:
+            kept = kept[np.argsort(-odds[kept], kind="stable")]
+            kept = kept[: np.searchsorted(odds[kept].cumsum(dtype=np.float64), options.top_p * total) + 1]
+        return kept if isinstance(ids, range) else ids[kept], odds[kept]
+
+    def _draw(self, odds: Floats) -> int:
+        """Pick a run, then a token in it: one running sum over a whole vocabulary would take a millisecond."""
+        start = _RUN * self._pick(np.add.reduceat(odds, np.arange(0, len(odds), _RUN)))
+        return start + self._pick(odds[start : start + _RUN])
+
+    def _pick(self, odds: Floats) -> int:
+        sums = odds.cumsum(dtype=np.float64)
+        return int(np.searchsorted(sums, (1 - self._random.random()) * sums[-1]))
+
+
+def _best(logits: Floats, count: int) -> Ids:
+    """The `count` best, with ties going to the lower id as they do in argmax."""
+    contenders = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    return contenders[np.argsort(-logits[contenders], kind="stable")[:count]]

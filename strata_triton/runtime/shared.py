@@ -1,0 +1,40 @@
+"""One engine for many requests."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from .. import device as devices
+from ..errors import ArgumentError
+from .engine import Engine
+
+
+class SharedEngine:
+    """Lets threads and half-read streams take turns, and knows whose tokens the cache holds."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine: Engine | None = engine
+        self._owner: object = None
+        self.lock = threading.RLock()
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise ArgumentError("the model is closed; load it again")
+        return self._engine
+
+    @contextlib.contextmanager
+    def turn(self, owner: object) -> Iterator[bool]:
+        """Hold the engine. Yields whether the cache is as `owner` left it."""
+        with self.lock:
+            previous, self._owner = self._owner, None  # if the turn fails, the cache is nobody's
+            yield previous is owner
+            self._owner = owner
+
+    def close(self) -> None:
+        with self.lock:
+            if self._engine is not None:
+                device, self._engine = self._engine.device, None
+                devices.release_cached(device)

@@ -1,0 +1,109 @@
+"""The byte-level BPE tokenizer that a GGUF describes."""
+
+from __future__ import annotations
+
+import operator
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
+import tokenizers
+from gguf import TokenType
+from tokenizers import pre_tokenizers
+
+from ..errors import ArgumentError
+from ..modelfile.metadata import Metadata
+from ..modelfile.splits import SPLITS
+
+_SPECIAL = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+_END_KEYS = ("eos", "eot", "eom")
+# Files name only one or two of their end tokens. These end a turn in any model that has them.
+_END_TEXTS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
+
+# In the vocabulary, a printable byte stands for itself, and the others for U+0100 onwards.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE}
+_BYTE_OF |= {chr(256 + i): bytes([byte]) for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+
+def check_ids(ids: Any, vocabulary: int) -> list[int]:
+    """A list, array or tensor of token ids as a list."""
+    items = ids.tolist() if hasattr(ids, "tolist") else ids
+    try:
+        if isinstance(items, str | bytes | dict | set):
+            raise TypeError
+        checked = [operator.index(item) for item in items]
+    except TypeError:
+        raise ArgumentError(f"token ids must be a flat sequence of integers, not {reprlib.repr(ids)}") from None
+    for token in checked:
+        if not 0 <= token < vocabulary:
+            raise ArgumentError(f"token id {token} is not in the vocabulary; ids run from 0 to {vocabulary - 1}")
+    return checked
+
+
+class Tokenizer:
+    """Only `encode` and `decode` are public."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        model, split = metadata.text("tokenizer.ggml.model"), metadata.text("tokenizer.ggml.pre", "unnamed")
+        if model != "gpt2" or split not in SPLITS:
+            raise metadata.error(
+                f"the tokenizer {model!r} with pre-tokenizer {split!r} is not supported; "
+                f"use a model with 'gpt2' and one of {', '.join(SPLITS)}"
+            )
+        self._tokens = metadata.texts("tokenizer.ggml.tokens")
+        self._types = metadata.integers("tokenizer.ggml.token_type", len(self._tokens), TokenType.NORMAL)
+        ids = {text: index for index, text in enumerate(self._tokens)}
+        special = [text for text, kind in zip(self._tokens, self._types, strict=True) if kind in _SPECIAL and text]
+        self._encoder = _encoder(metadata, ids, special, SPLITS[split])
+
+        def named(role: str) -> int | None:
+            key = f"tokenizer.ggml.{role}_token_id"
+            return metadata.integer(key, least=0, most=len(self) - 1) if key in metadata.values else None
+
+        self.bos, self.eos = named("bos"), named("eos")
+        self._adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", False)
+        ends = [*map(named, _END_KEYS), *map(ids.get, _END_TEXTS)]
+        self.end_tokens = frozenset(token for token in ends if token is not None)
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def encode(self, text: str) -> list[int]:
+        """Special tokens are matched whole. No BOS is added."""
+        if not isinstance(text, str):
+            raise ArgumentError(f"the text to encode must be a str, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"the text is not valid Unicode at character {error.start}; pass UTF-8") from None
+        ids: list[int] = self._encoder.encode(text, add_special_tokens=False).ids
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Special tokens are spelled out. Bytes that are not UTF-8 become U+FFFD."""
+        return b"".join(map(self.bytes_of, check_ids(ids, len(self)))).decode(errors="replace")
+
+    def bytes_of(self, token: int) -> bytes:
+        if token >= len(self) or self._types[token] == TokenType.UNUSED:  # rows that only pad the embedding
+            return b""
+        if self._types[token] in _SPECIAL:
+            return self._tokens[token].encode()
+        return b"".join(_BYTE_OF.get(character) or character.encode() for character in self._tokens[token])
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """Start with BOS, once, if the model expects it."""
+        return [self.bos, *ids] if self._adds_bos and self.bos is not None and ids[:1] != [self.bos] else ids
+
+
+def _encoder(metadata: Metadata, ids: dict[str, int], special: list[str], patterns: list[str]) -> Any:
+    pairs = (merge.partition(" ")[::2] for merge in metadata.texts("tokenizer.ggml.merges", []))
+    # A merge that leads to no token can never show in a result, but the library refuses it.
+    merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
+    encoder = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges))
+    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
+    encoder.pre_tokenizer = pre_tokenizers.Sequence(
+        [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    encoder.add_special_tokens([tokenizers.AddedToken(text, normalized=False) for text in special])
+    return encoder

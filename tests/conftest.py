@@ -1,0 +1,69 @@
+import functools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from strata_triton import device as devices
+from strata_triton import settings
+from tests.support.files import Contents
+
+BEST = devices.resolve("auto")
+if BEST.type == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
+
+
+def _choose_backend(monkeypatch, name):
+    interpret = name == "triton" and BEST.type == "cpu"
+    monkeypatch.setattr(settings, "current", lambda: settings.Settings(interpret=interpret))
+    return BEST if name == "triton" else torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _numba_unless_asked(monkeypatch):
+    _choose_backend(monkeypatch, "numba")
+
+
+@pytest.fixture(params=["numba", "triton"])
+def device(request, monkeypatch, _numba_unless_asked):
+    """Each backend in turn. Triton runs on the GPU if there is one, and otherwise in its interpreter."""
+    return _choose_backend(monkeypatch, request.param)
+
+
+@pytest.fixture
+def triton_device(monkeypatch, _numba_unless_asked):
+    return _choose_backend(monkeypatch, "triton")
+
+
+class Tiny(NamedTuple):
+    checkpoint: Path
+    gguf: Path
+    reference: torch.nn.Module
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    from strata_triton.modelfile.convert import convert
+    from tests.support.checkpoints import write_checkpoint
+
+    @functools.cache
+    def build(architecture):
+        folder = tmp_path_factory.mktemp(architecture)
+        reference = write_checkpoint(folder / "checkpoint", architecture)
+        convert(str(folder / "checkpoint"), folder / "tiny.gguf", "f16")
+        return Tiny(folder / "checkpoint", folder / "tiny.gguf", reference)
+
+    return build
+
+
+@pytest.fixture
+def tiny(tiny_models):
+    return tiny_models("qwen3moe")
+
+
+@pytest.fixture
+def contents(tiny):
+    """The tiny model's keys and tensors, to change and write again."""
+    return Contents.read(tiny.gguf)

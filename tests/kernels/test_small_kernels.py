@@ -1,0 +1,116 @@
+import pytest
+import torch
+
+from strata_triton.kernels.backend import backend_for
+from strata_triton.kernels.gpu import attention, narrow, norm, rope, routing
+from strata_triton.kernels.heads import HeadNorms, KeyValueCache, Rotation
+from tests.support.blocks import relative_error
+
+both_precisions = pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.float16, 6e-4)])
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(1, 2048), (37, 160)])
+def test_add_norm(tokens, width, device):
+    residual, branch, weight = torch.randn(tokens, width), torch.randn(tokens, width), torch.randn(width)
+    own = residual.to(device, copy=True)
+    found = backend_for(device).add_norm(own, branch.to(device), 0.22, weight.to(device), 1e-2)
+    assert relative_error(found, norm.add_norm_twin(residual, branch, 0.22, weight, 1e-2)) < 1e-6
+    assert relative_error(own, residual) < 1e-6
+
+
+@pytest.mark.parametrize(("tokens", "experts", "used"), [(1, 128, 8), (40, 530, 10), (3, 7, 7), (2, 1, 1)])
+def test_choose_experts(tokens, experts, used, device):
+    logits = (4 * torch.randn(tokens, experts) - 9).round(decimals=1)  # with ties, and of either sign
+    ids, shares = backend_for(device).choose_experts(logits.to(device), used)
+    expected_ids, expected_shares = routing.choose_experts_twin(logits, used)
+    assert torch.equal(ids.cpu(), expected_ids)
+    assert relative_error(shares, expected_shares) < 1e-6
+
+
+def test_a_nan_logit_gives_valid_ids_and_nan_shares(device):
+    logits = torch.randn(2, 7)
+    logits[0, 3], logits[1] = -torch.nan, torch.nan
+    ids, shares = backend_for(device).choose_experts(logits.to(device), 3)
+    assert ids.min() >= 0 and ids.max() < 7 and shares.isnan().all()
+
+
+@pytest.mark.parametrize(("routes", "experts", "tile"), [(1, 5, 16), (9000, 7, 16), (64, 1, 64), (300, 40, 32)])
+def test_sort_routes(routes, experts, tile, triton_device):
+    ids = (torch.rand(routes, 1) ** 3 * experts).int()
+    order, spans = (part.tolist() for part in routing.sort_routes(ids.to(triton_device), experts, tile))
+    found = [[] for _ in range(experts)]
+    for expert, begin, end in spans:
+        found[expert] += order[begin : min(begin + tile, end)]
+    assert [sorted(own) for own in found] == [own.tolist() for own in routing.sort_routes_twin(ids, experts)]
+
+
+def test_combine(triton_device):
+    arguments = torch.randn(35 * 3, 600), torch.randint(5, (35, 3)), torch.rand(35, 3)
+    found = routing.combine(*(part.to(triton_device) for part in arguments), 5)
+    assert relative_error(found, routing.combine_twin(*arguments, 5)) < 1e-6
+
+
+@both_precisions
+@pytest.mark.parametrize("step", [1, 4])
+def test_narrow(step, dtype, tolerance, triton_device):
+    x = torch.randn(35, 160) * torch.logspace(-9, 9, 35)[:, None]
+    x[3] = 0
+    found, scales = narrow.narrow(x.to(triton_device), step, dtype)
+    expected, expected_scales = narrow.narrow_twin(x, step, dtype)
+    assert relative_error(found, expected) < tolerance
+    torch.testing.assert_close(scales.cpu(), expected_scales, rtol=1e-6, atol=0)
+
+
+def unwritten_cache(shape, dtype, device):
+    return KeyValueCache(*(torch.full(shape, torch.nan, dtype=dtype, device=device) for _ in range(2)))
+
+
+@both_precisions
+@pytest.mark.parametrize(("size", "turned", "interleaved", "normed"), [(64, 64, True, False), (80, 48, False, True)])
+def test_rotate_and_cache(size, turned, interleaved, normed, dtype, tolerance, device):
+    projected, weights = torch.randn(30, (6 + 2 * 2) * size), torch.randn(2, size)
+    projected[:, -size:] *= torch.logspace(-9, 3, size)  # values through all of float16's range
+
+    def run(function, place):
+        cache, start = unwritten_cache((2, 50, size), dtype, place), torch.tensor([9], dtype=torch.int32, device=place)
+        norms = HeadNorms(weights.to(place), 1e-2) if normed else None
+        queries = function(
+            projected.to(place), norms, Rotation.build(50, turned, 1e4, interleaved, place), cache, start
+        )
+        return queries, cache.keys.cpu(), cache.values.cpu()
+
+    queries, keys, values = run(backend_for(device).rotate_and_cache, device)
+    expected_queries, expected_keys, expected_values = run(rope.rotate_and_cache_twin, "cpu")
+    assert relative_error(queries, expected_queries) < tolerance
+    assert relative_error(keys[:, 9:39], expected_keys[:, 9:39]) < tolerance
+    assert torch.equal(keys.isnan(), expected_keys.isnan())
+    torch.testing.assert_close(values, expected_values, rtol=0, atol=0, equal_nan=True)
+
+
+@both_precisions
+@pytest.mark.parametrize(
+    ("tokens", "start", "size"),
+    [
+        pytest.param(1, 0, 64, id="first token"),
+        pytest.param(3, 2200, 128, id="window over several rounds of splits"),
+        pytest.param(8, 60, 80, id="window across a block, odd head size"),
+        pytest.param(150, 0, 64, id="first chunk"),
+        pytest.param(9, 201, 80, id="later chunk, odd head size"),
+    ],
+)
+def test_attend(tokens, start, size, dtype, tolerance, device):
+    backend, length = backend_for(device), start + tokens
+    cache = unwritten_cache((2, length + 70, size), dtype, "cpu")
+    cache.keys[:, :length], cache.values[:, :length] = torch.randn(2, 2, length, size)
+    queries, position = torch.randn(tokens, 6, size).to(dtype), torch.tensor([start], dtype=torch.int32)
+    expected = attention.attend_twin(queries, cache, position, 0.2)
+    queries = queries.to(device) if backend.attend is attention.attend else queries.float()
+    found = backend.attend(
+        queries, KeyValueCache(cache.keys.to(device), cache.values.to(device)), position.to(device), 0.2
+    )
+    assert relative_error(found, expected) < tolerance

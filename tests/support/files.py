@@ -1,0 +1,34 @@
+"""Take GGUF files apart and write them again, through the `gguf` package alone."""
+
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+
+
+@dataclass
+class Contents:
+    keys: dict
+    tensors: dict  # name -> array; F16 and F32 only
+
+    @classmethod
+    def read(cls, path):
+        reader = gguf.GGUFReader(path)
+        keys = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
+        return cls(keys, {tensor.name: np.array(tensor.data) for tensor in reader.tensors})
+
+    def write(self, path, alignment=None, per_shard=0):
+        keys = dict(self.keys)
+        writer = gguf.GGUFWriter(path, keys.pop("general.architecture"), split_max_tensors=per_shard)
+        if alignment:
+            writer.data_alignment = alignment
+            writer.add_uint32("general.alignment", alignment)
+        for key, value in keys.items():
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        for name, data in self.tensors.items():
+            writer.add_tensor(name, data)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return path
