@@ -49,7 +49,7 @@ class Model:
         self._shared = SharedEngine(Engine(file, config, options))
 
     def stream(self, prompt: Prompt, **sampling: Unpack[SamplingKeywords]) -> Generator[Chunk, None, None]:
-        """The reply to text, token ids or chat messages, as it is made. Bad input raises here, not at the first chunk."""
+        """The reply to text, token ids or chat messages, as it is made. Bad input raises before the first chunk."""
         from .runtime.reply import reply
 
         options, engine = parse(Sampling, sampling), self._shared.engine

@@ -21,9 +21,7 @@ _SPARE_CONTEXT = 256  # as the peer has
 
 def bench(
     model: ModelName,
-    ids: Annotated[
-        Path | None, typer.Option(help="Token ids to feed, as a .npy file. By default, random ones.")
-    ] = None,
+    ids: Annotated[Path | None, typer.Option(help="A .npy file of token ids. By default, random ones.")] = None,
     prompt: Annotated[str, typer.Option(help="Prompt lengths, separated by commas.")] = "512,4096",
     decode: Annotated[int, typer.Option(min=0, help="Timed decode steps.")] = 256,
     settle: Annotated[int, typer.Option(min=0, help="Untimed decode steps before them.")] = 128,
@@ -45,9 +43,9 @@ def bench(
         from ..runtime import measure
 
         engine, vocabulary = llm._shared.engine, llm._shared.engine.config.vocabulary
-        fed = check_ids(
-            np.random.default_rng(0).integers(vocabulary, size=needed) if given is None else given, vocabulary
-        )
+        if given is None:
+            given = np.random.default_rng(0).integers(vocabulary, size=needed)
+        fed = check_ids(given, vocabulary)
         result = {"model": Path(model).name} | measure.benchmark(engine, fed, lengths, _DECODE_PROMPT, settle, decode)
     print(json.dumps(result) if as_json else _table(result))
 

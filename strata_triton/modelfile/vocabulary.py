@@ -58,13 +58,13 @@ def _tokenizer_keys(folder: Path, size: int) -> dict[str, Any]:
 def _special_ids(folder: Path, options: dict[str, Any], tokens: list[str]) -> dict[str, int]:
     """The tokenizer's own choice comes first. A second end token, from either configuration, is the end of turn."""
     configs = [read_json(folder / name, required=False) for name in ("config.json", "generation_config.json")]
-    found = {}
+    found: dict[str, int] = {}
     for theirs, ours in (("bos", ["bos"]), ("pad", ["padding"]), ("eos", ["eos", "eot", "eom"])):
         named = options.get(f"{theirs}_token")
         named = named["content"] if isinstance(named, dict) else named
         ids = [tokens.index(named)] if named in tokens else []
         for config in configs:
-            listed = config.get(f"{theirs}_token_id")
+            listed: Any = config.get(f"{theirs}_token_id")
             ids += [i for i in (listed if isinstance(listed, list) else [listed]) if i in range(len(tokens))]
         found |= {f"{role}_token_id": index for role, index in zip(ours, dict.fromkeys(ids), strict=False)}
     return found

@@ -30,6 +30,10 @@ class Target:
     def cache_dtype(self) -> torch.dtype:
         return torch.float32 if self.exact else torch.float16
 
+    def bytes_for(self, tensor: FileTensor) -> int:
+        count, rows, _ = tensor.data.shape
+        return count * self.backend.stored_bytes(tensor.kind, rows, tensor.columns)
+
     def matrices(self, *tensors: FileTensor) -> list[Matrices]:
         """The backend may join neighbours of one type."""
         runs = itertools.groupby(tensors, key=lambda tensor: (tensor.kind, tensor.columns))

@@ -39,10 +39,7 @@ class Engine:
         self._shows_progress = _log.isEnabledFor(logging.INFO)
         target = Target(backend_for(device), device, options.precision == "exact")
 
-        stored = sum(
-            len(t.data) * target.backend.stored_bytes(t.kind, t.data.shape[1], t.columns) for t in tensors.every
-        )
-        self.plan = make_plan(config, options, stored, on_gpu=device.type != "cpu")
+        self.plan = make_plan(config, options, sum(map(target.bytes_for, tensors.every)), on_gpu=device.type != "cpu")
         if (free := devices.free_bytes(device)) is None:
             _log.warning("%s does not report its free memory, so whether the model fits was not checked", device)
         else:

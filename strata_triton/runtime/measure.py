@@ -22,7 +22,7 @@ _PROMPT_RUNS = 3
 def benchmark(
     engine: Engine, ids: list[int], prompts: Sequence[int], depth: int, settle: int, decode: int
 ) -> dict[str, Any]:
-    """The protocol of perf/llama_peer.py, with decoding after `depth` tokens. Each timing ends with the logits on the host."""
+    """The protocol of perf/llama_peer.py, decoding after `depth` tokens. A timing ends with logits on the host."""
     with progress("Measuring", 2 + settle + decode + _PROMPT_RUNS * len(prompts)) as advance:
 
         def feed(start: int, stop: int) -> float:

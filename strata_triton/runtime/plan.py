@@ -41,9 +41,7 @@ class Plan:
 def make_plan(config: Config, options: LoadOptions, weight_bytes: int, on_gpu: bool) -> Plan:
     context = options.context or min(DEFAULT_CONTEXT, config.trained_context)
     if context > config.trained_context:
-        _log.warning(
-            "the model was trained on %d tokens of context, so text may be poor past that", config.trained_context
-        )
+        _log.warning("the model was trained on %d tokens, so text may be poor past that", config.trained_context)
     prefill = min(options.prefill or (_GPU_PREFILL if on_gpu else _CPU_PREFILL), context)
     item_bytes = 4 if options.precision == "exact" else 2
     cache_per_token = 2 * config.layers * config.kv_heads * config.head_size * item_bytes + 4 * config.rope_dimensions

@@ -23,9 +23,14 @@ class Sampler:
         self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
         self._seen = set(prompt)
         self._replied: Counter[int] = Counter()
+        self._scratch = np.empty(0, np.float32)
 
     def __call__(self, logits: Floats) -> int:
-        logits = self._penalized(logits)
+        if len(self._scratch) != len(logits):  # all work is in place: fresh pages cost more than the arithmetic
+            self._scratch = np.empty_like(logits)
+        np.copyto(self._scratch, logits)
+        logits = self._scratch
+        self._penalize(logits)
         if self._options.temperature == 0:
             token = int(logits.argmax())
         else:
@@ -35,15 +40,14 @@ class Sampler:
         self._replied[token] += 1
         return token
 
-    def _penalized(self, logits: Floats) -> Floats:
+    def _penalize(self, logits: Floats) -> None:
         options = self._options
         if (factor := options.repetition_penalty) != 1:
-            logits, ids = logits.copy(), np.fromiter(self._seen, np.intp)
+            ids = np.fromiter(self._seen, np.intp)
             logits[ids] *= np.where(logits[ids] > 0, 1 / factor, factor)
         if options.presence_penalty or options.frequency_penalty:
-            logits, counts = logits.copy(), np.fromiter(self._replied.values(), np.float32)
+            counts = np.fromiter(self._replied.values(), np.float32)
             logits[np.fromiter(self._replied, np.intp)] -= options.presence_penalty + options.frequency_penalty * counts
-        return logits
 
     def _candidates(self, logits: Floats) -> tuple[Ids | range, Floats]:
         """The tokens that pass the filters, and their odds, of which the best is 1."""
@@ -52,8 +56,10 @@ class Sampler:
         if 0 < options.top_k < len(logits):
             ids = _best(logits, options.top_k)
             logits = logits[ids]
+        logits -= logits.max()
         with np.errstate(over="ignore"):
-            odds = np.exp((logits - logits.max()) / np.float32(max(options.temperature, 1e-30)))
+            logits *= np.float32(1 / max(options.temperature, 1e-30))
+        odds = np.exp(logits, out=logits)
         if options.top_p == 1 and options.min_p == 0:
             return ids, odds
         # Tokens under this floor hold less than 1 - top_p together, so they are out without being sorted.
@@ -77,5 +83,7 @@ class Sampler:
 
 def _best(logits: Floats, count: int) -> Ids:
     """The `count` best, with ties going to the lower id as they do in argmax."""
-    contenders = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    peaks = np.maximum.reduceat(logits, np.arange(0, len(logits), _RUN))
+    bounds = peaks if count <= len(peaks) else logits  # `count` runs have a token at least this good
+    contenders = np.flatnonzero(logits >= np.partition(bounds, -count)[-count])
     return contenders[np.argsort(-logits[contenders], kind="stable")[:count]]

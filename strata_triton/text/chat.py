@@ -82,6 +82,4 @@ def _text_of(part: Any, index: int) -> str:
     if isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str):
         return str(part["text"])
     found = repr(part.get("type")) if isinstance(part, Mapping) else type(part).__name__
-    raise ArgumentError(
-        f"message {index} has a part of type {found}; only {{'type': 'text', 'text': ...}} is supported"
-    )
+    raise ArgumentError(f"message {index} has a part of type {found}; give only {{'type': 'text', 'text': ...}} parts")

@@ -34,7 +34,7 @@ def write_tokenizer(folder, architecture):
     )
 
 
-def write_checkpoint(folder, architecture, original_format=True, **changes):
+def write_checkpoint(folder, architecture, **changes):
     """Save a model and return it. Its matrices are exact in float16, so an F16 conversion loses nothing."""
     sizes = {
         "vocab_size": VOCABULARY, "hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 6,
@@ -55,6 +55,6 @@ def write_checkpoint(folder, architecture, original_format=True, **changes):
     for weight in model.parameters():
         noise = torch.randn_like(weight)
         weight.copy_(1 + 0.2 * noise if weight.ndim == 1 else (noise / weight.shape[-1] ** 0.5).half())
-    model.save_pretrained(folder, save_original_format=original_format)
+    model.save_pretrained(folder)
     write_tokenizer(folder, architecture)
     return model

@@ -91,7 +91,7 @@ def _multiply(
     """Route r reads row r // (routes / tokens) of `x`, and writes row r of `out`."""
     quantized, columns = operand[1], operand[4]
     scratch = np.empty(128 + quantized * tokens * PLANES * columns, np.uint8)
-    ticket = (np.intp(scratch.ctypes.data) + 63) // 64 * 64
+    ticket = int((np.intp(scratch.ctypes.data) + 63) // 64 * 64)
     at(ticket, np.int64)[0] = 0
     x_stride = 4 * columns
     if quantized:

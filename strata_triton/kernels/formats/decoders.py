@@ -69,7 +69,7 @@ def q5_1(record: tl.tuple, head: tl.tensor, codebook: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def q8_0(record: tl.tuple, head: tl.tensor, codebook: tl.tensor) -> tl.tuple:
-    unsigned = ()
+    unsigned: tl.tuple = ()
     for word in tl.static_range(8):
         unsigned = unsigned + (record[word] ^ -0x7F7F7F80,)  # adds 128 to each byte
     return integers(unsigned, 8, 128), low_half(head)
@@ -111,7 +111,7 @@ def iq1_s(record: tl.tuple, head: tl.tensor, codebook: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def iq1_m(record: tl.tuple, head: tl.tensor, codebook: tl.tensor) -> tl.tuple:
-    shifts = ()
+    shifts: tl.tuple = ()
     for pair in tl.static_range(16):  # an eighth, with its octet's sign
         shifts = shifts + (field(record, 44 + pair // 4, 1) * -0x7FFF8000 | 0x30003000,)
     codes = halves(grid_pairs(record, codebook, 0, 11, 8)) + halves(shifts)

@@ -33,7 +33,7 @@ def load_cells(
     strip = strip_start(matrix, row, GROUPS, LAYOUT)
     cell = tl.max_contiguous(group * 8 + (row & 7), 1)
     words = strip.to(tl.pointer_type(tl.int32)) + cell
-    record = ()
+    record: tl.tuple = ()
     for word in tl.static_range(RECORD_BYTES // 4):
         record = record + (tl.load(words + word * CELLS),)
     tail = strip + RECORD_BYTES // 4 * 4 * CELLS

@@ -14,7 +14,7 @@ def stack(items: tl.tuple) -> tl.tensor:
     COUNT: tl.constexpr = len(items)
     for level in tl.static_range(1, 6):
         if (COUNT >> level) > 0:
-            joined = ()
+            joined: tl.tuple = ()
             for i in tl.static_range(COUNT >> level):
                 joined = joined + (tl.join(items[i], items[i + (COUNT >> level)]),)
             items = joined
@@ -78,7 +78,7 @@ def _integer_pair(record: tl.tuple, PAIR: tl.constexpr, WIDTH: tl.constexpr) -> 
 @triton.jit
 def integers(record: tl.tuple, WIDTH: tl.constexpr, ZERO: tl.constexpr) -> tl.tensor:
     """The record's first 32 codes of WIDTH bits, less ZERO, with no integer-to-float conversion."""
-    pairs = ()
+    pairs: tl.tuple = ()
     for pair in tl.static_range(16):
         pairs = pairs + (_integer_pair(record, pair, WIDTH),)
     at = tl.arange(0, 32) // 2 * WIDTH % 16
@@ -89,7 +89,7 @@ def integers(record: tl.tuple, WIDTH: tl.constexpr, ZERO: tl.constexpr) -> tl.te
 @triton.jit
 def nibble_levels(record: tl.tuple, codebook: tl.tensor) -> tl.tensor:
     """The record's first 32 nibbles, looked up two at a time."""
-    pairs = ()
+    pairs: tl.tuple = ()
     for pair in tl.static_range(16):
         pairs = pairs + (tl.load(codebook + ((record[pair // 4] >> (pair % 4 * 8)) & 255)),)
     return halves(pairs)
@@ -100,7 +100,7 @@ def grid_pairs(
     record: tl.tuple, codebook: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, ENTRY: tl.constexpr
 ) -> tl.tuple:
     """Sixteen pairs of codes, from indices of WIDTH bits into a grid of ENTRY codes each."""
-    pairs = ()
+    pairs: tl.tuple = ()
     for i in tl.static_range(32 // ENTRY):
         entry = codebook + field(record, START + i * WIDTH, WIDTH) * (ENTRY // 4)
         for part in tl.static_range(ENTRY // 4):
@@ -112,7 +112,7 @@ def grid_pairs(
 @triton.jit
 def signed(pairs: tl.tuple, signs: tl.tensor) -> tl.tensor:
     """Magnitudes and their sign word as [cells, 32] codes."""
-    result = ()
+    result: tl.tuple = ()
     for pair in tl.static_range(16):
         result = result + (pairs[pair] | ((signs << (15 - pair % 4 * 4 - pair // 4)) & SIGN_BITS),)
     return halves(result)

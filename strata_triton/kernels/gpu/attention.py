@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ..heads import KeyValueCache
 from ..matrices import WINDOW
-from .tiles import attention_splits, attention_tile
+from .tiles import attention_splits, attention_tile, ceil_div, power_of_two
 
 UNSEEN = tl.constexpr(-1e30)  # finite, so that a split with no keys yields zeros and not NaN
 
@@ -153,12 +153,12 @@ def _merge_kernel(
 def attend(queries: torch.Tensor, cache: KeyValueCache, start: torch.Tensor, scale: float) -> torch.Tensor:
     """float32 [tokens, heads * size] for queries [tokens, heads, size], the first of them at position `start`."""
     (tokens, heads, size), (kv_heads, context, _), device = queries.shape, cache.keys.shape, queries.device
-    sharing, block = heads // kv_heads, max(triton.next_power_of_2(size), 16)
+    sharing, block = heads // kv_heads, max(power_of_two(size), 16)
     tile = attention_tile(device, size, exact=queries.dtype == torch.float32)
     out = torch.empty(tokens, heads * size, dtype=torch.float32, device=device)
     scale *= math.log2(math.e)
     if tokens > WINDOW:
-        _prompt_kernel[heads, triton.cdiv(tokens, tile.queries)](
+        _prompt_kernel[heads, ceil_div(tokens, tile.queries)](
             queries, cache.keys, cache.values, start, out, scale, tokens, context,
             heads, sharing, size, block, tile.queries, tile.keys, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
@@ -168,7 +168,7 @@ def attend(queries: torch.Tensor, cache: KeyValueCache, start: torch.Tensor, sca
     weights = torch.empty(tokens * heads, splits, 2, dtype=torch.float32, device=device)
     _window_kernel[splits, kv_heads, tokens](
         queries, cache.keys, cache.values, start, totals, weights, scale, context,
-        heads, sharing, size, block, max(triton.next_power_of_2(sharing), 16), tile.keys, splits, num_stages=2,
+        heads, sharing, size, block, max(power_of_two(sharing), 16), tile.keys, splits, num_stages=2,
     )  # fmt: skip
     _merge_kernel[(tokens * heads,)](totals, weights, out, size, block, splits)
     return out

@@ -11,7 +11,7 @@ from ...ggml_types import GgmlType
 from ..formats.planes import load_cells
 from ..matrices import Matrices
 from .operands import operand
-from .tiles import interpreted
+from .tiles import ceil_div, interpreted, power_of_two
 
 
 @triton.jit
@@ -53,8 +53,8 @@ def dequantize_rows(weights: Matrices, wanted: torch.Tensor) -> torch.Tensor:
     """float32 [len(wanted), columns]. Rows are numbered through all the matrices."""
     cells = len(wanted) * weights.groups
     out = torch.empty(len(wanted), weights.groups * 32, dtype=torch.float32, device=wanted.device)
-    block = min(triton.next_power_of_2(cells), 1 << 14) if interpreted(wanted.device) else 128
-    _dequantize_kernel[(triton.cdiv(cells, block),)](
+    block = min(power_of_two(cells), 1 << 14) if interpreted(wanted.device) else 128
+    _dequantize_kernel[(ceil_div(cells, block),)](
         *operand(weights, routed=True), wanted, out, len(wanted), weights.rows, weights.groups, block
     )
     return out[:, : weights.columns].contiguous()

@@ -13,7 +13,7 @@ from .matvec import locate
 from .narrow import narrow
 from .operands import operand
 from .routing import SortedRoutes
-from .tiles import GemmTile
+from .tiles import GemmTile, ceil_div
 
 # Times 8, every weight of a type with float16 scales is a whole multiple of that scale, and so
 # loses nothing among float16's subnormals. The price is a limit of 8,188 on a weight's size.
@@ -120,8 +120,8 @@ def gemm(
     narrowed, scales = narrow(x, tile.groups, torch.float32 if exact else torch.float16)
     routed = routes is not None
     order, spans = routes or (None, None)
-    token_tiles = triton.cdiv(len(x), tile.tokens) if spans is None else len(spans)
-    _gemm_kernel[(token_tiles * triton.cdiv(weights.rows, tile.rows),)](
+    token_tiles = ceil_div(len(x), tile.tokens) if spans is None else len(spans)
+    _gemm_kernel[(token_tiles * ceil_div(weights.rows, tile.rows),)](
         *operand(weights, routed), *operand(up or weights, routed), narrowed, scales, order, spans, out, len(x),
         weights.rows, weights.groups, out.stride(0), routed, len(out) // len(x), up is not None,
         tile.tokens, tile.rows, tile.groups, num_warps=tile.warps,

@@ -9,7 +9,7 @@ import triton.language as tl
 from ..formats.planes import load_cells
 from ..matrices import Matrices
 from .operands import operand
-from .tiles import matvec_tile
+from .tiles import ceil_div, matvec_tile
 
 
 @triton.jit
@@ -26,7 +26,7 @@ def locate(weights: tl.tensor, expert: tl.tensor, ROUTED: tl.constexpr) -> tl.te
 def _load_groups(x: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
     """[cells, 32] activations, in loads of four: wider ones would spread a cell over several threads."""
     start = x + group[:, None] * 32 + tl.arange(0, 4)[None, :]
-    quads = ()
+    quads: tl.tuple = ()
     for i in tl.static_range(8):
         if WHOLE:
             quads = quads + (tl.load(start + 4 * i),)
@@ -119,8 +119,8 @@ def matvec(
     `ids` names each route's expert. With `up`, the result is silu(weights @ x) * (up @ x).
     """
     routed, gated = ids is not None, up is not None
-    tile = matvec_tile(x.device, weights.rows, weights.groups, routed, gated)
-    _matvec_kernel[triton.cdiv(weights.rows, tile.rows), len(out)](
+    tile = matvec_tile(x.device, weights.rows, weights.groups, routed)
+    _matvec_kernel[ceil_div(weights.rows, tile.rows), len(out)](
         *operand(weights, routed), *operand(up or weights, routed), x, ids, out,
         weights.rows, weights.groups, out.stride(0), len(weights.table) if routed else 0, len(out) // len(x), gated,
         tile.rows, tile.groups, num_warps=tile.warps,

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .tiles import rows_per_program
+from .tiles import ceil_div, power_of_two, rows_per_program
 
 PEAK = tl.constexpr(16384.0)
 SMALLEST_SCALE = tl.constexpr(1e-36)
@@ -41,8 +41,8 @@ def narrow(x: torch.Tensor, step: int, dtype: torch.dtype) -> tuple[torch.Tensor
     out = torch.empty(rows, out_width, dtype=dtype, device=x.device)
     scales = torch.empty(rows, dtype=torch.float32, device=x.device)
     together = rows_per_program(x.device)
-    _narrow_kernel[(triton.cdiv(rows, together),)](
-        x, out, scales, rows, width, out_width, step, together, triton.next_power_of_2(out_width)
+    _narrow_kernel[(ceil_div(rows, together),)](
+        x, out, scales, rows, width, out_width, step, together, power_of_two(out_width)
     )
     return out, scales
 

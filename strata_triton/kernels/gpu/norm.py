@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .tiles import rows_per_program
+from .tiles import ceil_div, power_of_two, rows_per_program
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -27,8 +27,8 @@ def _add_norm_kernel(
     at, live = token * WIDTH + column, (token < tokens) & (column < WIDTH)
     gain = tl.load(weight + column, column < WIDTH, other=0.0)
     total = tl.load(residual + at, live, other=0.0) + scale * tl.load(branch + at, live, other=0.0)
-    tl.store(residual + at, total, live)
     tl.store(out + at, total * tl.rsqrt(tl.sum(total * total, 1) / WIDTH + epsilon)[:, None] * gain, live)
+    tl.store(residual + at, total, live)  # after the sum's barrier: on a short row, several warps read each value
 
 
 def add_norm(
@@ -37,9 +37,9 @@ def add_norm(
     """Add scale * branch to `residual` in place, and return its RMS norm."""
     tokens, width = residual.shape
     out, together = torch.empty_like(residual), rows_per_program(residual.device)
-    _add_norm_kernel[(triton.cdiv(tokens, together),)](
+    _add_norm_kernel[(ceil_div(tokens, together),)](
         residual, branch, weight, out, scale, epsilon, tokens, width,
-        together, triton.next_power_of_2(width), num_warps=8,
+        together, power_of_two(width), num_warps=8,
     )  # fmt: skip
     return out
 

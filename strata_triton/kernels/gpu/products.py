@@ -23,7 +23,7 @@ def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Ten
         if len(x) <= WINDOW:
             matvec(x, part, target)
         else:
-            gemm(x, part, target, gemm_tile(x.device, len(x), exact), exact)
+            gemm(x, part, target, gemm_tile(x.device, len(x), routed=False, exact=exact), exact)
         start += part.rows
     return out
 
@@ -52,7 +52,7 @@ def expert_ffn(
         matvec(x, gate, hidden, ids, up)
         matvec(hidden, down, results, ids)
     else:
-        tile = gemm_tile(x.device, routes / experts, exact)
+        tile = gemm_tile(x.device, routes / experts, routed=True, exact=exact)
         by_expert = sort_routes(ids, experts, tile.tokens)
         gemm(x, gate, hidden, tile, exact, by_expert, up)
         gemm(hidden, down, results, tile, exact, by_expert)

@@ -14,7 +14,7 @@ from ... import device as devices
 from ...ggml_types import GgmlType
 from ..formats.layouts import GROUP, STRIP, UNUSED, Layout, layout_of
 from ..matrices import Bytes, Matrices, padded_columns
-from .tiles import interpreted
+from .tiles import ceil_div, interpreted, power_of_two
 
 _SLAB_BYTES = 1 << 30  # experts are spread over allocations of this size: Alchemist refuses large ones
 _UPLOAD_BYTES = 64 << 20
@@ -113,10 +113,10 @@ def repack(source: torch.Tensor, target: torch.Tensor, kind: GgmlType) -> None:
     count, rows, row_bytes = source.shape
     block_bytes = kind.size_of([layout.block_groups * GROUP])
     blocks = row_bytes // block_bytes
-    cells = count * triton.cdiv(rows, STRIP) * STRIP * blocks * layout.block_groups
+    cells = count * ceil_div(rows, STRIP) * STRIP * blocks * layout.block_groups
     pieces = _pieces(layout, target.device)
-    block = min(triton.next_power_of_2(cells), 1 << 16) if interpreted(target.device) else 512
-    _repack_kernel[triton.cdiv(cells, block), pieces.shape[1]](
+    block = min(power_of_two(cells), 1 << 16) if interpreted(target.device) else 512
+    _repack_kernel[ceil_div(cells, block), pieces.shape[1]](
         source, target, pieces, rows, cells, block_bytes, blocks, pieces.shape[2],
         layout.block_groups, layout.record_bytes, layout.head_bytes, block,
     )  # fmt: skip
@@ -124,7 +124,7 @@ def repack(source: torch.Tensor, target: torch.Tensor, kind: GgmlType) -> None:
 
 def stored_bytes(kind: GgmlType, rows: int, columns: int) -> int:
     """Device memory for one matrix."""
-    return triton.cdiv(rows, STRIP) * layout_of(kind.name).strip_bytes(padded_columns(columns) // GROUP)
+    return ceil_div(rows, STRIP) * layout_of(kind.name).strip_bytes(padded_columns(columns) // GROUP)
 
 
 def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.device) -> list[Matrices]:
@@ -135,7 +135,8 @@ def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.de
     rows = sum(part.shape[1] for part in parts)
     size = stored_bytes(kind, rows, columns)
     per_slab = max(_SLAB_BYTES // size, 1)
-    slabs, addresses = [], []
+    slabs: list[torch.Tensor] = []
+    addresses: list[int] = []
     for first in range(0, count, per_slab):
         held = min(per_slab, count - first)
         slab = torch.empty(held * size, dtype=torch.uint8, device=device)

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .tiles import interpreted, rows_per_program
+from .tiles import ceil_div, interpreted, power_of_two, rows_per_program
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -55,9 +55,9 @@ def choose_experts(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch
     ids = torch.empty(tokens, used, dtype=torch.int32, device=logits.device)
     shares = torch.empty(tokens, used, dtype=torch.float32, device=logits.device)
     together = rows_per_program(logits.device)
-    _choose_kernel[(triton.cdiv(tokens, together),)](
+    _choose_kernel[(ceil_div(tokens, together),)](
         logits, ids, shares, tokens, experts, used,
-        together, triton.next_power_of_2(experts), triton.next_power_of_2(used), num_warps=1,
+        together, power_of_two(experts), power_of_two(used), num_warps=1,
     )  # fmt: skip
     return ids, shares
 
@@ -165,7 +165,7 @@ def combine(results: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, expe
     (tokens, used), width = ids.shape, results.shape[1]
     out = torch.empty(tokens, width, dtype=torch.float32, device=results.device)
     together, block = rows_per_program(results.device), 512
-    _combine_kernel[triton.cdiv(tokens, together), triton.cdiv(width, block)](
+    _combine_kernel[ceil_div(tokens, together), ceil_div(width, block)](
         results, ids, shares, out, tokens, width, experts, used, together, block
     )
     return out

@@ -1,11 +1,13 @@
-"""Launch configurations. They depend on shapes and the device family, never on where weights live."""
+"""Launch configurations. They depend on shapes and the device family, never on where weights live.
+
+CUDA's were the fastest of a sweep over Qwen3-30B-A3B's shapes on an H100. XPU's have not been timed.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 import torch
-import triton
 
 
 class MatvecTile(NamedTuple):
@@ -28,29 +30,41 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
+def ceil_div(size: int, block: int) -> int:
+    """As `triton.cdiv`, whose wrapper costs microseconds in every launch."""
+    return -(-size // block)
+
+
+def power_of_two(size: int) -> int:
+    """The smallest one that holds `size`."""
+    return 1 << (size - 1).bit_length()
+
+
 def interpreted(device: torch.device) -> bool:
     """The interpreter pays per operation and not per element, so it gets large tiles."""
     return device.type == "cpu"
 
 
-def matvec_tile(device: torch.device, rows: int, groups: int, routed: bool, gated: bool) -> MatvecTile:
+def matvec_tile(device: torch.device, rows: int, groups: int, routed: bool) -> MatvecTile:
     if interpreted(device):
-        return MatvecTile(256, min(triton.next_power_of_2(groups), 32), 4)
+        return MatvecTile(256, min(power_of_two(groups), 32), 4)
     if routed:
         step = 16 if groups % 16 == 0 else 8 if groups % 8 == 0 else 4
-        return MatvecTile(8 if gated else 16, step, step // 4)
-    step = min(max(triton.next_power_of_2(groups), 4), 64 if rows <= 2048 else 16)
-    return MatvecTile(8 if rows <= 1024 else 16, step, step // 4)
+    else:  # few rows need more threads on each to fill the card
+        step = min(max(power_of_two(groups), 4), 64 if rows <= 2048 else 16)
+    return MatvecTile(32 if rows > 32768 else 8, step, step // 4)
 
 
-def gemm_tile(device: torch.device, tokens_per_matrix: float, exact: bool) -> GemmTile:
+def gemm_tile(device: torch.device, tokens_per_matrix: float, routed: bool, exact: bool) -> GemmTile:
     if interpreted(device):
         return GemmTile(32, 256, 4, 4)
     if exact:  # float32 products use no matrix unit, and larger tiles would spill
         return GemmTile(32, 32, 1, 4)
     if device.type == "xpu":  # longer steps spill on Battlemage
         return GemmTile(16 if tokens_per_matrix <= 16 else 64, 128, 1, 16)
-    tokens = 16 if tokens_per_matrix <= 8 else 64 if tokens_per_matrix <= 128 else 128
+    if not routed:
+        return GemmTile(64, 64, 4, 4)
+    tokens = 32 if tokens_per_matrix <= 32 else 64 if tokens_per_matrix <= 128 else 128
     return GemmTile(tokens, 64, 4, 4)
 
 
@@ -61,7 +75,7 @@ def attention_tile(device: torch.device, head_size: int, exact: bool) -> Attenti
         return AttentionTile(16, 32, 4, 1)
     if device.type == "xpu" or head_size > 128:
         return AttentionTile(64, 32, 8, 2)
-    return AttentionTile(128, 64, 8, 2)
+    return AttentionTile(64, 64, 4, 2)  # a third stage would pass a consumer card's 99 KB of shared memory
 
 
 def attention_splits(device: torch.device) -> int:

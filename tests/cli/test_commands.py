@@ -1,0 +1,117 @@
+import json
+import logging
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import strata_triton as st
+from strata_triton import cli, progress
+from tests.support.command import run_command, run_python
+
+TEXT = "the quick brown fox naps in the café, and the lazy dog jumps"
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    """The command in this process: its exit code, stdout and stderr."""
+    log = logging.getLogger("strata_triton")
+    monkeypatch.setattr(log, "handlers", [])
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["strata-triton", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code or 0, *capsys.readouterr()
+
+    yield run
+    log.setLevel(logging.NOTSET)
+
+
+def test_generate_mirrors_the_library(call, tiny):
+    keywords = {"max_tokens": 9, "temperature": 0.9, "top_k": 50, "top_p": 0.95, "min_p": 0.01, "seed": 3}
+    keywords |= {"repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.3, "stop": "zz"}
+    flags = [part for name, value in keywords.items() for part in (f"--{name.replace('_', '-')}", value)]
+    user, system = {"role": "user", "content": "hi"}, {"role": "system", "content": "be brief"}
+    for extra, prompt in [([], [user]), (["--raw"], "hi"), (["--system", "be brief"], [system, user])]:
+        code, out, err = call("generate", tiny.gguf, "hi", *flags, *extra)
+        assert (code, out) == (0, st.generate(tiny.gguf, prompt, **keywords).text + "\n")
+        assert "reply:" in err
+
+
+def test_a_process_reads_its_prompt_from_stdin_and_exits_cleanly_without_triton(tiny):
+    code = "import sys; sys.modules['triton'] = None; from strata_triton.cli import main; main()"
+    flags = ["--raw", "--temperature", "0", "--max-tokens", "5", "--device", "cpu"]
+    done = run_python("-c", code, "generate", tiny.gguf, *flags, stdin=TEXT)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == st.generate(tiny.gguf, TEXT, device="cpu", temperature=0, max_tokens=5).text + "\n"
+
+
+def test_inspect(call, tiny):
+    report = json.loads(call("inspect", tiny.gguf, "--json")[1])
+    assert (report["architecture"], report["experts"], report["vocabulary"]) == ("qwen3moe", 5, 331)
+    assert report["parameters"] == tiny.reference.num_parameters()
+    assert report["expert_bytes"] == 2 * 5 * 3 * 64 * 96 * 2
+    assert "blk.1.ffn_down_exps.weight" in call("inspect", tiny.gguf, "--tensors")[1]
+
+
+@pytest.mark.parametrize(("context", "encoding"), [(100, "utf-8"), (10, "utf-8-sig"), (10, "utf-16")])
+def test_perplexity_matches_transformers(context, encoding, call, tiny, tmp_path):
+    (path := tmp_path / "text.txt").write_text(TEXT, encoding=encoding)
+    with st.load(tiny.gguf) as llm:
+        ids = torch.tensor(llm.tokenizer.encode(TEXT))
+    logits = torch.cat([tiny.reference(window[None]).logits[0] for window in ids[:-1].split(context)])
+    out = call("perplexity", tiny.gguf, path, "--precision", "exact", "--context", context, "--prefill", 7)[1]
+    assert float(out.split()[1]) == pytest.approx(float(torch.nn.functional.cross_entropy(logits, ids[1:]).exp()), 1e-4)
+
+
+def test_bench_prints_the_peers_keys(call, tiny, tmp_path):
+    np.save(tmp_path / "ids.npy", np.arange(700) % 300)
+    result = json.loads(
+        call("bench", tiny.gguf, "--ids", tmp_path / "ids.npy", "--prompt", "16,40", "--decode", 4, "--json")[1]
+    )
+    assert list(result["prompt_tok_s"]) == ["16", "40"]
+    assert min(result["decode_tok_s"], *result["prompt_tok_s"].values()) > 0
+    assert (result["vram_mib"] is None) == (result["device"] == "cpu")
+    assert "prompt 16" in call("bench", tiny.gguf, "--prompt", "16", "--decode", 0, "--settle", 0)[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("generate absent.gguf hi", "absent.gguf does not exist"),
+        ("generate MODEL hi --top-p 2", "top_p must be"),
+        ("generate MODEL hi --max-tokens many", "--max-tokens"),
+        ("generate MODEL hi --colour", "--colour"),
+        ("generate MODEL hi --context 3", "the context holds 3"),
+        ("generate MODEL hi --raw --system x", "--system"),
+        ("generate MODEL hi --prompt there", "twice"),
+        ("generate", "Missing argument"),
+        ("perplexity MODEL absent.txt", "cannot read absent.txt"),
+        ("perplexity MODEL MODEL", "not UTF-8"),
+        ("bench MODEL --prompt 0", "--prompt must be"),
+        ("bench MODEL --ids MODEL", "numpy.save"),
+        ("bench MODEL --context 100", "context of 4096"),
+        ("convert absent out.gguf", "not a folder"),
+        ("convert absent out.gguf --type q3", "IQ4_XS, IQ4_NL, Q8_0, F16"),
+        ("dance", "dance"),
+    ],
+)
+def test_a_mistake_is_one_line_and_code_2(line, message, call, tiny):
+    code, out, err = call(*(tiny.gguf if word == "MODEL" else word for word in line.split()))
+    assert (code, out, len(err.splitlines())) == (2, "", 1)
+    assert message in err
+
+
+def test_help_and_version():
+    assert "perplexity" in run_command().stdout
+    assert run_command("--version").stdout == st.__version__ + "\n"
+
+
+def test_only_long_work_shows_progress(monkeypatch, capsys):
+    for quiet_seconds, expected in [(60, ""), (0, "Working: 25%\n")]:
+        monkeypatch.setattr(progress, "_QUIET_SECONDS", quiet_seconds)
+        with progress.progress("Working", 4) as advance:
+            advance(1)
+        assert capsys.readouterr() == ("", expected)

@@ -1,0 +1,40 @@
+"""Code paths that this machine would not take by itself. Each needs a process of its own."""
+
+import platform
+import re
+from pathlib import Path
+
+import psutil
+import pytest
+import triton
+
+from tests.support.command import ROOT, run_python
+
+_AVX2 = "+sse4.2,+ssse3,+avx,+avx2,+fma,+f16c"
+
+
+def run(arguments, **environment):
+    done = run_python(*arguments, **environment)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
+    return done.stdout
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not psutil.LINUX, reason="names x86 instruction sets")
+@pytest.mark.parametrize(("name", "features"), [("haswell", _AVX2), ("x86-64", "+sse2")], ids=["avx2", "portable"])
+def test_cpu_kernels_on_other_instruction_sets(name, features):
+    if "avx2" in features and "avx2" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("this CPU has no AVX2")
+    chosen = "numba and (random_bytes or every_type or mixed_types or nan_is_not_lost or test_attend)"
+    output = run(
+        ["-m", "pytest", "-q", "tests/kernels", "-k", chosen], NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features
+    )
+    assert " passed" in output
+
+
+def test_the_triton_kernels_compile_for_a_gpu(tiny):
+    """The interpreter accepts much that the compiler does not."""
+    if not any(Path(triton.__file__).parent.glob("backends/nvidia/bin/ptxas*")):
+        pytest.skip("this Triton has no NVIDIA compiler")
+    compiled = set(run(["-m", "tests.support.compile_only", str(tiny.gguf)]).split())
+    sources = "".join(path.read_text() for path in (ROOT / "strata_triton/kernels/gpu").glob("*.py"))
+    assert compiled == set(re.findall(r"def (_\w+_kernel)\(", sources))

@@ -1,0 +1,103 @@
+"""hf: names, through the real client against a small hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from strata_triton.modelfile.names import models_among, with_quantization
+from tests.support.command import run_command
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """The files of the repository some/model, and the environment that points to it."""
+    files = {}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = unquote(urlsplit(self.path).path)
+            body = files.get(path.split("/", 5)[-1]) if path.startswith("/some/model/resolve/") else None
+            if path == "/api/models/some/model/tree/main":
+                listing = [
+                    {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()
+                ]
+                body = json.dumps(listing).encode()
+            self.send_response(404 if body is None else 200)
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
+            self.send_header("Content-Length", str(len(body or b"")))
+            self.end_headers()
+            self.wfile.write(body or b"" if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield files, {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "home"),
+            "HF_HUB_CACHE": str(tmp_path / "home/hub"),
+            "HF_HUB_OFFLINE": "0",
+            "NO_PROXY": "127.0.0.1",
+        }  # fmt: skip
+        server.shutdown()
+
+
+def test_all_shards_of_the_chosen_model_are_fetched_and_then_serve_offline(hub, contents, tmp_path):
+    files, environment = hub
+    contents.write(tmp_path / "m-F16.gguf", per_shard=10)
+    files |= {f"F16/{path.name}": path.read_bytes() for path in tmp_path.glob("m-F16-*")}
+    files |= {"m-BF16.gguf": b"other", "mmproj-F16.gguf": b"other"}
+    for offline in "01":
+        done = run_command("inspect", "hf:some/model:f16", "--json", **environment | {"HF_HUB_OFFLINE": offline})
+        assert len(json.loads(done.stdout)["tensors"]) == len(contents.tensors)
+    assert len(list(tmp_path.glob("home/**/*.gguf"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("hf:some/model", "matches several models; write hf:some/model:QUANT to pick one of m-Q4_0"),
+        ("hf:some/model:Q5_K", "matches no model"),
+        ("hf:some/model:Q8_0", "missing shard m-Q8_0-00002-of-00002.gguf"),
+        ("hf:some/other", "cannot download hf:some/other"),
+        ("hf:model", "hf:owner/repo"),
+    ],
+)
+def test_names_that_pick_no_single_model(name, message, hub):
+    files, environment = hub
+    files |= {"m-Q4_0.gguf": b"", "m-Q8_0-00001-of-00002.gguf": b""}
+    done = run_command("inspect", name, **environment)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert message in done.stderr
+
+
+def test_convert_fetches_a_checkpoint(hub, tiny, tmp_path):
+    files, environment = hub
+    files |= {path.name: path.read_bytes() for path in tiny.checkpoint.iterdir()}
+    assert "strata-triton convert" in run_command("inspect", "hf:some/model", **environment).stderr
+    assert run_command("convert", "hf:some/model", tmp_path / "m.gguf", "--type", "f16", **environment).returncode == 0
+    assert (tmp_path / "m.gguf").read_bytes()[-100_000:] == tiny.gguf.read_bytes()[-100_000:]
+
+
+@pytest.mark.parametrize(
+    ("quantization", "expected"),
+    [
+        ("q4_k", ["m-Q4_K.gguf"]),
+        ("Q2_K", []),
+        ("IQ4_XS", ["m.IQ4_XS.gguf"]),
+        ("UD-IQ4_XS", ["UD-IQ4_XS/m-00001-of-00002.gguf"]),
+        ("m-Q4_K_M.gguf", ["m-Q4_K_M.gguf"]),
+    ],
+)
+def test_quantization_names_match_whole(quantization, expected):
+    names = ["m-Q4_K.gguf", "m-Q4_K_M.gguf", "m-IQ2_K.gguf", "m.IQ4_XS.gguf", "mtp-m-Q4_K.gguf", "README.md"]
+    names += [f"UD-IQ4_XS/m-0000{index}-of-00002.gguf" for index in (2, 1)]
+    assert with_quantization(models_among(names), quantization) == expected

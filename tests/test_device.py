@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+import strata_triton as st
+from strata_triton import device as devices
+
+
+@pytest.mark.parametrize(("present", "expected"), [({"xpu", "cuda"}, "xpu:0"), ({"cuda"}, "cuda:0"), (set(), "cpu")])
+def test_auto_prefers_xpu_then_cuda(present, expected, monkeypatch):
+    monkeypatch.setattr(devices, "_count", lambda kind: int(kind in present))
+    for api in (torch.xpu, torch.cuda):
+        monkeypatch.setattr(api, "current_device", lambda: 0)
+    assert devices.resolve("auto") == torch.device(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("xpu:0", "XPU build of torch"), ("cuda:2", "cuda:0 to cuda:1"), ("mps", "must be 'auto'"), (0, "must be 'auto'")],
+)
+def test_a_wrong_device_names_the_remedy(name, message, monkeypatch):
+    monkeypatch.setattr(devices, "_count", {"xpu": 0, "cuda": 2}.get)
+    with pytest.raises(st.StrataError, match=message):
+        devices.resolve(name)
+
+
+def test_running_out_of_memory_is_our_error(device):
+    with pytest.raises(st.StrataError, match="ran out of memory"), devices.using(device):
+        torch.empty(1 << 60, dtype=torch.uint8, device=device)

@@ -1,0 +1,65 @@
+"""The package's rooms, and the rules between them."""
+
+import ast
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import strata_triton
+
+PACKAGE = Path(strata_triton.__file__).parent
+SOURCES = sorted(PACKAGE.rglob("*.py"))
+# A module may import from its own room and from those after it.
+ROOMS = [
+    *["__main__", "cli", "__init__", "api", "runtime", "models", "kernels", "text", "modelfile"],
+    *["device", "progress", "settings", "ggml_types", "errors"],
+]
+STRANGERS = {
+    "cli": {"kernels", "models", "torch"},
+    "api": {"kernels"},
+    "kernels": {"modelfile", "text"},
+    "text": {"torch", "device"},
+    "modelfile": {"device"},
+}
+
+
+def room_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def imported_by(path):
+    """Rooms of this package, and other packages."""
+    package = ".".join(path.relative_to(PACKAGE.parent).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
+        if isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names = [f"{module}.{name}" for name in names]
+        for name in names:
+            first, _, rest = name.partition(".")
+            room = rest.partition(".")[0]
+            yield (room if room in ROOMS else "__init__") if first == "strata_triton" else first
+
+
+def test_imports_point_down():
+    for path in SOURCES:
+        room = room_of(path)
+        forbidden = set(ROOMS[: ROOMS.index(room)]) | STRANGERS.get(room, set()) | {"transformers"}
+        assert not forbidden & set(imported_by(path)), path
+
+
+def test_only_the_device_module_names_a_vendor():
+    naming = [path.name for path in SOURCES if re.search(r"torch\.(cuda|xpu)", path.read_text(encoding="utf-8"))]
+    assert naming == ["device.py"]
+
+
+def test_no_kernel_has_inline_assembly():
+    """Intel's compiler drops it without an error."""
+    assert [path for path in SOURCES if "inline_asm" in path.read_text(encoding="utf-8")] == []
+
+
+def test_the_command_starts_without_torch():
+    code = "import sys, strata_triton.cli; print(sorted({'torch', 'numba', 'triton'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
