@@ -122,7 +122,9 @@ def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None
     step()
     synchronize(device)
     graph = graph_type()
-    with api.graph(graph, stream=api.Stream(device)):
+    # By default, CUDA fails a capture if another thread uses the card meanwhile.
+    options = {"capture_error_mode": "thread_local"} if device.type == "cuda" else {}
+    with api.graph(graph, stream=api.Stream(device), **options):
         step()
     replay: Callable[[], None] = graph.replay
     return replay

@@ -4,40 +4,50 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 
-_QUIET_SECONDS = 1.0  # quick work says nothing
-_LOG_SECONDS = 5.0
+Advance = Callable[[float], None]
+
+_FIRST_LINE_SECONDS = 1.0  # quick work leaves nothing in a log
+_NEXT_LINE_SECONDS = 5.0
+_showing = threading.Lock()
 
 
 @contextlib.contextmanager
-def progress(label: str, total: float, enabled: bool = True) -> Iterator[Callable[[float], None]]:
-    """Yield a function that adds to the work done. A terminal gets a bar, and a log a line now and then."""
-    done, due = 0.0, time.monotonic() + _QUIET_SECONDS
-    show: Callable[[float], None] | None = None
-    with contextlib.ExitStack() as stack:
-
-        def advance(amount: float) -> None:
-            nonlocal done, due, show
-            done += amount
-            if not enabled or time.monotonic() < due:
-                return
-            if sys.stderr.isatty():
-                show = show or stack.enter_context(_bar(label))
-                show(done / total)
-            else:
-                print(f"{label}: {done / total:.0%}", file=sys.stderr, flush=True)
-                due = time.monotonic() + _LOG_SECONDS
-
-        yield advance
+def progress(label: str, total: float, enabled: bool = True) -> Iterator[Advance]:
+    """Yield a function that adds to the work done. Work inside other work is not shown."""
+    if not (enabled and _showing.acquire(blocking=False)):
+        yield lambda amount: None
+        return
+    try:
+        with (_bar if sys.stderr.isatty() else _lines)(label, total) as advance:
+            yield advance
+    finally:
+        _showing.release()
 
 
 @contextlib.contextmanager
-def _bar(label: str) -> Iterator[Callable[[float], None]]:
+def _bar(label: str, total: float) -> Iterator[Advance]:
     from rich.console import Console
-    from rich.progress import Progress
+    from rich.progress import Progress, SpinnerColumn
 
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=1.0)
-        yield lambda share: bar.update(task, completed=share)
+    columns = SpinnerColumn(), *Progress.get_default_columns()  # the spinner turns while kernels compile
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+@contextlib.contextmanager
+def _lines(label: str, total: float) -> Iterator[Advance]:
+    done, due = 0.0, time.monotonic() + _FIRST_LINE_SECONDS
+
+    def advance(amount: float) -> None:
+        nonlocal done, due
+        done += amount
+        if time.monotonic() >= due:
+            print(f"{label}: {done / total:.0%}", file=sys.stderr, flush=True)
+            due = time.monotonic() + _NEXT_LINE_SECONDS
+
+    yield advance

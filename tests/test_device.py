@@ -26,3 +26,14 @@ def test_a_wrong_device_names_the_remedy(name, message, monkeypatch):
 def test_running_out_of_memory_is_our_error(device):
     with pytest.raises(st.StrataError, match="ran out of memory"), devices.using(device):
         torch.empty(1 << 60, dtype=torch.uint8, device=device)
+
+
+def test_a_gpu_decodes_by_replaying_a_graph(tiny, triton_device, monkeypatch):
+    if triton_device.type == "cpu":
+        pytest.skip("needs a GPU")
+    with st.load(tiny.gguf, device=str(triton_device)) as llm:
+        expected = llm.generate("the fox", temperature=0, max_tokens=8).tokens
+        stream = llm.stream("the fox", temperature=0, max_tokens=8)
+        first = next(stream).tokens
+        monkeypatch.setattr("triton.JITFunction.run", None)  # any launch from Python would now fail
+        assert first + [token for chunk in stream for token in chunk.tokens] == expected

@@ -52,7 +52,7 @@ class Engine:
                 advance(1)
             self._model = Decoder(target, config, tensors, experts, self.plan.context)
             self._step = DecodeStep(self._model, config.vocabulary, device)
-        self.position = 0
+        self.position = self._longest_chunk = 0
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -60,7 +60,7 @@ class Engine:
             from ..kernels.cpu import workers
 
             workers.use(self._threads)
-        with devices.using(self.device), torch.inference_mode():
+        with devices.using(self.device):
             yield
 
     def check_length(self, tokens: int) -> None:
@@ -76,6 +76,9 @@ class Engine:
         """Read `ids` into an empty cache, and yield each chunk's final states."""
         self.check_length(len(ids))
         self.position = 0
+        if (longest := min(len(ids), self.plan.prefill)) > self._longest_chunk:
+            self._longest_chunk = longest
+            devices.release_cached(self.device)  # or the buffers of ever longer prompts would pile up
         with progress("Reading the prompt", len(ids), self._shows_progress) as advance:
             for chunk in torch.from_numpy(np.array(ids, np.int32)).split(self.plan.prefill):
                 start = torch.tensor([self.position], dtype=torch.int32, device=self.device)

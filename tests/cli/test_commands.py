@@ -111,7 +111,7 @@ def test_help_and_version():
 
 def test_only_long_work_shows_progress(monkeypatch, capsys):
     for quiet_seconds, expected in [(60, ""), (0, "Working: 25%\n")]:
-        monkeypatch.setattr(progress, "_QUIET_SECONDS", quiet_seconds)
+        monkeypatch.setattr(progress, "_FIRST_LINE_SECONDS", quiet_seconds)
         with progress.progress("Working", 4) as advance:
             advance(1)
         assert capsys.readouterr() == ("", expected)

@@ -72,7 +72,7 @@ def rotate_and_cache(
     """Cache the keys and values of `projected` [tokens, q | k | v] from position `start`; return the queries."""
     (tokens, width), (kv_heads, context, size) = projected.shape, cache.keys.shape
     heads = width // size - 2 * kv_heads
-    queries = torch.empty(tokens, heads, size, dtype=torch.float32)
+    queries = projected.new_empty(tokens, heads, size)
     _rotate_and_cache(
         projected.data_ptr(), tokens, heads, kv_heads, size,
         norms.weights.data_ptr() if norms else 0, norms.epsilon if norms else 0.0,
@@ -166,8 +166,8 @@ def attend(queries: torch.Tensor, cache: KeyValueCache, start: torch.Tensor, sca
             queries.transpose(0, 1)[None], keys, values, visible, scale=scale, enable_gqa=True
         )
         return mixed[0].transpose(0, 1).flatten(1).contiguous()
-    out = torch.empty(tokens, heads * size, dtype=torch.float32)
-    scores = torch.empty(tokens * heads, length, dtype=torch.float32)
+    out = queries.new_empty(tokens, heads * size)
+    scores = queries.new_empty(tokens * heads, length)
     with workers.turn:
         workers.count()  # sets this thread's count, if nothing has yet
         _window_kernel(size, cache.keys.element_size())(

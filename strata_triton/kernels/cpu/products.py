@@ -45,7 +45,7 @@ def _operand(weights: Matrices, exact: bool) -> Operand:
 def dequantize_rows(weights: Matrices, wanted: torch.Tensor) -> torch.Tensor:
     """float32 [len(wanted), columns]. Rows are numbered through all the matrices."""
     table, rows, columns, row_bytes = _geometry(weights)
-    wanted, out = wanted.long(), torch.empty(len(wanted), columns, dtype=torch.float32)
+    wanted, out = wanted.long(), wanted.new_empty(len(wanted), columns, dtype=torch.float32)
     expander(weights.kind.number)(table, rows, row_bytes, columns, wanted.data_ptr(), len(wanted), out.data_ptr())
     return out if columns == weights.columns else out[:, : weights.columns].contiguous()
 
@@ -112,7 +112,7 @@ def _linear(threads: int, operand: Operand, x: int, tokens: int, out: int, out_s
 def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Tensor:
     """`x` times the transpose of the parts, which are stacked along their rows."""
     x, tokens, rows = pad_to_groups(x), x.shape[0], sum(part.rows for part in parts)
-    out = torch.empty(tokens, rows, dtype=torch.float32)
+    out = x.new_empty(tokens, rows)
     target = out.data_ptr()
     for part in parts:
         with workers.turn:
@@ -178,7 +178,7 @@ def expert_ffn(
 ) -> torch.Tensor:
     """One loop serves any number of tokens, so `always_gemm` changes nothing here."""
     x, ids, (tokens, used) = pad_to_groups(x), ids.int(), ids.shape
-    out = torch.empty(tokens, down.rows, dtype=torch.float32)
+    out = x.new_empty(tokens, down.rows)
     with workers.turn:
         _expert_ffn(
             workers.count(), _operand(gate, exact), _operand(up, exact), _operand(down, exact), gate.table.shape[0],

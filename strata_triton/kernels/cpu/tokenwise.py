@@ -68,6 +68,6 @@ def _choose(logits: int, tokens: int, experts: int, used: int, ids_out: int, sha
 def choose_experts(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's `used` best experts, best first, and the softmax over them."""
     tokens, experts = logits.shape
-    ids, shares = torch.empty(tokens, used, dtype=torch.int32), torch.empty(tokens, used, dtype=torch.float32)
+    ids, shares = logits.new_empty(tokens, used, dtype=torch.int32), logits.new_empty(tokens, used)
     _choose(logits.data_ptr(), tokens, experts, used, ids.data_ptr(), shares.data_ptr())
     return ids, shares

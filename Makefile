@@ -1,0 +1,48 @@
+# Every target sets up what it needs, in .venv and .cache.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+# For Intel Arc: make demo TORCH_INDEX=https://download.pytorch.org/whl/xpu
+TORCH_INDEX ?=
+PROMPT ?= Why is the sky blue?
+# Each worker needs about 1 GiB.
+JOBS ?= 2
+
+BIN := .venv/bin
+GRANITE := .cache/granite-3.1-1b-a400m-instruct-IQ4_XS.gguf
+LLAMA := .cache/llama
+
+.PHONY: demo test test-slow lint
+
+demo: $(GRANITE) .venv/.package
+	$(BIN)/strata-triton generate $(GRANITE) "$(PROMPT)" --temperature 0 --max-tokens 200
+
+test: .venv/.tools
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(JOBS) --dist worksteal
+
+test-slow: .venv/.tools $(LLAMA)/cpu/libllama.so
+	$(BIN)/python -m pytest -m slow
+
+lint: .venv/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/.package: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install "$(TORCH)" $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
+	$(BIN)/python -m pip install -e .
+	touch $@
+
+# The plain Triton of the dev extra would overwrite Intel's, so there the tools come by name.
+.venv/.tools: .venv/.package
+	if $(BIN)/python -c 'import triton.backends.intel' 2>/dev/null; \
+	then $(BIN)/python -m pip install mypy pytest pytest-xdist ruff 'transformers>=5' types-psutil; \
+	else $(BIN)/python -m pip install -e '.[dev]'; fi
+	touch $@
+
+$(GRANITE): | .venv/.package
+	$(BIN)/strata-triton convert hf:ibm-granite/granite-3.1-1b-a400m-instruct $@
+
+$(LLAMA)/cpu/libllama.so: | .venv/.package
+	PATH="$(CURDIR)/$(BIN):$$PATH" bash perf/llama_build.sh pack $(LLAMA)
+	bash perf/llama_build.sh cpu $(LLAMA)/llama.tar.xz $(LLAMA)/cpu
