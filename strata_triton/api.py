@@ -30,7 +30,7 @@ ModelName = str | os.PathLike[str]
 
 
 class Model:
-    """A loaded model. Threads may share it; their requests take turns."""
+    """What `load` returns; the constructor is not public. Threads may share it; their requests take turns."""
 
     def __init__(self, model: ModelName, options: LoadOptions) -> None:
         file = open_model(model)

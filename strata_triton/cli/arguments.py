@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import codecs
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ..errors import ArgumentError
+from ..modelfile.names import user_path
 
 _LOADING = "Loading"
 
@@ -25,7 +25,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def read_text(name: str) -> str:
     """A text file, or standard input for "-". UTF-8, or UTF-16 with its mark, as Windows tools write it."""
     try:
-        data = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
+        data = sys.stdin.buffer.read() if name == "-" else user_path(name).read_bytes()
         return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except OSError as error:
         raise ArgumentError(f"cannot read {name}: {error.strerror}; name a text file") from error

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from ..modelfile.names import user_path
+
 
 def convert(
     model: Annotated[str, typer.Argument(help="A granitemoe or qwen3_moe checkpoint: a folder, or hf:owner/repo.")],
@@ -17,5 +19,5 @@ def convert(
     """Convert a Hugging Face checkpoint to a GGUF file."""
     from ..modelfile import convert as conversion
 
-    conversion.convert(model, out.expanduser(), experts, overwrite=force)
+    conversion.convert(model, user_path(out), experts, overwrite=force)
     print(out)

@@ -32,6 +32,8 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         index = read_json(folder / "model.safetensors.index.json", required=False).get("weight_map", {})
+        if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
+            raise ModelFileError(f"{folder}: model.safetensors.index.json is damaged; download it again")
         paths = [folder / name for name in sorted(set(index.values()))] or sorted(folder.glob("*.safetensors"))
         if not paths:
             raise ModelFileError(f"{folder} has no .safetensors file; save the model in that format")

@@ -17,6 +17,7 @@ from ..ggml_types import BY_NAME, GgmlType
 from ..progress import progress
 from . import hub, iq4
 from .checkpoint import Checkpoint
+from .names import user_path
 from .translate import Description, Source, describe, sources
 from .vocabulary import tokenizer_keys
 
@@ -59,7 +60,7 @@ def _checkpoint_folder(source: str) -> Path:
     if hub.is_hub_name(source):
         describe(hub.download_checkpoint(source, ("config.json",)))  # refuse before the large download
         return hub.download_checkpoint(source, (".json", ".jinja", ".safetensors"))
-    if not (folder := Path(source).expanduser()).is_dir():
+    if not (folder := user_path(source)).is_dir():
         raise ModelFileError(f"{source} is not a folder; name a Hugging Face checkpoint's folder, or hf:owner/repo")
     return folder
 

@@ -15,7 +15,7 @@ from ..ggml_types import GgmlType
 from . import hub
 from .header import Header, parse_header
 from .metadata import Metadata
-from .names import models_among, shard_names
+from .names import models_among, shard_names, user_path
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ def open_model(model: str | os.PathLike[str]) -> ModelFile:
     if not isinstance(model, str | os.PathLike) or not os.fspath(model) or "\0" in str(model):
         raise ArgumentError(f"the model must be a GGUF file, a folder or hf:owner/repo[:quant], not {model!r}")
     try:
-        named = hub.download_gguf(str(model)) if hub.is_hub_name(model) else _local_file(Path(model).expanduser())
+        named = hub.download_gguf(str(model)) if hub.is_hub_name(model) else _local_file(user_path(model))
         return _open_shards(named)
     except OSError as error:
         raise ModelFileError(f"cannot read {error.filename or model}: {error.strerror or error}") from error

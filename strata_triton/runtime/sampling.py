@@ -67,8 +67,9 @@ class Sampler:
         floor = min(max((1 - options.top_p) * total / len(odds), options.min_p), 1.0)
         kept = np.flatnonzero(odds >= np.float32(floor))
         if options.top_p < 1:
-            kept = kept[np.argsort(-odds[kept], kind="stable")]
-            kept = kept[: np.searchsorted(odds[kept].cumsum(dtype=np.float64), options.top_p * total) + 1]
+            falling = np.sort(odds[kept])[::-1]  # several times faster than sorting the ids
+            last = min(int(np.searchsorted(falling.cumsum(dtype=np.float64), options.top_p * total)), len(kept) - 1)
+            kept = np.flatnonzero(odds >= falling[last])
         return kept if isinstance(ids, range) else ids[kept], odds[kept]
 
     def _draw(self, odds: Floats) -> int:

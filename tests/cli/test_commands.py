@@ -20,6 +20,7 @@ def call(monkeypatch, capsys):
     monkeypatch.setattr(log, "handlers", [])
 
     def run(*arguments):
+        capsys.readouterr()  # what other fixtures printed
         monkeypatch.setattr(sys, "argv", ["strata-triton", *map(str, arguments)])
         with pytest.raises(SystemExit) as ended:
             cli.main()
@@ -81,6 +82,7 @@ def test_bench_prints_the_peers_keys(call, tiny, tmp_path):
     ("line", "message"),
     [
         ("generate absent.gguf hi", "absent.gguf does not exist"),
+        ("inspect ~draft.gguf", "~draft.gguf does not exist"),
         ("generate MODEL hi --top-p 2", "top_p must be"),
         ("generate MODEL hi --max-tokens many", "--max-tokens"),
         ("generate MODEL hi --colour", "--colour"),

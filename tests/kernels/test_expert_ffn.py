@@ -8,6 +8,7 @@ import strata_triton as st
 from strata_triton.ggml_types import BY_NAME
 from strata_triton.kernels import QuantTensor, expert_ffn, gpu
 from strata_triton.kernels.backend import backend_for
+from strata_triton.kernels.gpu import matvec, products, tiles
 from strata_triton.kernels.gpu.products import expert_ffn_twin, linear_twin
 from tests.support.blocks import TYPES, random_blocks, random_tensor, relative_error, values_of
 
@@ -73,6 +74,15 @@ def test_dense_layers_are_exact_on_request(name, device):
 def test_mixed_types_and_awkward_rows(types, width, inner, tokens, device):
     layer = Layer(device, types, experts=2, width=width, inner=inner)
     layer.check(*layer.inputs(tokens))
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize("family", ["xpu", "cuda"])
+def test_each_vendors_tiles(family, tokens, triton_device, monkeypatch):
+    for module, choose in [(matvec, tiles.matvec_tile), (products, tiles.gemm_tile)]:
+        monkeypatch.setattr(module, choose.__name__, lambda _, *a, f=choose, **k: f(torch.device(family), *a, **k))
+    layer = Layer(triton_device, ("Q4_1", "IQ4_NL", "Q8_0"), experts=2, width=160, inner=32)
+    layer.check(*layer.inputs(tokens, used=1))
 
 
 @pytest.mark.parametrize("tokens", [FEW, 150])

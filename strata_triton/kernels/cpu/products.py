@@ -29,7 +29,9 @@ def stored_bytes(kind: GgmlType, rows: int, columns: int) -> int:
 
 def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.device) -> list[Matrices]:
     """Point to arrays of [matrices, rows, row bytes], where they are."""
-    tables = [torch.from_numpy(part.ctypes.data + np.arange(len(part)) * part.strides[0]) for part in parts]
+    tables = [
+        torch.from_numpy(part.ctypes.data + np.arange(len(part), dtype=np.int64) * part.strides[0]) for part in parts
+    ]
     return [Matrices(kind, part.shape[1], columns, table, (part,)) for part, table in zip(parts, tables, strict=True)]
 
 
