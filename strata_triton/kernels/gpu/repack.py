@@ -59,11 +59,14 @@ def _repack_kernel(
     size = tl.where(is_head, head_bytes, tl.minimum(record_bytes - 4 * word, 4))
     plane = start + tl.where(is_head, record_bytes, 4 * word) * 8 * groups
     cell = tl.where(is_head, group // block_groups, group) * 8 + lane
-    live = live & ((group % block_groups == 0) | (word < words - 1))
-    tl.store(plane.to(tl.pointer_type(tl.int32)) + cell, value, live & (size == 4))
-    tl.store(plane.to(tl.pointer_type(tl.int16)) + cell, value.to(tl.int16), live & ((size & 2) != 0))
-    last_byte = (value >> ((size & 2) * 8)).to(tl.uint8)
-    tl.store(plane + (size & 2) * 8 * groups + cell, last_byte, live & ((size & 1) != 0))
+    if is_head:
+        live = live & (group % block_groups == 0)
+    if size == 4:
+        tl.store(plane.to(tl.pointer_type(tl.int32)) + cell, value, live)
+    if (size & 2) != 0:
+        tl.store(plane.to(tl.pointer_type(tl.int16)) + cell, value.to(tl.int16), live)
+    if (size & 1) != 0:
+        tl.store(plane + (size & 2) * 8 * groups + cell, (value >> ((size & 2) * 8)).to(tl.uint8), live)
 
 
 def repack_twin(source: torch.Tensor, layout: Layout, block_bytes: int) -> torch.Tensor:
