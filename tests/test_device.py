@@ -3,6 +3,8 @@ import torch
 
 import strata_triton as st
 from strata_triton import device as devices
+from strata_triton import settings
+from strata_triton.kernels.backend import backend_for
 
 
 @pytest.mark.parametrize(("present", "expected"), [({"xpu", "cuda"}, "xpu:0"), ({"cuda"}, "cuda:0"), (set(), "cpu")])
@@ -21,6 +23,12 @@ def test_a_wrong_device_names_the_remedy(name, message, monkeypatch):
     monkeypatch.setattr(devices, "_count", {"xpu": 0, "cuda": 2}.get)
     with pytest.raises(st.StrataError, match=message):
         devices.resolve(name)
+
+
+def test_the_interpreter_is_refused_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(settings, "current", lambda: settings.Settings(interpret=True))
+    with pytest.raises(st.StrataError, match="TRITON_INTERPRET"):
+        backend_for(torch.device("cuda:0"))
 
 
 def test_running_out_of_memory_is_our_error(device):

@@ -67,6 +67,8 @@ def backend_for(device: torch.device) -> Backend:
         from . import cpu
 
         return cpu
+    if device.type != "cpu" and settings.current().interpret:  # it would follow device addresses on the host
+        raise DeviceError(f"TRITON_INTERPRET=1 works on the CPU only, not on {device}; unset it, or use device 'cpu'")
     if importlib.util.find_spec("triton") is None:
         raise DeviceError(
             "Triton is not installed. Intel's comes with the XPU build of torch; "

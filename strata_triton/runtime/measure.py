@@ -41,7 +41,6 @@ def benchmark(
         "device": devices.describe(engine.device),
         "prompt_tok_s": speeds,
         "decode_tok_s": round(len(steps) / sum(steps), 2) if steps else None,
-        "finite": True,  # the engine raises otherwise
         "vram_mib": None if vram is None else vram >> 20,
     }
 
