@@ -82,7 +82,7 @@ class Engine:
         with progress("Reading the prompt", len(ids), self._shows_progress) as advance:
             for chunk in torch.from_numpy(np.array(ids, np.int32)).split(self.plan.prefill):
                 start = torch.tensor([self.position], dtype=torch.int32, device=self.device)
-                yield self._model.hidden(chunk.to(self.device, copy=True), start)
+                yield self._model.hidden(chunk.to(self.device), start)
                 self.position += len(chunk)
                 advance(len(chunk))
 

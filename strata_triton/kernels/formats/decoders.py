@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from .unpack import (
+    SIGN_BITS,
     field,
     grid_pairs,
     halves,
@@ -113,7 +114,7 @@ def iq1_s(record: tl.tuple, head: tl.tensor, codebook: tl.tensor) -> tl.tuple:
 def iq1_m(record: tl.tuple, head: tl.tensor, codebook: tl.tensor) -> tl.tuple:
     shifts: tl.tuple = ()
     for pair in tl.static_range(16):  # an eighth, with its octet's sign
-        shifts = shifts + (field(record, 44 + pair // 4, 1) * -0x7FFF8000 | 0x30003000,)
+        shifts = shifts + (field(record, 44 + pair // 4, 1) * SIGN_BITS | 0x30003000,)
     codes = halves(grid_pairs(record, codebook, 0, 11, 8)) + halves(shifts)
     return codes, low_half(head) * (2.0 * two_steps(record, 48, 51, 3) + 1.0)
 

@@ -1,6 +1,6 @@
 """Launch configurations. They depend on shapes and the device family, never on where weights live.
 
-CUDA's were the fastest of a sweep over Qwen3-30B-A3B's shapes on an H100. XPU's have not been timed.
+CUDA's fast ones are at or near the best of a sweep over Qwen3-30B-A3B's shapes on an H100. The others are untimed.
 """
 
 from __future__ import annotations
