@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import logging
 import re
+import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -52,6 +55,50 @@ def resolve(name: str | torch.device) -> torch.device:
 
 def describe(device: torch.device) -> str:
     return "cpu" if device.type == "cpu" else f"{device} ({_api(device.type).get_device_name(device)})"
+
+
+def is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None  # torch calls AMD's cards "cuda" too
+
+
+def family(device: torch.device) -> str:
+    """Devices of one family share default kernels. On the CPU, only Triton's interpreter asks."""
+    if device.type == "cpu":
+        return "interpreter"
+    properties = _api(device.type).get_device_properties(device)
+    if device.type == "xpu":  # Triton uses the matrix unit only where no sub-group is narrower than 16
+        has_matrix_unit = properties.has_subgroup_matrix_multiply_accumulate and min(properties.sub_group_sizes) >= 16
+        return "battlemage" if has_matrix_unit else "alchemist"
+    return "cuda"
+
+
+def name_and_driver(device: torch.device) -> tuple[str, str]:
+    if device.type == "cpu":
+        return "interpreter", "none"
+    properties = _api(device.type).get_device_properties(device)
+    if device.type == "xpu":
+        return properties.name, properties.driver_version
+    if not is_nvidia(device):
+        return properties.name, f"HIP {torch.version.hip}"
+    version = ctypes.c_int()  # torch does not tell
+    ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return properties.name, f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"
+
+
+class Moment:
+    """When the device gets to this point in its queue."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event, self._seconds = None, time.perf_counter()
+        if device.type != "cpu":
+            self._event = _api(device.type).Event(enable_timing=True)
+            self._event.record()
+
+    def milliseconds_to(self, later: Moment) -> float:
+        """The device must have passed both."""
+        if self._event is None:
+            return (later._seconds - self._seconds) * 1e3
+        return float(self._event.elapsed_time(later._event))
 
 
 @contextlib.contextmanager

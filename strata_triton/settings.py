@@ -5,13 +5,52 @@ from __future__ import annotations
 import functools
 import os
 from dataclasses import dataclass
+from pathlib import Path
+
+from .errors import ArgumentError
+
+PATHS = ("onemkl", "xmx-staged", "xmx")  # in the order of STRATA_PF_XMX's values
 
 
 @dataclass(frozen=True)
 class Settings:
     interpret: bool  # run the Triton kernels on CPU tensors, in place of the numba ones
+    cache: Path = Path("~/.cache/strata_triton")
+    prompt_path: str = "auto"
+    gate_up_max: int | None = None
+    prefill_timing: bool = False
+    print_autotuning: bool = False
 
 
-@functools.cache
-def current() -> Settings:
-    return Settings(interpret=os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y"))
+def check_path(name: str, value: object) -> None:
+    known = ("auto", *reversed(PATHS))
+    if not isinstance(value, str) or value not in known:
+        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, known))}, not {value!r}")
+
+
+def _triton_flag(name: str) -> bool:
+    return os.environ.get(name, "0").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _number(name: str, limit: int, expected: str) -> int | None:
+    """A whole number below `limit`, or None if the switch is unset or empty."""
+    if not (text := os.environ.get(name, "").strip()):
+        return None
+    if not (text.isascii() and text.isdecimal() and len(text) < 19 and int(text) < limit):
+        raise ArgumentError(f"{name} must be {expected}, or unset; it is {text!r}")
+    return int(text)
+
+
+def read() -> Settings:
+    path = _number("STRATA_PF_XMX", len(PATHS), "0 (onemkl), 1 (xmx-staged) or 2 (xmx)")
+    return Settings(
+        interpret=_triton_flag("TRITON_INTERPRET"),
+        cache=Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "strata_triton",
+        prompt_path="auto" if path is None else PATHS[path],
+        gate_up_max=_number("STRATA_PF_XMX_GU_MAX", 2**63, "a whole number of tokens per expert, 0 or more"),
+        prefill_timing=bool(_number("STRATA_PREFILL_TIMING", 2, "0 (off) or 1 (on)")),
+        print_autotuning=_triton_flag("TRITON_PRINT_AUTOTUNING"),
+    )
+
+
+current = functools.cache(read)

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import os
 from pathlib import Path
@@ -10,6 +11,9 @@ from strata_triton import device as devices
 from strata_triton import settings
 from tests.support.files import Contents
 
+_HF_HOME = os.environ.get("HF_HOME") or str(
+    Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")
+)
 BEST = devices.resolve("auto")
 if BEST.type == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
@@ -17,13 +21,25 @@ if BEST.type == "cpu":
 
 def _choose_backend(monkeypatch, name):
     interpret = name == "triton" and BEST.type == "cpu"
-    monkeypatch.setattr(settings, "current", lambda: settings.Settings(interpret=interpret))
+    monkeypatch.setattr(settings, "current", lambda: dataclasses.replace(settings.read(), interpret=interpret))
     return BEST if name == "triton" else torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
 def _numba_unless_asked(monkeypatch):
     _choose_backend(monkeypatch, "numba")
+
+
+@pytest.fixture(autouse=True)
+def _no_switches_and_no_stored_tuning(monkeypatch, tmp_path_factory):
+    """A test sets a switch with `monkeypatch.setenv`. The models' cache stays where it was."""
+    from strata_triton.kernels.tuning import choosing
+
+    for name in [name for name in os.environ if name.startswith("STRATA_P")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_HOME", _HF_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    choosing.forget()
 
 
 @pytest.fixture(params=["numba", "triton"])

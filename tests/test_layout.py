@@ -14,7 +14,7 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 # A module may import from its own room and from those after it.
 ROOMS = [
     *["__main__", "cli", "__init__", "api", "runtime", "models", "kernels", "text", "modelfile"],
-    *["device", "progress", "settings", "ggml_types", "errors"],
+    *["phases", "device", "progress", "settings", "ggml_types", "errors"],
 ]
 STRANGERS = {
     "cli": {"kernels", "models", "torch"},
@@ -55,9 +55,9 @@ def test_only_the_device_module_names_a_vendor():
     assert naming == ["device.py"]
 
 
-def test_no_kernel_has_inline_assembly():
+def test_inline_assembly_stays_in_the_intrinsics():
     """Intel's compiler drops it without an error."""
-    assert [path for path in SOURCES if "inline_asm" in path.read_text(encoding="utf-8")] == []
+    assert [path.name for path in SOURCES if "inline_asm" in path.read_text(encoding="utf-8")] == ["intrinsics.py"]
 
 
 def test_the_command_starts_without_torch():

@@ -11,6 +11,7 @@ import typer
 
 from .. import __version__
 from ..errors import StrataError
+from .autotune import autotune
 from .bench import bench
 from .convert import convert
 from .generate import generate
@@ -20,7 +21,7 @@ from .perplexity import perplexity
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for command in (generate, inspect, perplexity, bench, convert):
+for command in (generate, inspect, perplexity, bench, autotune, convert):
     app.command()(command)
 
 

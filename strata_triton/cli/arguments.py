@@ -19,6 +19,14 @@ Context = Annotated[int | None, typer.Option(help="Tokens of context.", rich_hel
 Prefill = Annotated[int | None, typer.Option(help="Tokens per prompt chunk.", rich_help_panel=_LOADING)]
 Threads = Annotated[int | None, typer.Option(help="Workers on the CPU.", rich_help_panel=_LOADING)]
 Precision = Annotated[str, typer.Option(help="fast, or exact for float32 throughout.", rich_help_panel=_LOADING)]
+PromptPath = Annotated[
+    str | None, typer.Option(help="auto, xmx, xmx-staged or onemkl: how a GPU reads prompts.", rich_help_panel=_LOADING)
+]
+GateUpMax = Annotated[
+    int | None,
+    typer.Option(help="Tokens per expert above which staged gate and up go to onemkl.", rich_help_panel=_LOADING),
+]
+PrefillTiming = Annotated[bool | None, typer.Option(help="Print each chunk's phases.", rich_help_panel=_LOADING)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -13,7 +13,18 @@ from ..api import Model
 from ..errors import ArgumentError
 from ..runtime.options import LoadOptions
 from ..text.tokenizer import check_ids
-from .arguments import Context, Device, Json, ModelName, Precision, Prefill, Threads
+from .arguments import (
+    Context,
+    Device,
+    GateUpMax,
+    Json,
+    ModelName,
+    Precision,
+    Prefill,
+    PrefillTiming,
+    PromptPath,
+    Threads,
+)
 
 _DECODE_PROMPT = 512
 _SPARE_CONTEXT = 256  # as the peer has
@@ -31,6 +42,9 @@ def bench(
     prefill: Prefill = None,
     threads: Threads = None,
     precision: Precision = "fast",
+    prompt_path: PromptPath = None,
+    gate_up_max: GateUpMax = None,
+    prefill_timing: PrefillTiming = None,
 ) -> None:
     """Measure prompt and decode speed."""
     lengths = _lengths(prompt)
@@ -38,7 +52,16 @@ def bench(
     if context is not None and context < needed:
         raise ArgumentError(f"this benchmark needs a context of {needed}, not {context}; leave out --context")
     given = None if ids is None else _read_ids(ids, needed)
-    options = LoadOptions(device, context or needed + _SPARE_CONTEXT, prefill, threads, precision)
+    options = LoadOptions(
+        device,
+        context or needed + _SPARE_CONTEXT,
+        prefill,
+        threads,
+        precision,
+        prompt_path,
+        gate_up_max,
+        prefill_timing,
+    )
     with Model(model, options) as llm:
         from ..runtime import measure
 

@@ -11,7 +11,18 @@ from ..api import Model
 from ..errors import ArgumentError
 from ..runtime.options import LoadOptions, Sampling
 from ..text.prompt import Prompt
-from .arguments import Context, Device, ModelName, Precision, Prefill, Threads, read_text
+from .arguments import (
+    Context,
+    Device,
+    GateUpMax,
+    ModelName,
+    Precision,
+    Prefill,
+    PrefillTiming,
+    PromptPath,
+    Threads,
+    read_text,
+)
 
 
 def _sampling(text: str) -> Any:
@@ -39,6 +50,9 @@ def generate(
     prefill: Prefill = None,
     threads: Threads = None,
     precision: Precision = "fast",
+    prompt_path: PromptPath = None,
+    gate_up_max: GateUpMax = None,
+    prefill_timing: PrefillTiming = None,
 ) -> None:
     """Stream the model's reply to a prompt."""
     sampling = Sampling(
@@ -48,7 +62,8 @@ def generate(
     if raw and system is not None:
         raise ArgumentError("--raw uses no chat template, so it has no place for --system; leave one of them out")
     content = _prompt_text(text, prompt)
-    with Model(model, LoadOptions(device, context, prefill, threads, precision)) as llm:
+    options = LoadOptions(device, context, prefill, threads, precision, prompt_path, gate_up_max, prefill_timing)
+    with Model(model, options) as llm:
         request: Prompt = content
         if system is not None:
             request = [{"role": "system", "content": system}, {"role": "user", "content": content}]

@@ -9,7 +9,18 @@ import typer
 from ..api import Model
 from ..errors import ArgumentError
 from ..runtime.options import LoadOptions
-from .arguments import Context, Device, ModelName, Precision, Prefill, Threads, read_text
+from .arguments import (
+    Context,
+    Device,
+    GateUpMax,
+    ModelName,
+    Precision,
+    Prefill,
+    PrefillTiming,
+    PromptPath,
+    Threads,
+    read_text,
+)
 
 
 def perplexity(
@@ -20,10 +31,14 @@ def perplexity(
     prefill: Prefill = None,
     threads: Threads = None,
     precision: Precision = "fast",
+    prompt_path: PromptPath = None,
+    gate_up_max: GateUpMax = None,
+    prefill_timing: PrefillTiming = None,
 ) -> None:
     """Measure how well the model predicts a text, in windows of the context's length."""
     text = read_text(file)
-    with Model(model, LoadOptions(device, context, prefill, threads, precision)) as llm:
+    options = LoadOptions(device, context, prefill, threads, precision, prompt_path, gate_up_max, prefill_timing)
+    with Model(model, options) as llm:
         from ..runtime import measure
 
         ids = llm.tokenizer.with_bos(llm.tokenizer.encode(text))

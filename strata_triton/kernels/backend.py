@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -13,6 +13,7 @@ from ..errors import DeviceError
 from ..ggml_types import GgmlType
 from .heads import HeadNorms, KeyValueCache, Rotation
 from .matrices import Bytes, Matrices
+from .paths import PathRules
 
 
 class Backend(Protocol):
@@ -38,8 +39,13 @@ class Backend(Protocol):
         ids: torch.Tensor,
         shares: torch.Tensor,
         exact: bool,
-        always_gemm: bool = False,
+        rules: PathRules,
     ) -> torch.Tensor: ...
+
+    def prepare(
+        self, read: Callable[[int], object], longest: int, experts: int, used: int, device: torch.device, show: bool
+    ) -> None:
+        """Compile all that `read(tokens)` launches for up to `longest` tokens, with progress if `show`."""
 
     def choose_experts(self, logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]: ...
 

@@ -7,10 +7,10 @@ from typing import Literal
 import torch
 
 from .. import device as devices
+from .. import settings
 from ..errors import ArgumentError
+from .paths import PathRules
 from .quant_tensor import QuantTensor
-
-_PATHS = ("auto", "xmx")
 
 
 def expert_ffn(
@@ -20,18 +20,18 @@ def expert_ffn(
     down: QuantTensor,
     ids: torch.Tensor,
     weights: torch.Tensor,
-    path: Literal["auto", "xmx"] = "auto",
+    path: Literal["auto", "xmx", "xmx-staged", "onemkl"] = "auto",
 ) -> torch.Tensor:
     """For each token, the sum over its experts e of weight * down[e] @ (silu(gate[e] @ x) * (up[e] @ x)).
 
     `x` is [T, D], `gate` and `up` [E, F, D], `down` [E, D, F], `ids` and `weights` [T, k]. The result
-    is [T, D] in the type of `x`. "auto" takes the mat-vec up to 8 tokens; "xmx" always takes the fused GEMM.
+    is [T, D] in the type of `x`. "auto" takes the mat-vec up to 8 tokens, and above that the path that
+    STRATA_PF_XMX names, or else the tuned one. A named path is taken for any number of tokens.
 
     An id out of range is an error on the CPU. A GPU would have to wait for the host to find that
     out, so there the token's result is NaN.
     """
-    if path not in _PATHS:
-        raise ArgumentError(f"path must be one of {', '.join(map(repr, _PATHS))}, not {path!r}")
+    settings.check_path("path", path)
     _check(x, gate, up, down, ids, weights)
     if ids.numel() == 0:
         return torch.zeros_like(x)
@@ -44,7 +44,7 @@ def expert_ffn(
             ids.contiguous(),
             weights.detach().float().contiguous(),
             exact=False,
-            always_gemm=path == "xmx",
+            rules=PathRules.given() if path == "auto" else PathRules.given(path, windows_too=True),
         )
         return result.to(x.dtype)
 

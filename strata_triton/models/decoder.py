@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
+from .. import phases
 from ..kernels.heads import Rotation
 from .config import Config
 from .layers import AddNorm, Attention, Linear, MixtureOfExperts, RoutedExperts, Target
@@ -35,11 +36,14 @@ class Decoder:
 
     def hidden(self, ids: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
         """Read tokens into the cache from position `start`, an int32 on the device, and return their final states."""
+        phases.begin("embedding")
         embedded = self._backend.dequantize_rows(self._embedding, ids)
         residual, branch, scale = torch.zeros_like(embedded), embedded, self._config.embedding_scale
         for attention_norm, attention, expert_norm, experts in self._layers:
+            phases.begin("attention")
             branch = attention(attention_norm(residual, branch, scale), start)
             scale = self._config.residual_scale
+            phases.begin("router")
             branch = experts(expert_norm(residual, branch, scale))
         return self._output_norm(residual, branch, scale)
 

@@ -86,7 +86,6 @@ def find_tensors(file: ModelFile, config: Config) -> ModelTensors:
 def _layer(finder: _Finder, config: Config, block: str) -> LayerTensors:
     width, size, inner, experts = config.width, config.head_size, config.expert_width, config.experts
     heads = {f"{block}attn_q": config.heads, f"{block}attn_k": config.kv_heads, f"{block}attn_v": config.kv_heads}
-    gate_and_up = {f"{block}ffn_gate_exps": inner, f"{block}ffn_up_exps": inner}
     return LayerTensors(
         attention_norm=finder.one(f"{block}attn_norm", width),
         projections=finder.stacked(f"{block}attn_qkv", {stem: count * size for stem, count in heads.items()}, width),
@@ -94,8 +93,32 @@ def _layer(finder: _Finder, config: Config, block: str) -> LayerTensors:
         attention_output=finder.one(f"{block}attn_output", width, config.heads * size),
         expert_norm=finder.one(f"{block}ffn_norm", width),
         router=finder.one(f"{block}ffn_gate_inp", experts, width),
-        experts=[
-            *finder.stacked(f"{block}ffn_gate_up_exps", gate_and_up, width, experts),
-            finder.one(f"{block}ffn_down_exps", experts, width, inner),
-        ],
+        experts=_experts(finder, block, experts, width, inner),
     )
+
+
+def _experts(finder: _Finder, block: str, experts: int, width: int, inner: int) -> list[FileTensor]:
+    gate_and_up = {f"{block}ffn_gate_exps": inner, f"{block}ffn_up_exps": inner}
+    return [
+        *finder.stacked(f"{block}ffn_gate_up_exps", gate_and_up, width, experts),
+        finder.one(f"{block}ffn_down_exps", experts, width, inner),
+    ]
+
+
+def expert_products(file: ModelFile) -> tuple[list[tuple[tuple[str, ...], int, int]], int, int]:
+    """The types, rows and columns of each layer's gate/up and down; the experts; and how many a token uses.
+
+    All architectures name these alike, so any will do.
+    """
+    keys, finder = file.metadata, _Finder(file)
+    prefix = keys.text("general.architecture")
+    products: list[tuple[tuple[str, ...], int, int]] = []
+    experts = 0
+    for name, tensor in file.tensors.items():
+        if name.endswith(".ffn_down_exps.weight") and len(tensor.shape) == 3:
+            block, (experts, width, inner) = name.removesuffix("ffn_down_exps.weight"), tensor.shape
+            gate, up, down = _experts(finder, block, experts, width, inner)
+            products += [((gate.kind.name, up.kind.name), inner, width), ((down.kind.name,), width, inner)]
+    if not products:
+        raise keys.error("it has no routed experts; name a mixture-of-experts model")
+    return products, experts, keys.integer(f"{prefix}.expert_used_count", most=experts)

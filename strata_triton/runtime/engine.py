@@ -10,8 +10,10 @@ import numpy as np
 import torch
 
 from .. import device as devices
+from .. import phases, settings
 from ..errors import ArgumentError, NumericalError
 from ..kernels.backend import backend_for
+from ..kernels.paths import PathRules
 from ..modelfile import ModelFile
 from ..models.config import Config
 from ..models.decoder import Decoder
@@ -37,6 +39,8 @@ class Engine:
         self.device = device = devices.resolve(options.device)
         self._path, self._threads = file.metadata.path, options.threads
         self._shows_progress = _log.isEnabledFor(logging.INFO)
+        self._timing = settings.current().prefill_timing if options.prefill_timing is None else options.prefill_timing
+        rules = PathRules.given(options.prompt_path, options.gate_up_max)
         target = Target(backend_for(device), device, options.precision == "exact")
 
         self.plan = make_plan(config, options, sum(map(target.bytes_for, tensors.every)), on_gpu=device.type != "cpu")
@@ -48,11 +52,20 @@ class Engine:
         with self._running(), progress("Loading", config.layers, self._shows_progress) as advance:
             experts = []
             for layer in tensors.layers:
-                experts.append(ResidentExperts(target, layer))
+                experts.append(ResidentExperts(target, layer, rules))
                 advance(1)
             self._model = Decoder(target, config, tensors, experts, self.plan.context)
+        with self._running():
+            target.backend.prepare(
+                self._rehearse, self.plan.prefill, config.experts, config.experts_used, device, self._shows_progress
+            )
             self._step = DecodeStep(self._model, config.vocabulary, device)
         self.position = self._longest_chunk = 0
+
+    def _rehearse(self, tokens: int) -> None:
+        """The launches of a chunk and its logits."""
+        ids, start = (torch.empty(size, dtype=torch.int32, device=self.device) for size in (tokens, 1))
+        self._model.logits(self._model.hidden(ids, start)[:_LOGIT_ROWS])
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -82,7 +95,9 @@ class Engine:
         with progress("Reading the prompt", len(ids), self._shows_progress) as advance:
             for chunk in torch.from_numpy(np.array(ids, np.int32)).split(self.plan.prefill):
                 start = torch.tensor([self.position], dtype=torch.int32, device=self.device)
-                yield self._model.hidden(chunk.to(self.device), start)
+                with phases.timed(f"prefill of {len(chunk)} tokens at {self.position}", self.device, self._timing):
+                    hidden = self._model.hidden(chunk.to(self.device), start)
+                yield hidden
                 self.position += len(chunk)
                 advance(len(chunk))
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import torch
 
+from ..kernels.paths import PathRules
 from ..models.layers import Target
 from ..models.tensors import LayerTensors
 
 
 class ResidentExperts:
-    def __init__(self, target: Target, layer: LayerTensors) -> None:
-        self._target = target
+    def __init__(self, target: Target, layer: LayerTensors, rules: PathRules) -> None:
+        self._target, self._rules = target, rules
         (self._gate,), (self._up,), (self._down,) = map(target.matrices, layer.experts)
 
     def __call__(self, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        return self._target.backend.expert_ffn(x, self._gate, self._up, self._down, ids, shares, self._target.exact)
+        backend, exact = self._target.backend, self._target.exact
+        return backend.expert_ffn(x, self._gate, self._up, self._down, ids, shares, exact, self._rules)

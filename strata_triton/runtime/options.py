@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, TypeVar
 
+from .. import settings
 from ..errors import ArgumentError
 
 
@@ -19,6 +20,9 @@ class LoadKeywords(TypedDict, total=False):
     prefill: int | None
     threads: int | None
     precision: Literal["fast", "exact"]
+    prompt_path: Literal["auto", "xmx", "xmx-staged", "onemkl"] | None
+    gate_up_max: int | None
+    prefill_timing: bool | None
 
 
 class SamplingKeywords(TypedDict, total=False):
@@ -57,12 +61,22 @@ class LoadOptions:
     prefill: int | None = None
     threads: int | None = None
     precision: str = "fast"
+    # None leaves these to the environment's switches.
+    prompt_path: str | None = None
+    gate_up_max: int | None = None
+    prefill_timing: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("context", "prefill", "threads"):
             _check_number(self, name, int, 1, 2**31 - 1)
         if self.precision not in ("fast", "exact"):
             raise ArgumentError(f"precision must be 'fast' or 'exact', not {self.precision!r}")
+        if self.prompt_path is not None:
+            settings.check_path("prompt_path", self.prompt_path)
+        _check_number(self, "gate_up_max", int, 0)
+        if not isinstance(self.prefill_timing, bool | None):
+            raise ArgumentError(f"prefill_timing must be True or False, not {self.prefill_timing!r}")
+        settings.current()  # a wrong switch is reported before a download or a long load
 
 
 @dataclass(frozen=True)

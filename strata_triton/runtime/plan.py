@@ -6,6 +6,7 @@ import logging
 from dataclasses import dataclass
 
 from ..errors import DeviceError
+from ..kernels.paths import STAGING_BYTES
 from ..models.config import Config
 from .options import LoadOptions
 
@@ -50,5 +51,5 @@ def make_plan(config: Config, options: LoadOptions, weight_bytes: int, on_gpu: b
         + 3 * (config.heads + config.kv_heads) * config.head_size
         + 5 * config.width
     )
-    buffer_bytes = prefill * 4 * floats_per_token + _RESERVE * on_gpu
+    buffer_bytes = prefill * 4 * floats_per_token + (_RESERVE + STAGING_BYTES) * on_gpu
     return Plan(context, prefill, weight_bytes, context * cache_per_token, buffer_bytes)

@@ -6,8 +6,9 @@ import strata_triton as st
 from strata_triton.ggml_types import BY_NAME
 from strata_triton.kernels import QuantTensor
 from strata_triton.kernels.formats.layouts import SUPPORTED, UNUSED, layout_of
+from strata_triton.kernels.formats.samples import random_blocks, values_of
 from strata_triton.kernels.gpu import repack
-from tests.support.blocks import TYPES, random_blocks, random_tensor, values_of
+from tests.support.blocks import TYPES, random_tensor
 
 
 def any_finite_half(rng):

@@ -8,40 +8,14 @@ import strata_triton as st
 from strata_triton.ggml_types import BY_NAME
 from strata_triton.kernels import QuantTensor, expert_ffn, gpu
 from strata_triton.kernels.backend import backend_for
-from strata_triton.kernels.gpu import matvec, products, tiles
+from strata_triton.kernels.formats.samples import random_blocks, values_of
 from strata_triton.kernels.gpu.products import expert_ffn_twin, linear_twin
-from tests.support.blocks import TYPES, random_blocks, random_tensor, relative_error, values_of
+from strata_triton.kernels.paths import PathRules
+from tests.support.blocks import TYPES, random_tensor, relative_error
+from tests.support.layer import Layer, tolerance
 
 FEW, MANY = 2, 21  # tokens for the mat-vec and for the GEMM
 both_kernels = pytest.mark.parametrize("tokens", [FEW, MANY])
-
-
-def tolerance(device):
-    return 3e-3 if backend_for(device) is gpu else 2e-2
-
-
-class Layer:
-    def __init__(self, device, types=("IQ4_NL",) * 3, experts=4, width=64, inner=96, gain=1.0):
-        self.device, self.rng = device, np.random.default_rng(0)
-        shapes = [(experts, inner, width), (experts, inner, width), (experts, width, inner)]
-        made = [random_tensor(name, shape, device, self.rng, gain) for name, shape in zip(types, shapes, strict=True)]
-        self.tensors, self.values = zip(*made, strict=True)
-
-    def inputs(self, tokens, used=2):
-        experts, _, width = self.values[0].shape
-        x = torch.from_numpy(self.rng.standard_normal((tokens, width), np.float32))
-        ids = torch.from_numpy(self.rng.random((tokens, experts)).argsort(1)[:, :used])
-        return x, ids, torch.from_numpy(self.rng.random((tokens, used), np.float32))
-
-    def run(self, x, ids, shares, **options):
-        return expert_ffn(x.to(self.device), *self.tensors, ids.to(self.device), shares.to(self.device), **options)
-
-    def check(self, x, ids, shares, **options):
-        found = self.run(x, ids, shares, **options)
-        assert (found.shape, found.dtype) == (x.shape, x.dtype)
-        expected = expert_ffn_twin(x.double(), *self.values, ids, shares.double())
-        assert relative_error(found, expected) < tolerance(self.device)
-        return expected
 
 
 @pytest.mark.parametrize("name", TYPES)
@@ -74,15 +48,6 @@ def test_dense_layers_are_exact_on_request(name, device):
 def test_mixed_types_and_awkward_rows(types, width, inner, tokens, device):
     layer = Layer(device, types, experts=2, width=width, inner=inner)
     layer.check(*layer.inputs(tokens))
-
-
-@pytest.mark.parametrize("tokens", [1, 70])
-@pytest.mark.parametrize("family", ["xpu", "cuda"])
-def test_each_vendors_tiles(family, tokens, triton_device, monkeypatch):
-    for module, choose in [(matvec, tiles.matvec_tile), (products, tiles.gemm_tile)]:
-        monkeypatch.setattr(module, choose.__name__, lambda _, *a, f=choose, **k: f(torch.device(family), *a, **k))
-    layer = Layer(triton_device, ("Q4_1", "IQ4_NL", "Q8_0"), experts=2, width=160, inner=32)
-    layer.check(*layer.inputs(tokens, used=1))
 
 
 @pytest.mark.parametrize("tokens", [FEW, 150])
@@ -177,7 +142,7 @@ def test_an_id_out_of_range_makes_its_token_nan_in_the_triton_kernels(tokens, tr
     layer = Layer(triton_device)
     x, ids, shares = (part.to(triton_device).contiguous() for part in layer.inputs(tokens))
     ids[1] = torch.tensor([-1, 1 << 40])
-    found = gpu.expert_ffn(x, *(tensor._matrices for tensor in layer.tensors), ids, shares, exact=False)
+    found = gpu.expert_ffn(x, *(tensor._matrices for tensor in layer.tensors), ids, shares, False, PathRules())
     assert found.isnan().any(1).tolist() == [token == 1 for token in range(tokens)]
 
 
@@ -200,7 +165,7 @@ def test_bad_arguments():
     ]:
         with pytest.raises(st.StrataError, match=message):
             layer.run(*arguments)
-    with pytest.raises(st.StrataError, match="'auto', 'xmx'"):
+    with pytest.raises(st.StrataError, match="'auto', 'xmx', 'xmx-staged', 'onemkl'"):
         layer.run(x, ids, shares, path="cublas")
     with pytest.raises(st.StrataError, match="gate must be a QuantTensor"):
         expert_ffn(x, *layer.values, ids, shares)

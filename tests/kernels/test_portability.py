@@ -1,5 +1,6 @@
 """Code paths that this machine would not take by itself. Each needs a process of its own."""
 
+import json
 import platform
 import re
 from pathlib import Path
@@ -35,6 +36,8 @@ def test_the_triton_kernels_compile_for_a_gpu(tiny):
     """The interpreter accepts much that the compiler does not."""
     if not any(Path(triton.__file__).parent.glob("backends/nvidia/bin/ptxas*")):
         pytest.skip("this Triton has no NVIDIA compiler")
-    compiled = set(run(["-m", "tests.support.compile_only", str(tiny.gguf)]).split())
+    report = json.loads(run(["-m", "tests.support.compile_only", str(tiny.gguf)]))
     sources = "".join(path.read_text() for path in (ROOT / "strata_triton/kernels/gpu").glob("*.py"))
-    assert compiled == set(re.findall(r"def (_\w+_kernel)\(", sources))
+    assert set(report["kernels"]) == set(re.findall(r"def (_\w+_kernel)\(", sources))
+    assert report["after load"] == [], "a prompt's length must not need a new kernel"
+    assert report["assembly on nvidia"] and not report["assembly elsewhere"]

@@ -1,10 +1,15 @@
+import itertools
+
+import numpy as np
 import pytest
 import torch
 
 from strata_triton.kernels.backend import backend_for
-from strata_triton.kernels.gpu import attention, narrow, norm, rope, routing
+from strata_triton.kernels.gpu import attention, narrow, norm, rope, routing, staging
+from strata_triton.kernels.gpu.results import Results
 from strata_triton.kernels.heads import HeadNorms, KeyValueCache, Rotation
-from tests.support.blocks import relative_error
+from strata_triton.kernels.paths import staged_experts
+from tests.support.blocks import random_tensor, relative_error
 
 both_precisions = pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.float16, 6e-4)])
 
@@ -39,20 +44,49 @@ def test_a_nan_logit_gives_valid_ids_and_nan_shares(device):
     assert ids.min() >= 0 and ids.max() < 7 and shares.isnan().all()
 
 
-@pytest.mark.parametrize(("routes", "experts", "tile"), [(1, 5, 16), (9000, 7, 16), (64, 1, 64), (300, 40, 32)])
-def test_sort_routes(routes, experts, tile, triton_device):
+@pytest.mark.parametrize(
+    ("routes", "experts", "heights"), [(1, 5, (16, 16)), (9000, 7, (16, 96)), (64, 1, (64, 1)), (300, 40, (32, 16))]
+)
+def test_sort_routes(routes, experts, heights, triton_device):
     ids = (torch.rand(routes, 1) ** 3 * experts).int()
-    order, spans = (part.tolist() for part in routing.sort_routes(ids.to(triton_device), experts, tile))
-    found = [[] for _ in range(experts)]
-    for expert, begin, end in spans:
-        found[expert] += order[begin : min(begin + tile, end)]
-    assert [sorted(own) for own in found] == [own.tolist() for own in routing.sort_routes_twin(ids, experts)]
+    order, bounds, spans = routing.sort_routes(ids.to(triton_device), experts, heights)
+    order, expected = order.tolist(), [own.tolist() for own in routing.sort_routes_twin(ids, experts)]
+    assert [sorted(order[begin:end]) for begin, end in itertools.pairwise(bounds.tolist())] == expected
+    for height in heights:
+        found = [[] for _ in range(experts)]
+        for expert, begin, end in spans[height].tolist():
+            found[expert] += order[begin : min(begin + height, end)]
+        assert [sorted(own) for own in found] == expected
 
 
-def test_combine(triton_device):
-    arguments = torch.randn(35 * 3, 600), torch.randint(5, (35, 3)), torch.rand(35, 3)
-    found = routing.combine(*(part.to(triton_device) for part in arguments), 5)
-    assert relative_error(found, routing.combine_twin(*arguments, 5)) < 1e-6
+@pytest.mark.parametrize("span", [0, 128])
+def test_combine(span, triton_device):
+    values, ids, shares = torch.randn(35 * 3, 1100).half(), torch.randint(5, (35, 3)), torch.rand(35, 3)
+    scales = torch.rand(35 * 3, 9) if span else torch.ones(35 * 3, 9)
+    results = Results(values.to(triton_device), scales.to(triton_device) if span else None, span)
+    found = routing.combine(results, ids.to(triton_device), shares.to(triton_device), 5)
+    expected = routing.combine_twin(values * scales[:, torch.arange(1100) // 128], ids, shares, 5)
+    assert relative_error(found, expected) < 1e-6
+
+
+@both_precisions
+def test_stage_reuses_one_buffer_for_the_routed_experts(dtype, tolerance, triton_device):
+    rng = np.random.default_rng(0)
+    tensors, values = zip(
+        *(random_tensor(name, (40, 13, 64), triton_device, rng) for name in ("Q4_1", "Q2_0")), strict=True
+    )
+    routed = torch.arange(1, 40, 2)
+    routes = routing.sort_routes(routed.flip(0)[:, None].to(triton_device), 40, (16, 16))
+    experts, batches = staging.routed_first(routes), []
+    for first, batch in staging.stage([tensor._matrices for tensor in tensors], experts, 20, routes, dtype):
+        assert relative_error(batch, staging.stage_twin(values, routed[first : first + 16], torch.float64)) < tolerance
+        batches.append(batch)
+    assert [len(batch) for batch in batches] == [16, 4]
+    assert batches[0].data_ptr() == batches[1].data_ptr()
+
+
+def test_the_staging_buffer_is_bounded():
+    assert [staged_experts(mib << 20) for mib in (1, 8, 9, 100, 500)] == [16, 16, 14, 1, 1]
 
 
 @both_precisions

@@ -1,6 +1,9 @@
-"""Compile for sm_90, with no GPU, what a model and every type would launch. Prints the kernels' names."""
+"""Compile for sm_90, with no GPU, what a model and every type would launch. Prints what was compiled, and when."""
 
+import json
 import sys
+from collections import defaultdict
+from unittest import mock
 
 import numpy as np
 import torch
@@ -8,10 +11,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import strata_triton as st
+from strata_triton import device as devices
 from strata_triton import settings
 from strata_triton.kernels import gpu
 from strata_triton.runtime.engine import Engine
 from tests.support.blocks import TYPES, random_tensor
+
+binaries = {}
 
 
 class NoDriver:
@@ -26,21 +32,42 @@ class NoDriver:
 
 
 def compile_instead(kernel, *arguments, grid, warmup, launch=triton.JITFunction.run, **options):
-    print(launch(kernel, *arguments, grid=grid, warmup=True, **options).name)
+    binary = launch(kernel, *arguments, grid=grid, warmup=True, **options)
+    binaries[binary.hash] = binary
+    return mock.MagicMock()
 
 
-if __name__ == "__main__":
+def pretend(nvidia):
     triton.runtime.driver.set_active(NoDriver())
     triton.JITFunction.run = compile_instead
     settings.current = lambda: settings.Settings(interpret=True)
+    devices.family, devices.is_nvidia = lambda device: "cuda", lambda device: nvidia
     Engine._checked = lambda engine, logits: logits  # nothing runs, so they hold anything
     for name, module in list(sys.modules.items()):
-        if name.startswith(gpu.__name__) and hasattr(module, "interpreted"):
+        if name.startswith("strata_triton.kernels.") and hasattr(module, "interpreted"):
             module.interpreted = lambda device: False
 
-    with st.load(sys.argv[1], device="cpu", prefill=20) as llm:
-        llm.logits([0] * 21)
+
+def every_type(tokens):
+    """The kernels among these that hold inline assembly."""
+    binaries.clear()
     for name in TYPES:
         tensor, _ = random_tensor(name, (64, 256), "cpu", np.random.default_rng(0))
-        for tokens in (1, 20):
-            gpu.linear(torch.zeros(tokens, 256), [tensor._matrices], exact=False)
+        gpu.linear(torch.zeros(tokens, 256), [tensor._matrices], exact=False)
+    return [binary.name for binary in binaries.values() if "inline_asm" in binary.asm["ttir"]]
+
+
+if __name__ == "__main__":
+    report = defaultdict(list)
+    pretend(nvidia=True)
+    for path in ("auto", "xmx-staged"):
+        with st.load(sys.argv[1], device="cpu", prefill=100, prompt_path=path, gate_up_max=15) as llm:
+            at_load = set(binaries)
+            for length in (1, 2, 8, 9, 16, 17, 33, 48, 100, 101, 116) if path == "auto" else (9, 16, 17):
+                llm.logits([0] * length)
+            report["after load"] += [binaries[late].name for late in set(binaries) - at_load]
+    report["kernels"] = [binary.name for binary in binaries.values()]
+    report["assembly on nvidia"] = every_type(20)
+    pretend(nvidia=False)
+    report["assembly elsewhere"] = every_type(1)
+    print(json.dumps(report))

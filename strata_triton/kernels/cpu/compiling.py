@@ -12,6 +12,7 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
@@ -35,6 +36,12 @@ def kernel(variant: str = "", parallel: bool = False) -> Callable[[Callable[...,
     """Compile at first use, and cache the result on disk."""
     compiler = numba.njit(cache=True, nogil=True, parallel=parallel, fastmath=_FAST_MATH, error_model="numpy")
     return lambda function: compiler(renamed(function, variant))
+
+
+def prepare(
+    read: Callable[[int], object], longest: int, experts: int, used: int, device: torch.device, show: bool
+) -> None:
+    """Nothing to do ahead: these kernels compile at first use, and no length needs one of its own."""
 
 
 @intrinsic

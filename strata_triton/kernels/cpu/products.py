@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ... import phases
 from ...ggml_types import GgmlType
 from ..matrices import Bytes, Matrices, pad_to_groups, padded_columns
+from ..paths import PathRules
 from . import workers
 from .compiling import at, exp, keep_alive, kernel, take_ticket
 from .rows import PLANES, call_multiplier, expander, multiplier, quantize_row
@@ -176,9 +178,10 @@ def expert_ffn(
     ids: torch.Tensor,
     shares: torch.Tensor,
     exact: bool,
-    always_gemm: bool = False,
+    rules: PathRules,
 ) -> torch.Tensor:
-    """One loop serves any number of tokens, so `always_gemm` changes nothing here."""
+    """One loop serves any number of tokens, so `rules` change nothing here."""
+    phases.begin("experts")
     x, ids, (tokens, used) = pad_to_groups(x), ids.int(), ids.shape
     out = x.new_empty(tokens, down.rows)
     with workers.turn:

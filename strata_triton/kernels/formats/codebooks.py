@@ -25,12 +25,29 @@ def levels(name: str) -> NDArray[np.int8]:
     return np.array(_LEVELS[name], np.int8)
 
 
-def packed_halves(name: str) -> NDArray[np.signedinteger]:
-    """The table that the Triton decoder gathers from: float16 codes, four per int64 or two per int32."""
+def iq4_magnitudes() -> tuple[int, ...]:
+    """The sizes of IQ4's levels, four bytes per word. The first eight levels are negative, the rest positive."""
+    return tuple(np.abs(levels("IQ4_NL")).view(np.int32).tolist())
+
+
+def table(name: str) -> NDArray[np.uint8]:
+    """What the Triton decoder gathers from."""
     if name in _GRIDS:
-        return grid(name).astype(np.float16).reshape(-1).view(np.int64)
-    if name in _LEVELS:
+        return _packed_grid(name).view(np.uint8)
+    if name in _LEVELS:  # for each byte, the levels of its two nibbles
         byte = np.arange(256)
         pairs = np.stack([levels(name)[byte & 15], levels(name)[byte >> 4]], axis=1)
-        return pairs.astype(np.float16).reshape(-1).view(np.int32)
-    return np.zeros(1, np.int32)
+        return pairs.astype(np.float16).reshape(-1).view(np.uint8)
+    return np.zeros(16, np.uint8)
+
+
+def _packed_grid(name: str) -> NDArray[np.uint32]:
+    """Four codes per word, as bits 5 to 12 of float16 numbers from 2 to 504: half the bytes to gather.
+
+    The second pair of codes is rotated right by 8, into the bits that the first leaves free.
+    """
+    codes = grid(name).astype(np.float16)
+    codes = codes + 3 if name.startswith("IQ1") else codes * 2 if name == "IQ3_S" else codes
+    first, second = (codes.reshape(-1).view(np.uint32) & 0x1FE01FE0).reshape(-1, 2).T
+    packed: NDArray[np.uint32] = first | second >> 8 | second << 24
+    return packed

@@ -5,7 +5,12 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from .codebooks import iq4_magnitudes
+from .intrinsics import gather, mask_and_set, permute_bytes, split_halves
+
 SIGN_BITS = tl.constexpr(-0x7FFF8000)  # 0x80008000 as an int32
+BYTE_SIGNS = tl.constexpr(-0x7F7F7F80)  # 0x80808080
+IQ4_0, IQ4_4, IQ4_8, IQ4_12 = map(tl.constexpr, iq4_magnitudes())
 
 
 @triton.jit
@@ -22,12 +27,10 @@ def stack(items: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def halves(pairs: tl.tuple) -> tl.tensor:
+def halves(pairs: tl.tuple, PTX: tl.constexpr) -> tl.tensor:
     """Sixteen words of two float16 as [cells, 32]."""
-    words = stack(pairs)
-    low = words.to(tl.int16).to(tl.float16, bitcast=True)
-    high = (words >> 16).to(tl.int16).to(tl.float16, bitcast=True)
-    return tl.reshape(tl.join(low, high), (words.shape[0], 32))
+    low, high = split_halves(stack(pairs), PTX)
+    return tl.reshape(tl.join(low, high), (low.shape[0], 32))
 
 
 @triton.jit
@@ -60,7 +63,7 @@ def two_steps(record: tl.tuple, FIRST: tl.constexpr, SECOND: tl.constexpr, WIDTH
 
 
 @triton.jit
-def _integer_pair(record: tl.tuple, PAIR: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def _integer_pair(record: tl.tuple, PAIR: tl.constexpr, WIDTH: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """Two codes, masked into the mantissas of float16 numbers, as 2**(10 - place) + code."""
     WORD: tl.constexpr = PAIR * WIDTH // 16
     AT: tl.constexpr = PAIR * WIDTH % 16
@@ -71,51 +74,95 @@ def _integer_pair(record: tl.tuple, PAIR: tl.constexpr, WIDTH: tl.constexpr) -> 
     else:
         SHIFT: tl.constexpr = 6 * (AT + WIDTH > 10)  # one shift serves all the upper codes of a word
         PLACE: tl.constexpr = AT - SHIFT
-        pair = (record[WORD] >> SHIFT) & ((((1 << WIDTH) - 1) << PLACE) * 0x10001) | ((25 - PLACE) << 10) * 0x10001
+        MASK: tl.constexpr = ((1 << WIDTH) - 1) << PLACE
+        pair = mask_and_set(record[WORD] >> SHIFT, MASK * 0x10001, ((25 - PLACE) << 10) * 0x10001, PTX)
     return pair
 
 
 @triton.jit
-def integers(record: tl.tuple, WIDTH: tl.constexpr, ZERO: tl.constexpr) -> tl.tensor:
+def integers(record: tl.tuple, WIDTH: tl.constexpr, ZERO: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """The record's first 32 codes of WIDTH bits, less ZERO, with no integer-to-float conversion."""
     pairs: tl.tuple = ()
     for pair in tl.static_range(16):
-        pairs = pairs + (_integer_pair(record, pair, WIDTH),)
+        pairs = pairs + (_integer_pair(record, pair, WIDTH, PTX),)
     at = tl.arange(0, 32) // 2 * WIDTH % 16
     place = tl.where(at + WIDTH > 16, 0, tl.where(at + WIDTH > 10, at - 6, at))
-    return halves(pairs) - ((1024 >> place) + ZERO).to(tl.float16)[None, :]
+    return halves(pairs, PTX) - ((1024 >> place) + ZERO).to(tl.float16)[None, :]
 
 
 @triton.jit
-def nibble_levels(record: tl.tuple, codebook: tl.tensor) -> tl.tensor:
+def _look_up(
+    record: tl.tuple,
+    codebook: tl.tensor,
+    START: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WORDS: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tuple:
+    """The entry of one or two words whose index is WIDTH bits of the record, from bit START."""
+    AT: tl.constexpr = START % 32
+    PLACE: tl.constexpr = WORDS + 1  # of the index, within a byte offset
+    if AT + WIDTH > 32:
+        offset = field(record, START, WIDTH) << PLACE
+    elif AT < PLACE:
+        offset = record[START // 32] << (PLACE - AT)
+    else:
+        offset = record[START // 32] >> (AT - PLACE)
+    return gather(codebook, offset, ((1 << WIDTH) - 1) << PLACE, WORDS, PTX)
+
+
+@triton.jit
+def nibble_levels(record: tl.tuple, codebook: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """The record's first 32 nibbles, looked up two at a time."""
     pairs: tl.tuple = ()
     for pair in tl.static_range(16):
-        pairs = pairs + (tl.load(codebook + ((record[pair // 4] >> (pair % 4 * 8)) & 255)),)
-    return halves(pairs)
+        pairs = pairs + _look_up(record, codebook, 8 * pair, 8, 1, PTX)
+    return halves(pairs, PTX)
+
+
+@triton.jit
+def iq4_levels(record: tl.tuple, codebook: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """`nibble_levels` for IQ4. With a byte permute, its table fits in four registers."""
+    if PTX:
+        pairs: tl.tuple = ()
+        for quad in tl.static_range(8):
+            nibbles = record[quad // 2] >> (quad % 2 * 16)
+            # Each permute gives zero for the other one's eight levels.
+            biased = permute_bytes(IQ4_8, IQ4_12, nibbles ^ 0x8888) - permute_bytes(IQ4_0, IQ4_4, nibbles) + BYTE_SIGNS
+            pairs = pairs + (permute_bytes(biased, 0x64, 0x4140), permute_bytes(biased, 0x64, 0x4342))
+        codes = halves(pairs, PTX) - tl.full((), 1024 + 128, tl.float16)
+    else:
+        codes = nibble_levels(record, codebook, PTX)
+    return codes
 
 
 @triton.jit
 def grid_pairs(
-    record: tl.tuple, codebook: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, ENTRY: tl.constexpr
+    record: tl.tuple,
+    codebook: tl.tensor,
+    START: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ENTRY: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> tl.tuple:
-    """Sixteen pairs of codes, from indices of WIDTH bits into a grid of ENTRY codes each."""
+    """Sixteen pairs of codes, from indices of WIDTH bits into a grid of ENTRY codes each (`codebooks.py`)."""
     pairs: tl.tuple = ()
     for i in tl.static_range(32 // ENTRY):
-        entry = codebook + field(record, START + i * WIDTH, WIDTH) * (ENTRY // 4)
+        entry = _look_up(record, codebook, START + i * WIDTH, WIDTH, ENTRY // 4, PTX)
         for part in tl.static_range(ENTRY // 4):
-            quad = tl.load(entry + part)
-            pairs = pairs + (quad.to(tl.int32), (quad >> 32).to(tl.int32))
+            rotated = (entry[part] << 8) | ((entry[part] >> 24) & 255)
+            first = mask_and_set(entry[part], 0x1FE01FE0, 0x40004000, PTX)
+            pairs = pairs + (first, mask_and_set(rotated, 0x1FE01FE0, 0x40004000, PTX))
     return pairs
 
 
 @triton.jit
-def signed(pairs: tl.tuple, signs: tl.tensor) -> tl.tensor:
+def signed(pairs: tl.tuple, signs: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """Magnitudes and their sign word as [cells, 32] codes."""
     result: tl.tuple = ()
     for pair in tl.static_range(16):
         result = result + (pairs[pair] | ((signs << (15 - pair % 4 * 4 - pair // 4)) & SIGN_BITS),)
-    return halves(result)
+    return halves(result, PTX)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 from .attention import attend
 from .dequantize import dequantize_rows
 from .norm import add_norm
-from .products import expert_ffn, linear
+from .products import expert_ffn, linear, prepare
 from .repack import store, stored_bytes
 from .rope import rotate_and_cache
 from .routing import choose_experts
@@ -15,6 +15,7 @@ __all__ = [
     "dequantize_rows",
     "expert_ffn",
     "linear",
+    "prepare",
     "rotate_and_cache",
     "store",
     "stored_bytes",

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from ..heads import KeyValueCache
 from ..matrices import WINDOW
+from .launching import launch
 from .tiles import attention_splits, attention_tile, ceil_div, power_of_two
 
 UNSEEN = tl.constexpr(-1e30)  # finite, so that a split with no keys yields zeros and not NaN
@@ -158,7 +159,8 @@ def attend(queries: torch.Tensor, cache: KeyValueCache, start: torch.Tensor, sca
     out = torch.empty(tokens, heads * size, dtype=torch.float32, device=device)
     scale *= math.log2(math.e)
     if tokens > WINDOW:
-        _prompt_kernel[heads, ceil_div(tokens, tile.queries)](
+        launch(
+            _prompt_kernel, (heads, ceil_div(tokens, tile.queries)),
             queries, cache.keys, cache.values, start, out, scale, tokens, context,
             heads, sharing, size, block, tile.queries, tile.keys, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
@@ -166,11 +168,12 @@ def attend(queries: torch.Tensor, cache: KeyValueCache, start: torch.Tensor, sca
     splits = attention_splits(device)
     totals = torch.empty(tokens * heads, splits, size, dtype=torch.float32, device=device)
     weights = torch.empty(tokens * heads, splits, 2, dtype=torch.float32, device=device)
-    _window_kernel[splits, kv_heads, tokens](
+    launch(
+        _window_kernel, (splits, kv_heads, tokens),
         queries, cache.keys, cache.values, start, totals, weights, scale, context,
         heads, sharing, size, block, max(power_of_two(sharing), 16), tile.keys, splits, num_stages=2,
     )  # fmt: skip
-    _merge_kernel[(tokens * heads,)](totals, weights, out, size, block, splits)
+    launch(_merge_kernel, (tokens * heads,), totals, weights, out, size, block, splits)
     return out
 
 

@@ -1,16 +1,15 @@
-"""Rows of quantized matrices as float32: embeddings, and `QuantTensor.dequantize`."""
+"""Rows of quantized matrices as float32: embeddings, and `QuantTensor.dequantize`. The twin is `samples.values_of`."""
 
 from __future__ import annotations
 
 import torch
 import triton
 import triton.language as tl
-from gguf import GGMLQuantizationType, quants
 
-from ...ggml_types import GgmlType
 from ..formats.planes import load_cells
 from ..matrices import Matrices
-from .operands import operand
+from .launching import launch
+from .operands import operand, uses_ptx
 from .tiles import ceil_div, interpreted, power_of_two
 
 
@@ -21,10 +20,12 @@ def scaled(decoded: tl.tuple, GAIN: tl.constexpr, KIND: tl.constexpr) -> tl.tens
     PARTS: tl.constexpr = decoded[1].shape[1]
     codes = tl.reshape(decoded[0], (CELLS, PARTS, 32 // PARTS))
     scales = (decoded[1] * GAIN).to(KIND)[:, :, None]
-    if len(decoded) == 3:
-        weights = codes * scales + (decoded[2] * GAIN).to(KIND)[:, :, None]
-    else:
+    if len(decoded) == 2:
         weights = codes * scales
+    elif tl.float32 == KIND:  # rounded as ggml rounds it
+        weights = (codes + decoded[3]) * scales + (decoded[2] * GAIN)[:, :, None]
+    else:
+        weights = codes * scales + ((decoded[2] + decoded[3] * decoded[1]) * GAIN).to(KIND)[:, :, None]
     return tl.reshape(weights.to(KIND), (CELLS, 32))
 
 
@@ -34,6 +35,7 @@ def _dequantize_kernel(
     codebook: tl.tensor,
     DECODE: tl.constexpr,
     LAYOUT: tl.constexpr,
+    PTX: tl.constexpr,
     wanted: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
@@ -45,7 +47,7 @@ def _dequantize_kernel(
     row = tl.load(wanted + tl.minimum(cell // GROUPS, count - 1))
     matrix = tl.load(table + row // rows).to(tl.pointer_type(tl.uint8))
     record, head = load_cells(matrix, (row % rows).to(tl.int32), (cell % GROUPS).to(tl.int32), GROUPS, LAYOUT)
-    weights = scaled(DECODE(record, head, codebook), 1.0, tl.float32)
+    weights = scaled(DECODE(record, head, codebook, PTX), 1.0, tl.float32)
     tl.store(out + cell[:, None] * 32 + tl.arange(0, 32)[None, :], weights, (cell // GROUPS < count)[:, None])
 
 
@@ -54,17 +56,9 @@ def dequantize_rows(weights: Matrices, wanted: torch.Tensor) -> torch.Tensor:
     cells = len(wanted) * weights.groups
     out = torch.empty(len(wanted), weights.groups * 32, dtype=torch.float32, device=wanted.device)
     block = min(power_of_two(cells), 1 << 14) if interpreted(wanted.device) else 128
-    _dequantize_kernel[(ceil_div(cells, block),)](
-        *operand(weights, routed=True), wanted, out, len(wanted), weights.rows, weights.groups, block
-    )
+    launch(
+        _dequantize_kernel, (ceil_div(cells, block),),
+        *operand(weights, routed=True), uses_ptx(wanted.device),
+        wanted, out, len(wanted), weights.rows, weights.groups, block,
+    )  # fmt: skip
     return out[:, : weights.columns].contiguous()
-
-
-def dequantize_twin(raw: torch.Tensor, kind: GgmlType) -> torch.Tensor:
-    """uint8 [..., row bytes] in the file's layout as float32 [..., columns]. `gguf` knows all types but one."""
-    if kind.name != "Q2_0":
-        return torch.from_numpy(quants.dequantize(raw.numpy(), GGMLQuantizationType(kind.number)).copy())
-    blocks = raw.reshape(-1, kind.block_bytes)
-    codes = (blocks[:, 2:, None] >> torch.arange(0, 8, 2)) & 3
-    scales = blocks[:, :2].contiguous().view(torch.float16).float()
-    return ((codes.flatten(1) - 1) * scales).reshape(*raw.shape[:-1], -1)

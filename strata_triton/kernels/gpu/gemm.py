@@ -1,4 +1,4 @@
-"""The grouped GEMM, which decodes each weight tile in registers and multiplies it on the matrix unit."""
+"""The fused grouped GEMM, which decodes each weight tile in registers and multiplies it on the matrix unit."""
 
 from __future__ import annotations
 
@@ -9,15 +9,12 @@ import triton.language as tl
 from ..formats.planes import load_cells
 from ..matrices import Matrices
 from .dequantize import scaled
-from .matvec import locate
+from .launching import launch
 from .narrow import narrow
-from .operands import operand
+from .operands import locate, operand, uses_ptx
+from .results import GAIN, Results, finish
 from .routing import SortedRoutes
-from .tiles import GemmTile, ceil_div
-
-# Times 8, every weight of a type with float16 scales is a whole multiple of that scale, and so
-# loses nothing among float16's subnormals. The price is a limit of 8,188 on a weight's size.
-GAIN = tl.constexpr(8.0)
+from .tiles import Tile, ceil_div, launch_options
 
 
 @triton.jit
@@ -30,6 +27,14 @@ def _as_operand(decoded: tl.tuple, ROWS: tl.constexpr, STEP: tl.constexpr, KIND:
     return tl.reshape(tl.permute(weights, (1, 0, 2, 4, 3, 5)), (ROWS, 32 * STEP))
 
 
+@triton.jit
+def _accumulate(weights: tl.tensor, activations: tl.tuple, sums: tl.tuple) -> tl.tuple:
+    result: tl.tuple = ()
+    for piece in tl.static_range(len(sums)):
+        result = result + (tl.dot(weights, activations[piece], sums[piece], input_precision="ieee"),)
+    return result
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _gemm_kernel(
     first: tl.tensor,
@@ -40,11 +45,13 @@ def _gemm_kernel(
     second_codebook: tl.tensor,
     SECOND_DECODE: tl.constexpr,
     SECOND_LAYOUT: tl.constexpr,
+    PTX: tl.constexpr,
     x: tl.tensor,
     x_scales: tl.tensor,
     order: tl.tensor,
     spans: tl.tensor,
     out: tl.tensor,
+    out_scales: tl.tensor,
     tokens: tl.tensor,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -59,8 +66,10 @@ def _gemm_kernel(
     KIND: tl.constexpr = x.dtype.element_ty
     ROW_TILES: tl.constexpr = (ROWS + TILE_ROWS - 1) // TILE_ROWS
     WIDTH: tl.constexpr = (GROUPS + STEP - 1) // STEP * STEP * 32
-    token_tile = tl.program_id(0) // ROW_TILES
-    first_row = tl.program_id(0) % ROW_TILES * TILE_ROWS
+    # Triton's shapes are powers of two, so a height of 96 is two pieces, 64 and 32, that share the decoded weights.
+    PIECES: tl.constexpr = 1 + (TILE_TOKENS % 3 == 0)
+    TALL: tl.constexpr = TILE_TOKENS * 2 // (PIECES + 1)
+    token_tile, row_tile = tl.program_id(0) // ROW_TILES, tl.program_id(0) % ROW_TILES
     if ROUTED:
         expert = tl.load(spans + 3 * token_tile)
         begin = tl.load(spans + 3 * token_tile + 1)
@@ -69,49 +78,60 @@ def _gemm_kernel(
         expert, begin, end = 0, token_tile * TILE_TOKENS, tokens
     if begin >= end:
         return
-    place = begin + tl.arange(0, TILE_TOKENS)
-    route = tl.minimum(place, end - 1)
-    if ROUTED:
-        route = tl.load(order + route)
     first_matrix = locate(first, expert, ROUTED)
     second_matrix = locate(second, expert, ROUTED)
-    inputs = x + (route // FAN_OUT).to(tl.int64)[None, :] * WIDTH + tl.arange(0, 32 * STEP)[:, None]
+    routes: tl.tuple = ()
+    live: tl.tuple = ()
+    first_sums: tl.tuple = ()
+    for piece in tl.static_range(PIECES):
+        place = begin + piece * TALL + tl.arange(0, TALL >> piece)
+        live = live + (place < end,)
+        if ROUTED:
+            place = tl.load(order + place, live[piece], other=0)
+        routes = routes + (place,)
+        first_sums = first_sums + (tl.zeros((TILE_ROWS, TALL >> piece), tl.float32),)
+    second_sums = first_sums
 
     cell = tl.arange(0, TILE_ROWS * STEP)
     line = cell // STEP
-    row = first_row + line % (TILE_ROWS // 2) // 8 * 16 + line // (TILE_ROWS // 2) * 8 + line % 8
+    row = row_tile * TILE_ROWS + line % (TILE_ROWS // 2) // 8 * 16 + line // (TILE_ROWS // 2) * 8 + line % 8
     if ROWS % TILE_ROWS != 0:
         row = tl.minimum(row, ROWS - 1)
-    first_sums = tl.zeros((TILE_ROWS, TILE_TOKENS), tl.float32)
-    second_sums = tl.zeros((TILE_ROWS, TILE_TOKENS), tl.float32)
-    for start in tl.range(0, GROUPS, STEP, num_stages=1):
-        group = start + cell % STEP
-        if GROUPS % STEP != 0:
-            group = tl.minimum(group, GROUPS - 1)  # it meets the zeros that `narrow` pads with
-        record, head = load_cells(first_matrix, row, group, GROUPS, FIRST_LAYOUT)
+    # Cells are loaded a step ahead, into registers. That leaves Triton's pipeliner the activations alone.
+    # A group past the end meets the zeros that `narrow` pads with.
+    group = tl.minimum(cell % STEP, GROUPS - 1)
+    first_record, first_head = load_cells(first_matrix, row, group, GROUPS, FIRST_LAYOUT)
+    second_record, second_head = load_cells(second_matrix, row, group, GROUPS, SECOND_LAYOUT)
+    for start in range(0, GROUPS, STEP):
+        ahead = tl.minimum(start + STEP + cell % STEP, GROUPS - 1)
+        first_next = load_cells(first_matrix, row, ahead, GROUPS, FIRST_LAYOUT)
         if GATED:
-            second_record, second_head = load_cells(second_matrix, row, group, GROUPS, SECOND_LAYOUT)
-        activations = tl.load(inputs + start * 32)
-        weights = _as_operand(FIRST_DECODE(record, head, first_codebook), TILE_ROWS, STEP, KIND)
-        first_sums = tl.dot(weights, activations, first_sums, input_precision="ieee")
+            second_next = load_cells(second_matrix, row, ahead, GROUPS, SECOND_LAYOUT)
+        activations: tl.tuple = ()
+        for piece in tl.static_range(PIECES):
+            inputs = x + (routes[piece] // FAN_OUT).to(tl.int64)[None, :] * WIDTH + tl.arange(0, 32 * STEP)[:, None]
+            activations = activations + (tl.load(inputs + start * 32, live[piece][None, :], other=0.0),)
+        weights = _as_operand(FIRST_DECODE(first_record, first_head, first_codebook, PTX), TILE_ROWS, STEP, KIND)
+        first_sums = _accumulate(weights, activations, first_sums)
+        first_record, first_head = first_next
         if GATED:
-            weights = _as_operand(SECOND_DECODE(second_record, second_head, second_codebook), TILE_ROWS, STEP, KIND)
-            second_sums = tl.dot(weights, activations, second_sums, input_precision="ieee")
+            decoded = SECOND_DECODE(second_record, second_head, second_codebook, PTX)
+            second_sums = _accumulate(_as_operand(decoded, TILE_ROWS, STEP, KIND), activations, second_sums)
+            second_record, second_head = second_next
 
-    scale = tl.load(x_scales + route // FAN_OUT)[None, :] / GAIN
-    result = first_sums * scale
-    if GATED:
-        result = result * tl.sigmoid(result) * (second_sums * scale)
-    column = first_row + tl.arange(0, TILE_ROWS)
-    target = out + route.to(tl.int64)[None, :] * OUT_STRIDE + column[:, None]
-    tl.store(target, result, (place < end)[None, :] & (column < ROWS)[:, None])
+    for piece in tl.static_range(PIECES):
+        finish(
+            first_sums[piece], second_sums[piece],
+            tl.load(x_scales + routes[piece] // FAN_OUT, live[piece], other=0.0) / GAIN,
+            routes[piece], live[piece], row_tile, out, out_scales, ROWS, OUT_STRIDE, GATED,
+        )  # fmt: skip
 
 
 def gemm(
     x: torch.Tensor,
     weights: Matrices,
-    out: torch.Tensor,
-    tile: GemmTile,
+    out: Results,
+    tile: Tile,
     exact: bool,
     routes: SortedRoutes | None = None,
     up: Matrices | None = None,
@@ -119,10 +139,12 @@ def gemm(
     """The products of `matvec`, for many tokens. `routes` must be cut for `tile.tokens`."""
     narrowed, scales = narrow(x, tile.groups, torch.float32 if exact else torch.float16)
     routed = routes is not None
-    order, spans = routes or (None, None)
+    order, spans = (routes.order, routes.spans[tile.tokens]) if routes else (None, None)
     token_tiles = ceil_div(len(x), tile.tokens) if spans is None else len(spans)
-    _gemm_kernel[(token_tiles * ceil_div(weights.rows, tile.rows),)](
-        *operand(weights, routed), *operand(up or weights, routed), narrowed, scales, order, spans, out, len(x),
-        weights.rows, weights.groups, out.stride(0), routed, len(out) // len(x), up is not None,
-        tile.tokens, tile.rows, tile.groups, num_warps=tile.warps,
+    launch(
+        _gemm_kernel, (token_tiles * ceil_div(weights.rows, tile.rows),),
+        *operand(weights, routed), *operand(up or weights, routed), uses_ptx(x.device),
+        narrowed, scales, order, spans, out.values, out.scales, len(x),
+        weights.rows, weights.groups, out.values.stride(0), routed, len(out.values) // len(x), up is not None,
+        **launch_options(tile, x.device.type),
     )  # fmt: skip

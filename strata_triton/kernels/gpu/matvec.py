@@ -1,4 +1,4 @@
-"""Products for few tokens: no `tl.dot`, threads split the row, and all sums are float32."""
+"""Products for few tokens: no `tl.dot`, and threads split the row."""
 
 from __future__ import annotations
 
@@ -6,49 +6,50 @@ import torch
 import triton
 import triton.language as tl
 
+from ..formats.intrinsics import dot_pairs
 from ..formats.planes import load_cells
 from ..matrices import Matrices
-from .operands import operand
-from .tiles import ceil_div, matvec_tile
-
-
-@triton.jit
-def locate(weights: tl.tensor, expert: tl.tensor, ROUTED: tl.constexpr) -> tl.tensor:
-    """An expert's address from the table, or the dense matrix itself."""
-    if ROUTED:
-        matrix = tl.load(weights + expert).to(tl.pointer_type(tl.uint8))
-    else:
-        matrix = weights
-    return matrix
+from .launching import launch
+from .narrow import narrow
+from .operands import locate, operand, uses_ptx
+from .tiles import Tile, ceil_div, launch_options
 
 
 @triton.jit
 def _load_groups(x: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
-    """[cells, 32] activations, in loads of four: wider ones would spread a cell over several threads."""
-    start = x + group[:, None] * 32 + tl.arange(0, 4)[None, :]
-    quads: tl.tuple = ()
-    for i in tl.static_range(8):
+    """[cells, 32] activations, in loads of 16 bytes: wider ones would spread a cell over several threads."""
+    RUN: tl.constexpr = 8 if x.dtype.element_ty == tl.float16 else 4
+    start = x + group[:, None] * 32 + tl.arange(0, RUN)[None, :]
+    runs: tl.tuple = ()
+    for i in tl.static_range(32 // RUN):
         if WHOLE:
-            quads = quads + (tl.load(start + 4 * i),)
+            runs = runs + (tl.load(start + RUN * i),)
         else:
-            quads = quads + (tl.load(start + 4 * i, (group < GROUPS)[:, None], other=0.0),)
-    even = tl.join(tl.join(quads[0], quads[4]), tl.join(quads[2], quads[6]))
-    odd = tl.join(tl.join(quads[1], quads[5]), tl.join(quads[3], quads[7]))
-    together = tl.reshape(tl.join(even, odd), (group.shape[0], 4, 8))
+            runs = runs + (tl.load(start + RUN * i, (group < GROUPS)[:, None], other=0.0),)
+    if RUN == 8:
+        together = tl.join(tl.join(runs[0], runs[2]), tl.join(runs[1], runs[3]))
+    else:
+        even = tl.join(tl.join(runs[0], runs[4]), tl.join(runs[2], runs[6]))
+        together = tl.join(even, tl.join(tl.join(runs[1], runs[5]), tl.join(runs[3], runs[7])))
+    together = tl.reshape(together, (group.shape[0], RUN, 32 // RUN))
     return tl.reshape(tl.permute(together, (0, 2, 1)), (group.shape[0], 32))
 
 
 @triton.jit
-def _dot_cells(decoded: tl.tuple, x: tl.tensor) -> tl.tensor:
-    """[strips, lanes] sums. Every strip of the tile meets the same [lanes, 32] activations."""
+def _dot_cells(decoded: tl.tuple, x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """[layers, lanes] sums. Every layer of the tile meets the same [lanes, 32] activations.
+
+    Float16 activations are summed in float16, 16 products at most, before they are widened.
+    """
     LANES: tl.constexpr = x.shape[0]
-    STRIPS: tl.constexpr = decoded[1].shape[0] // LANES
+    LAYERS: tl.constexpr = decoded[1].shape[0] // LANES
     PARTS: tl.constexpr = decoded[1].shape[1]
-    inputs = tl.reshape(x, (1, LANES, PARTS, 32 // PARTS))
-    codes = tl.reshape(decoded[0], (STRIPS, LANES, PARTS, 32 // PARTS)).to(tl.float32)
-    sums = tl.sum(codes * inputs, 3) * tl.reshape(decoded[1], (STRIPS, LANES, PARTS))
-    if len(decoded) == 3:
-        sums += tl.sum(inputs, 3) * tl.reshape(decoded[2], (STRIPS, LANES, PARTS))
+    inputs = tl.reshape(x, (1, LANES, PARTS, 16 // PARTS, 2))
+    codes = tl.reshape(decoded[0], (LAYERS, LANES, PARTS, 16 // PARTS, 2)).to(x.dtype)
+    sums = tl.sum(dot_pairs(codes, inputs, PTX).to(tl.float32), 3) * tl.reshape(decoded[1], (LAYERS, LANES, PARTS))
+    if len(decoded) == 4:
+        totals = tl.sum(tl.sum(inputs, 3).to(tl.float32), 3)
+        sums += totals * tl.reshape(decoded[2] + decoded[3] * decoded[1], (LAYERS, LANES, PARTS))
     return tl.sum(sums, 2)
 
 
@@ -62,7 +63,9 @@ def _matvec_kernel(
     second_codebook: tl.tensor,
     SECOND_DECODE: tl.constexpr,
     SECOND_LAYOUT: tl.constexpr,
+    PTX: tl.constexpr,
     x: tl.tensor,
+    x_scales: tl.tensor,
     ids: tl.tensor,
     out: tl.tensor,
     ROWS: tl.constexpr,
@@ -71,10 +74,14 @@ def _matvec_kernel(
     EXPERTS: tl.constexpr,
     FAN_OUT: tl.constexpr,
     GATED: tl.constexpr,
+    LANES: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    LANES: tl.constexpr = 8 * STEP
+    """A lane is a thread. The tile's cells are dealt to the lanes in layers."""
+    tl.static_assert(TILE_TOKENS == 1)
+    LAYERS: tl.constexpr = TILE_ROWS * STEP // LANES
     STRIPS: tl.constexpr = TILE_ROWS // 8
     route = tl.program_id(1)
     expert = 0
@@ -83,45 +90,60 @@ def _matvec_kernel(
     first_matrix = locate(first, expert, EXPERTS > 0)
     second_matrix = locate(second, expert, EXPERTS > 0)
     x += route // FAN_OUT * (GROUPS * 32)
+    scale = 1.0
+    if x.dtype.element_ty == tl.float16:
+        scale = tl.load(x_scales + route // FAN_OUT)
 
-    cell = tl.arange(0, STRIPS * LANES)
-    row = tl.program_id(0) * TILE_ROWS + cell // LANES * 8 + cell % 8
+    cell = tl.arange(0, LAYERS * LANES)
+    row = tl.program_id(0) * TILE_ROWS + cell // (8 * STEP) * 8 + cell % 8
     if ROWS % TILE_ROWS != 0:
         row = tl.minimum(row, ROWS - 1)
-    first_sums = tl.zeros((STRIPS, LANES), tl.float32)
-    second_sums = tl.zeros((STRIPS, LANES), tl.float32)
-    for start in tl.range(0, GROUPS, STEP, num_stages=1):
-        group = start + cell % LANES // 8
-        if GROUPS % STEP != 0:
-            group = tl.minimum(group, GROUPS - 1)
-        record, head = load_cells(first_matrix, row, group, GROUPS, FIRST_LAYOUT)
+    first_sums = tl.zeros((LAYERS, LANES), tl.float32)
+    second_sums = tl.zeros((LAYERS, LANES), tl.float32)
+    group = tl.minimum(cell // 8 % STEP, GROUPS - 1)  # cells are loaded a step ahead
+    first_record, first_head = load_cells(first_matrix, row, group, GROUPS, FIRST_LAYOUT)
+    second_record, second_head = load_cells(second_matrix, row, group, GROUPS, SECOND_LAYOUT)
+    for start in range(0, GROUPS, STEP):
+        ahead = tl.minimum(start + STEP + cell // 8 % STEP, GROUPS - 1)
+        first_next = load_cells(first_matrix, row, ahead, GROUPS, FIRST_LAYOUT)
         if GATED:
-            second_record, second_head = load_cells(second_matrix, row, group, GROUPS, SECOND_LAYOUT)
-        inputs = _load_groups(x, start + tl.arange(0, LANES) // 8, GROUPS, GROUPS % STEP == 0)
-        first_sums += _dot_cells(FIRST_DECODE(record, head, first_codebook), inputs)
+            second_next = load_cells(second_matrix, row, ahead, GROUPS, SECOND_LAYOUT)
+        inputs = _load_groups(x, start + tl.arange(0, LANES) // 8 % STEP, GROUPS, GROUPS % STEP == 0)
+        first_sums += _dot_cells(FIRST_DECODE(first_record, first_head, first_codebook, PTX), inputs, PTX)
+        first_record, first_head = first_next
         if GATED:
-            second_sums += _dot_cells(SECOND_DECODE(second_record, second_head, second_codebook), inputs)
+            second_sums += _dot_cells(SECOND_DECODE(second_record, second_head, second_codebook, PTX), inputs, PTX)
+            second_record, second_head = second_next
 
     if GATED:
-        gate, up = tl.split(tl.sum(tl.reshape(tl.join(first_sums, second_sums), (STRIPS, STEP, 8, 2)), 1))
+        gate, up = tl.split(tl.sum(tl.reshape(tl.join(first_sums, second_sums), (STRIPS, STEP, 8, 2)), 1) * scale)
         result = gate * tl.sigmoid(gate) * up
     else:
-        result = tl.sum(tl.reshape(first_sums, (STRIPS, STEP, 8)), 1)
+        result = tl.sum(tl.reshape(first_sums, (STRIPS, STEP, 8)), 1) * scale
     column = tl.program_id(0) * TILE_ROWS + tl.arange(0, STRIPS)[:, None] * 8 + tl.arange(0, 8)[None, :]
     tl.store(out + route * OUT_STRIDE + column, result, column < ROWS)
 
 
 def matvec(
-    x: torch.Tensor, weights: Matrices, out: torch.Tensor, ids: torch.Tensor | None = None, up: Matrices | None = None
+    x: torch.Tensor,
+    weights: Matrices,
+    out: torch.Tensor,
+    tile: Tile,
+    exact: bool,
+    ids: torch.Tensor | None = None,
+    up: Matrices | None = None,
 ) -> None:
     """Fill `out` [routes, rows]. Consecutive routes share a row of `x` when it has fewer.
 
     `ids` names each route's expert. With `up`, the result is silu(weights @ x) * (up @ x).
     """
-    routed, gated = ids is not None, up is not None
-    tile = matvec_tile(x.device, weights.rows, weights.groups, routed)
-    _matvec_kernel[ceil_div(weights.rows, tile.rows), len(out)](
-        *operand(weights, routed), *operand(up or weights, routed), x, ids, out,
-        weights.rows, weights.groups, out.stride(0), len(weights.table) if routed else 0, len(out) // len(x), gated,
-        tile.rows, tile.groups, num_warps=tile.warps,
+    routed, second, scales = ids is not None, up or weights, None
+    if not (exact or weights.kind.is_float or second.kind.is_float):  # codes are small, so float16 sums are safe
+        x, scales = narrow(x, 1, torch.float16)
+    lanes = max(min(32 * tile.warps, tile.rows * tile.groups), 8 * tile.groups)
+    launch(
+        _matvec_kernel, (ceil_div(weights.rows, tile.rows), len(out)),
+        *operand(weights, routed), *operand(second, routed), uses_ptx(x.device), x, scales, ids, out,
+        weights.rows, weights.groups, out.stride(0), len(weights.table) if routed else 0, len(out) // len(x),
+        up is not None, lanes, **launch_options(tile, x.device.type),
     )  # fmt: skip

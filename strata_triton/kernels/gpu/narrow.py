@@ -1,4 +1,4 @@
-"""Prepare activations for the GEMM. A scale per row keeps any magnitude within float16's range."""
+"""Prepare activations for float16 products. Each row is divided by its largest value, so any magnitude is safe."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
+from .launching import launch
 from .tiles import ceil_div, power_of_two, rows_per_program
 
-PEAK = tl.constexpr(16384.0)
-SMALLEST_SCALE = tl.constexpr(1e-36)
+SMALLEST_SCALE = tl.constexpr(1e-37)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -27,7 +27,7 @@ def _narrow_kernel(
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     values = tl.load(x + row * WIDTH + column, (row < rows) & (column < WIDTH), other=0.0)
-    scale = tl.maximum(tl.max(tl.abs(values), 1) / PEAK, SMALLEST_SCALE)[:, None]
+    scale = tl.maximum(tl.max(tl.abs(values), 1), SMALLEST_SCALE)[:, None]
     values = tl.reshape((values * (1.0 / scale)).to(out.dtype.element_ty), (ROWS, BLOCK // (32 * STEP), STEP, 16, 2))
     values = tl.reshape(tl.permute(values, (0, 1, 3, 2, 4)), (ROWS, BLOCK))
     tl.store(out + row * OUT_WIDTH + column, values, (row < rows) & (column < OUT_WIDTH))
@@ -41,13 +41,14 @@ def narrow(x: torch.Tensor, step: int, dtype: torch.dtype) -> tuple[torch.Tensor
     out = torch.empty(rows, out_width, dtype=dtype, device=x.device)
     scales = torch.empty(rows, dtype=torch.float32, device=x.device)
     together = rows_per_program(x.device)
-    _narrow_kernel[(ceil_div(rows, together),)](
-        x, out, scales, rows, width, out_width, step, together, power_of_two(out_width)
-    )
+    launch(
+        _narrow_kernel, (ceil_div(rows, together),),
+        x, out, scales, rows, width, out_width, step, together, power_of_two(out_width),
+    )  # fmt: skip
     return out, scales
 
 
 def narrow_twin(x: torch.Tensor, step: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    scales = (x.abs().amax(1) / PEAK.value).clamp_min(SMALLEST_SCALE.value)
+    scales = x.abs().amax(1).clamp_min(SMALLEST_SCALE.value)
     padded = torch.nn.functional.pad(x / scales[:, None], (0, -x.shape[1] % (32 * step)))
     return padded.unflatten(1, (-1, step, 16, 2)).transpose(2, 3).flatten(1).to(dtype), scales

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from .launching import launch
 from .tiles import ceil_div, power_of_two, rows_per_program
 
 
@@ -37,7 +38,8 @@ def add_norm(
     """Add scale * branch to `residual` in place, and return its RMS norm."""
     tokens, width = residual.shape
     out, together = torch.empty_like(residual), rows_per_program(residual.device)
-    _add_norm_kernel[(ceil_div(tokens, together),)](
+    launch(
+        _add_norm_kernel, (ceil_div(tokens, together),),
         residual, branch, weight, out, scale, epsilon, tokens, width,
         together, power_of_two(width), num_warps=8,
     )  # fmt: skip

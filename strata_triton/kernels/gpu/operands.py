@@ -6,7 +6,10 @@ import functools
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 
+from ... import device as devices
 from ..formats import codebooks, decoders
 from ..formats.layouts import layout_of
 from ..matrices import Matrices
@@ -14,10 +17,27 @@ from ..matrices import Matrices
 
 @functools.cache
 def _format(name: str, device: torch.device) -> tuple[torch.Tensor, Any, int]:
-    codebook = torch.from_numpy(codebooks.packed_halves(name)).to(device)
+    table = torch.from_numpy(codebooks.table(name))
+    room = torch.empty(2 * len(table), dtype=torch.uint8, device=device)
+    codebook = room[-room.data_ptr() % len(table) :][: len(table)].copy_(table)  # `gather` ORs offsets in
     return codebook, getattr(decoders, name.lower()), layout_of(name).key
 
 
 def operand(weights: Matrices, routed: bool) -> tuple[torch.Tensor, torch.Tensor, Any, int]:
     """The address table (or, unless routed, the one matrix itself), the codebook, the decoder and the layout."""
     return weights.table if routed else weights.memory[0], *_format(weights.kind.name, weights.table.device)
+
+
+def uses_ptx(device: torch.device) -> bool:
+    """Whether the decoders take the PTX forms in `intrinsics.py`."""
+    return devices.is_nvidia(device)
+
+
+@triton.jit
+def locate(weights: tl.tensor, expert: tl.tensor, ROUTED: tl.constexpr) -> tl.tensor:
+    """An expert's address from the table, or the dense matrix itself."""
+    if ROUTED:
+        matrix = tl.load(weights + expert).to(tl.pointer_type(tl.uint8))
+    else:
+        matrix = weights
+    return matrix

@@ -1,16 +1,36 @@
-"""Dense layers and the expert layer, from the mat-vec or the GEMM."""
+"""Dense layers and the expert layer, from the mat-vec or one of the three GEMMs."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
+from ... import phases
 from ..matrices import WINDOW, Matrices, pad_to_groups, padded_columns
+from ..paths import PathRules
+from ..tuning.choosing import choose
+from ..tuning.problems import MATVEC, Choice, telling_lengths
 from .gemm import gemm
+from .launching import compile_ahead
+from .library import library_gemm
 from .matvec import matvec
-from .routing import combine, combine_twin, sort_routes
-from .tiles import gemm_tile
+from .results import Results
+from .routing import SortedRoutes, combine, combine_twin, sort_routes
+from .staged import staged_gemm
+from .tiles import gemm_tile, matvec_tile
+
+_GEMMS = {"xmx": gemm, "xmx-staged": staged_gemm, "onemkl": library_gemm}
+
+
+def prepare(
+    read: Callable[[int], object], longest: int, experts: int, used: int, device: torch.device, show: bool
+) -> None:
+    def every_choice() -> None:
+        for tokens in telling_lengths(longest, experts, used):
+            read(tokens)
+
+    compile_ahead(every_choice, device, show)
 
 
 def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Tensor:
@@ -20,16 +40,51 @@ def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Ten
     start = 0
     for part in parts:
         target = out[:, start:] if start else out
-        if len(x) <= WINDOW:
-            matvec(x, part, target)
+        if len(x) <= WINDOW:  # in float32: one matrix is too little work to repay the launch that narrows `x`
+            matvec(x, part, target, matvec_tile(x.device, part.rows, part.groups), exact=True)
         else:
-            gemm(x, part, target, gemm_tile(x.device, len(x), routed=False, exact=exact), exact)
+            gemm(x, part, Results(target), gemm_tile(x.device, exact), exact)
         start += part.rows
     return out
 
 
 def linear_twin(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return x @ weights.T
+
+
+def empty_results(routes: int, weights: Matrices, gated: bool, choice: Choice, exact: bool) -> Results:
+    """Room for what `multiply` writes. SwiGLU's rows are padded with zeros, ready for the next product."""
+    device, width = weights.table.device, padded_columns(weights.rows) if gated else weights.rows
+    if width != weights.rows:
+        return Results(torch.zeros(routes, width, dtype=torch.float32, device=device))
+    return Results.empty(routes, width, 0 if gated or exact or choice.path == MATVEC else choice.tile.rows, device)
+
+
+def multiply(
+    x: torch.Tensor,
+    weights: Matrices,
+    up: Matrices | None,
+    routes: torch.Tensor | SortedRoutes,
+    out: Results,
+    choice: Choice,
+    exact: bool,
+) -> None:
+    """One product of the expert layer. The mat-vec takes the ids as its routes, and the GEMMs their sorted form."""
+    if isinstance(routes, SortedRoutes):
+        _GEMMS[choice.path](x, weights, out, choice.tile, exact, routes, up)
+    else:
+        matvec(x, weights, out.values, choice.tile, exact, routes, up)
+
+
+def multiply_twin(x: torch.Tensor, weights: torch.Tensor, up: torch.Tensor | None, ids: torch.Tensor) -> torch.Tensor:
+    """The same from dequantized experts, in the precision of the arguments."""
+    results = x.new_zeros(ids.numel(), weights.shape[1])
+    for expert in ids.unique().tolist():
+        routes = (ids.flatten() == expert).nonzero().flatten()
+        rows = x[routes // (ids.numel() // len(x))]
+        product = rows @ weights[expert].T
+        results[routes] = product if up is None else torch.nn.functional.silu(product) * (rows @ up[expert].T)
+    return results
 
 
 def expert_ffn(
@@ -40,33 +95,26 @@ def expert_ffn(
     ids: torch.Tensor,
     shares: torch.Tensor,
     exact: bool,
-    always_gemm: bool = False,
+    rules: PathRules,
 ) -> torch.Tensor:
-    experts, routes, hidden_width = len(gate.table), ids.numel(), padded_columns(gate.rows)
-    x = pad_to_groups(x)
-    hidden = (torch.empty if hidden_width == gate.rows else torch.zeros)(
-        routes, hidden_width, dtype=torch.float32, device=x.device
-    )
-    results = torch.empty(routes, down.rows, dtype=torch.float32, device=x.device)
-    if len(x) <= WINDOW and not always_gemm:
-        matvec(x, gate, hidden, ids, up)
-        matvec(hidden, down, results, ids)
-    else:
-        tile = gemm_tile(x.device, routes / experts, routed=True, exact=exact)
-        by_expert = sort_routes(ids, experts, tile.tokens)
-        gemm(x, gate, hidden, tile, exact, by_expert, up)
-        gemm(hidden, down, results, tile, exact, by_expert)
+    experts, count = len(gate.table), ids.numel()
+    load = None if len(x) <= WINDOW and not rules.windows_too else count / experts
+    first, second = choose((gate, up), load, exact, rules), choose((down,), load, exact, rules)
+    routes: torch.Tensor | SortedRoutes = ids
+    if load is not None:
+        phases.begin("sort")
+        routes = sort_routes(ids, experts, (first.tile.tokens, second.tile.tokens))
+    phases.begin("gate/up", first.path)
+    hidden = empty_results(count, gate, True, first, exact)
+    multiply(pad_to_groups(x), gate, up, routes, hidden, first, exact)
+    phases.begin("down", second.path)
+    results = empty_results(count, down, False, second, exact)
+    multiply(hidden.values, down, None, routes, results, second, exact)
+    phases.begin("sum")
     return combine(results, ids, shares, experts)
 
 
 def expert_ffn_twin(
     x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, down: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor
 ) -> torch.Tensor:
-    """The same from dequantized experts, in the precision of the arguments."""
-    results = x.new_zeros(ids.numel(), down.shape[1])
-    for expert in ids.unique().tolist():
-        routes = (ids.flatten() == expert).nonzero().flatten()
-        rows = x[routes // ids.shape[1]]
-        hidden = torch.nn.functional.silu(rows @ gate[expert].T) * (rows @ up[expert].T)
-        results[routes] = hidden @ down[expert].T
-    return combine_twin(results, ids, shares, len(gate))
+    return combine_twin(multiply_twin(multiply_twin(x, gate, up, ids), down, None, ids), ids, shares, len(gate))

@@ -14,6 +14,7 @@ from ... import device as devices
 from ...ggml_types import GgmlType
 from ..formats.layouts import GROUP, STRIP, UNUSED, Layout, layout_of
 from ..matrices import Bytes, Matrices, padded_columns
+from .launching import launch
 from .tiles import ceil_div, interpreted, power_of_two
 
 _SLAB_BYTES = 1 << 30  # experts are spread over allocations of this size: Alchemist refuses large ones
@@ -119,7 +120,8 @@ def repack(source: torch.Tensor, target: torch.Tensor, kind: GgmlType) -> None:
     cells = count * ceil_div(rows, STRIP) * STRIP * blocks * layout.block_groups
     pieces = _pieces(layout, target.device)
     block = min(power_of_two(cells), 1 << 16) if interpreted(target.device) else 512
-    _repack_kernel[ceil_div(cells, block), pieces.shape[1]](
+    launch(
+        _repack_kernel, (ceil_div(cells, block), pieces.shape[1]),
         source, target, pieces, rows, cells, block_bytes, blocks, pieces.shape[2],
         layout.block_groups, layout.record_bytes, layout.head_bytes, block,
     )  # fmt: skip

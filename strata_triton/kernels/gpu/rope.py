@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from ..heads import HeadNorms, KeyValueCache, Rotation
+from .launching import launch
 from .tiles import ceil_div, interpreted, power_of_two
 
 
@@ -68,7 +69,8 @@ def rotate_and_cache(
     heads, total = projected.shape[1] // size - 2 * kv_heads, projected.numel() // size
     queries = torch.empty(len(projected), heads, size, dtype=cache.keys.dtype, device=projected.device)
     together = 256 if interpreted(projected.device) else 4
-    _rope_kernel[(ceil_div(total, together),)](
+    launch(
+        _rope_kernel, (ceil_div(total, together),),
         projected, norms.weights if norms else None, rotation.turns, start, queries, cache.keys, cache.values,
         norms.epsilon if norms else 0.0, total, context, heads, kv_heads, size,
         rotation.turns.shape[2], rotation.interleaved, norms is not None, together, power_of_two(size),

@@ -11,6 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
+from .launching import launch
+from .results import Results
 from .tiles import ceil_div, interpreted, power_of_two, rows_per_program
 
 
@@ -55,7 +57,8 @@ def choose_experts(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch
     ids = torch.empty(tokens, used, dtype=torch.int32, device=logits.device)
     shares = torch.empty(tokens, used, dtype=torch.float32, device=logits.device)
     together = rows_per_program(logits.device)
-    _choose_kernel[(ceil_div(tokens, together),)](
+    launch(
+        _choose_kernel, (ceil_div(tokens, together),),
         logits, ids, shares, tokens, experts, used,
         together, power_of_two(experts), power_of_two(used), num_warps=1,
     )  # fmt: skip
@@ -69,20 +72,38 @@ def choose_experts_twin(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, 
 
 class SortedRoutes(NamedTuple):
     order: torch.Tensor  # [routes]: the routes, by expert
-    spans: torch.Tensor  # [tiles, 3]: a tile's expert, its start in `order` and the expert's end
+    bounds: torch.Tensor  # [experts + 1]: where each expert's routes start in `order`
+    spans: dict[int, torch.Tensor]  # by tile height, [tiles, 3]: a tile's expert, its start and the expert's end
 
 
-@triton.jit(do_not_specialize=["routes"])
+@triton.jit
+def _cut(spans: tl.tensor, height: tl.tensor, expert: tl.tensor, begin: tl.tensor, end: tl.tensor) -> None:
+    """An expert's tiles start at slot begin // height + expert, which no other's reach."""
+    slots = end // height - begin // height + 1
+    start = 0
+    while start < slots:
+        tile = start + tl.arange(0, 256)
+        span = spans + 3 * (begin // height + expert + tile)
+        tl.store(span, expert, tile < slots)
+        tl.store(span + 1, begin + tile * height, tile < slots)
+        tl.store(span + 2, end, tile < slots)
+        start += 256
+
+
+@triton.jit(do_not_specialize=["routes", "first_height", "second_height"])
 def _sort_kernel(
     ids: tl.tensor,
     order: tl.tensor,
-    spans: tl.tensor,
+    bounds: tl.tensor,
+    first_spans: tl.tensor,
+    second_spans: tl.tensor,
     routes: tl.tensor,
+    first_height: tl.tensor,
+    second_height: tl.tensor,
     EXPERTS: tl.constexpr,
-    TILE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program per expert. Its tiles start at slot begin // TILE + expert, which no other's reach."""
+    """One program per expert."""
     expert = tl.program_id(0)
     lane = tl.arange(0, BLOCK)
     earlier = tl.zeros((BLOCK,), tl.int32)
@@ -104,15 +125,12 @@ def _sort_kernel(
         place += mine.to(tl.int32)
         start += BLOCK
 
-    slots = end // TILE - begin // TILE + 1
-    start = 0
-    while start < slots:
-        tile = start + lane
-        span = spans + 3 * (begin // TILE + expert + tile)
-        tl.store(span, expert, tile < slots)
-        tl.store(span + 1, begin + tile * TILE, tile < slots)
-        tl.store(span + 2, end, tile < slots)
-        start += BLOCK
+    tl.store(bounds + expert + 1, end)
+    if expert == 0:
+        tl.store(bounds, 0)
+    _cut(first_spans, first_height, expert, begin, end)
+    if second_height != first_height:
+        _cut(second_spans, second_height, expert, begin, end)
 
 
 @triton.jit
@@ -121,14 +139,18 @@ def _load_ids(ids: tl.tensor, route: tl.tensor, routes: tl.tensor, EXPERTS: tl.c
     return tl.where(route < routes, found, EXPERTS)
 
 
-def sort_routes(ids: torch.Tensor, experts: int, tile: int) -> SortedRoutes:
-    """Group the routes by expert and cut them into tiles. Spare tiles start at or past their end."""
-    routes = ids.numel()
-    order = torch.empty(routes, dtype=torch.int32, device=ids.device)
-    spans = torch.empty(routes // tile + experts, 3, dtype=torch.int32, device=ids.device)
-    block = 256 if interpreted(ids.device) else 4096
-    _sort_kernel[(experts,)](ids, order, spans, routes, experts, tile, block, num_warps=8)
-    return SortedRoutes(order, spans)
+def sort_routes(ids: torch.Tensor, experts: int, heights: tuple[int, int]) -> SortedRoutes:
+    """Group the routes by expert, and cut them into tiles for each product. Spare tiles start at or past their end."""
+    routes, device = ids.numel(), ids.device
+    order = torch.empty(routes, dtype=torch.int32, device=device)
+    bounds = torch.empty(experts + 1, dtype=torch.int32, device=device)
+    spans = {tall: torch.empty(routes // tall + experts, 3, dtype=torch.int32, device=device) for tall in set(heights)}
+    launch(
+        _sort_kernel, (experts,),
+        ids, order, bounds, spans[heights[0]], spans[heights[1]], routes, *heights,
+        experts, 256 if interpreted(device) else 2048, num_warps=8,
+    )  # fmt: skip
+    return SortedRoutes(order, bounds, spans)
 
 
 def sort_routes_twin(ids: torch.Tensor, experts: int) -> list[torch.Tensor]:
@@ -139,11 +161,13 @@ def sort_routes_twin(ids: torch.Tensor, experts: int) -> list[torch.Tensor]:
 @triton.jit(do_not_specialize=["tokens"])
 def _combine_kernel(
     results: tl.tensor,
+    scales: tl.tensor,
     ids: tl.tensor,
     shares: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
     WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
     EXPERTS: tl.constexpr,
     USED: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -156,18 +180,21 @@ def _combine_kernel(
         route = token * USED + slot
         expert = tl.load(ids + route)
         share = tl.where((expert >= 0) & (expert < EXPERTS), tl.load(shares + route), float("nan"))
+        if SPAN > 0:
+            share *= tl.load(scales + route * ((WIDTH + SPAN - 1) // SPAN) + column // SPAN, column < WIDTH, other=0.0)
         total += share * tl.load(results + route * WIDTH + column, column < WIDTH, other=0.0)
     tl.store(out + token * WIDTH + column, total, column < WIDTH)
 
 
-def combine(results: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, experts: int) -> torch.Tensor:
+def combine(results: Results, ids: torch.Tensor, shares: torch.Tensor, experts: int) -> torch.Tensor:
     """Sum each token's routes in slot order. A token with an id out of range becomes NaN."""
-    (tokens, used), width = ids.shape, results.shape[1]
-    out = torch.empty(tokens, width, dtype=torch.float32, device=results.device)
-    together, block = rows_per_program(results.device), 512
-    _combine_kernel[ceil_div(tokens, together), ceil_div(width, block)](
-        results, ids, shares, out, tokens, width, experts, used, together, block
-    )
+    (tokens, used), width = ids.shape, results.values.shape[1]
+    out = torch.empty(tokens, width, dtype=torch.float32, device=ids.device)
+    together, block = rows_per_program(ids.device), 1024 if results.span else 512
+    launch(
+        _combine_kernel, (ceil_div(tokens, together), ceil_div(width, block)),
+        results.values, results.scales, ids, shares, out, tokens, width, results.span, experts, used, together, block,
+    )  # fmt: skip
     return out
 
 

@@ -1,26 +1,40 @@
 """Launch configurations. They depend on shapes and the device family, never on where weights live.
 
-CUDA's fast ones are at or near the best of a sweep over Qwen3-30B-A3B's shapes on an H100. The others are untimed.
+The experts' come from `tuning`. Of those here, CUDA's fast ones are at or near the best of a sweep over
+Qwen3-30B-A3B's shapes on an H100. The others are untimed.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
+import triton
 
 
-class MatvecTile(NamedTuple):
-    rows: int  # per program, a multiple of 8
-    groups: int  # per step; eight threads share a group
-    warps: int
+class Tile(NamedTuple):
+    """What one program of a product computes, and with what."""
 
-
-class GemmTile(NamedTuple):
-    tokens: int
+    tokens: int  # a power of two, which the fused GEMM lets grow by half; 1 for the mat-vec
     rows: int
-    groups: int  # per step
+    groups: int  # per step along a row
     warps: int
+    stages: int = 1
+    registers: int = 0  # per thread; 0 leaves it to the compiler
+
+    def config(self, vendor: str) -> triton.Config:
+        values: dict[str, Any] = {"TILE_TOKENS": self.tokens, "TILE_ROWS": self.rows, "STEP": self.groups}
+        if vendor == "xpu" and self.registers:
+            renamed = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
+            values["grf_mode"] = str(self.registers) if renamed else "large" if self.registers > 128 else "small"
+        limit = self.registers if vendor == "cuda" and self.registers else None
+        return triton.Config(values, num_warps=self.warps, num_stages=self.stages, maxnreg=limit)
+
+
+@functools.cache
+def launch_options(tile: Tile, vendor: str) -> dict[str, Any]:
+    return dict(tile.config(vendor).all_kwargs())
 
 
 class AttentionTile(NamedTuple):
@@ -45,27 +59,23 @@ def interpreted(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def matvec_tile(device: torch.device, rows: int, groups: int, routed: bool) -> MatvecTile:
+def matvec_tile(device: torch.device, rows: int, groups: int) -> Tile:
+    """For a dense layer. Few rows need more threads on each to fill the card."""
     if interpreted(device):
-        return MatvecTile(256, min(power_of_two(groups), 32), 4)
-    if routed:
-        step = 16 if groups % 16 == 0 else 8 if groups % 8 == 0 else 4
-    else:  # few rows need more threads on each to fill the card
-        step = min(max(power_of_two(groups), 4), 64 if rows <= 2048 else 16)
-    return MatvecTile(32 if rows > 32768 else 8, step, step // 4)
+        return Tile(1, 256, min(power_of_two(groups), 32), 4)
+    step = min(max(power_of_two(groups), 4), 64 if rows <= 2048 else 16)
+    return Tile(1, 32 if rows > 32768 else 8, step, step // 4)
 
 
-def gemm_tile(device: torch.device, tokens_per_matrix: float, routed: bool, exact: bool) -> GemmTile:
+def gemm_tile(device: torch.device, exact: bool) -> Tile:
+    """For a dense layer, and for every exact product."""
     if interpreted(device):
-        return GemmTile(32, 256, 4, 4)
+        return Tile(32, 256, 4, 4)
     if exact:  # float32 products use no matrix unit, and larger tiles would spill
-        return GemmTile(32, 32, 1, 4)
+        return Tile(32, 32, 1, 4)
     if device.type == "xpu":  # longer steps spill on Battlemage
-        return GemmTile(16 if tokens_per_matrix <= 16 else 64, 128, 1, 16)
-    if not routed:
-        return GemmTile(64, 64, 4, 4)
-    tokens = 32 if tokens_per_matrix <= 32 else 64 if tokens_per_matrix <= 128 else 128
-    return GemmTile(tokens, 64, 4, 4)
+        return Tile(64, 128, 1, 16)
+    return Tile(64, 64, 4, 4, 3)
 
 
 def attention_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:

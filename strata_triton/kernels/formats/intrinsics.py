@@ -1,0 +1,99 @@
+"""Small steps that have a faster form in NVIDIA's PTX. `PTX` chooses it at compile time.
+
+Intel's compiler drops inline assembly without an error, so no other module may hold any.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _word(VALUE: tl.constexpr) -> tl.tensor:
+    return tl.full((), VALUE, tl.int32)
+
+
+@triton.jit
+def split_halves(words: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
+    """The two float16 in each int32. Given shifts, LLVM would redo the preceding logic on each half."""
+    if PTX:
+        low, high = tl.inline_asm_elementwise(
+            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (tl.float16, tl.float16), True, 1
+        )
+    else:
+        low = words.to(tl.int16).to(tl.float16, bitcast=True)
+        high = (words >> 16).to(tl.int16).to(tl.float16, bitcast=True)
+    return low, high
+
+
+@triton.jit
+def _add_pairs(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("add.f16x2 $0, $1, $2;", "=r,r,r", [first, second], tl.int32, True, 1)
+
+
+@triton.jit
+def dot_pairs(first: tl.tensor, second: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """The products of two [a, b, c, pairs, 2], summed along the pairs in their own precision: [a, b, c, 2].
+
+    Left to itself, LLVM may put other float16 together in a register, and shuffle to do so.
+    """
+    if PTX and first.dtype == tl.float16:
+        first_low, first_high = tl.split(first)
+        second_low, second_high = tl.split(second)
+        products = tl.inline_asm_elementwise(
+            "{ .reg .b32 a, b; mov.b32 a, {$1, $2}; mov.b32 b, {$3, $4}; mul.f16x2 $0, a, b; }",
+            "=r,h,h,h,h", [first_low, first_high, second_low, second_high], tl.int32, True, 1,
+        )  # fmt: skip
+        low, high = split_halves(tl.reduce(products, 3, _add_pairs), PTX)
+        sums = tl.join(low, high)
+    else:
+        sums = tl.sum(first * second, 3)
+    return sums
+
+
+@triton.jit
+def mask_and_set(words: tl.tensor, MASK: tl.constexpr, BITS: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    if PTX:
+        operands = [words, _word(MASK), _word(BITS)]
+        result = tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.int32, True, 1)
+    else:
+        result = (words & MASK) | BITS
+    return result
+
+
+@triton.jit
+def gather(table: tl.tensor, offset: tl.tensor, MASK: tl.constexpr, WORDS: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+    """One or two int32 from byte `offset & MASK` of a table that is aligned to its size.
+
+    Triton's pipeliner does not see the PTX form, and so does not route it through shared memory.
+    """
+    if PTX and WORDS == 1:
+        word = tl.inline_asm_elementwise(
+            "{ .reg .b32 l, h; .reg .b64 a; mov.b64 {l, h}, $1; lop3.b32 l, $2, $3, l, 0xEA; mov.b64 a, {l, h};"
+            " ld.global.nc.b32 $0, [a]; }",
+            "=r,l,r,r", [table.to(tl.int64), offset, _word(MASK)], tl.int32, True, 1,
+        )  # fmt: skip
+        words: tl.tuple = (word,)
+    elif PTX:
+        first, second = tl.inline_asm_elementwise(
+            "{ .reg .b32 l, h; .reg .b64 a; mov.b64 {l, h}, $2; lop3.b32 l, $3, $4, l, 0xEA; mov.b64 a, {l, h};"
+            " ld.global.nc.v2.b32 {$0, $1}, [a]; }",
+            "=r,=r,l,r,r", [table.to(tl.int64), offset, _word(MASK)], (tl.int32, tl.int32), True, 1,
+        )  # fmt: skip
+        words = (first, second)
+    elif WORDS == 1:
+        words = (tl.load((table + (offset & MASK)).to(tl.pointer_type(tl.int32))),)
+    else:
+        both = tl.load((table + (offset & MASK)).to(tl.pointer_type(tl.int64)))
+        words = (both.to(tl.int32), (both >> 32).to(tl.int32))
+    return words
+
+
+@triton.jit
+def permute_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
+    """Each of the selector's four low nibbles picks one of eight bytes; with bit 3 set, that byte's sign.
+
+    PTX only. Its one caller, `unpack.iq4_levels`, gathers from a table elsewhere.
+    """
+    return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1)

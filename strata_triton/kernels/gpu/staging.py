@@ -1,0 +1,82 @@
+"""Dequantize a few experts at a time into one buffer, for the two paths that are not fused."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from ..formats.planes import load_cells
+from ..matrices import Matrices
+from ..paths import staged_experts
+from .dequantize import scaled
+from .launching import launch
+from .operands import operand, uses_ptx
+from .results import GAIN
+from .routing import SortedRoutes
+from .tiles import ceil_div, interpreted, power_of_two
+
+
+@triton.jit(do_not_specialize=["first"])
+def _stage_kernel(
+    table: tl.tensor,
+    codebook: tl.tensor,
+    DECODE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    PTX: tl.constexpr,
+    experts: tl.tensor,
+    bounds: tl.tensor,
+    staging: tl.tensor,
+    first: tl.tensor,
+    ROWS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    slot = tl.program_id(1)
+    expert = tl.load(experts + first + slot)
+    if tl.load(bounds + expert) == tl.load(bounds + expert + 1):
+        return
+    cell = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)  # in the order of the strips
+    row, group = cell // (8 * GROUPS) * 8 + cell % 8, cell // 8 % GROUPS
+    matrix = tl.load(table + expert).to(tl.pointer_type(tl.uint8))
+    record, head = load_cells(matrix, tl.minimum(row, ROWS - 1), group, GROUPS, LAYOUT)
+    weights = scaled(DECODE(record, head, codebook, PTX), GAIN, staging.dtype.element_ty)
+    target = staging + slot.to(tl.int64) * SLOT_STRIDE + (row * GROUPS + group)[:, None] * 32
+    tl.store(target + tl.arange(0, 32)[None, :], weights, (row < ROWS)[:, None])
+
+
+def routed_first(routes: SortedRoutes) -> torch.Tensor:
+    """All the experts in order, those with routes before the idle ones."""
+    return (routes.bounds[1:] == routes.bounds[:-1]).to(torch.uint8).argsort(stable=True)
+
+
+def stage(
+    parts: Sequence[Matrices], experts: torch.Tensor, count: int, routes: SortedRoutes, dtype: torch.dtype
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """Work through experts[:count]. Yields a batch's first index and its weights times GAIN.
+
+    Those are [experts, parts, rows, columns], always in the same buffer. An idle expert's slot is left as it was.
+    """
+    device, rows, groups = experts.device, parts[0].rows, parts[0].groups
+    slots = min(staged_experts(len(parts) * rows * groups * 32 * dtype.itemsize), count)
+    staging = torch.empty(slots, len(parts), rows, groups * 32, dtype=dtype, device=device)
+    targets = staging.unbind(1)
+    cells = ceil_div(rows, 8) * 8 * groups
+    block = min(power_of_two(cells), 1 << 14) if interpreted(device) else 128
+    for first in range(0, count, slots):
+        held = min(slots, count - first)
+        for part, target in zip(parts, targets, strict=True):
+            launch(
+                _stage_kernel, (ceil_div(cells, block), held),
+                *operand(part, routed=True), uses_ptx(device), experts, routes.bounds, target, first,
+                rows, groups, staging.stride(0), block,
+            )  # fmt: skip
+        yield first, staging[:held]
+
+
+def stage_twin(parts: Sequence[torch.Tensor], experts: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """One batch, from dequantized [experts, rows, columns]."""
+    return (torch.stack([part[experts] for part in parts], 1) * GAIN.value).to(dtype)

@@ -1,0 +1,29 @@
+"""The three ways to multiply a prompt's experts, and the user's say in the choice."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .. import settings
+
+STAGING_BYTES = 128 << 20
+_STAGED_EXPERTS = 16
+
+
+class PathRules(NamedTuple):
+    path: str = "auto"  # or one of settings.PATHS
+    gate_up_max: int | None = None  # tokens per expert above which staged gate and up go to the library
+    windows_too: bool = False  # whether `path` also replaces the mat-vec
+
+    @classmethod
+    def given(cls, path: str | None = None, gate_up_max: int | None = None, windows_too: bool = False) -> PathRules:
+        """A keyword that is None leaves it to the environment."""
+        switches = settings.current()
+        return cls(
+            path or switches.prompt_path, switches.gate_up_max if gate_up_max is None else gate_up_max, windows_too
+        )
+
+
+def staged_experts(expert_bytes: int) -> int:
+    """How many the staging buffer holds. It passes STAGING_BYTES only if a single expert does."""
+    return max(min(STAGING_BYTES // expert_bytes, _STAGED_EXPERTS), 1)

@@ -1,0 +1,71 @@
+"""Each device family's default tiles, and the ones that the tuner tries beside them."""
+
+from __future__ import annotations
+
+from ...settings import PATHS
+from ..gpu.tiles import Tile, power_of_two
+from .problems import MATVEC, PROMPTS, WINDOWS, Choice, Problem
+
+# Tile heights for each bucket of PROMPTS, the default first.
+_CUDA_HEIGHTS = ((16,), (16, 32), (32, 16, 48), (48, 32, 64), (96, 48, 64), (96, 64, 128), (96, 64, 128))
+_XPU_HEIGHTS = ((16,), (16, 32), (32, 16), (64, 32), (64, 32), (64, 128), (64, 128))
+_MOST_SUMS = 128  # per CUDA thread; more spill
+
+
+def default_path(family: str) -> str:
+    return "onemkl" if family == "alchemist" else "xmx"  # Triton does not use Alchemist's matrix unit
+
+
+def tiles_for(family: str, problem: Problem, path: str) -> list[Tile]:
+    """The default comes first. CUDA's follow what won on an H100; Intel's are untimed."""
+    if path == MATVEC:
+        return _matvec_tiles(family, problem)
+    if family == "interpreter":  # it pays per operation and not per element
+        return [Tile(32, 256, 4, 4)]
+    if path == "onemkl":
+        return [Tile(16, 128, 1, 4)]
+    index = PROMPTS.index(problem.bucket)
+    if family == "cuda":
+        return (_cuda_fused if path == "xmx" else _cuda_staged)(_CUDA_HEIGHTS[index], problem.product.gated)
+    stages = 1 if path == "xmx" else 2
+    return [  # longer steps spill on Battlemage
+        Tile(height, rows, groups, warps, stages, registers)
+        for height in _XPU_HEIGHTS[index]
+        for rows, groups, warps, registers in [(128, 1, 16, 256), (128, 1, 16, 128), (64, 2, 8, 256), (256, 1, 32, 256)]
+    ]
+
+
+def _matvec_tiles(family: str, problem: Problem) -> list[Tile]:
+    groups = -(-problem.product.columns // 32)
+    if family == "interpreter":
+        return [Tile(1, 256, min(power_of_two(groups), 32), 4)]
+    steps = [step for step in (16, 8) if groups % step == 0] or [4]
+    return [
+        Tile(1, layers * warps * 32 // step, step, warps)
+        for step in steps
+        for layers, warps in [(1, 4), (2, 4), (1, 8), (2, 2)]
+        if step <= 4 * warps
+    ]
+
+
+def _cuda_fused(heights: tuple[int, ...], gated: bool) -> list[Tile]:
+    """Four groups a step let each thread decode the very fragment that the matrix unit wants from it."""
+    shapes = [(64, 4), (128, 8), (128, 4)] if gated else [(128, 4), (64, 4), (128, 8)]
+    tiles = [
+        Tile(height, rows, 4, warps, stages)
+        for height in heights
+        for rows, warps in shapes
+        for stages in ((1, 3) if gated and height == 16 else (3, 1) if rows == shapes[0][0] else (3,))
+        if (1 + gated) * height * rows <= _MOST_SUMS * 32 * warps
+    ]
+    return tiles + [Tile(16, 64, 4, 4, 3, 96)] * (16 in heights)  # a cap on registers lets more programs share a core
+
+
+def _cuda_staged(heights: tuple[int, ...], gated: bool) -> list[Tile]:
+    height = power_of_two(heights[0])
+    return [Tile(height, 64, 2, 4, 3), Tile(height, 128, 2, 8, 2 if gated else 3)]
+
+
+def candidates(family: str, problem: Problem) -> list[Choice]:
+    paths = (MATVEC,) if problem.bucket == WINDOWS else reversed(PATHS)
+    return [Choice(path, tile) for path in paths for tile in tiles_for(family, problem, path)]

@@ -1,0 +1,83 @@
+"""What is tuned, and what comes of it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ..gpu.tiles import Tile
+from ..matrices import WINDOW
+
+MATVEC = "matvec"  # the one path of decode windows
+
+
+class Bucket(NamedTuple):
+    """A range of loads. The load is a whole chunk's routes divided by the number of experts."""
+
+    name: str
+    limit: float
+    typical: float  # the load that is timed
+
+
+WINDOWS = Bucket("window", 0, 0)
+PROMPTS = (
+    Bucket("0-3", 3, 1.5),
+    Bucket("3-12", 12, 10),
+    Bucket("12-24", 24, 18),
+    Bucket("24-48", 48, 36),
+    Bucket("48-96", 96, 80),
+    Bucket("96-192", 192, 144),
+    Bucket("192+", math.inf, 288),
+)
+BUCKETS = (WINDOWS, *PROMPTS)
+
+
+def bucket_of(load: float | None) -> Bucket:
+    """None stands for a decode window."""
+    return WINDOWS if load is None else next(bucket for bucket in PROMPTS if load <= bucket.limit)
+
+
+def telling_lengths(longest: int, experts: int, used: int) -> list[int]:
+    """Chunk lengths that between them take every choice: a window, and both ends of each bucket. Longest first."""
+    edges = [WINDOW, *(int(bucket.limit) * experts // used for bucket in PROMPTS[:-1])]
+    return sorted({1, longest} | {min(max(edge + step, 1), longest) for edge in edges for step in (0, 1)}, reverse=True)
+
+
+class Product(NamedTuple):
+    types: tuple[str, ...]  # gate's and up's, or down's
+    rows: int
+    columns: int
+
+    @property
+    def gated(self) -> bool:
+        return len(self.types) == 2
+
+    @property
+    def role(self) -> str:
+        return "gate/up" if self.gated else "down"
+
+    def __str__(self) -> str:
+        return f"{self.role} {'/'.join(dict.fromkeys(self.types))} {self.rows}x{self.columns}"
+
+
+class Problem(NamedTuple):
+    product: Product
+    bucket: Bucket
+
+
+class Choice(NamedTuple):
+    path: str
+    tile: Tile
+
+
+class Measurement(NamedTuple):
+    tile: Tile
+    microseconds: float
+    error: float  # relative, against float64
+
+
+Outcome = dict[str, Measurement]  # each path's best candidate; a path with none that worked is absent
+
+
+def fastest(outcome: Outcome) -> str:
+    return min(outcome, key=lambda path: outcome[path].microseconds)

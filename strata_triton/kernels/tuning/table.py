@@ -1,0 +1,150 @@
+"""Tuning results on disk: one JSON file for each device, driver and Triton version."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from ... import device as devices
+from ... import settings
+from ...errors import ArgumentError
+from ..gpu.tiles import Tile
+from .problems import BUCKETS, MATVEC, WINDOWS, Measurement, Outcome, Problem, Product
+
+_log = logging.getLogger(__name__)
+
+FORMAT, VERSION = "strata_triton tuning", 1
+SHIPPED = Path(__file__).parent / "shipped"
+_LARGEST_FILE = 16 << 20
+_BUCKETS = {bucket.name: bucket for bucket in BUCKETS}
+
+Table = dict[Problem, Outcome]
+
+
+class Key(NamedTuple):
+    device: str
+    driver: str
+    triton: str
+
+    @classmethod
+    def of(cls, device: torch.device) -> Key:
+        return cls(*devices.name_and_driver(device), triton.__version__)
+
+    @property
+    def slug(self) -> str:
+        return re.sub(r"[^a-z0-9]+", "-", self.device.lower()).strip("-")
+
+    @property
+    def path(self) -> Path:
+        folder = Path(os.path.expanduser(settings.current().cache))  # noqa: PTH111 - Path's own raises without a home
+        return folder / "tuning" / f"{self.slug}-{hashlib.sha256(json.dumps(self).encode()).hexdigest()[:10]}.json"
+
+
+def shipped(key: Key) -> Table:
+    """What we measured on a card of this name, whatever its driver and Triton."""
+    path = SHIPPED / f"{key.slug}.json"
+    return _read(path)[1] if path.exists() else {}
+
+
+def stored(key: Key) -> Table:
+    """The user's results. A file that cannot be used counts as empty."""
+    try:
+        return _own(key)
+    except ValueError as error:
+        _log.warning("ignoring %s: %s; strata-triton autotune makes a new one", key.path, error)
+        return {}
+
+
+def _own(key: Key) -> Table:
+    try:
+        written_for, table = _read(key.path)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise ValueError(error.strerror) from error
+    if written_for != key:
+        raise ValueError("it is for {}, driver {}, Triton {}".format(*(str(part)[:80] for part in written_for)))
+    return table
+
+
+def add(key: Key, results: Table) -> None:
+    """Merge into the user's file, atomically. One that cannot be used is set aside, not overwritten."""
+    path = key.path
+    partial = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            table = _own(key)
+        except ValueError:
+            spare = (path.with_suffix(f".{number}.bak") for number in range(1 << 30))
+            _log.warning("kept the old file as %s", path.rename(next(name for name in spare if not name.exists())))
+            table = {}
+        try:
+            with partial.open("w", encoding="utf-8") as file:
+                file.write(as_text(key, table | results))
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror}; set XDG_CACHE_HOME to another folder") from error
+
+
+def as_record(problem: Problem, outcome: Outcome) -> dict[str, Any]:
+    paths = {path: best._asdict() | {"tile": best.tile._asdict()} for path, best in outcome.items()}
+    return problem.product._asdict() | {"load": problem.bucket.name, "paths": paths}
+
+
+def as_text(key: Key, table: Table) -> str:
+    """A line for each result."""
+    head = json.dumps({"format": FORMAT, "version": VERSION} | key._asdict())
+    return (
+        head[:-1] + ', "results": [\n' + ",\n".join(json.dumps(as_record(*item)) for item in table.items()) + "\n]}\n"
+    )
+
+
+def _read(path: Path) -> tuple[Key, Table]:
+    if path.stat().st_size > _LARGEST_FILE or not path.is_file():
+        raise ValueError("it is not a tuning file")
+    try:
+        content = json.loads(path.read_bytes())
+        if (content["format"], content["version"]) == (FORMAT, VERSION):
+            return Key(*(content[name] for name in Key._fields)), dict(map(_entry, content["results"]))
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise ValueError(f"it is damaged ({type(error).__name__}: {str(error)[:80]})") from error
+    raise ValueError(f"it is not a tuning file of version {VERSION}")
+
+
+def _entry(record: dict[str, Any]) -> tuple[Problem, Outcome]:
+    product = Product(tuple(map(str, record["types"])), int(record["rows"]), int(record["columns"]))
+    problem, outcome = Problem(product, _BUCKETS[record["load"]]), {}
+    for path, best in record["paths"].items():
+        outcome[path] = found = Measurement(Tile(**best["tile"]), float(best["microseconds"]), float(best["error"]))
+        right_path = path in ((MATVEC,) if problem.bucket == WINDOWS else settings.PATHS)
+        if not (right_path and _can_run(found.tile, path) and 0 < found.microseconds < math.inf and found.error < 1):
+            raise ValueError(f"{path} cannot have {found}")
+    return problem, outcome
+
+
+def _can_run(tile: Tile, path: str) -> bool:
+    """Whether the kernels take it. It need not be one of today's candidates."""
+    heights = {MATVEC: (1,), "xmx": (16, 32, 48, 64, 96, 128, 192, 256)}.get(path, (16, 32, 64, 128, 256))
+    return (
+        all(type(value) is int for value in tile)
+        and tile.tokens in heights
+        and tile.rows in (8, 16, 32, 64, 128, 256)[path != MATVEC :]
+        and tile.groups in (1, 2, 4, 8, 16, 32)
+        and tile.warps in (1, 2, 4, 8, 16, 32)
+        and 1 <= tile.stages <= 8
+        and (tile.registers == 0 or 32 <= tile.registers <= 256)
+    )

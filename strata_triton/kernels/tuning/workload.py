@@ -1,0 +1,145 @@
+"""Random experts and routes for one product, and what a candidate must make of them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from triton.testing import do_bench
+
+from ... import device as devices
+from ...errors import DeviceError
+from ...ggml_types import BY_NAME
+from ..formats.samples import random_weights, values_of
+from ..gpu.products import empty_results, multiply, multiply_twin
+from ..gpu.repack import store, stored_bytes
+from ..gpu.results import Results
+from ..gpu.routing import sort_routes
+from ..gpu.tiles import interpreted
+from ..matrices import Matrices, pad_to_groups
+from ..paths import STAGING_BYTES
+from ..quant_tensor import as_matrices
+from .problems import MATVEC, WINDOWS, Bucket, Choice, Product
+
+SKEW = 1.3  # spread of log popularity at which a sixth of the experts take two thirds of the routes
+_PATTERNS = 3  # distinct experts. The others are copies, each in memory of its own.
+_MOST_WEIGHT_BYTES = 1 << 30
+_MOST_ROUTES = 48 << 10  # heavier loads are timed on fewer experts
+_CHECKED_ROUTES = 128
+_WINDOW_LENGTHS = (1, 4) * 4
+
+
+def draw_routes(tokens: int, experts: int, used: int, skew: float, rng: np.random.Generator) -> torch.Tensor:
+    """int32 [tokens, used], with no expert twice in a row of it. A skew of 0 is uniform."""
+    scores = skew * rng.standard_normal(experts) + rng.gumbel(size=(tokens, experts))
+    return torch.from_numpy(scores).topk(used).indices.int()
+
+
+def copies(name: str, raw: np.ndarray, columns: int, count: int, device: torch.device) -> Matrices:
+    """`count` experts on the device, of which expert e is raw[e % len(raw)]."""
+    kind = BY_NAME[name]
+    (few,) = store([as_matrices(raw, kind, (*raw.shape[:2], columns))], kind, columns, device)
+    memory = torch.cat(few.memory).repeat(-(-count // len(raw)))
+    offsets = np.arange(count, dtype=np.uint64) * np.uint64(stored_bytes(kind, few.rows, columns))
+    table = torch.from_numpy((offsets + np.uint64(memory.data_ptr())).view(np.int64)).to(device)
+    return replace(few, table=table, memory=(memory,))
+
+
+class Case(NamedTuple):
+    x: torch.Tensor
+    ids: torch.Tensor
+    parts: list[Matrices]
+    checked: torch.Tensor  # some of the routes
+    expected: torch.Tensor  # their rows in float64, from `gguf`'s values and the host's arithmetic
+
+
+class Workload:
+    def __init__(self, product: Product, experts: int, used: int, device: torch.device) -> None:
+        self._product, self._device, self._rng = product, device, np.random.default_rng(0)
+        expert_bytes = sum(stored_bytes(BY_NAME[name], product.rows, product.columns) for name in product.types)
+        self._experts = min(experts, _PATTERNS if interpreted(device) else max(_MOST_WEIGHT_BYTES // expert_bytes, 1))
+        self._used = min(used, self._experts)
+        self._check_fits(self._experts * expert_bytes)
+        shape = (_PATTERNS, product.rows, product.columns)
+        raws = [(name, random_weights(name, shape, self._rng)) for name in product.types]
+        self._values = [values_of(name, raw).double() for name, raw in raws]
+        self._parts = [copies(name, raw, product.columns, self._experts, device) for name, raw in raws]
+
+    def _check_fits(self, weight_bytes: int) -> None:
+        routes = 0 if interpreted(self._device) else _MOST_ROUTES
+        needed = weight_bytes + 12 * routes * (self._product.rows + self._product.columns) + 3 * STAGING_BYTES
+        if (free := devices.free_bytes(self._device)) is not None and needed > free:
+            raise DeviceError(
+                f"tuning {self._product} needs {needed / 2**30:.1f} GiB on {self._device}, "
+                f"but {free / 2**30:.1f} GiB are free; close what else uses the card"
+            )
+
+    def cases(self, bucket: Bucket) -> list[Case]:
+        """A candidate's time is the mean over these: even and skewed routing, or windows of 1 and 4 tokens."""
+        small = interpreted(self._device)  # its timings mean nothing, so it gets little work
+        if bucket == WINDOWS:
+            return [self._case(tokens, self._experts, 0) for tokens in _WINDOW_LENGTHS[: 1 if small else None]]
+        experts = max(min(self._experts, int(_MOST_ROUTES / bucket.typical)), self._used)
+        tokens = 9 if small else max(round(bucket.typical * experts / self._used), 1)
+        return [self._case(tokens, experts, skew) for skew in ((SKEW,) if small else (0, SKEW))]
+
+    def _case(self, tokens: int, experts: int, skew: float) -> Case:
+        ids = draw_routes(tokens, experts, self._used, skew, self._rng)
+        fan_out = self._used if self._product.gated else 1
+        generator = torch.Generator(self._device).manual_seed(tokens)
+        x = torch.randn(ids.numel() // fan_out, self._product.columns, generator=generator, device=self._device)
+        checked = torch.from_numpy(self._rng.permutation(ids.numel())[:_CHECKED_ROUTES])
+        weights, up, *_ = *self._values, None
+        assert weights is not None
+        rows = x[checked.to(self._device) // fan_out].cpu().double()
+        expected = multiply_twin(rows, weights, up, ids.flatten()[checked] % _PATTERNS)
+        parts = [replace(part, table=part.table[:experts]) for part in self._parts]
+        return Case(pad_to_groups(x), ids.to(self._device), parts, checked.to(self._device), expected)
+
+
+class Trial:
+    """One candidate on some cases."""
+
+    def __init__(self, cases: list[Case], choice: Choice) -> None:
+        self._cases, self._choice, self._device = cases, choice, cases[0].x.device
+        heights = (choice.tile.tokens,) * 2
+        self._routes = [
+            case.ids if choice.path == MATVEC else sort_routes(case.ids, len(case.parts[0].table), heights)
+            for case in cases
+        ]
+        self._outs: list[Results] = [
+            empty_results(case.ids.numel(), case.parts[0], len(case.parts) == 2, choice, exact=False) for case in cases
+        ]
+
+    def run(self) -> None:
+        for case, routes, out in zip(self._cases, self._routes, self._outs, strict=True):
+            up = case.parts[1] if len(case.parts) == 2 else None
+            multiply(case.x, case.parts[0], up, routes, out, self._choice, exact=False)
+
+    def error(self) -> float:
+        """The worst case's relative error; NaN if anything was left unwritten."""
+        rows = self._cases[0].parts[0].rows
+        for out in self._outs:  # the memory may still hold an earlier candidate's right answer
+            out.values[:, :rows] = torch.nan
+        self.run()
+        errors = []
+        for case, out in zip(self._cases, self._outs, strict=True):
+            if not out.values.isfinite().all():
+                return torch.nan
+            found = out.take(case.checked)[:, :rows].cpu().double()
+            errors.append((found - case.expected).norm() / case.expected.norm())
+        return float(torch.stack(errors).max())
+
+    def microseconds(self) -> float:
+        if interpreted(self._device):
+            began = time.perf_counter()
+            self.run()
+            return (time.perf_counter() - began) * 1e6 / len(self._cases)
+        run: Callable[[], None] = self.run
+        if self._choice.path == MATVEC:  # as in a decode step: launched one by one, these would time the host
+            run = devices.capture(run, self._device)
+        return float(do_bench(run, warmup=2, rep=15, return_mode="median")) * 1e3 / len(self._cases)
