@@ -1,5 +1,7 @@
 """Every prompt path against float64."""
 
+from unittest import mock
+
 import pytest
 import torch
 import triton
@@ -11,9 +13,8 @@ from strata_triton.kernels.formats import unpack
 from strata_triton.kernels.gpu import gemm, matvec, operands, products, staging
 from strata_triton.kernels.gpu.products import expert_ffn_twin
 from strata_triton.kernels.paths import PathRules
-from strata_triton.kernels.tuning import choosing
 from strata_triton.kernels.tuning.candidates import candidates
-from strata_triton.kernels.tuning.problems import PROMPTS, WINDOWS, Problem, Product
+from strata_triton.kernels.tuning.problems import PROMPTS, WINDOWS, Choice, Problem, Product
 from tests.support.blocks import TYPES, relative_error
 from tests.support.layer import PATHS, Layer
 
@@ -130,7 +131,7 @@ def every_candidate(family):
 def test_each_vendors_candidates(family, triton_device, monkeypatch):
     layer = Layer(triton_device, ("Q4_1", "Q2_0", "Q8_0"), experts=1, width=64, inner=32)
     for path, tile in every_candidate(family):
-        monkeypatch.setattr(products, "choose", lambda *_, c=choosing.Choice(path, tile._replace(registers=0)): c)
+        monkeypatch.setattr(products, "choose", mock.Mock(return_value=Choice(path, tile._replace(registers=0))))
         layer.check(*layer.uneven([1 if path == "matvec" else tile.tokens + 1]))
 
 

@@ -6,6 +6,7 @@ import torch
 
 from strata_triton.kernels.backend import backend_for
 from strata_triton.kernels.gpu import attention, narrow, norm, rope, routing, staging
+from strata_triton.kernels.gpu.library import plan_batches
 from strata_triton.kernels.gpu.results import Results
 from strata_triton.kernels.heads import HeadNorms, KeyValueCache, Rotation
 from strata_triton.kernels.paths import staged_experts
@@ -77,12 +78,23 @@ def test_stage_reuses_one_buffer_for_the_routed_experts(dtype, tolerance, triton
     )
     routed = torch.arange(1, 40, 2)
     routes = routing.sort_routes(routed.flip(0)[:, None].to(triton_device), 40, (16, 16))
-    experts, batches = staging.routed_first(routes), []
-    for first, batch in staging.stage([tensor._matrices for tensor in tensors], experts, 20, routes, dtype):
+    experts, batches = routed.to(triton_device), []
+    for first, batch in staging.stage([tensor._matrices for tensor in tensors], experts, [16, 4], routes, dtype):
         assert relative_error(batch, staging.stage_twin(values, routed[first : first + 16], torch.float64)) < tolerance
         batches.append(batch)
     assert [len(batch) for batch in batches] == [16, 4]
     assert batches[0].data_ptr() == batches[1].data_ptr()
+
+
+def test_the_library_gets_every_route_once_in_well_filled_batches():
+    loads = (np.random.default_rng(0).lognormal(3, 1.5, 200)).astype(int) * (np.arange(200) % 7 > 0)
+    experts, batches = plan_batches(np.cumsum([0, *loads]), 16)
+    owners = np.repeat(np.arange(200), loads)
+    for expert, places in zip(experts, itertools.chain(*batches), strict=True):
+        assert places[places >= 0].tolist() == np.flatnonzero(owners == expert).tolist()
+        assert loads[expert] + 15 >= 0.75 * len(places)
+    assert sorted(experts) == np.flatnonzero(loads).tolist()
+    assert max(map(len, batches)) == 16
 
 
 def test_the_staging_buffer_is_bounded():
@@ -94,8 +106,10 @@ def test_the_staging_buffer_is_bounded():
 def test_narrow(step, dtype, tolerance, triton_device):
     x = torch.randn(35, 160) * torch.logspace(-9, 9, 35)[:, None]
     x[3] = 0
-    found, scales = narrow.narrow(x.to(triton_device), step, dtype)
     expected, expected_scales = narrow.narrow_twin(x, step, dtype)
+    totals = torch.empty(35, expected.shape[1] // 16, device=triton_device)
+    found, scales = narrow.narrow(x.to(triton_device), step, dtype, totals)
+    assert relative_error(totals[:, :10], (x / expected_scales[:, None]).unflatten(1, (10, 16)).sum(2)) < 1e-6
     assert relative_error(found, expected) < tolerance
     torch.testing.assert_close(scales.cpu(), expected_scales, rtol=1e-6, atol=0)
 

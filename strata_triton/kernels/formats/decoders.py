@@ -28,6 +28,8 @@ from .unpack import (
     with_parity,
 )
 
+WITH_OFFSETS = ("Q2_K", "Q4_K", "Q5_K", "Q4_1", "Q5_1")
+
 
 @triton.jit
 def f32(record: tl.tuple, head: tl.tensor, codebook: tl.tensor, PTX: tl.constexpr) -> tl.tuple:

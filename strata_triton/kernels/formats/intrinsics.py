@@ -36,8 +36,13 @@ def _add_pairs(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 def dot_pairs(first: tl.tensor, second: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """The products of two [a, b, c, pairs, 2], summed along the pairs in their own precision: [a, b, c, 2].
 
-    Left to itself, LLVM may put other float16 together in a register, and shuffle to do so.
+    Sums run in chains of eight, which round less than longer ones. Left to itself, LLVM may put
+    other float16 together in a register, and shuffle to do so.
     """
+    A: tl.constexpr = first.shape[0]
+    B: tl.constexpr = first.shape[1]
+    C: tl.constexpr = first.shape[2]
+    CHAINS: tl.constexpr = first.shape[3] // 8
     if PTX and first.dtype == tl.float16:
         first_low, first_high = tl.split(first)
         second_low, second_high = tl.split(second)
@@ -45,10 +50,11 @@ def dot_pairs(first: tl.tensor, second: tl.tensor, PTX: tl.constexpr) -> tl.tens
             "{ .reg .b32 a, b; mov.b32 a, {$1, $2}; mov.b32 b, {$3, $4}; mul.f16x2 $0, a, b; }",
             "=r,h,h,h,h", [first_low, first_high, second_low, second_high], tl.int32, True, 1,
         )  # fmt: skip
-        low, high = split_halves(tl.reduce(products, 3, _add_pairs), PTX)
+        chains = tl.reduce(tl.reshape(products, (A, B, C, CHAINS, 8)), 4, _add_pairs)
+        low, high = split_halves(tl.reduce(chains, 3, _add_pairs), PTX)
         sums = tl.join(low, high)
     else:
-        sums = tl.sum(first * second, 3)
+        sums = tl.sum(tl.sum(tl.reshape(first * second, (A, B, C, CHAINS, 8, 2)), 4), 3)
     return sums
 
 

@@ -10,8 +10,8 @@ import triton.language as tl
 
 from ..heads import KeyValueCache
 from ..matrices import WINDOW
+from ..tiles import attention_splits, attention_tile, ceil_div, power_of_two
 from .launching import launch
-from .tiles import attention_splits, attention_tile, ceil_div, power_of_two
 
 UNSEEN = tl.constexpr(-1e30)  # finite, so that a split with no keys yields zeros and not NaN
 

@@ -8,9 +8,9 @@ import triton.language as tl
 
 from ..formats.planes import load_cells
 from ..matrices import Matrices
+from ..tiles import ceil_div, interpreted, power_of_two
 from .launching import launch
 from .operands import operand, uses_ptx
-from .tiles import ceil_div, interpreted, power_of_two
 
 
 @triton.jit

@@ -8,13 +8,13 @@ import triton.language as tl
 
 from ..formats.planes import load_cells
 from ..matrices import Matrices
+from ..tiles import Tile, ceil_div, launch_options
 from .dequantize import scaled
 from .launching import launch
 from .narrow import narrow
 from .operands import locate, operand, uses_ptx
 from .results import GAIN, Results, finish
 from .routing import SortedRoutes
-from .tiles import Tile, ceil_div, launch_options
 
 
 @triton.jit

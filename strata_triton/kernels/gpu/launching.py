@@ -16,7 +16,7 @@ import torch
 from ... import device as devices
 from ...errors import DeviceError
 from ...progress import Advance, progress
-from .tiles import interpreted
+from ..tiles import interpreted
 
 _MOST_THREADS = 16  # Triton's front end holds the GIL, so more only take memory
 

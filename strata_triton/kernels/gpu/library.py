@@ -1,24 +1,28 @@
-"""The `onemkl` path: the vendor's GEMM on each dequantized expert. The host waits once, for the experts' loads."""
+"""The `onemkl` path: the vendor's batched GEMM on dequantized experts. The host waits for the experts' loads."""
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
 from ..matrices import Matrices
+from ..tiles import Tile, ceil_div
 from .launching import launch, rehearsing
 from .narrow import narrow
 from .results import GAIN, Results, finish
 from .routing import SortedRoutes
-from .staging import routed_first, stage
-from .tiles import Tile, ceil_div
+from .staging import stage, staging_slots
+
+_ROUNDING = 16  # of a batch's height: the library builds a kernel for each new shape
+_LEAST_FILL = 0.75  # an expert with less than this share of the batch's height starts a new one
 
 
 @triton.jit(do_not_specialize=["begin", "count"])
 def _scatter_kernel(
     products: tl.tensor,
-    order: tl.tensor,
+    routes: tl.tensor,
     x_scales: tl.tensor,
     out: tl.tensor,
     out_scales: tl.tensor,
@@ -31,15 +35,34 @@ def _scatter_kernel(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
 ) -> None:
-    place = tl.minimum(tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS), count - 1)
+    place = tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
+    route = tl.load(routes + begin + place, place < count, other=-1)
     row = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     source = products + place.to(tl.int64)[None, :] * ((1 + GATED) * ROWS) + row[:, None]
-    first_sums = tl.load(source, (row < ROWS)[:, None], other=0.0).to(tl.float32)
-    second_sums = tl.load(source + GATED * ROWS, (row < ROWS)[:, None], other=0.0).to(tl.float32)
-    route = tl.load(order + begin + place)
-    live = tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS) < count
-    scale = tl.load(x_scales + route // FAN_OUT)
-    finish(first_sums, second_sums, scale, route, live, tl.program_id(1), out, out_scales, ROWS, OUT_STRIDE, GATED)
+    within = (row < ROWS)[:, None] & (route >= 0)[None, :]
+    first_sums = tl.load(source, within, other=0.0).to(tl.float32)
+    second_sums = tl.load(source + GATED * ROWS, within, other=0.0).to(tl.float32)
+    scale = tl.load(x_scales + route // FAN_OUT, route >= 0, other=0.0)
+    finish(
+        first_sums, second_sums, scale, route, route >= 0, tl.program_id(1), out, out_scales, ROWS, OUT_STRIDE, GATED
+    )
+
+
+def plan_batches(bounds: np.ndarray, slots: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The routed experts, busiest first, and for each batch of them [experts, height] places in the sorted routes.
+
+    A batch has one height, so its experts have like loads. A place of -1 is padding.
+    """
+    loads = np.diff(bounds)
+    experts = np.argsort(-loads, kind="stable")[: np.count_nonzero(loads)]
+    heights = loads[experts] + -loads[experts] % _ROUNDING
+    batches, first = [], 0
+    while first < len(experts):
+        count = np.count_nonzero(heights[first : first + slots] >= _LEAST_FILL * heights[first])
+        own, steps = experts[first : first + count, None], np.arange(heights[first])
+        batches.append(np.where(steps < loads[own], bounds[own] + steps, -1))
+        first += int(count)
+    return experts, batches
 
 
 def library_gemm(
@@ -48,22 +71,21 @@ def library_gemm(
     """The products of `gemm`. The tile is only that of the step that puts them in place."""
     narrowed, scales = narrow(x, 1, torch.float32 if exact else torch.float16)
     parts, fan_out = [weights, up] if up else [weights], len(routes.order) // len(x)
-    if rehearsing():
-        sources, loads = routes.order.new_zeros(1), [1]
-    else:
-        sources, loads = routes.order // fan_out, [load for load in routes.bounds.diff().tolist() if load]
+    if rehearsing():  # the sort has not run, so make up one route
+        routes = routes._replace(order=routes.order.new_zeros(1), bounds=routes.bounds.new_tensor([0, 1]))
+    experts, batches = plan_batches(routes.bounds.cpu().numpy(), staging_slots(parts, narrowed.dtype))
+    places = torch.from_numpy(np.concatenate(batches, axis=None)).to(x.device)
+    padded = torch.where(places < 0, -1, routes.order[places])
+    sources = padded.clamp_min(0) // fan_out
+    stages = stage(parts, torch.from_numpy(experts).to(x.device), list(map(len, batches)), routes, narrowed.dtype)
     begin = 0
-    for first, staging in stage(parts, routed_first(routes), len(loads), routes, narrowed.dtype):
-        own_loads = loads[first : first + len(staging)]
-        count = sum(own_loads)
-        inputs = narrowed.index_select(0, sources[begin : begin + count])
-        products = inputs.new_empty(count, len(parts) * weights.rows)
-        matrices = staging.flatten(1, 2).mT
-        for rows, matrix, target in zip(inputs.split(own_loads), matrices, products.split(own_loads), strict=True):
-            target.addmm_(rows, matrix, beta=0, alpha=1 / GAIN.value)
+    for batch, (_, staging) in zip(batches, stages, strict=True):
+        inputs = narrowed.index_select(0, sources[begin : begin + batch.size]).unflatten(0, batch.shape)
+        products = inputs.new_empty(*batch.shape, len(parts) * weights.rows)
+        products.baddbmm_(inputs, staging.flatten(1, 2).mT, beta=0, alpha=1 / GAIN.value)
         launch(
-            _scatter_kernel, (ceil_div(count, tile.tokens), ceil_div(weights.rows, tile.rows)),
-            products, routes.order, scales, out.values, out.scales, begin, count,
+            _scatter_kernel, (ceil_div(batch.size, tile.tokens), ceil_div(weights.rows, tile.rows)),
+            products, padded, scales, out.values, out.scales, begin, batch.size,
             weights.rows, out.values.stride(0), fan_out, up is not None, tile.tokens, tile.rows, num_warps=tile.warps,
         )  # fmt: skip
-        begin += count
+        begin += batch.size

@@ -6,13 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
+from ..formats.decoders import WITH_OFFSETS
 from ..formats.intrinsics import dot_pairs
 from ..formats.planes import load_cells
 from ..matrices import Matrices
+from ..tiles import Tile, ceil_div, launch_options
 from .launching import launch
 from .narrow import narrow
 from .operands import locate, operand, uses_ptx
-from .tiles import Tile, ceil_div, launch_options
 
 
 @triton.jit
@@ -36,11 +37,10 @@ def _load_groups(x: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, WHOLE: tl
 
 
 @triton.jit
-def _dot_cells(decoded: tl.tuple, x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """[layers, lanes] sums. Every layer of the tile meets the same [lanes, 32] activations.
-
-    Float16 activations are summed in float16, 16 products at most, before they are widened.
-    """
+def _dot_cells(
+    decoded: tl.tuple, x: tl.tensor, totals: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
+    """[layers, lanes] sums. Every layer of the tile meets the same [lanes, 32] activations."""
     LANES: tl.constexpr = x.shape[0]
     LAYERS: tl.constexpr = decoded[1].shape[0] // LANES
     PARTS: tl.constexpr = decoded[1].shape[1]
@@ -48,8 +48,13 @@ def _dot_cells(decoded: tl.tuple, x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     codes = tl.reshape(decoded[0], (LAYERS, LANES, PARTS, 16 // PARTS, 2)).to(x.dtype)
     sums = tl.sum(dot_pairs(codes, inputs, PTX).to(tl.float32), 3) * tl.reshape(decoded[1], (LAYERS, LANES, PARTS))
     if len(decoded) == 4:
-        totals = tl.sum(tl.sum(inputs, 3).to(tl.float32), 3)
-        sums += totals * tl.reshape(decoded[2] + decoded[3] * decoded[1], (LAYERS, LANES, PARTS))
+        if x.dtype == tl.float16:  # an offset may be large, and would magnify the rounding of a float16 sum
+            run = totals + 2 * group
+            both = tl.join(tl.load(run, group < GROUPS, other=0.0), tl.load(run + 1, group < GROUPS, other=0.0))
+            total = tl.sum(tl.reshape(both, (1, LANES, PARTS, 2 // PARTS)), 3)
+        else:
+            total = tl.sum(tl.sum(inputs, 4), 3)
+        sums += total * tl.reshape(decoded[2] + decoded[3] * decoded[1], (LAYERS, LANES, PARTS))
     return tl.sum(sums, 2)
 
 
@@ -66,6 +71,7 @@ def _matvec_kernel(
     PTX: tl.constexpr,
     x: tl.tensor,
     x_scales: tl.tensor,
+    totals: tl.tensor,
     ids: tl.tensor,
     out: tl.tensor,
     ROWS: tl.constexpr,
@@ -93,6 +99,8 @@ def _matvec_kernel(
     scale = 1.0
     if x.dtype.element_ty == tl.float16:
         scale = tl.load(x_scales + route // FAN_OUT)
+    if totals is not None:
+        totals += route // FAN_OUT * (GROUPS * 2)
 
     cell = tl.arange(0, LAYERS * LANES)
     row = tl.program_id(0) * TILE_ROWS + cell // (8 * STEP) * 8 + cell % 8
@@ -108,11 +116,14 @@ def _matvec_kernel(
         first_next = load_cells(first_matrix, row, ahead, GROUPS, FIRST_LAYOUT)
         if GATED:
             second_next = load_cells(second_matrix, row, ahead, GROUPS, SECOND_LAYOUT)
-        inputs = _load_groups(x, start + tl.arange(0, LANES) // 8 % STEP, GROUPS, GROUPS % STEP == 0)
-        first_sums += _dot_cells(FIRST_DECODE(first_record, first_head, first_codebook, PTX), inputs, PTX)
+        own = start + tl.arange(0, LANES) // 8 % STEP
+        inputs = _load_groups(x, own, GROUPS, GROUPS % STEP == 0)
+        decoded = FIRST_DECODE(first_record, first_head, first_codebook, PTX)
+        first_sums += _dot_cells(decoded, inputs, totals, own, GROUPS, PTX)
         first_record, first_head = first_next
         if GATED:
-            second_sums += _dot_cells(SECOND_DECODE(second_record, second_head, second_codebook, PTX), inputs, PTX)
+            second_decoded = SECOND_DECODE(second_record, second_head, second_codebook, PTX)
+            second_sums += _dot_cells(second_decoded, inputs, totals, own, GROUPS, PTX)
             second_record, second_head = second_next
 
     if GATED:
@@ -137,13 +148,15 @@ def matvec(
 
     `ids` names each route's expert. With `up`, the result is silu(weights @ x) * (up @ x).
     """
-    routed, second, scales = ids is not None, up or weights, None
+    routed, second, scales, totals = ids is not None, up or weights, None, None
     if not (exact or weights.kind.is_float or second.kind.is_float):  # codes are small, so float16 sums are safe
-        x, scales = narrow(x, 1, torch.float16)
+        if weights.kind.name in WITH_OFFSETS or second.kind.name in WITH_OFFSETS:
+            totals = x.new_empty(len(x), 2 * weights.groups)
+        x, scales = narrow(x, 1, torch.float16, totals)
     lanes = max(min(32 * tile.warps, tile.rows * tile.groups), 8 * tile.groups)
     launch(
         _matvec_kernel, (ceil_div(weights.rows, tile.rows), len(out)),
-        *operand(weights, routed), *operand(second, routed), uses_ptx(x.device), x, scales, ids, out,
+        *operand(weights, routed), *operand(second, routed), uses_ptx(x.device), x, scales, totals, ids, out,
         weights.rows, weights.groups, out.stride(0), len(weights.table) if routed else 0, len(out) // len(x),
         up is not None, lanes, **launch_options(tile, x.device.type),
     )  # fmt: skip

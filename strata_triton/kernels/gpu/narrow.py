@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from ..tiles import ceil_div, power_of_two, rows_per_program
 from .launching import launch
-from .tiles import ceil_div, power_of_two, rows_per_program
 
 SMALLEST_SCALE = tl.constexpr(1e-37)
 
@@ -17,6 +17,7 @@ def _narrow_kernel(
     x: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
+    totals: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     OUT_WIDTH: tl.constexpr,
@@ -28,14 +29,24 @@ def _narrow_kernel(
     column = tl.arange(0, BLOCK)[None, :]
     values = tl.load(x + row * WIDTH + column, (row < rows) & (column < WIDTH), other=0.0)
     scale = tl.maximum(tl.max(tl.abs(values), 1), SMALLEST_SCALE)[:, None]
-    values = tl.reshape((values * (1.0 / scale)).to(out.dtype.element_ty), (ROWS, BLOCK // (32 * STEP), STEP, 16, 2))
+    values *= 1.0 / scale
+    if totals is not None:
+        run = tl.arange(0, BLOCK // 16)[None, :]
+        sums = tl.sum(tl.reshape(values, (ROWS, BLOCK // 16, 16)), 2)
+        tl.store(totals + row * (OUT_WIDTH // 16) + run, sums, (row < rows) & (run < OUT_WIDTH // 16))
+    values = tl.reshape(values.to(out.dtype.element_ty), (ROWS, BLOCK // (32 * STEP), STEP, 16, 2))
     values = tl.reshape(tl.permute(values, (0, 1, 3, 2, 4)), (ROWS, BLOCK))
     tl.store(out + row * OUT_WIDTH + column, values, (row < rows) & (column < OUT_WIDTH))
     tl.store(scales + row, scale, row < rows)
 
 
-def narrow(x: torch.Tensor, step: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rows over their scales, padded to whole steps, with the pairs of each step's groups interleaved."""
+def narrow(
+    x: torch.Tensor, step: int, dtype: torch.dtype, totals: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rows over their scales, padded to whole steps, with the pairs of each step's groups interleaved.
+
+    `totals` gets the float32 sum of every 16 of those values, before they are rounded or interleaved.
+    """
     rows, width = x.shape
     out_width = width + -width % (32 * step)
     out = torch.empty(rows, out_width, dtype=dtype, device=x.device)
@@ -43,7 +54,8 @@ def narrow(x: torch.Tensor, step: int, dtype: torch.dtype) -> tuple[torch.Tensor
     together = rows_per_program(x.device)
     launch(
         _narrow_kernel, (ceil_div(rows, together),),
-        x, out, scales, rows, width, out_width, step, together, power_of_two(out_width),
+        x, out, scales, totals, rows, width, out_width, step, together, power_of_two(out_width),
+        num_warps=8 if width > 1024 else 4,
     )  # fmt: skip
     return out, scales
 

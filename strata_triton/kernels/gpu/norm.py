@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from ..tiles import ceil_div, power_of_two, rows_per_program
 from .launching import launch
-from .tiles import ceil_div, power_of_two, rows_per_program
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -9,6 +9,7 @@ import torch
 from ... import phases
 from ..matrices import WINDOW, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
+from ..tiles import gemm_tile, matvec_tile
 from ..tuning.choosing import choose
 from ..tuning.problems import MATVEC, Choice, telling_lengths
 from .gemm import gemm
@@ -18,7 +19,6 @@ from .matvec import matvec
 from .results import Results
 from .routing import SortedRoutes, combine, combine_twin, sort_routes
 from .staged import staged_gemm
-from .tiles import gemm_tile, matvec_tile
 
 _GEMMS = {"xmx": gemm, "xmx-staged": staged_gemm, "onemkl": library_gemm}
 
@@ -43,7 +43,7 @@ def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Ten
         if len(x) <= WINDOW:  # in float32: one matrix is too little work to repay the launch that narrows `x`
             matvec(x, part, target, matvec_tile(x.device, part.rows, part.groups), exact=True)
         else:
-            gemm(x, part, Results(target), gemm_tile(x.device, exact), exact)
+            gemm(x, part, Results(target), gemm_tile(x.device, exact, len(x) * part.rows), exact)
         start += part.rows
     return out
 

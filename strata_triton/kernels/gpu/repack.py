@@ -14,8 +14,8 @@ from ... import device as devices
 from ...ggml_types import GgmlType
 from ..formats.layouts import GROUP, STRIP, UNUSED, Layout, layout_of
 from ..matrices import Bytes, Matrices, padded_columns
+from ..tiles import ceil_div, interpreted, power_of_two
 from .launching import launch
-from .tiles import ceil_div, interpreted, power_of_two
 
 _SLAB_BYTES = 1 << 30  # experts are spread over allocations of this size: Alchemist refuses large ones
 _UPLOAD_BYTES = 64 << 20

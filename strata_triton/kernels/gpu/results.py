@@ -8,8 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
+from ..tiles import ceil_div
 from .narrow import SMALLEST_SCALE
-from .tiles import ceil_div
 
 # Times 8, every weight of a type with float16 scales is a whole multiple of that scale, and so
 # loses nothing among float16's subnormals. The price is a limit of 8,188 on a weight's size.

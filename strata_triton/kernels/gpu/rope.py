@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from ..heads import HeadNorms, KeyValueCache, Rotation
+from ..tiles import ceil_div, interpreted, power_of_two
 from .launching import launch
-from .tiles import ceil_div, interpreted, power_of_two
 
 
 @triton.jit(do_not_specialize=["total", "context"])

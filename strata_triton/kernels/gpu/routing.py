@@ -11,9 +11,9 @@ import torch
 import triton
 import triton.language as tl
 
+from ..tiles import ceil_div, interpreted, power_of_two, rows_per_program
 from .launching import launch
 from .results import Results
-from .tiles import ceil_div, interpreted, power_of_two, rows_per_program
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 
 from ..matrices import Matrices
+from ..tiles import Tile, ceil_div, launch_options
 from .launching import launch
 from .narrow import narrow
 from .results import GAIN, Results, finish
 from .routing import SortedRoutes
-from .staging import routed_first, stage
-from .tiles import Tile, ceil_div, launch_options
+from .staging import stage, staging_slots
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -67,10 +67,12 @@ def staged_gemm(
 ) -> None:
     """The products of `gemm`."""
     narrowed, scales = narrow(x, 1, torch.float32 if exact else torch.float16)
-    experts, count = routed_first(routes), len(routes.order)
+    parts, count = [weights, up] if up else [weights], len(routes.order)
+    experts = (routes.bounds[1:] == routes.bounds[:-1]).to(torch.uint8).argsort(stable=True)  # the idle ones last
+    slots, most_routed = staging_slots(parts, narrowed.dtype), min(len(experts), count)
+    sizes = [min(slots, most_routed - first) for first in range(0, most_routed, slots)]
     turns = min(ceil_div(4 * count, len(experts) * tile.tokens), 256)  # a hot expert has several times the mean load
-    parts = [weights, up] if up else [weights]
-    for first, staging in stage(parts, experts, min(len(experts), count), routes, narrowed.dtype):
+    for first, staging in stage(parts, experts, sizes, routes, narrowed.dtype):
         launch(
             _staged_kernel, (ceil_div(weights.rows, tile.rows), turns, len(staging)),
             staging, experts, routes.bounds, routes.order, narrowed, scales, out.values, out.scales, first,

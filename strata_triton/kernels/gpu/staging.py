@@ -11,12 +11,12 @@ import triton.language as tl
 from ..formats.planes import load_cells
 from ..matrices import Matrices
 from ..paths import staged_experts
+from ..tiles import ceil_div, interpreted, power_of_two
 from .dequantize import scaled
 from .launching import launch
 from .operands import operand, uses_ptx
 from .results import GAIN
 from .routing import SortedRoutes
-from .tiles import ceil_div, interpreted, power_of_two
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -48,33 +48,33 @@ def _stage_kernel(
     tl.store(target + tl.arange(0, 32)[None, :], weights, (row < ROWS)[:, None])
 
 
-def routed_first(routes: SortedRoutes) -> torch.Tensor:
-    """All the experts in order, those with routes before the idle ones."""
-    return (routes.bounds[1:] == routes.bounds[:-1]).to(torch.uint8).argsort(stable=True)
+def staging_slots(parts: Sequence[Matrices], dtype: torch.dtype) -> int:
+    """The most experts in a batch."""
+    return staged_experts(len(parts) * parts[0].rows * parts[0].groups * 32 * dtype.itemsize)
 
 
 def stage(
-    parts: Sequence[Matrices], experts: torch.Tensor, count: int, routes: SortedRoutes, dtype: torch.dtype
+    parts: Sequence[Matrices], experts: torch.Tensor, sizes: Sequence[int], routes: SortedRoutes, dtype: torch.dtype
 ) -> Iterator[tuple[int, torch.Tensor]]:
-    """Work through experts[:count]. Yields a batch's first index and its weights times GAIN.
+    """Work through `experts` in batches of these sizes. Yields a batch's first index and its weights times GAIN.
 
     Those are [experts, parts, rows, columns], always in the same buffer. An idle expert's slot is left as it was.
     """
     device, rows, groups = experts.device, parts[0].rows, parts[0].groups
-    slots = min(staged_experts(len(parts) * rows * groups * 32 * dtype.itemsize), count)
-    staging = torch.empty(slots, len(parts), rows, groups * 32, dtype=dtype, device=device)
+    staging = torch.empty(max(sizes), len(parts), rows, groups * 32, dtype=dtype, device=device)
     targets = staging.unbind(1)
     cells = ceil_div(rows, 8) * 8 * groups
     block = min(power_of_two(cells), 1 << 14) if interpreted(device) else 128
-    for first in range(0, count, slots):
-        held = min(slots, count - first)
+    first = 0
+    for size in sizes:
         for part, target in zip(parts, targets, strict=True):
             launch(
-                _stage_kernel, (ceil_div(cells, block), held),
+                _stage_kernel, (ceil_div(cells, block), size),
                 *operand(part, routed=True), uses_ptx(device), experts, routes.bounds, target, first,
                 rows, groups, staging.stride(0), block,
             )  # fmt: skip
-        yield first, staging[:held]
+        yield first, staging[:size]
+        first += size
 
 
 def stage_twin(parts: Sequence[torch.Tensor], experts: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

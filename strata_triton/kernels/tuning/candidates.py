@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...settings import PATHS
-from ..gpu.tiles import Tile, power_of_two
+from ..tiles import Tile, power_of_two
 from .problems import MATVEC, PROMPTS, WINDOWS, Choice, Problem
 
 # Tile heights for each bucket of PROMPTS, the default first.

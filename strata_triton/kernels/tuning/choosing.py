@@ -9,9 +9,9 @@ import torch
 
 from ... import device as devices
 from ...errors import DeviceError
-from ..gpu.tiles import gemm_tile
 from ..matrices import Matrices
 from ..paths import PathRules
+from ..tiles import gemm_tile
 from . import table
 from .candidates import default_path, tiles_for
 from .problems import MATVEC, WINDOWS, Choice, Outcome, Problem, Product, bucket_of, fastest

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ..gpu.tiles import Tile
 from ..matrices import WINDOW
+from ..tiles import Tile
 
 MATVEC = "matvec"  # the one path of decode windows
 

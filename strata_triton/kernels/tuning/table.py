@@ -17,7 +17,7 @@ import triton
 from ... import device as devices
 from ... import settings
 from ...errors import ArgumentError
-from ..gpu.tiles import Tile
+from ..tiles import Tile
 from .problems import BUCKETS, MATVEC, WINDOWS, Measurement, Outcome, Problem, Product
 
 _log = logging.getLogger(__name__)

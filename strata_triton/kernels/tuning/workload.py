@@ -19,10 +19,10 @@ from ..gpu.products import empty_results, multiply, multiply_twin
 from ..gpu.repack import store, stored_bytes
 from ..gpu.results import Results
 from ..gpu.routing import sort_routes
-from ..gpu.tiles import interpreted
 from ..matrices import Matrices, pad_to_groups
 from ..paths import STAGING_BYTES
 from ..quant_tensor import as_matrices
+from ..tiles import interpreted
 from .problems import MATVEC, WINDOWS, Bucket, Choice, Product
 
 SKEW = 1.3  # spread of log popularity at which a sixth of the experts take two thirds of the routes

@@ -67,15 +67,15 @@ def matvec_tile(device: torch.device, rows: int, groups: int) -> Tile:
     return Tile(1, 32 if rows > 32768 else 8, step, step // 4)
 
 
-def gemm_tile(device: torch.device, exact: bool) -> Tile:
-    """For a dense layer, and for every exact product."""
+def gemm_tile(device: torch.device, exact: bool, outputs: int = 0) -> Tile:
+    """For a dense layer, and for every exact product. `outputs`, tokens times rows, may allow a larger one."""
     if interpreted(device):
         return Tile(32, 256, 4, 4)
     if exact:  # float32 products use no matrix unit, and larger tiles would spill
         return Tile(32, 32, 1, 4)
     if device.type == "xpu":  # longer steps spill on Battlemage
         return Tile(64, 128, 1, 16)
-    return Tile(64, 64, 4, 4, 3)
+    return Tile(128, 128, 4, 8, 3) if outputs >= 1 << 22 else Tile(64, 64, 4, 4, 3)
 
 
 def attention_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:
