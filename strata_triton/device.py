@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import logging
 import re
 import sys
@@ -61,6 +62,7 @@ def is_nvidia(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None  # torch calls AMD's cards "cuda" too
 
 
+@functools.cache
 def family(device: torch.device) -> str:
     """Devices of one family share default kernels. On the CPU, only Triton's interpreter asks."""
     if device.type == "cpu":
@@ -69,7 +71,7 @@ def family(device: torch.device) -> str:
     if device.type == "xpu":  # Triton uses the matrix unit only where no sub-group is narrower than 16
         has_matrix_unit = properties.has_subgroup_matrix_multiply_accumulate and min(properties.sub_group_sizes) >= 16
         return "battlemage" if has_matrix_unit else "alchemist"
-    return "cuda"
+    return "hopper" if is_nvidia(device) and properties.major == 9 else "cuda"
 
 
 def name_and_driver(device: torch.device) -> tuple[str, str]:

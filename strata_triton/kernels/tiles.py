@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from .. import device as devices
+
 
 class Tile(NamedTuple):
     """What one program of a product computes, and with what."""
@@ -75,7 +77,18 @@ def gemm_tile(device: torch.device, exact: bool, outputs: int = 0) -> Tile:
         return Tile(32, 32, 1, 4)
     if device.type == "xpu":  # longer steps spill on Battlemage
         return Tile(64, 128, 1, 16)
-    return Tile(128, 128, 4, 8, 3) if outputs >= 1 << 22 else Tile(64, 64, 4, 4, 3)
+    if outputs >= 1 << 22 and devices.family(device) == "hopper":
+        return Tile(128, 128, 4, 8, 3)
+    return Tile(64, 64, 4, 4, 3)
+
+
+@functools.cache
+def fragment_run(device: torch.device) -> int:
+    """How many neighbouring weights the matrix unit takes from one thread, as Triton lays them out.
+
+    Any value gives right results; a wrong one costs shuffles between threads.
+    """
+    return 4 if devices.family(device) == "cuda" else 2
 
 
 def attention_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:

@@ -58,7 +58,7 @@ def autotune(layers: Layers, device_name: str, seconds: float, again: bool) -> d
     problems = [Problem(Product(*product), bucket) for product in layers.products for bucket in BUCKETS]
     results = {} if again else table.stored(key)
     table.add(key, {})  # a folder that cannot be written is reported before the work
-    waiting, status = [problem for problem in problems if problem not in results], "complete"
+    waiting, status = [problem for problem in problems if not results.get(problem)], "complete"
     with devices.using(device), progress("Tuning", 2 * len(waiting), _log.isEnabledFor(logging.INFO)) as advance:
         tuner = Tuner(device, deadline, advance)
         try:

@@ -1,33 +1,14 @@
 import json
-import logging
-import sys
 
 import numpy as np
 import pytest
 import torch
 
 import strata_triton as st
-from strata_triton import cli, progress
+from strata_triton import progress
 from tests.support.command import run_command, run_python
 
 TEXT = "the quick brown fox naps in the café, and the lazy dog jumps"
-
-
-@pytest.fixture
-def call(monkeypatch, capsys):
-    """The command in this process: its exit code, stdout and stderr."""
-    log = logging.getLogger("strata_triton")
-    monkeypatch.setattr(log, "handlers", [])
-
-    def run(*arguments):
-        capsys.readouterr()  # what other fixtures printed
-        monkeypatch.setattr(sys, "argv", ["strata-triton", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            cli.main()
-        return ended.value.code or 0, *capsys.readouterr()
-
-    yield run
-    log.setLevel(logging.NOTSET)
 
 
 def test_generate_mirrors_the_library(call, tiny):

@@ -121,15 +121,16 @@ def test_the_cpu_takes_any_path_name(path):
 
 def every_candidate(family):
     """With the tiles that differ only in what the interpreter ignores left out."""
-    shapes = [Product(("Q4_1",) * 2, 640, 2560), Product(("Q8_0",), 2560, 640)]
+    shapes = [Product(("Q4_1",) * 2, 640, 2560), Product(("Q8_0",), 2560, 640), Product(("F16",), 64, 64)]
     problems = [Problem(product, bucket) for product in shapes for bucket in (WINDOWS, *PROMPTS)]
     choices = [choice for problem in problems for choice in candidates(family, problem)]
     return list({(path, *tile[: 4 if path == "matvec" else 3]): (path, tile) for path, tile in choices}.values())
 
 
-@pytest.mark.parametrize("family", ["battlemage", "cuda"])
+@pytest.mark.parametrize("family", ["battlemage", "hopper", "cuda"])
 def test_each_vendors_candidates(family, triton_device, monkeypatch):
     layer = Layer(triton_device, ("Q4_1", "Q2_0", "Q8_0"), experts=1, width=64, inner=32)
+    monkeypatch.setattr(gemm, "fragment_run", lambda device: 4 if family == "cuda" else 2)
     for path, tile in every_candidate(family):
         monkeypatch.setattr(products, "choose", mock.Mock(return_value=Choice(path, tile._replace(registers=0))))
         layer.check(*layer.uneven([1 if path == "matvec" else tile.tokens + 1]))

@@ -41,7 +41,7 @@ def pretend(nvidia):
     triton.runtime.driver.set_active(NoDriver())
     triton.JITFunction.run = compile_instead
     settings.current = lambda: settings.Settings(interpret=True)
-    devices.family, devices.is_nvidia = lambda device: "cuda", lambda device: nvidia
+    devices.family, devices.is_nvidia = lambda device: "hopper", lambda device: nvidia
     Engine._checked = lambda engine, logits: logits  # nothing runs, so they hold anything
     for name, module in list(sys.modules.items()):
         if name.startswith("strata_triton.kernels.") and hasattr(module, "interpreted"):

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..formats.planes import load_cells
 from ..matrices import Matrices
-from ..tiles import Tile, ceil_div, launch_options
+from ..tiles import Tile, ceil_div, fragment_run, launch_options
 from .dequantize import scaled
 from .launching import launch
 from .narrow import narrow
@@ -18,12 +18,14 @@ from .routing import SortedRoutes
 
 
 @triton.jit
-def _as_operand(decoded: tl.tuple, ROWS: tl.constexpr, STEP: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
-    """[ROWS, 32 * STEP] weights, with the pairs of the STEP groups interleaved as `narrow` does.
+def _as_operand(
+    decoded: tl.tuple, ROWS: tl.constexpr, STEP: tl.constexpr, RUN: tl.constexpr, KIND: tl.constexpr
+) -> tl.tensor:
+    """[ROWS, 32 * STEP] weights, with runs of the STEP groups interleaved as `narrow` does.
 
     In that order a thread's own cell is the fragment that the matrix unit wants from it.
     """
-    weights = tl.reshape(scaled(decoded, GAIN, KIND), (2, ROWS // 16, 8, STEP, 16, 2))
+    weights = tl.reshape(scaled(decoded, GAIN, KIND), (2, ROWS // 16, 8, STEP, 32 // RUN, RUN))
     return tl.reshape(tl.permute(weights, (1, 0, 2, 4, 3, 5)), (ROWS, 32 * STEP))
 
 
@@ -59,6 +61,7 @@ def _gemm_kernel(
     ROUTED: tl.constexpr,
     FAN_OUT: tl.constexpr,
     GATED: tl.constexpr,
+    RUN: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -111,12 +114,12 @@ def _gemm_kernel(
         for piece in tl.static_range(PIECES):
             inputs = x + (routes[piece] // FAN_OUT).to(tl.int64)[None, :] * WIDTH + tl.arange(0, 32 * STEP)[:, None]
             activations = activations + (tl.load(inputs + start * 32, live[piece][None, :], other=0.0),)
-        weights = _as_operand(FIRST_DECODE(first_record, first_head, first_codebook, PTX), TILE_ROWS, STEP, KIND)
+        weights = _as_operand(FIRST_DECODE(first_record, first_head, first_codebook, PTX), TILE_ROWS, STEP, RUN, KIND)
         first_sums = _accumulate(weights, activations, first_sums)
         first_record, first_head = first_next
         if GATED:
             decoded = SECOND_DECODE(second_record, second_head, second_codebook, PTX)
-            second_sums = _accumulate(_as_operand(decoded, TILE_ROWS, STEP, KIND), activations, second_sums)
+            second_sums = _accumulate(_as_operand(decoded, TILE_ROWS, STEP, RUN, KIND), activations, second_sums)
             second_record, second_head = second_next
 
     for piece in tl.static_range(PIECES):
@@ -137,7 +140,8 @@ def gemm(
     up: Matrices | None = None,
 ) -> None:
     """The products of `matvec`, for many tokens. `routes` must be cut for `tile.tokens`."""
-    narrowed, scales = narrow(x, tile.groups, torch.float32 if exact else torch.float16)
+    run = fragment_run(x.device)
+    narrowed, scales = narrow(x, torch.float32 if exact else torch.float16, tile.groups, run)
     routed = routes is not None
     order, spans = (routes.order, routes.spans[tile.tokens]) if routes else (None, None)
     token_tiles = ceil_div(len(x), tile.tokens) if spans is None else len(spans)
@@ -145,6 +149,6 @@ def gemm(
         _gemm_kernel, (token_tiles * ceil_div(weights.rows, tile.rows),),
         *operand(weights, routed), *operand(up or weights, routed), uses_ptx(x.device),
         narrowed, scales, order, spans, out.values, out.scales, len(x),
-        weights.rows, weights.groups, out.values.stride(0), routed, len(out.values) // len(x), up is not None,
+        weights.rows, weights.groups, out.values.stride(0), routed, len(out.values) // len(x), up is not None, run,
         **launch_options(tile, x.device.type),
     )  # fmt: skip

@@ -12,12 +12,14 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, NamedTuple
 
 import torch
+import triton
 
 from ... import device as devices
 from ...errors import DeviceError
 from ...progress import Advance, progress
 from ..tiles import interpreted
 
+_ALWAYS = {"enable_fp_fusion": True}  # the sums rely on fused multiply-adds, which Triton 3.10 turns off by default
 _MOST_THREADS = 16  # Triton's front end holds the GIL, so more only take memory
 
 
@@ -41,26 +43,33 @@ class Variant(NamedTuple):
     def compile(self, device: torch.device) -> None:
         arguments = [_Pointer(*value) if isinstance(value, tuple) else value for value in self.arguments]
         with devices.using(device):
-            binary = self.kernel.run(*arguments, grid=(1,), warmup=True, **dict(self.options))
+            binary = self.kernel.run(*arguments, grid=(1,), warmup=True, **dict(self.options), **_ALWAYS)
             binary[1, 1, 1]  # builds its launcher and loads it, but runs nothing
 
 
 _rehearsal: contextvars.ContextVar[dict[Variant, None] | None] = contextvars.ContextVar("rehearsal", default=None)
+# By card and variant: the binary, and those of its arguments that came as options.
+_loaded: dict[tuple[int, Variant], tuple[Any, tuple[Any, ...]]] = {}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    if (seen := _rehearsal.get()) is None:
-        kernel.run(*arguments, grid=grid, warmup=False, **options)
+    """As kernel[grid](...), whose checks and look-ups cost more host time than a short prompt's kernels take."""
+    if not isinstance(kernel, triton.JITFunction):  # the interpreter's
+        kernel[grid](*arguments, **options)
         return
-    described = tuple(
-        (value.dtype, value.data_ptr() % 16)
+    described = [
+        (value.dtype, value.data_ptr() & 15)
         if isinstance(value, torch.Tensor)
-        else 0
-        if slot.do_not_specialize
-        else value
+        else (value >> 31 << 31 if slot.do_not_specialize else value)  # it only matters whether a count fits int32
         for value, slot in zip(arguments, kernel.params, strict=False)
-    )
-    seen[Variant(kernel, described, tuple(options.items()))] = None
+    ]
+    variant = Variant(kernel, tuple(described), tuple(options.items()))
+    if (seen := _rehearsal.get()) is not None:
+        seen[variant] = None
+    elif loaded := _loaded.get(key := (arguments[0].get_device(), variant)):
+        loaded[0][(*grid, 1, 1)[:3]](*arguments, *loaded[1])
+    elif (binary := kernel[grid](*arguments, **options, **_ALWAYS)) is not None:  # a hook of Triton's may withhold it
+        _loaded[key] = binary, tuple(options[name] for name in kernel.arg_names[len(arguments) :])
 
 
 def rehearsing() -> bool:
@@ -117,8 +126,10 @@ def _hash_sources(values: Iterable[Any]) -> None:
         getattr(value, "cache_key", None)
 
 
-def reason_for(error: Exception) -> str:
-    """One line of a compiler's message: the last, since source code comes first."""
+def reason_for(error: BaseException) -> str:
+    """The last line of the first error: Triton wraps it, and puts source code before it."""
+    while error.__cause__:
+        error = error.__cause__
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[-1].strip()[:200]}" if lines else type(error).__name__
 

@@ -69,7 +69,7 @@ def library_gemm(
     x: torch.Tensor, weights: Matrices, out: Results, tile: Tile, exact: bool, routes: SortedRoutes, up: Matrices | None
 ) -> None:
     """The products of `gemm`. The tile is only that of the step that puts them in place."""
-    narrowed, scales = narrow(x, 1, torch.float32 if exact else torch.float16)
+    narrowed, scales = narrow(x, torch.float32 if exact else torch.float16)
     parts, fan_out = [weights, up] if up else [weights], len(routes.order) // len(x)
     if rehearsing():  # the sort has not run, so make up one route
         routes = routes._replace(order=routes.order.new_zeros(1), bounds=routes.bounds.new_tensor([0, 1]))

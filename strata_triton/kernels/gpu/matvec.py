@@ -152,7 +152,7 @@ def matvec(
     if not (exact or weights.kind.is_float or second.kind.is_float):  # codes are small, so float16 sums are safe
         if weights.kind.name in WITH_OFFSETS or second.kind.name in WITH_OFFSETS:
             totals = x.new_empty(len(x), 2 * weights.groups)
-        x, scales = narrow(x, 1, torch.float16, totals)
+        x, scales = narrow(x, torch.float16, totals=totals)
     lanes = max(min(32 * tile.warps, tile.rows * tile.groups), 8 * tile.groups)
     launch(
         _matvec_kernel, (ceil_div(weights.rows, tile.rows), len(out)),

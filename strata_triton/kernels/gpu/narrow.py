@@ -22,6 +22,7 @@ def _narrow_kernel(
     WIDTH: tl.constexpr,
     OUT_WIDTH: tl.constexpr,
     STEP: tl.constexpr,
+    RUN: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -31,19 +32,19 @@ def _narrow_kernel(
     scale = tl.maximum(tl.max(tl.abs(values), 1), SMALLEST_SCALE)[:, None]
     values *= 1.0 / scale
     if totals is not None:
-        run = tl.arange(0, BLOCK // 16)[None, :]
+        part = tl.arange(0, BLOCK // 16)[None, :]
         sums = tl.sum(tl.reshape(values, (ROWS, BLOCK // 16, 16)), 2)
-        tl.store(totals + row * (OUT_WIDTH // 16) + run, sums, (row < rows) & (run < OUT_WIDTH // 16))
-    values = tl.reshape(values.to(out.dtype.element_ty), (ROWS, BLOCK // (32 * STEP), STEP, 16, 2))
+        tl.store(totals + row * (OUT_WIDTH // 16) + part, sums, (row < rows) & (part < OUT_WIDTH // 16))
+    values = tl.reshape(values.to(out.dtype.element_ty), (ROWS, BLOCK // (32 * STEP), STEP, 32 // RUN, RUN))
     values = tl.reshape(tl.permute(values, (0, 1, 3, 2, 4)), (ROWS, BLOCK))
     tl.store(out + row * OUT_WIDTH + column, values, (row < rows) & (column < OUT_WIDTH))
     tl.store(scales + row, scale, row < rows)
 
 
 def narrow(
-    x: torch.Tensor, step: int, dtype: torch.dtype, totals: torch.Tensor | None = None
+    x: torch.Tensor, dtype: torch.dtype, step: int = 1, run: int = 32, totals: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rows over their scales, padded to whole steps, with the pairs of each step's groups interleaved.
+    """Rows over their scales, padded to whole steps, with each step's groups interleaved in runs of `run`.
 
     `totals` gets the float32 sum of every 16 of those values, before they are rounded or interleaved.
     """
@@ -54,13 +55,13 @@ def narrow(
     together = rows_per_program(x.device)
     launch(
         _narrow_kernel, (ceil_div(rows, together),),
-        x, out, scales, totals, rows, width, out_width, step, together, power_of_two(out_width),
+        x, out, scales, totals, rows, width, out_width, step, run, together, power_of_two(out_width),
         num_warps=8 if width > 1024 else 4,
     )  # fmt: skip
     return out, scales
 
 
-def narrow_twin(x: torch.Tensor, step: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def narrow_twin(x: torch.Tensor, dtype: torch.dtype, step: int, run: int) -> tuple[torch.Tensor, torch.Tensor]:
     scales = x.abs().amax(1).clamp_min(SMALLEST_SCALE.value)
     padded = torch.nn.functional.pad(x / scales[:, None], (0, -x.shape[1] % (32 * step)))
-    return padded.unflatten(1, (-1, step, 16, 2)).transpose(2, 3).flatten(1).to(dtype), scales
+    return padded.unflatten(1, (-1, step, 32 // run, run)).transpose(2, 3).flatten(1).to(dtype), scales

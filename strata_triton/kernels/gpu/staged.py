@@ -66,7 +66,7 @@ def staged_gemm(
     x: torch.Tensor, weights: Matrices, out: Results, tile: Tile, exact: bool, routes: SortedRoutes, up: Matrices | None
 ) -> None:
     """The products of `gemm`."""
-    narrowed, scales = narrow(x, 1, torch.float32 if exact else torch.float16)
+    narrowed, scales = narrow(x, torch.float32 if exact else torch.float16)
     parts, count = [weights, up] if up else [weights], len(routes.order)
     experts = (routes.bounds[1:] == routes.bounds[:-1]).to(torch.uint8).argsort(stable=True)  # the idle ones last
     slots, most_routed = staging_slots(parts, narrowed.dtype), min(len(experts), count)

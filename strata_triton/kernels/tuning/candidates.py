@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from ...ggml_types import BY_NAME
 from ...settings import PATHS
 from ..tiles import Tile, power_of_two
-from .problems import MATVEC, PROMPTS, WINDOWS, Choice, Problem
+from .problems import MATVEC, PROMPTS, WINDOWS, Choice, Problem, Product
 
 # Tile heights for each bucket of PROMPTS, the default first.
-_CUDA_HEIGHTS = ((16,), (16, 32), (32, 16, 48), (48, 32, 64), (96, 48, 64), (96, 64, 128), (96, 64, 128))
+_CUDA_HEIGHTS = {
+    "hopper": ((16,), (16, 32), (32, 16), (64, 32, 48), (96, 48, 64), (96, 64, 128), (96, 64, 128)),
+    "cuda": ((16,), (16, 32), (32, 16), (48, 32, 64), (48, 64, 96), (64, 48, 96), (64, 48, 96)),  # 96 spills a little
+}
 _XPU_HEIGHTS = ((16,), (16, 32), (32, 16), (64, 32), (64, 32), (64, 128), (64, 128))
 _MOST_SUMS = 128  # per CUDA thread; more spill
 
@@ -17,7 +21,7 @@ def default_path(family: str) -> str:
 
 
 def tiles_for(family: str, problem: Problem, path: str) -> list[Tile]:
-    """The default comes first. CUDA's follow what won on an H100; Intel's are untimed."""
+    """The default comes first. Hopper's follow what won on an H100; no other family's card has been timed."""
     if path == MATVEC:
         return _matvec_tiles(family, problem)
     if family == "interpreter":  # it pays per operation and not per element
@@ -25,8 +29,8 @@ def tiles_for(family: str, problem: Problem, path: str) -> list[Tile]:
     if path == "onemkl":
         return [Tile(16, 128, 1, 4)]
     index = PROMPTS.index(problem.bucket)
-    if family == "cuda":
-        return (_cuda_fused if path == "xmx" else _cuda_staged)(_CUDA_HEIGHTS[index], problem.product.gated)
+    if family in _CUDA_HEIGHTS:
+        return (_cuda_fused if path == "xmx" else _cuda_staged)(_CUDA_HEIGHTS[family][index], problem.product)
     stages = 1 if path == "xmx" else 2
     return [  # longer steps spill on Battlemage
         Tile(height, rows, groups, warps, stages, registers)
@@ -48,8 +52,11 @@ def _matvec_tiles(family: str, problem: Problem) -> list[Tile]:
     ]
 
 
-def _cuda_fused(heights: tuple[int, ...], gated: bool) -> list[Tile]:
+def _cuda_fused(heights: tuple[int, ...], product: Product) -> list[Tile]:
     """Four groups a step let each thread decode the very fragment that the matrix unit wants from it."""
+    gated = product.gated
+    if any(BY_NAME[name].is_float for name in product.types):  # their cells alone would fill the registers
+        return [Tile(height, 64, groups, 4, 2) for height in heights for groups in (2, 1, 4)]
     shapes = [(64, 4), (128, 8), (128, 4)] if gated else [(128, 4), (64, 4), (128, 8)]
     tiles = [
         Tile(height, rows, 4, warps, stages)
@@ -61,9 +68,9 @@ def _cuda_fused(heights: tuple[int, ...], gated: bool) -> list[Tile]:
     return tiles + [Tile(16, 64, 4, 4, 3, 96)] * (16 in heights)  # a cap on registers lets more programs share a core
 
 
-def _cuda_staged(heights: tuple[int, ...], gated: bool) -> list[Tile]:
+def _cuda_staged(heights: tuple[int, ...], product: Product) -> list[Tile]:
     height = power_of_two(heights[0])
-    return [Tile(height, 64, 2, 4, 3), Tile(height, 128, 2, 8, 2 if gated else 3)]
+    return [Tile(height, 64, 2, 4, 3), Tile(height, 128, 2, 8, 2 if product.gated else 3)]
 
 
 def candidates(family: str, problem: Problem) -> list[Choice]:

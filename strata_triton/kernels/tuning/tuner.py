@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import triton
 
 from ... import device as devices
 from ... import settings
@@ -68,8 +69,13 @@ class Tuner:
         return rehearse(lambda: Trial(cases, choice).run(), self._device)
 
     def _measure(self, problem: Problem, cases: list[Case], choice: Choice) -> Measurement | None:
-        trial = Trial(cases, choice)
-        if not (error := trial.error()) <= TOLERANCE:
+        try:
+            trial = Trial(cases, choice)
+            error = trial.error()
+        except triton.TritonError as failure:
+            self._skip(problem, choice, f"it does not start ({reason_for(failure)})")
+            return None
+        if not error <= TOLERANCE:
             self._skip(problem, choice, f"it does not match the reference (relative error {error:.1e})")
             return None
         return Measurement(choice.tile, round(trial.microseconds(), 1), float(f"{error:.1e}"))
