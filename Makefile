@@ -36,7 +36,7 @@ lint: .venv/.tools
 # The plain Triton of the dev extra would overwrite Intel's, so there the tools come by name.
 .venv/.tools: .venv/.package
 	if $(BIN)/python -c 'import triton.backends.intel' 2>/dev/null; \
-	then $(BIN)/python -m pip install mypy pytest pytest-xdist ruff 'transformers>=5' types-psutil; \
+	then $(BIN)/python -m pip install matplotlib mypy pytest pytest-xdist ruff 'transformers>=5' types-psutil; \
 	else $(BIN)/python -m pip install -e '.[dev]'; fi
 	touch $@
 

@@ -159,6 +159,11 @@ def upload(array: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
     return staging.to(device)
 
 
+@functools.cache
+def _warn_of_no_graphs() -> None:
+    _log.warning("torch %s has no XPU graphs, so decoding is slower; upgrade to 2.11 or later", torch.__version__)
+
+
 def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """`step` as a graph to replay. It runs once first, so that its kernels are compiled."""
     if device.type == "cpu":
@@ -166,7 +171,7 @@ def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None
     api = _api(device.type)
     graph_type = getattr(api, "XPUGraph" if device.type == "xpu" else "CUDAGraph", None)
     if graph_type is None:
-        _log.warning("torch %s has no XPU graphs, so decoding is slower; upgrade to 2.11 or later", torch.__version__)
+        _warn_of_no_graphs()
         return step
     step()
     synchronize(device)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -46,3 +48,18 @@ def test_a_gpu_decodes_by_replaying_a_graph(tiny, triton_device, monkeypatch):
         for launcher in ("triton.JITFunction.run", "triton.compiler.CompiledKernel.__getitem__"):
             monkeypatch.setattr(launcher, None)  # any launch from Python would now fail
         assert first + [token for chunk in stream for token in chunk.tokens] == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "properties", "family"),
+    [
+        ("xpu", {"has_subgroup_matrix_multiply_accumulate": True, "sub_group_sizes": [16, 32]}, "battlemage"),
+        ("xpu", {"has_subgroup_matrix_multiply_accumulate": True, "sub_group_sizes": [8, 16, 32]}, "alchemist"),
+        ("xpu", {"has_subgroup_matrix_multiply_accumulate": False, "sub_group_sizes": [16, 32]}, "alchemist"),
+        ("cuda", {"major": 9}, "hopper"),
+        ("cuda", {"major": 12}, "cuda"),
+    ],
+)
+def test_families(kind, properties, family, monkeypatch):
+    monkeypatch.setattr(getattr(torch, kind), "get_device_properties", lambda device: SimpleNamespace(**properties))
+    assert devices.family.__wrapped__(torch.device(kind, 0)) == family

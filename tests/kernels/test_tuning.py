@@ -8,7 +8,7 @@ import triton
 
 import strata_triton as st
 from strata_triton import device as devices
-from strata_triton.kernels.gpu import launching, products
+from strata_triton.kernels.gpu import products
 from strata_triton.kernels.paths import PathRules
 from strata_triton.kernels.tiles import Tile
 from strata_triton.kernels.tuning import choosing, table, tuner, workload
@@ -235,7 +235,6 @@ def test_a_candidate_that_does_not_compile_is_skipped_and_reported(triton_device
 def test_a_gpu_compiles_nothing_after_load(tiny, triton_device, monkeypatch):
     if triton_device.type == "cpu":
         pytest.skip("needs a GPU")
-    monkeypatch.setattr(launching, "_loaded", {})
     for path in ("auto", *PATHS):
         with st.load(tiny.gguf, device=str(triton_device), prefill=700, prompt_path=path) as llm:
             with monkeypatch.context() as after_load:

@@ -140,15 +140,17 @@ def gemm(
     up: Matrices | None = None,
 ) -> None:
     """The products of `matvec`, for many tokens. `routes` must be cut for `tile.tokens`."""
-    run = fragment_run(x.device)
+    device = x.device
+    run = fragment_run(device)
     narrowed, scales = narrow(x, torch.float32 if exact else torch.float16, tile.groups, run)
-    routed = routes is not None
+    routed, tokens = routes is not None, x.shape[0]
     order, spans = (routes.order, routes.spans[tile.tokens]) if routes else (None, None)
-    token_tiles = ceil_div(len(x), tile.tokens) if spans is None else len(spans)
+    token_tiles = ceil_div(tokens, tile.tokens) if spans is None else spans.shape[0]
+    first = operand(weights, routed)
     launch(
         _gemm_kernel, (token_tiles * ceil_div(weights.rows, tile.rows),),
-        *operand(weights, routed), *operand(up or weights, routed), uses_ptx(x.device),
-        narrowed, scales, order, spans, out.values, out.scales, len(x),
-        weights.rows, weights.groups, out.values.stride(0), routed, len(out.values) // len(x), up is not None, run,
-        **launch_options(tile, x.device.type),
+        *first, *(operand(up, routed) if up else first), uses_ptx(device),
+        narrowed, scales, order, spans, out.values, out.scales, tokens,
+        weights.rows, weights.groups, out.values.stride(0), routed, out.values.shape[0] // tokens, up is not None, run,
+        **launch_options(tile, device.type),
     )  # fmt: skip

@@ -47,29 +47,48 @@ class Variant(NamedTuple):
             binary[1, 1, 1]  # builds its launcher and loads it, but runs nothing
 
 
+class _Binaries:
+    """A kernel's loaded binaries. Triton's own look-up costs more host time than a short prompt's kernels take."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+        self._counts = [slot.num for slot in kernel.params if slot.do_not_specialize]
+        self._others = [slot.num for slot in kernel.params if not (slot.do_not_specialize or slot.is_constexpr)]
+        self._loaded: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...]]] = {}
+
+    def describe(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        described = list(arguments)
+        for index in self._counts:
+            described[index] &= -1 << 31  # it only matters whether a count fits int32
+        for index in self._others:
+            if isinstance(value := described[index], torch.Tensor):
+                described[index] = value.dtype, value.data_ptr() & 15
+        return tuple(described)
+
+    def launch(self, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        key = arguments[0].get_device(), self.describe(arguments), *options, *options.values()
+        if loaded := self._loaded.get(key):
+            binary, rest = loaded
+            binary[(*grid, 1, 1)[:3]](*arguments, *rest)
+        elif (binary := self._kernel[grid](*arguments, **options, **_ALWAYS)) is not None:  # a hook may withhold it
+            self._loaded[key] = binary, tuple(options[name] for name in self._kernel.arg_names[len(arguments) :])
+
+
 _rehearsal: contextvars.ContextVar[dict[Variant, None] | None] = contextvars.ContextVar("rehearsal", default=None)
-# By card and variant: the binary, and those of its arguments that came as options.
-_loaded: dict[tuple[int, Variant], tuple[Any, tuple[Any, ...]]] = {}
+_binaries: dict[int, _Binaries] = {}  # by the kernel's id, since its hash is slow
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """As kernel[grid](...), whose checks and look-ups cost more host time than a short prompt's kernels take."""
-    if not isinstance(kernel, triton.JITFunction):  # the interpreter's
-        kernel[grid](*arguments, **options)
-        return
-    described = [
-        (value.dtype, value.data_ptr() & 15)
-        if isinstance(value, torch.Tensor)
-        else (value >> 31 << 31 if slot.do_not_specialize else value)  # it only matters whether a count fits int32
-        for value, slot in zip(arguments, kernel.params, strict=False)
-    ]
-    variant = Variant(kernel, tuple(described), tuple(options.items()))
-    if (seen := _rehearsal.get()) is not None:
-        seen[variant] = None
-    elif loaded := _loaded.get(key := (arguments[0].get_device(), variant)):
-        loaded[0][(*grid, 1, 1)[:3]](*arguments, *loaded[1])
-    elif (binary := kernel[grid](*arguments, **options, **_ALWAYS)) is not None:  # a hook of Triton's may withhold it
-        _loaded[key] = binary, tuple(options[name] for name in kernel.arg_names[len(arguments) :])
+    """As kernel[grid](*arguments, **options). The first argument is a tensor, and only constants may be options."""
+    if (binaries := _binaries.get(id(kernel))) is None:
+        if not isinstance(kernel, triton.JITFunction):  # the interpreter's
+            kernel[grid](*arguments, **options)
+            return
+        binaries = _binaries[id(kernel)] = _Binaries(kernel)
+    if (seen := _rehearsal.get()) is None:
+        binaries.launch(grid, arguments, options)
+    else:
+        seen[Variant(kernel, binaries.describe(arguments), tuple(options.items()))] = None
 
 
 def rehearsing() -> bool:

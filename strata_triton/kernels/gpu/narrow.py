@@ -48,11 +48,11 @@ def narrow(
 
     `totals` gets the float32 sum of every 16 of those values, before they are rounded or interleaved.
     """
-    rows, width = x.shape
+    (rows, width), device = x.shape, x.device
     out_width = width + -width % (32 * step)
-    out = torch.empty(rows, out_width, dtype=dtype, device=x.device)
-    scales = torch.empty(rows, dtype=torch.float32, device=x.device)
-    together = rows_per_program(x.device)
+    out = torch.empty(rows, out_width, dtype=dtype, device=device)
+    scales = torch.empty(rows, dtype=torch.float32, device=device)
+    together = rows_per_program(device)
     launch(
         _narrow_kernel, (ceil_div(rows, together),),
         x, out, scales, totals, rows, width, out_width, step, run, together, power_of_two(out_width),

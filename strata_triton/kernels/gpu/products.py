@@ -35,15 +35,15 @@ def prepare(
 
 def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Tensor:
     """`x` times the transpose of the parts, which are stacked along their rows."""
-    x = pad_to_groups(x)
-    out = torch.empty(len(x), sum(part.rows for part in parts), dtype=torch.float32, device=x.device)
+    x, tokens, device = pad_to_groups(x), x.shape[0], x.device
+    out = torch.empty(tokens, sum(part.rows for part in parts), dtype=torch.float32, device=device)
     start = 0
     for part in parts:
         target = out[:, start:] if start else out
-        if len(x) <= WINDOW:  # in float32: one matrix is too little work to repay the launch that narrows `x`
-            matvec(x, part, target, matvec_tile(x.device, part.rows, part.groups), exact=True)
+        if tokens <= WINDOW:  # in float32: one matrix is too little work to repay the launch that narrows `x`
+            matvec(x, part, target, matvec_tile(device, part.rows, part.groups), exact=True)
         else:
-            gemm(x, part, Results(target), gemm_tile(x.device, exact, len(x) * part.rows), exact)
+            gemm(x, part, Results(target), gemm_tile(device, exact, tokens * part.rows), exact)
         start += part.rows
     return out
 

@@ -47,7 +47,8 @@ class Tuner:
             problem, cases = Problem(product, bucket), workload.cases(bucket)
             needs[problem] = {choice: self._variants(cases, choice) for choice in candidates(family, problem)}
         variants = {variant: None for choices in needs.values() for own in choices.values() for variant in own}
-        self._advance(0 if variants else len(buckets))
+        if not variants:  # the interpreter compiles nothing
+            self._advance(len(buckets))
         failures = compile_in_parallel(
             variants, self._device, lambda count: self._advance(count * len(buckets) / len(variants)), self._deadline
         )

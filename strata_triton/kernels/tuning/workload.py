@@ -93,10 +93,9 @@ class Workload:
         generator = torch.Generator(self._device).manual_seed(tokens)
         x = torch.randn(ids.numel() // fan_out, self._product.columns, generator=generator, device=self._device)
         checked = torch.from_numpy(self._rng.permutation(ids.numel())[:_CHECKED_ROUTES])
-        weights, up, *_ = *self._values, None
-        assert weights is not None
         rows = x[checked.to(self._device) // fan_out].cpu().double()
-        expected = multiply_twin(rows, weights, up, ids.flatten()[checked] % _PATTERNS)
+        up = self._values[1] if self._product.gated else None
+        expected = multiply_twin(rows, self._values[0], up, ids.flatten()[checked] % _PATTERNS)
         parts = [replace(part, table=part.table[:experts]) for part in self._parts]
         return Case(pad_to_groups(x), ids.to(self._device), parts, checked.to(self._device), expected)
 
