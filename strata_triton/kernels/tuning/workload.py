@@ -25,7 +25,7 @@ from ..quant_tensor import as_matrices
 from ..tiles import interpreted
 from .problems import MATVEC, WINDOWS, Bucket, Choice, Product
 
-SKEW = 1.3  # spread of log popularity at which a sixth of the experts take two thirds of the routes
+SKEW = 1.3  # spread of log popularity at which a sixth of the experts take about 60% of the routes
 _PATTERNS = 3  # distinct experts. The others are copies, each in memory of its own.
 _MOST_WEIGHT_BYTES = 1 << 30
 _MOST_ROUTES = 48 << 10  # heavier loads are timed on fewer experts
