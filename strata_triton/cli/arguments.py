@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ..errors import ArgumentError
-from ..modelfile.names import user_path
+from ..files import user_path
 
 _LOADING = "Loading"
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ..modelfile.names import user_path
+from ..files import user_path
 
 
 def convert(

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import ArgumentError, ModelFileError
+from ..files import replacing, user_path
 from ..ggml_types import BY_NAME, GgmlType
 from ..progress import progress
 from . import hub, iq4
 from .checkpoint import Checkpoint
-from .names import user_path
 from .translate import Description, Source, describe, sources
 from .vocabulary import tokenizer_keys
 
@@ -46,12 +46,8 @@ def convert(source: str, out: Path, experts: str, overwrite: bool = False) -> No
         size, free = sum(kind.size_of(tensor.shape) for tensor, kind in planned), shutil.disk_usage(out.parent).free
         if size > free:
             raise ModelFileError(f"{out} needs {size / 1e9:.1f} GB but {free / 1e9:.1f} GB are free; use another disk")
-        partial = out.with_name(f".{out.name}.{os.getpid()}.part")
-        try:
+        with replacing(out) as partial:
             _write(partial, model.architecture, keys, planned, checkpoint)
-            partial.replace(out)
-        finally:
-            partial.unlink(missing_ok=True)
     except OSError as error:
         raise ModelFileError(f"cannot convert {source} to {out}: {error}") from error
 

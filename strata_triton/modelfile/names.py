@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 _SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 _COMPANION = re.compile(r"^mtp-|mmproj|^imatrix|imatrix\.gguf$|^\.", re.IGNORECASE)  # GGUF files that are no models
-
-
-def user_path(name: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111 - Path's own raises for a name such as ~draft.gguf
 
 
 def shard_names(name: str) -> list[str]:

@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import ArgumentError, ModelFileError
+from ..files import user_path
 from ..ggml_types import GgmlType
 from . import hub
 from .header import Header, parse_header
 from .metadata import Metadata
-from .names import models_among, shard_names, user_path
+from .names import models_among, shard_names
 
 
 @dataclass(frozen=True, eq=False)

@@ -141,7 +141,6 @@ def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.de
     size = stored_bytes(kind, rows, columns)
     per_slab = max(_SLAB_BYTES // size, 1)
     slabs: list[torch.Tensor] = []
-    addresses: list[int] = []
     for first in range(0, count, per_slab):
         held = min(per_slab, count - first)
         slab = torch.empty(held * size, dtype=torch.uint8, device=device)
@@ -151,9 +150,13 @@ def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.de
                 repack(devices.upload(piece, device), slab[written:], kind)
                 written += len(piece) * stored_bytes(kind, piece.shape[1], columns)
         slabs.append(slab)
-        addresses += range(slab.data_ptr(), slab.data_ptr() + held * size, size)
-    table = torch.from_numpy(np.array(addresses, np.uint64).view(np.int64)).to(device)  # XPU sets the top bit
-    return [Matrices(kind, rows, columns, table, tuple(slabs))]
+    return [Matrices(kind, rows, columns, address_table(slabs, size), tuple(slabs))]
+
+
+def address_table(slabs: Sequence[torch.Tensor], size: int) -> torch.Tensor:
+    """Where each matrix of `size` bytes starts."""
+    addresses = [slab.data_ptr() + offset for slab in slabs for offset in range(0, len(slab), size)]
+    return torch.from_numpy(np.array(addresses, np.uint64).view(np.int64)).to(slabs[0].device)  # XPU sets the top bit
 
 
 def _upload_pieces(matrices: Bytes) -> list[Bytes]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import torch
+
 from ...ggml_types import BY_NAME
-from ...settings import PATHS
-from ..tiles import Tile, power_of_two
-from .problems import MATVEC, PROMPTS, WINDOWS, Choice, Problem, Product
+from ..tiles import Tile, ceil_div, gemm_tile, matvec_tile, power_of_two
+from .problems import MATVEC, PROMPTS, Choice, Problem, Product
 
 # Tile heights for each bucket of PROMPTS, the default first.
 _CUDA_HEIGHTS = {
@@ -24,8 +25,8 @@ def tiles_for(family: str, problem: Problem, path: str) -> list[Tile]:
     """The default comes first. Hopper's follow what won on an H100; no other family's card has been timed."""
     if path == MATVEC:
         return _matvec_tiles(family, problem)
-    if family == "interpreter":  # it pays per operation and not per element
-        return [Tile(32, 256, 4, 4)]
+    if family == "interpreter":
+        return [gemm_tile(torch.device("cpu"), exact=False)]
     if path == "onemkl":
         return [Tile(16, 128, 1, 4)]
     index = PROMPTS.index(problem.bucket)
@@ -40,9 +41,9 @@ def tiles_for(family: str, problem: Problem, path: str) -> list[Tile]:
 
 
 def _matvec_tiles(family: str, problem: Problem) -> list[Tile]:
-    groups = -(-problem.product.columns // 32)
+    groups = ceil_div(problem.product.columns, 32)
     if family == "interpreter":
-        return [Tile(1, 256, min(power_of_two(groups), 32), 4)]
+        return [matvec_tile(torch.device("cpu"), problem.product.rows, groups)]
     steps = [step for step in (16, 8) if groups % step == 0] or [4]
     return [
         Tile(1, layers * warps * 32 // step, step, warps)
@@ -74,5 +75,4 @@ def _cuda_staged(heights: tuple[int, ...], product: Product) -> list[Tile]:
 
 
 def candidates(family: str, problem: Problem) -> list[Choice]:
-    paths = (MATVEC,) if problem.bucket == WINDOWS else reversed(PATHS)
-    return [Choice(path, tile) for path in paths for tile in tiles_for(family, problem, path)]
+    return [Choice(path, tile) for path in problem.bucket.paths for tile in tiles_for(family, problem, path)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from ...settings import PATHS
 from ..matrices import WINDOW
 from ..tiles import Tile
 
@@ -17,9 +18,10 @@ class Bucket(NamedTuple):
     name: str
     limit: float
     typical: float  # the load that is timed
+    paths: tuple[str, ...] = PATHS[::-1]
 
 
-WINDOWS = Bucket("window", 0, 0)
+WINDOWS = Bucket("window", 0, 0, (MATVEC,))
 PROMPTS = (
     Bucket("0-3", 3, 1.5),
     Bucket("3-12", 12, 10),

@@ -17,8 +17,9 @@ import triton
 from ... import device as devices
 from ... import settings
 from ...errors import ArgumentError
+from ...files import replacing, user_path
 from ..tiles import Tile
-from .problems import BUCKETS, MATVEC, WINDOWS, Measurement, Outcome, Problem, Product
+from .problems import BUCKETS, MATVEC, Measurement, Outcome, Problem, Product
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class Key(NamedTuple):
 
     @property
     def path(self) -> Path:
-        folder = Path(os.path.expanduser(settings.current().cache))  # noqa: PTH111 - Path's own raises without a home
+        folder = user_path(settings.current().cache)
         return folder / "tuning" / f"{self.slug}-{hashlib.sha256(json.dumps(self).encode()).hexdigest()[:10]}.json"
 
 
@@ -79,7 +80,6 @@ def _own(key: Key) -> Table:
 def add(key: Key, results: Table) -> None:
     """Merge into the user's file, atomically. One that cannot be used is set aside, not overwritten."""
     path = key.path
-    partial = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -88,14 +88,10 @@ def add(key: Key, results: Table) -> None:
             spare = (path.with_suffix(f".{number}.bak") for number in range(1 << 30))
             _log.warning("kept the old file as %s", path.rename(next(name for name in spare if not name.exists())))
             table = {}
-        try:
-            with partial.open("w", encoding="utf-8") as file:
-                file.write(as_text(key, table | results))
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
+            file.write(as_text(key, table | results))
+            file.flush()
+            os.fsync(file.fileno())
     except OSError as error:
         raise ArgumentError(f"cannot write {path}: {error.strerror}; set XDG_CACHE_HOME to another folder") from error
 
@@ -130,7 +126,7 @@ def _entry(record: dict[str, Any]) -> tuple[Problem, Outcome]:
     problem, outcome = Problem(product, _BUCKETS[record["load"]]), {}
     for path, best in record["paths"].items():
         outcome[path] = found = Measurement(Tile(**best["tile"]), float(best["microseconds"]), float(best["error"]))
-        right_path = path in ((MATVEC,) if problem.bucket == WINDOWS else settings.PATHS)
+        right_path = path in problem.bucket.paths
         if not (right_path and _can_run(found.tile, path) and 0 < found.microseconds < math.inf and found.error < 1):
             raise ValueError(f"{path} cannot have {found}")
     return problem, outcome

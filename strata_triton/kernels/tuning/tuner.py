@@ -53,7 +53,7 @@ class Tuner:
             variants, self._device, lambda count: self._advance(count * len(buckets) / len(variants)), self._deadline
         )
         for problem, choices in needs.items():
-            began, cases = time.monotonic(), workload.cases(problem.bucket)
+            began, cases = time.monotonic(), workload.cases(problem.bucket)  # made anew: VRAM is planned for one bucket
             outcome: Outcome = {}
             for choice, own in choices.items():
                 self._check_time()

@@ -16,13 +16,13 @@ from ...errors import DeviceError
 from ...ggml_types import BY_NAME
 from ..formats.samples import random_weights, values_of
 from ..gpu.products import empty_results, multiply, multiply_twin
-from ..gpu.repack import store, stored_bytes
+from ..gpu.repack import address_table, store, stored_bytes
 from ..gpu.results import Results
 from ..gpu.routing import sort_routes
 from ..matrices import Matrices, pad_to_groups
 from ..paths import STAGING_BYTES
 from ..quant_tensor import as_matrices
-from ..tiles import interpreted
+from ..tiles import ceil_div, interpreted
 from .problems import MATVEC, WINDOWS, Bucket, Choice, Product
 
 SKEW = 1.3  # spread of log popularity at which a sixth of the experts take about 60% of the routes
@@ -39,14 +39,13 @@ def draw_routes(tokens: int, experts: int, used: int, skew: float, rng: np.rando
     return torch.from_numpy(scores).topk(used).indices.int()
 
 
-def copies(name: str, raw: np.ndarray, columns: int, count: int, device: torch.device) -> Matrices:
+def _copies(name: str, raw: np.ndarray, columns: int, count: int, device: torch.device) -> Matrices:
     """`count` experts on the device, of which expert e is raw[e % len(raw)]."""
     kind = BY_NAME[name]
     (few,) = store([as_matrices(raw, kind, (*raw.shape[:2], columns))], kind, columns, device)
-    memory = torch.cat(few.memory).repeat(-(-count // len(raw)))
-    offsets = np.arange(count, dtype=np.uint64) * np.uint64(stored_bytes(kind, few.rows, columns))
-    table = torch.from_numpy((offsets + np.uint64(memory.data_ptr())).view(np.int64)).to(device)
-    return replace(few, table=table, memory=(memory,))
+    memory = torch.cat(few.memory).repeat(ceil_div(count, len(raw)))
+    table = address_table([memory], stored_bytes(kind, few.rows, columns))
+    return replace(few, table=table[:count], memory=(memory,))
 
 
 class Case(NamedTuple):
@@ -67,7 +66,7 @@ class Workload:
         shape = (_PATTERNS, product.rows, product.columns)
         raws = [(name, random_weights(name, shape, self._rng)) for name in product.types]
         self._values = [values_of(name, raw).double() for name, raw in raws]
-        self._parts = [copies(name, raw, product.columns, self._experts, device) for name, raw in raws]
+        self._parts = [_copies(name, raw, product.columns, self._experts, device) for name, raw in raws]
 
     def _check_fits(self, weight_bytes: int) -> None:
         routes = 0 if interpreted(self._device) else _MOST_ROUTES
