@@ -3,31 +3,44 @@
 from __future__ import annotations
 
 import codecs
+import inspect
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from ..errors import ArgumentError
 from ..files import user_path
-
-_LOADING = "Loading"
+from ..runtime.options import LoadOptions
 
 ModelName = Annotated[str, typer.Argument(help="A GGUF file (any shard), its folder, or hf:owner/repo:quant.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, xpu:N or cuda:N.", rich_help_panel=_LOADING)]
-Context = Annotated[int | None, typer.Option(help="Tokens of context.", rich_help_panel=_LOADING)]
-Prefill = Annotated[int | None, typer.Option(help="Tokens per prompt chunk.", rich_help_panel=_LOADING)]
-Threads = Annotated[int | None, typer.Option(help="Workers on the CPU.", rich_help_panel=_LOADING)]
-Precision = Annotated[str, typer.Option(help="fast, or exact for float32 throughout.", rich_help_panel=_LOADING)]
-PromptPath = Annotated[
-    str | None, typer.Option(help="auto, xmx, xmx-staged or onemkl: how a GPU reads prompts.", rich_help_panel=_LOADING)
-]
-GateUpMax = Annotated[
-    int | None,
-    typer.Option(help="Tokens per expert above which staged gate and up go to onemkl.", rich_help_panel=_LOADING),
-]
-PrefillTiming = Annotated[bool | None, typer.Option(help="Print each chunk's phases.", rich_help_panel=_LOADING)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_LOADING_HELP = {
+    "device": "auto, cpu, xpu:N or cuda:N.",
+    "context": "Tokens of context.",
+    "prefill": "Tokens per prompt chunk.",
+    "threads": "Workers on the CPU.",
+    "precision": "fast, or exact for float32 throughout.",
+    "prompt_path": "auto, xmx, xmx-staged or onemkl: how a GPU reads prompts.",
+    "gate_up_max": "Tokens per expert above which staged gate and up go to onemkl.",
+    "prefill_timing": "Print each chunk's phases.",
+}
+_LOADING_FLAGS = [
+    field.replace(
+        annotation=Annotated[field.annotation, typer.Option(help=_LOADING_HELP[name], rich_help_panel="Loading")]
+    )
+    for name, field in inspect.signature(LoadOptions, eval_str=True).parameters.items()
+]
+
+
+def with_loading_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer a flag for each field of `LoadOptions`, in place of the command's closing `**loading`."""
+    signature = inspect.signature(command, eval_str=True)
+    *own, _ = signature.parameters.values()
+    command.__signature__ = signature.replace(parameters=[*own, *_LOADING_FLAGS])  # type: ignore[attr-defined]
+    return command
 
 
 def read_text(name: str) -> str:

@@ -13,23 +13,13 @@ from ..api import Model
 from ..errors import ArgumentError
 from ..runtime.options import LoadOptions
 from ..text.tokenizer import check_ids
-from .arguments import (
-    Context,
-    Device,
-    GateUpMax,
-    Json,
-    ModelName,
-    Precision,
-    Prefill,
-    PrefillTiming,
-    PromptPath,
-    Threads,
-)
+from .arguments import Json, ModelName, with_loading_flags
 
 _DECODE_PROMPT = 512
 _SPARE_CONTEXT = 256  # as the peer has
 
 
+@with_loading_flags
 def bench(
     model: ModelName,
     ids: Annotated[Path | None, typer.Option(help="A .npy file of token ids. By default, random ones.")] = None,
@@ -37,32 +27,15 @@ def bench(
     decode: Annotated[int, typer.Option(min=0, help="Timed decode steps.")] = 256,
     settle: Annotated[int, typer.Option(min=0, help="Untimed decode steps before them.")] = 128,
     as_json: Json = False,
-    device: Device = "auto",
-    context: Context = None,
-    prefill: Prefill = None,
-    threads: Threads = None,
-    precision: Precision = "fast",
-    prompt_path: PromptPath = None,
-    gate_up_max: GateUpMax = None,
-    prefill_timing: PrefillTiming = None,
+    **loading: Any,
 ) -> None:
     """Measure prompt and decode speed."""
-    lengths = _lengths(prompt)
+    lengths, context = _lengths(prompt), loading.pop("context")
     needed = max(*lengths, _DECODE_PROMPT + settle + decode)
     if context is not None and context < needed:
         raise ArgumentError(f"this benchmark needs a context of {needed}, not {context}; leave out --context")
     given = None if ids is None else _read_ids(ids, needed)
-    options = LoadOptions(
-        device,
-        context or needed + _SPARE_CONTEXT,
-        prefill,
-        threads,
-        precision,
-        prompt_path,
-        gate_up_max,
-        prefill_timing,
-    )
-    with Model(model, options) as llm:
+    with Model(model, LoadOptions(context=context or needed + _SPARE_CONTEXT, **loading)) as llm:
         from ..runtime import measure
 
         engine, vocabulary = llm._shared.engine, llm._shared.engine.config.vocabulary

@@ -11,24 +11,14 @@ from ..api import Model
 from ..errors import ArgumentError
 from ..runtime.options import LoadOptions, Sampling
 from ..text.prompt import Prompt
-from .arguments import (
-    Context,
-    Device,
-    GateUpMax,
-    ModelName,
-    Precision,
-    Prefill,
-    PrefillTiming,
-    PromptPath,
-    Threads,
-    read_text,
-)
+from .arguments import ModelName, read_text, with_loading_flags
 
 
 def _sampling(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Sampling")
 
 
+@with_loading_flags
 def generate(
     model: ModelName,
     text: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Without it, standard input is read.")] = None,
@@ -45,14 +35,7 @@ def generate(
     frequency_penalty: Annotated[float, _sampling("For each use in the reply.")] = Sampling.frequency_penalty,
     seed: Annotated[int | None, _sampling("Repeats a reply.")] = None,
     stop: Annotated[list[str] | None, _sampling("End the reply before this text. May be repeated.")] = None,
-    device: Device = "auto",
-    context: Context = None,
-    prefill: Prefill = None,
-    threads: Threads = None,
-    precision: Precision = "fast",
-    prompt_path: PromptPath = None,
-    gate_up_max: GateUpMax = None,
-    prefill_timing: PrefillTiming = None,
+    **loading: Any,
 ) -> None:
     """Stream the model's reply to a prompt."""
     sampling = Sampling(
@@ -62,8 +45,7 @@ def generate(
     if raw and system is not None:
         raise ArgumentError("--raw uses no chat template, so it has no place for --system; leave one of them out")
     content = _prompt_text(text, prompt)
-    options = LoadOptions(device, context, prefill, threads, precision, prompt_path, gate_up_max, prefill_timing)
-    with Model(model, options) as llm:
+    with Model(model, LoadOptions(**loading)) as llm:
         request: Prompt = content
         if system is not None:
             request = [{"role": "system", "content": system}, {"role": "user", "content": content}]

@@ -2,43 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ..api import Model
 from ..errors import ArgumentError
 from ..runtime.options import LoadOptions
-from .arguments import (
-    Context,
-    Device,
-    GateUpMax,
-    ModelName,
-    Precision,
-    Prefill,
-    PrefillTiming,
-    PromptPath,
-    Threads,
-    read_text,
-)
+from .arguments import ModelName, read_text, with_loading_flags
 
 
+@with_loading_flags
 def perplexity(
     model: ModelName,
     file: Annotated[str, typer.Argument(help="A text file, or - for standard input.")],
-    device: Device = "auto",
-    context: Context = None,
-    prefill: Prefill = None,
-    threads: Threads = None,
-    precision: Precision = "fast",
-    prompt_path: PromptPath = None,
-    gate_up_max: GateUpMax = None,
-    prefill_timing: PrefillTiming = None,
+    **loading: Any,
 ) -> None:
     """Measure how well the model predicts a text, in windows of the context's length."""
     text = read_text(file)
-    options = LoadOptions(device, context, prefill, threads, precision, prompt_path, gate_up_max, prefill_timing)
-    with Model(model, options) as llm:
+    with Model(model, LoadOptions(**loading)) as llm:
         from ..runtime import measure
 
         ids = llm.tokenizer.with_bos(llm.tokenizer.encode(text))
