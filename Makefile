@@ -6,12 +6,16 @@ TORCH_INDEX ?=
 PROMPT ?= Why is the sky blue?
 # Each worker needs about 1 GiB.
 JOBS ?= 2
+# For xpu-check: short, full or candidates; and types in place of the form's own.
+FORM ?= full
+TYPES ?=
 
 BIN := .venv/bin
 GRANITE := .cache/granite-3.1-1b-a400m-instruct-IQ4_XS.gguf
 LLAMA := .cache/llama
+XPU := .cache/xpu
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow xpu-check lint
 
 demo: $(GRANITE) .venv/.package
 	$(BIN)/strata-triton generate $(GRANITE) "$(PROMPT)" --temperature 0 --max-tokens 200
@@ -21,6 +25,9 @@ test: .venv/.tools
 
 test-slow: .venv/.tools $(LLAMA)/cpu/libllama.so
 	$(BIN)/python -m pytest -m slow
+
+xpu-check: .venv/.tools $(XPU)/.tools
+	$(XPU)/venv/bin/python -m tests.xpu $(FORM) --jobs $(JOBS) --types $(TYPES)
 
 lint: .venv/.tools
 	$(BIN)/ruff check .
@@ -38,6 +45,10 @@ lint: .venv/.tools
 	if $(BIN)/python -c 'import triton.backends.intel' 2>/dev/null; \
 	then $(BIN)/python -m pip install matplotlib mypy pytest pytest-xdist ruff 'transformers>=5' types-psutil; \
 	else $(BIN)/python -m pip install -e '.[dev]'; fi
+	touch $@
+
+$(XPU)/.tools: tests/xpu/setup.sh tests/xpu/translate.cpp | .venv/.tools
+	bash tests/xpu/setup.sh $(XPU) $(BIN)/python
 	touch $@
 
 $(GRANITE): | .venv/.package

@@ -47,11 +47,22 @@ class Layer:
         routes = [draw_routes(tokens, EXPERTS, USED, skew, rng).to(device) for _ in range(layers)]
         x, shares = torch.randn(tokens, WIDTH, device=device), torch.rand(tokens, USED, device=device)
 
+        results: list[torch.Tensor] = []
+
         def step() -> None:
             for ids in routes:
-                expert_ffn(x, *self._tensors, ids, shares, path)
+                results[:] = [expert_ffn(x, *self._tensors, ids, shares, path)]
 
-        run = step if self._waits_for_the_host(tokens, path) else devices.capture(step, device)
+        def is_faithful(replay: devices.Work) -> bool:
+            results[-1].fill_(torch.nan)
+            replay()
+            return torch.equal(results[-1], expert_ffn(x, *self._tensors, routes[-1], shares, path))
+
+        run, fault = (
+            (step, "") if self._waits_for_the_host(tokens, path) else devices.capture(step, device, is_faithful)
+        )
+        if fault:
+            print(f"timing eager launches: {fault}", file=sys.stderr)
         times = []
         for _ in range(_REPEATS):
             began = time.perf_counter()

@@ -6,6 +6,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from . import ipex as _ipex
 from .api import Model, generate, load
 from .errors import StrataError
 from .runtime.results import Chunk, Completion, Stats
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["Chunk", "Completion", "Model", "Stats", "StrataError", "generate", "kernels", "load"]
+
+_ipex.keep_torch_from_importing_a_mismatch()  # nothing above has imported torch
 
 
 def __getattr__(name: str) -> ModuleType:

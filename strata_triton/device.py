@@ -10,22 +10,22 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 import torch
 from numpy.typing import NDArray
 
-from .errors import ArgumentError, DeviceError
+from . import installation, pci
+from .errors import ArgumentError, DeviceError, reason_for
 
 _log = logging.getLogger(__name__)
 
-_REMEDIES = {
-    "xpu": "install Intel's GPU driver and the XPU build of torch "
-    "(pip install torch --index-url https://download.pytorch.org/whl/xpu)",
-    "cuda": "install NVIDIA's driver and a CUDA build of torch",
-}
+_KINDS = ("xpu", "cuda")
+_DISCRETE_NAME = re.compile(r"\b(A\d\d|B[5-9]\d)\d?[EM]?\b|Data Center")  # B370 and B390 are integrated
+_ALCHEMIST_ALLOCATION = (4 << 30) - (4 << 20)  # it refuses 4 GiB, and torch rounds a request up
+_ASSUMED_FREE = 0.9  # of a card that does not say; a desktop may have the rest
 
 
 def _api(kind: str) -> Any:
@@ -36,22 +36,74 @@ def _count(kind: str) -> int:
     return _api(kind).device_count() if _api(kind).is_available() else 0
 
 
+def _properties(device: torch.device) -> Any:
+    return _api(device.type).get_device_properties(device)
+
+
+def torch_build() -> str:
+    builds = {"XPU": torch.xpu._is_compiled(), "ROCm": torch.version.hip, "CUDA": torch.version.cuda}
+    return next((name for name, present in builds.items() if present), "CPU")
+
+
+def gpus() -> list[torch.device]:
+    return [torch.device(kind, index) for kind in _KINDS for index in range(_count(kind))]
+
+
+def why_no_xpu() -> list[installation.Fault]:
+    return installation.why_no_xpu(torch.__version__, torch_build())
+
+
+def arc_is_unseen() -> bool:
+    """Whether the machine has a discrete Intel card that torch cannot use."""
+    return not _count("xpu") and any(pci.is_discrete(gpu.device_id) for gpu in pci.intel_gpus())
+
+
 def resolve(name: str | torch.device) -> torch.device:
-    """A device that exists. "auto" prefers XPU, then CUDA, then the CPU."""
+    """A device that exists. "auto" prefers a discrete card, and then XPU to CUDA; the CPU comes last."""
     text = str(name).strip().lower()
-    if text == "auto":
-        text = next((kind for kind in _REMEDIES if _count(kind)), "cpu")
-    if text in ("cpu", "cpu:0"):
+    if text == "auto" and (present := gpus()):
+        return _best(present)
+    if text == "auto" and arc_is_unseen():
+        _log.warning("running on the CPU, since %s", installation.advice(why_no_xpu()))
+    if text in ("auto", "cpu", "cpu:0"):
         return torch.device("cpu")
     if not (match := re.fullmatch(r"(xpu|cuda)(?::([0-9]{1,3}))?", text)):
         raise ArgumentError(f"device must be 'auto', 'cpu', 'xpu:N' or 'cuda:N', not {name!r}")
     kind, count = match[1], _count(match[1])
+    if count == 0 and kind == "xpu":
+        raise DeviceError(f"there is no xpu device; {installation.advice(why_no_xpu())}; or use device 'cpu'")
     if count == 0:
-        raise DeviceError(f"torch {torch.__version__} finds no {kind} device: {_REMEDIES[kind]}, or use device 'cpu'")
-    index = _api(kind).current_device() if match[2] is None else int(match[2])
-    if index >= count:
+        raise DeviceError(
+            f"torch {torch.__version__} finds no cuda device: "
+            "install NVIDIA's driver and a CUDA build of torch, or use device 'cpu'"
+        )
+    if match[2] is None:
+        return _best([torch.device(kind, index) for index in range(count)])
+    if int(match[2]) >= count:
         raise DeviceError(f"there is no {text}; choose from {kind}:0 to {kind}:{count - 1}")
-    return torch.device(kind, index)
+    return torch.device(kind, int(match[2]))
+
+
+def _best(present: list[torch.device]) -> torch.device:
+    """Among equals, the one that the program has made current."""
+    return min(
+        present,
+        key=lambda gpu: (is_integrated(gpu), _KINDS.index(gpu.type), gpu.index != _api(gpu.type).current_device()),
+    )
+
+
+def is_integrated(device: torch.device) -> bool:
+    """Older releases of torch do not say, and the oldest give no PCI id either."""
+    if device.type != "xpu":
+        return False
+    properties = _properties(device)
+    if hasattr(properties, "is_integrated_gpu"):
+        return bool(properties.is_integrated_gpu)
+    if hasattr(properties, "device_id"):
+        return not pci.is_discrete(properties.device_id)
+    if unnamed := re.search(r"\[0x([0-9a-fA-F]{4})\]", properties.name):  # a card newer than its driver
+        return not pci.is_discrete(int(unnamed[1], 16))
+    return not _DISCRETE_NAME.search(properties.name)
 
 
 def describe(device: torch.device) -> str:
@@ -62,12 +114,16 @@ def is_nvidia(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None  # torch calls AMD's cards "cuda" too
 
 
+def is_intel(device: torch.device) -> bool:
+    return family(device) in ("alchemist", "battlemage")
+
+
 @functools.cache
 def family(device: torch.device) -> str:
     """Devices of one family share default kernels. On the CPU, only Triton's interpreter asks."""
     if device.type == "cpu":
         return "interpreter"
-    properties = _api(device.type).get_device_properties(device)
+    properties = _properties(device)
     if device.type == "xpu":  # Triton uses the matrix unit only where no sub-group is narrower than 16
         has_matrix_unit = properties.has_subgroup_matrix_multiply_accumulate and min(properties.sub_group_sizes) >= 16
         return "battlemage" if has_matrix_unit else "alchemist"
@@ -77,7 +133,7 @@ def family(device: torch.device) -> str:
 def name_and_driver(device: torch.device) -> tuple[str, str]:
     if device.type == "cpu":
         return "interpreter", "none"
-    properties = _api(device.type).get_device_properties(device)
+    properties = _properties(device)
     if device.type == "xpu":
         return properties.name, properties.driver_version
     if not is_nvidia(device):
@@ -85,6 +141,25 @@ def name_and_driver(device: torch.device) -> tuple[str, str]:
     version = ctypes.c_int()  # torch does not tell
     ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     return properties.name, f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"
+
+
+def capabilities(device: torch.device) -> dict[str, Any]:
+    """What a bug report should say of a GPU."""
+    properties, (name, driver) = _properties(device), name_and_driver(device)
+    memory = _reported_memory(device)
+    facts = {
+        "device": str(device), "name": name, "driver": driver, "family": family(device),
+        "integrated": is_integrated(device), "vram_mib": properties.total_memory >> 20,
+        "free_mib": memory and memory[0] >> 20, "graphs": _graph_type(device) is not None,
+    }  # fmt: skip
+    if device.type != "xpu":
+        return facts | {"compute_capability": f"{properties.major}.{properties.minor}"}
+    return facts | {
+        "matrix_unit": properties.has_subgroup_matrix_multiply_accumulate,
+        "block_loads": properties.has_subgroup_2d_block_io,
+        "float64": properties.has_fp64,
+        "sub_group_sizes": list(properties.sub_group_sizes),
+    }
 
 
 class Moment:
@@ -103,6 +178,12 @@ class Moment:
         return float(self._event.elapsed_time(later._event))
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's allocator and Intel's runtime raise a plain RuntimeError."""
+    signs = ("can't allocate memory", "OUT_OF_DEVICE_MEMORY", "OUT_OF_HOST_MEMORY")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
 @contextlib.contextmanager
 def using(device: torch.device) -> Iterator[None]:
     """Make `device` the one that kernels launch on, and report a lack of memory as ours."""
@@ -110,7 +191,7 @@ def using(device: torch.device) -> Iterator[None]:
         with contextlib.nullcontext() if device.type == "cpu" else _api(device.type).device(device):
             yield
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise DeviceError(f"{device} ran out of memory; lower context or prefill, or use a smaller file") from error
 
@@ -120,26 +201,52 @@ def synchronize(device: torch.device) -> None:
         _api(device.type).current_stream(device).synchronize()
 
 
-def free_bytes(device: torch.device) -> int | None:
-    """Memory that could be allocated now, or None if the driver does not say."""
+def _reported_memory(device: torch.device) -> tuple[int, int] | None:
+    """Free and total bytes by the driver, unless it does not say or cannot be right, as happens on Arc."""
+    api = _api(device.type)
+    try:
+        free, total = map(int, api.mem_get_info(device))
+    except RuntimeError:
+        return None
+    if device.type == "xpu":
+        capacity = _properties(device).total_memory  # a few percent under the driver's total
+        if not (0 < free < total - api.memory_reserved(device) and 0.8 * capacity <= total <= 1.2 * capacity):
+            return None
+    return free, total
+
+
+def free_bytes(device: torch.device) -> int:
+    """Memory that could be allocated now."""
     if device.type == "cpu":
         return int(psutil.virtual_memory().available + psutil.swap_memory().free)
     release_cached(device)
-    try:
-        return int(_api(device.type).mem_get_info(device)[0])
-    except RuntimeError:  # some Arc drivers lack the query
-        return None
+    capacity, held = _properties(device).total_memory, _api(device.type).memory_reserved(device)
+    if memory := _reported_memory(device):
+        return int(min(memory[0], capacity - held))
+    free = max(int(_ASSUMED_FREE * capacity - held), 0)
+    _log.warning(
+        "the driver gives no believable free memory for %s, so %.1f GiB are assumed; close what else uses the card",
+        device,
+        free / 2**30,
+    )
+    return free
 
 
 def used_vram_bytes(device: torch.device) -> int | None:
     """All that is in use on the card, as its driver counts. Torch keeps what it once needed, so this is a peak."""
-    if device.type == "cpu":
-        return None
-    try:
-        free, total = _api(device.type).mem_get_info(device)
-    except RuntimeError:
-        return None
-    return int(total - free)
+    memory = None if device.type == "cpu" else _reported_memory(device)
+    return None if memory is None else memory[1] - memory[0]
+
+
+def largest_allocation(device: torch.device) -> int:
+    return _ALCHEMIST_ALLOCATION if family(device) == "alchemist" else sys.maxsize
+
+
+def check_allocation(size: int, device: torch.device, what: str, remedy: str) -> None:
+    if size > largest_allocation(device):
+        raise DeviceError(
+            f"{what} would take {size / 2**30:.1f} GiB, but {device} allows under 4 GiB in one piece; {remedy}"
+        )
 
 
 def release_cached(device: torch.device) -> None:
@@ -159,26 +266,38 @@ def upload(array: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
     return staging.to(device)
 
 
-@functools.cache
-def _warn_of_no_graphs() -> None:
-    _log.warning("torch %s has no XPU graphs, so decoding is slower; upgrade to 2.11 or later", torch.__version__)
+Work = Callable[[], None]
 
 
-def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """`step` as a graph to replay. It runs once first, so that its kernels are compiled."""
+class Captured(NamedTuple):
+    run: Work  # a graph's replay, or else the work itself
+    fault: str = ""  # why a GPU has no graph of it
+
+
+def _graph_type(device: torch.device) -> Any:
+    return getattr(_api(device.type), "XPUGraph" if device.type == "xpu" else "CUDAGraph", None)
+
+
+def capture(work: Work, device: torch.device, is_faithful: Callable[[Work], bool]) -> Captured:
+    """`work` as a graph, if `is_faithful` accepts its replay: on XPU, Triton's launches may escape the recording."""
     if device.type == "cpu":
-        return step
-    api = _api(device.type)
-    graph_type = getattr(api, "XPUGraph" if device.type == "xpu" else "CUDAGraph", None)
-    if graph_type is None:
-        _warn_of_no_graphs()
-        return step
-    step()
+        return Captured(work)
+    if (graph_type := _graph_type(device)) is None:
+        return Captured(work, f"torch {torch.__version__} has no XPU graphs, which came with 2.11")
+    work()  # so that its kernels are compiled
     synchronize(device)
-    graph = graph_type()
-    # By default, CUDA fails a capture if another thread uses the card meanwhile.
-    options = {"capture_error_mode": "thread_local"} if device.type == "cuda" else {}
-    with api.graph(graph, stream=api.Stream(device), **options):
-        step()
-    replay: Callable[[], None] = graph.replay
-    return replay
+    api = _api(device.type)
+    previous = api.current_stream(device)
+    try:
+        graph = graph_type()
+        # By default, CUDA fails a capture if another thread uses the card meanwhile.
+        options = {"capture_error_mode": "thread_local"} if device.type == "cuda" else {}
+        with api.graph(graph, stream=api.Stream(device), **options):
+            work()
+        faithful = is_faithful(graph.replay)
+    except Exception as error:
+        api.set_stream(previous)  # torch leaves its own one current when a capture fails
+        if is_out_of_memory(error):
+            raise
+        return Captured(work, f"a graph cannot be captured ({reason_for(error)})")
+    return Captured(graph.replay) if faithful else Captured(work, "a replayed graph differs from an eager run")

@@ -19,3 +19,11 @@ class DeviceError(StrataError):
 
 class NumericalError(StrataError):
     """The model produced NaN or infinity."""
+
+
+def reason_for(error: BaseException) -> str:
+    """The last line of the first error: Triton wraps it, and puts source code before it."""
+    while error.__cause__:
+        error = error.__cause__
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[-1].strip()[:200]}" if lines else type(error).__name__

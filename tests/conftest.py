@@ -10,6 +10,8 @@ import torch
 from strata_triton import device as devices
 from strata_triton import settings
 from tests.support.files import Contents
+from tests.support.machine import Machine
+from tests.support.xpu import stand_in
 
 _HF_HOME = os.environ.get("HF_HOME") or str(
     Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")
@@ -39,6 +41,7 @@ def _no_switches_and_no_stored_tuning(monkeypatch, tmp_path_factory):
         monkeypatch.delenv(name)
     monkeypatch.setenv("HF_HOME", _HF_HOME)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    choosing._set_aside.clear()
     choosing.forget()
 
 
@@ -51,6 +54,25 @@ def device(request, monkeypatch, _numba_unless_asked):
 @pytest.fixture
 def triton_device(monkeypatch, _numba_unless_asked):
     return _choose_backend(monkeypatch, "triton")
+
+
+@pytest.fixture
+def xpu(monkeypatch):
+    """Call it with some cards to make them the machine's only GPUs. It returns the stand-in's state."""
+
+    def install(*cards):
+        api, state = stand_in(*cards)
+        monkeypatch.setattr(devices, "_api", {"xpu": api, "cuda": stand_in()[0]}.get)
+        devices.family.cache_clear()
+        return state
+
+    yield install
+    devices.family.cache_clear()
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    return Machine(tmp_path, monkeypatch)
 
 
 class Tiny(NamedTuple):

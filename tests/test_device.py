@@ -12,6 +12,7 @@ from strata_triton.kernels.backend import backend_for
 @pytest.mark.parametrize(("present", "expected"), [({"xpu", "cuda"}, "xpu:0"), ({"cuda"}, "cuda:0"), (set(), "cpu")])
 def test_auto_prefers_xpu_then_cuda(present, expected, monkeypatch):
     monkeypatch.setattr(devices, "_count", lambda kind: int(kind in present))
+    monkeypatch.setattr(devices, "is_integrated", lambda device: False)
     for api in (torch.xpu, torch.cuda):
         monkeypatch.setattr(api, "current_device", lambda: 0)
     assert devices.resolve("auto") == torch.device(expected)
@@ -23,6 +24,7 @@ def test_auto_prefers_xpu_then_cuda(present, expected, monkeypatch):
 )
 def test_a_wrong_device_names_the_remedy(name, message, monkeypatch):
     monkeypatch.setattr(devices, "_count", {"xpu": 0, "cuda": 2}.get)
+    monkeypatch.setattr(devices, "torch_build", lambda: "CUDA")
     with pytest.raises(st.StrataError, match=message):
         devices.resolve(name)
 

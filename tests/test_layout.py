@@ -14,7 +14,8 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 # A module may import from its own room and from those after it.
 ROOMS = [
     *["__main__", "cli", "__init__", "api", "runtime", "models", "kernels", "text", "modelfile"],
-    *["phases", "device", "progress", "files", "settings", "ggml_types", "errors"],
+    *["phases", "device", "installation", "ipex", "pci"],
+    *["progress", "files", "settings", "ggml_types", "errors"],
 ]
 STRANGERS = {
     "cli": {"kernels", "models", "torch"},

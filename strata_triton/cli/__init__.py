@@ -14,6 +14,7 @@ from ..errors import StrataError
 from .autotune import autotune
 from .bench import bench
 from .convert import convert
+from .doctor import doctor
 from .generate import generate
 from .inspect import inspect
 from .perplexity import perplexity
@@ -21,7 +22,7 @@ from .perplexity import perplexity
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for command in (generate, inspect, perplexity, bench, autotune, convert):
+for command in (generate, inspect, perplexity, bench, autotune, doctor, convert):
     app.command()(command)
 
 

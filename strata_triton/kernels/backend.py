@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 
-from .. import settings
-from ..errors import DeviceError
+from .. import installation, ipex, settings
+from ..errors import DeviceError, reason_for
 from ..ggml_types import GgmlType
 from .heads import HeadNorms, KeyValueCache, Rotation
 from .matrices import Bytes, Matrices
@@ -45,7 +44,7 @@ class Backend(Protocol):
     def prepare(
         self, read: Callable[[int], object], longest: int, experts: int, used: int, device: torch.device, show: bool
     ) -> None:
-        """Compile all that `read(tokens)` launches for up to `longest` tokens, with progress if `show`."""
+        """Compile and check all that `read(tokens)` launches for up to `longest` tokens, with progress if `show`."""
 
     def choose_experts(self, logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]: ...
 
@@ -75,11 +74,13 @@ def backend_for(device: torch.device) -> Backend:
         return cpu
     if device.type != "cpu" and settings.current().interpret:  # it would follow device addresses on the host
         raise DeviceError(f"TRITON_INTERPRET=1 works on the CPU only, not on {device}; unset it, or use device 'cpu'")
-    if importlib.util.find_spec("triton") is None:
-        raise DeviceError(
-            "Triton is not installed. Intel's comes with the XPU build of torch; "
-            "for NVIDIA or TRITON_INTERPRET=1, run: pip install triton"
-        )
-    from . import gpu
-
+    if device.type != "cuda":
+        ipex.activate()
+    try:
+        from . import gpu
+    except (ImportError, AttributeError, OSError, RuntimeError) as error:  # it is absent, or a mix of two wheels
+        advice = "run: pip install triton"
+        if device.type == "xpu":  # where that would do harm
+            advice = installation.advice(installation.toolchain_faults()) or "reinstall the XPU build of torch"
+        raise DeviceError(f"Triton cannot be imported ({reason_for(error)}); {advice}") from error
     return gpu

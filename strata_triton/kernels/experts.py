@@ -9,7 +9,7 @@ import torch
 from .. import device as devices
 from .. import settings
 from ..errors import ArgumentError
-from .paths import PathRules
+from .paths import PathRules, route_bytes
 from .quant_tensor import QuantTensor
 
 
@@ -35,6 +35,8 @@ def expert_ffn(
     _check(x, gate, up, down, ids, weights)
     if ids.numel() == 0:
         return torch.zeros_like(x)
+    largest = ids.numel() * route_bytes(x.shape[1], gate.shape[1])
+    devices.check_allocation(largest, x.device, f"a buffer for {len(x)} tokens", "pass fewer at a time")
     with devices.using(x.device):
         result = gate._backend.expert_ffn(
             x.detach().float().contiguous(),

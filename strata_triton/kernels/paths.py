@@ -27,3 +27,8 @@ class PathRules(NamedTuple):
 def staged_experts(expert_bytes: int) -> int:
     """How many the staging buffer holds. It passes STAGING_BYTES only if a single expert does."""
     return max(min(STAGING_BYTES // expert_bytes, _STAGED_EXPERTS), 1)
+
+
+def route_bytes(width: int, expert_width: int) -> int:
+    """The most that one route adds to any buffer: float32 rows, in a library's batch that is a quarter padding."""
+    return 4 * max(width, 2 * expert_width) * 4 // 3

@@ -81,6 +81,8 @@ class QuantTensor:
 
     def dequantize(self) -> torch.Tensor:
         """All the weights as float32, on the same device."""
+        size = 4 * math.prod(self.shape[:-1]) * padded_columns(self.shape[-1])
+        devices.check_allocation(size, self.device, f"float32 of shape {self.shape}", "make a tensor of each part")
         with devices.using(self.device):
             rows = torch.arange(math.prod(self.shape[:-1]), device=self.device)
             return self._backend.dequantize_rows(self._matrices, rows).reshape(self.shape)

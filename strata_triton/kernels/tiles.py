@@ -1,7 +1,7 @@
 """Launch configurations. They depend on shapes and the device family, never on where weights live.
 
 The experts' come from `tuning`. Of those here, CUDA's fast ones are at or near the best of a sweep over
-Qwen3-30B-A3B's shapes on an H100. The others are untimed.
+Qwen3-30B-A3B's shapes on an H100. Intel's are untimed: they follow the spills that `make xpu-check` reports.
 """
 
 from __future__ import annotations
@@ -13,6 +13,9 @@ import torch
 import triton
 
 from .. import device as devices
+from ..ggml_types import GgmlType
+from .formats.layouts import GROUP
+from .matrices import WINDOW
 
 
 class Tile(NamedTuple):
@@ -27,16 +30,46 @@ class Tile(NamedTuple):
 
     def config(self, vendor: str) -> triton.Config:
         values: dict[str, Any] = {"TILE_TOKENS": self.tokens, "TILE_ROWS": self.rows, "STEP": self.groups}
-        if vendor == "xpu" and self.registers:
-            renamed = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
-            values["grf_mode"] = str(self.registers) if renamed else "large" if self.registers > 128 else "small"
         limit = self.registers if vendor == "cuda" and self.registers else None
+        if vendor == "xpu":
+            values |= _intel_registers(self.registers)
         return triton.Config(values, num_warps=self.warps, num_stages=self.stages, maxnreg=limit)
 
 
+INTEL_WITHOUT_DPAS = Tile(16, 32, 1, 32, 1, 256)  # one sum a thread: each holds a whole step of both its operands
+
+
+def _intel_renamed_its_options() -> bool:
+    return tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
+
+
+def _intel_registers(registers: int) -> dict[str, str]:
+    if not registers:
+        return {}
+    return {"grf_mode": str(registers) if _intel_renamed_its_options() else "large" if registers > 128 else "small"}
+
+
+def warp_lanes(device: torch.device) -> int:
+    """On Intel a warp shares one register file, so 16 lanes get twice the registers that the default 32 would."""
+    return 16 if devices.is_intel(device) else 32
+
+
+def warps_of(threads: int, device: torch.device) -> int:
+    return threads // warp_lanes(device)
+
+
+def compiler_options(device: torch.device) -> dict[str, Any]:
+    """What a kernel is compiled with, unless its launch says otherwise."""
+    # The sums rely on fused multiply-adds, which Triton 3.10 turns off by default.
+    options: dict[str, Any] = {"enable_fp_fusion": True, "num_warps": warps_of(128, device)}
+    if devices.is_intel(device):
+        options["warp_size" if _intel_renamed_its_options() else "threads_per_warp"] = warp_lanes(device)
+    return options
+
+
 @functools.cache
-def launch_options(tile: Tile, vendor: str) -> dict[str, Any]:
-    return dict(tile.config(vendor).all_kwargs())
+def launch_options(tile: Tile, device: torch.device) -> dict[str, Any]:
+    return dict(tile.config("xpu" if devices.is_intel(device) else device.type).all_kwargs())
 
 
 class AttentionTile(NamedTuple):
@@ -44,6 +77,12 @@ class AttentionTile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int = 0  # on Intel
+    columns: int = 0  # of a head, in one dot; 0 takes them all
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"num_warps": self.warps, "num_stages": self.stages, **_intel_registers(self.registers)}
 
 
 def ceil_div(size: int, block: int) -> int:
@@ -58,13 +97,16 @@ def power_of_two(size: int) -> int:
 
 def interpreted(device: torch.device) -> bool:
     """The interpreter pays per operation and not per element, so it gets large tiles."""
-    return device.type == "cpu"
+    return devices.family(device) == "interpreter"
 
 
 def matvec_tile(device: torch.device, rows: int, groups: int) -> Tile:
     """For a dense layer. Few rows need more threads on each to fill the card."""
     if interpreted(device):
         return Tile(1, 256, min(power_of_two(groups), 32), 4)
+    if devices.is_intel(device):  # one cell a thread; more spill
+        step = min(max(power_of_two(groups), 4), 32 if rows <= 2048 else 16)
+        return Tile(1, 8, step, warps_of(8 * step, device))
     step = min(max(power_of_two(groups), 4), 64 if rows <= 2048 else 16)
     return Tile(1, 32 if rows > 32768 else 8, step, step // 4)
 
@@ -73,13 +115,21 @@ def gemm_tile(device: torch.device, exact: bool, outputs: int = 0) -> Tile:
     """For a dense layer, and for every exact product. `outputs`, tokens times rows, may allow a larger one."""
     if interpreted(device):
         return Tile(32, 256, 4, 4)
+    if devices.is_intel(device):
+        if exact or devices.family(device) == "alchemist":
+            return INTEL_WITHOUT_DPAS
+        return Tile(64, 256, 1, 16, 1, 256) if outputs >= 1 << 20 else Tile(32, 128, 2, 16, 1, 256)
     if exact:  # float32 products use no matrix unit, and larger tiles would spill
         return Tile(32, 32, 1, 4)
-    if device.type == "xpu":  # longer steps spill on Battlemage
-        return Tile(64, 128, 1, 16)
     if outputs >= 1 << 22 and devices.family(device) == "hopper":
         return Tile(128, 128, 4, 8, 3)
     return Tile(64, 64, 4, 4, 3)
+
+
+def dense_tile(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Tile:
+    if tokens <= WINDOW:
+        return matvec_tile(device, rows, ceil_div(columns, GROUP))
+    return gemm_tile(device, exact, 0 if kind.is_float and devices.is_intel(device) else tokens * rows)
 
 
 @functools.cache
@@ -94,11 +144,24 @@ def fragment_run(device: torch.device) -> int:
 def attention_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:
     if interpreted(device):
         return AttentionTile(64, 64, 4, 1)
+    if devices.is_intel(device):  # each warp holds a dot's keys whole, so they come few and narrow
+        if exact or devices.family(device) == "alchemist":
+            return AttentionTile(32, 16, 32, 1, 256, 32)
+        return AttentionTile(128, 16, 16, 1, 256, 32 if head_size <= 128 else 16)
     if exact:
         return AttentionTile(16, 32, 4, 1)
-    if device.type == "xpu" or head_size > 128:
+    if head_size > 128:
         return AttentionTile(64, 32, 8, 2)
     return AttentionTile(64, 64, 4, 2)  # a third stage would pass a consumer card's 99 KB of shared memory
+
+
+def window_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:
+    """For attention in a decode window. Its queries are the heads that share a KV head, padded to at least these."""
+    if not devices.is_intel(device):
+        return AttentionTile(16, attention_tile(device, head_size, exact).keys, 4, 2)
+    if exact or devices.family(device) == "alchemist":
+        return AttentionTile(8, 32, 32, 1, 256, 32)
+    return AttentionTile(8, 16, 2, 1, 256, 32)
 
 
 def attention_splits(device: torch.device) -> int:

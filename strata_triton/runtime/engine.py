@@ -43,11 +43,9 @@ class Engine:
         rules = PathRules.given(options.prompt_path, options.gate_up_max)
         target = Target(backend_for(device), device, options.precision == "exact")
 
-        self.plan = make_plan(config, options, sum(map(target.bytes_for, tensors.every)), on_gpu=device.type != "cpu")
-        if (free := devices.free_bytes(device)) is None:
-            _log.warning("%s does not report its free memory, so whether the model fits was not checked", device)
-        else:
-            self.plan.check_fits(free, str(device))
+        weight_bytes, on_gpu = sum(map(target.bytes_for, tensors.every)), device.type != "cpu"
+        self.plan = make_plan(config, options, weight_bytes, on_gpu, devices.largest_allocation(device))
+        self.plan.check_fits(devices.free_bytes(device), str(device))
 
         with self._running(), progress("Loading", config.layers, self._shows_progress) as advance:
             experts = []
@@ -59,7 +57,7 @@ class Engine:
             target.backend.prepare(
                 self._rehearse, self.plan.prefill, config.experts, config.experts_used, device, self._shows_progress
             )
-            self._step = DecodeStep(self._model, config.vocabulary, device)
+            self._step = DecodeStep(self._model, config.vocabulary, self.plan.context, device)
         self.position = self._longest_chunk = 0
 
     def _rehearse(self, tokens: int) -> None:

@@ -40,4 +40,5 @@ def test_the_triton_kernels_compile_for_a_gpu(tiny):
     sources = "".join(path.read_text() for path in (ROOT / "strata_triton/kernels/gpu").glob("*.py"))
     assert set(report["kernels"]) == set(re.findall(r"def (_\w+_kernel)\(", sources))
     assert report["after load"] == [], "a prompt's length must not need a new kernel"
+    assert report["unchecked"] == [], "the first load must check the very binaries that the model runs"
     assert report["assembly on nvidia"] and not report["assembly elsewhere"]

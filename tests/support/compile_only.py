@@ -3,6 +3,7 @@
 import json
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -14,10 +15,13 @@ import strata_triton as st
 from strata_triton import device as devices
 from strata_triton import settings
 from strata_triton.kernels import gpu
+from strata_triton.kernels.gpu.launching import compile_in_parallel
+from strata_triton.kernels.parity import selftest
+from strata_triton.kernels.parity.check import Verdict
 from strata_triton.runtime.engine import Engine
 from tests.support.blocks import TYPES, random_tensor
 
-binaries = {}
+binaries, checked, unchecked = {}, set(), []
 
 
 class NoDriver:
@@ -37,15 +41,19 @@ def compile_instead(kernel, *arguments, grid, warmup, launch=triton.JITFunction.
     return mock.MagicMock()
 
 
+def compile_without_checking(checks, device, show, also):
+    checked.update(variant for check in checks for variant in check.variants(device))
+    unchecked.extend(variant.kernel.__name__ for variant in also if variant not in checked)
+    return dict.fromkeys(checks, Verdict(0.0)), compile_in_parallel(also, device, lambda count: None)
+
+
 def pretend(nvidia):
     triton.runtime.driver.set_active(NoDriver())
     triton.JITFunction.run = compile_instead
-    settings.current = lambda: settings.Settings(interpret=True)
+    settings.current = lambda: replace(settings.read(), interpret=True)
     devices.family, devices.is_nvidia = lambda device: "hopper", lambda device: nvidia
     Engine._checked = lambda engine, logits: logits  # nothing runs, so they hold anything
-    for name, module in list(sys.modules.items()):
-        if name.startswith("strata_triton.kernels.") and hasattr(module, "interpreted"):
-            module.interpreted = lambda device: False
+    selftest.run_checks = compile_without_checking
 
 
 def every_type(tokens):
@@ -66,6 +74,7 @@ if __name__ == "__main__":
             for length in (1, 2, 8, 9, 16, 17, 33, 48, 100, 101, 116) if path == "auto" else (9, 16, 17):
                 llm.logits([0] * length)
             report["after load"] += [binaries[late].name for late in set(binaries) - at_load]
+    report["unchecked"] = unchecked
     report["kernels"] = [binary.name for binary in binaries.values()]
     report["assembly on nvidia"] = every_type(20)
     pretend(nvidia=False)

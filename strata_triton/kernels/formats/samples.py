@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ _SCALE_BYTES = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208]} | {
 def random_blocks(name: str, shape: Sequence[int], scales: Callable[[int], Any], rng: np.random.Generator) -> Bytes:
     """uint8 [*shape[:-1], row bytes] of random bytes. `scales(n)` gives the blocks' scales, or plain floats."""
     kind = BY_NAME[name]
-    count = int(np.prod(shape)) // kind.block_weights
+    count = math.prod(shape) // kind.block_weights
     blocks = rng.integers(0, 256, (count, kind.block_bytes), dtype=np.uint8)
     if kind.is_float:
         values = scales(count).astype(np.float16 if name == "F16" else np.float32)

@@ -3,7 +3,8 @@
 from .attention import attend
 from .dequantize import dequantize_rows
 from .norm import add_norm
-from .products import expert_ffn, linear, prepare
+from .preparing import prepare
+from .products import expert_ffn, linear
 from .repack import store, stored_bytes
 from .rope import rotate_and_cache
 from .routing import choose_experts

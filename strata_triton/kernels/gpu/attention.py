@@ -10,8 +10,9 @@ import triton.language as tl
 
 from ..heads import KeyValueCache
 from ..matrices import WINDOW
-from ..tiles import attention_splits, attention_tile, ceil_div, power_of_two
+from ..tiles import attention_splits, attention_tile, ceil_div, power_of_two, window_tile
 from .launching import launch
+from .watching import watched
 
 UNSEEN = tl.constexpr(-1e30)  # finite, so that a split with no keys yields zeros and not NaN
 
@@ -27,9 +28,41 @@ if not isinstance(_bound, triton.JITFunction):
 
 
 @triton.jit
+def _load_piece(
+    rows: tl.tensor, live: tl.tensor, PIECE: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tensor:
+    """Heads are taken WIDTH columns at a time. `rows` point to them, and `live` may be None."""
+    column = PIECE * WIDTH + tl.arange(0, WIDTH)[None, :]
+    within = column < SIZE
+    if live is not None:
+        within = within & live[:, None]
+    return tl.load(rows[:, None] + column, within, other=0.0)
+
+
+@triton.jit
+def _store_piece(rows: tl.tensor, piece: tl.tensor, live: tl.tensor, PIECE: tl.constexpr, SIZE: tl.constexpr) -> None:
+    column = PIECE * piece.shape[1] + tl.arange(0, piece.shape[1])[None, :]
+    tl.store(rows[:, None] + column, piece, live[:, None] & (column < SIZE))
+
+
+@triton.jit
+def _begin(rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
+    """The queries' pieces, and an empty running softmax: its peak, its mass and a total for each piece."""
+    ROWS: tl.constexpr = rows.shape[0]
+    queries: tl.tuple = ()
+    totals: tl.tuple = ()
+    for piece in tl.static_range((SIZE + WIDTH - 1) // WIDTH):
+        queries = queries + (_load_piece(rows, live, piece, WIDTH, SIZE),)
+        totals = totals + (tl.zeros((ROWS, WIDTH), tl.float32),)
+    return queries, tl.full((ROWS,), UNSEEN, tl.float32), tl.zeros((ROWS,), tl.float32), totals
+
+
+@triton.jit
 def _absorb(
-    state: tl.tuple,
-    queries: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    totals: tl.tuple,
+    queries: tl.tuple,
     keys: tl.tensor,
     values: tl.tensor,
     key: tl.tensor,
@@ -40,26 +73,23 @@ def _absorb(
     MASKED: tl.constexpr,
 ) -> tl.tuple:
     """Fold one block of keys into the running softmax. Each query sees up to its own `last` key."""
-    peak, mass, total = state
-    column = tl.arange(0, queries.shape[1])[None, :]
-    at = key[:, None] * SIZE + column
-    live = column < SIZE
-    if MASKED:
-        live = live & (key < length)[:, None]
-    scores = tl.dot(queries, tl.trans(tl.load(keys + at, live, other=0.0)), input_precision="ieee") * scale
+    WIDTH: tl.constexpr = queries[0].shape[1]
+    live = key < length if MASKED else None
+    scores = tl.zeros((peak.shape[0], key.shape[0]), tl.float32)
+    for piece in tl.static_range(len(queries)):
+        block = _load_piece(keys + key * SIZE, live, piece, WIDTH, SIZE)
+        scores = tl.dot(queries[piece], tl.trans(block), scores, input_precision="ieee")
+    scores *= scale
     if MASKED:
         scores = tl.where(key[None, :] <= last[:, None], scores, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     odds = tl.exp2(scores - new_peak[:, None])
     fade = tl.exp2(peak - new_peak)
-    block = tl.load(values + at, live, other=0.0)
-    total = tl.dot(odds.to(block.dtype), block, total * fade[:, None], input_precision="ieee")
-    return new_peak, mass * fade + tl.sum(odds, 1), total
-
-
-@triton.jit
-def _empty_state(ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    return tl.full((ROWS,), UNSEEN, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+    sums: tl.tuple = ()
+    for piece in tl.static_range(len(queries)):
+        block = _load_piece(values + key * SIZE, live, piece, WIDTH, SIZE)
+        sums = sums + (tl.dot(odds.to(block.dtype), block, totals[piece] * fade[:, None], input_precision="ieee"),)
+    return new_peak, mass * fade + tl.sum(odds, 1), sums
 
 
 @triton.jit(do_not_specialize=["tokens", "context"])
@@ -75,30 +105,28 @@ def _prompt_kernel(
     HEADS: tl.constexpr,
     SHARING: tl.constexpr,
     SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
     head = tl.program_id(0)
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # the longest rows go first
     token = first + tl.arange(0, QUERIES)
-    column = tl.arange(0, BLOCK)[None, :]
-    at = (token.to(tl.int64)[:, None] * HEADS + head) * SIZE + column
-    live = (token < tokens)[:, None] & (column < SIZE)
-    own = tl.load(queries + at, live, other=0.0)
+    at = (token.to(tl.int64) * HEADS + head) * SIZE
+    own, peak, mass, totals = _begin(queries + at, token < tokens, WIDTH, SIZE)
     keys += (head // SHARING).to(tl.int64) * context * SIZE
     values += (head // SHARING).to(tl.int64) * context * SIZE
     offset = tl.load(start)
     last, length = offset + token, offset + tl.minimum(first + QUERIES, tokens)
     seen_by_all = (offset + first + 1) // KEYS * KEYS
-    peak, mass, total = _empty_state(QUERIES, BLOCK)
     for block in range(0, _bound(seen_by_all), KEYS):
         key = block + tl.arange(0, KEYS)
-        peak, mass, total = _absorb((peak, mass, total), own, keys, values, key, last, length, scale, SIZE, False)
+        peak, mass, totals = _absorb(peak, mass, totals, own, keys, values, key, last, length, scale, SIZE, False)
     for block in range(_bound(seen_by_all), _bound(length), KEYS):
         key = block + tl.arange(0, KEYS)
-        peak, mass, total = _absorb((peak, mass, total), own, keys, values, key, last, length, scale, SIZE, True)
-    tl.store(out + at, total / mass[:, None], live)
+        peak, mass, totals = _absorb(peak, mass, totals, own, keys, values, key, last, length, scale, SIZE, True)
+    for piece in tl.static_range(len(totals)):
+        _store_piece(out + at, totals[piece] / mass[:, None], token < tokens, piece, SIZE)
 
 
 @triton.jit(do_not_specialize=["context"])
@@ -107,34 +135,33 @@ def _window_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     start: tl.tensor,
-    totals: tl.tensor,
+    parts: tl.tensor,
     weights: tl.tensor,
     scale: tl.tensor,
     context: tl.tensor,
     HEADS: tl.constexpr,
     SHARING: tl.constexpr,
     SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
     """One token's heads that share a KV head, over every SPLITS-th block of keys."""
     split, kv_head, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    row, column = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
+    row = tl.arange(0, ROWS)
     head = token * HEADS + kv_head * SHARING + row
-    live = (row < SHARING)[:, None] & (column < SIZE)
-    own = tl.load(queries + head[:, None] * SIZE + column, live, other=0.0)
+    own, peak, mass, totals = _begin(queries + head * SIZE, row < SHARING, WIDTH, SIZE)
     keys += kv_head.to(tl.int64) * context * SIZE
     values += kv_head.to(tl.int64) * context * SIZE
     length = tl.load(start) + token + 1
     last = row * 0 + length - 1
-    peak, mass, total = _empty_state(ROWS, BLOCK)
     for block in range(_bound(split * KEYS), _bound(length), SPLITS * KEYS):
         key = block + tl.arange(0, KEYS)
-        peak, mass, total = _absorb((peak, mass, total), own, keys, values, key, last, length, scale, SIZE, True)
+        peak, mass, totals = _absorb(peak, mass, totals, own, keys, values, key, last, length, scale, SIZE, True)
     part = head * SPLITS + split
-    tl.store(totals + part[:, None] * SIZE + column, total, live)
+    for piece in tl.static_range(len(totals)):
+        _store_piece(parts + part * SIZE, totals[piece], row < SHARING, piece, SIZE)
     tl.store(weights + 2 * part, peak, row < SHARING)
     tl.store(weights + 2 * part + 1, mass, row < SHARING)
 
@@ -151,18 +178,20 @@ def _merge_kernel(
     tl.store(out + head * SIZE + column, tl.sum(parts * fade[:, None], 0) / tl.sum(masses * fade, 0), column < SIZE)
 
 
+@watched
 def attend(queries: torch.Tensor, cache: KeyValueCache, start: torch.Tensor, scale: float) -> torch.Tensor:
     """float32 [tokens, heads * size] for queries [tokens, heads, size], the first of them at position `start`."""
     (tokens, heads, size), (kv_heads, context, _), device = queries.shape, cache.keys.shape, queries.device
     sharing, block = heads // kv_heads, max(power_of_two(size), 16)
-    tile = attention_tile(device, size, exact=queries.dtype == torch.float32)
+    tile = (attention_tile if tokens > WINDOW else window_tile)(device, size, queries.dtype == torch.float32)
+    width = min(tile.columns or block, block)
     out = torch.empty(tokens, heads * size, dtype=torch.float32, device=device)
     scale *= math.log2(math.e)
     if tokens > WINDOW:
         launch(
             _prompt_kernel, (heads, ceil_div(tokens, tile.queries)),
             queries, cache.keys, cache.values, start, out, scale, tokens, context,
-            heads, sharing, size, block, tile.queries, tile.keys, num_warps=tile.warps, num_stages=tile.stages,
+            heads, sharing, size, width, tile.queries, tile.keys, **tile.options,
         )  # fmt: skip
         return out
     splits = attention_splits(device)
@@ -171,7 +200,7 @@ def attend(queries: torch.Tensor, cache: KeyValueCache, start: torch.Tensor, sca
     launch(
         _window_kernel, (splits, kv_heads, tokens),
         queries, cache.keys, cache.values, start, totals, weights, scale, context,
-        heads, sharing, size, block, max(power_of_two(sharing), 16), tile.keys, splits, num_stages=2,
+        heads, sharing, size, width, max(power_of_two(sharing), tile.queries), tile.keys, splits, **tile.options,
     )  # fmt: skip
     launch(_merge_kernel, (tokens * heads,), totals, weights, out, size, block, splits)
     return out

@@ -11,6 +11,7 @@ from ..matrices import Matrices
 from ..tiles import ceil_div, interpreted, power_of_two
 from .launching import launch
 from .operands import operand, uses_ptx
+from .watching import watched
 
 
 @triton.jit
@@ -51,6 +52,7 @@ def _dequantize_kernel(
     tl.store(out + cell[:, None] * 32 + tl.arange(0, 32)[None, :], weights, (cell // GROUPS < count)[:, None])
 
 
+@watched
 def dequantize_rows(weights: Matrices, wanted: torch.Tensor) -> torch.Tensor:
     """float32 [len(wanted), columns]. Rows are numbered through all the matrices."""
     cells = len(wanted) * weights.groups

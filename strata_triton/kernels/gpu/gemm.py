@@ -152,5 +152,5 @@ def gemm(
         *first, *(operand(up, routed) if up else first), uses_ptx(device),
         narrowed, scales, order, spans, out.values, out.scales, tokens,
         weights.rows, weights.groups, out.values.stride(0), routed, out.values.shape[0] // tokens, up is not None, run,
-        **launch_options(tile, device.type),
+        **launch_options(tile, device),
     )  # fmt: skip

@@ -15,11 +15,11 @@ import torch
 import triton
 
 from ... import device as devices
-from ...errors import DeviceError
-from ...progress import Advance, progress
-from ..tiles import interpreted
+from ... import installation
+from ...errors import DeviceError, reason_for
+from ...progress import Advance
+from ..tiles import compiler_options
 
-_ALWAYS = {"enable_fp_fusion": True}  # the sums rely on fused multiply-adds, which Triton 3.10 turns off by default
 _MOST_THREADS = 16  # Triton's front end holds the GIL, so more only take memory
 
 
@@ -40,11 +40,13 @@ class Variant(NamedTuple):
     arguments: tuple[Any, ...]  # a tensor is a tuple of its dtype and misalignment
     options: tuple[tuple[str, Any], ...]
 
-    def compile(self, device: torch.device) -> None:
+    def compile(self, device: torch.device) -> Any:
         arguments = [_Pointer(*value) if isinstance(value, tuple) else value for value in self.arguments]
         with devices.using(device):
-            binary = self.kernel.run(*arguments, grid=(1,), warmup=True, **dict(self.options), **_ALWAYS)
+            options = compiler_options(device) | dict(self.options)
+            binary = self.kernel.run(*arguments, grid=(1,), warmup=True, **options)
             binary[1, 1, 1]  # builds its launcher and loads it, but runs nothing
+        return binary
 
 
 class _Binaries:
@@ -70,7 +72,12 @@ class _Binaries:
         if loaded := self._loaded.get(key):
             binary, rest = loaded
             binary[(*grid, 1, 1)[:3]](*arguments, *rest)
-        elif (binary := self._kernel[grid](*arguments, **options, **_ALWAYS)) is not None:  # a hook may withhold it
+            return
+        try:
+            binary = self._kernel[grid](*arguments, **compiler_options(arguments[0].device) | options)
+        except Exception as error:  # Triton, the C++ compiler and the driver each have their own kinds
+            raise launch_failure(self._kernel, arguments[0].device, error) from error
+        if binary is not None:  # a hook may withhold it
             self._loaded[key] = binary, tuple(options[name] for name in self._kernel.arg_names[len(arguments) :])
 
 
@@ -82,7 +89,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
     """As kernel[grid](*arguments, **options). The first argument is a tensor, and only constants may be options."""
     if (binaries := _binaries.get(id(kernel))) is None:
         if not isinstance(kernel, triton.JITFunction):  # the interpreter's
-            kernel[grid](*arguments, **options)
+            if not rehearsing():
+                kernel[grid](*arguments, **options)
             return
         binaries = _binaries[id(kernel)] = _Binaries(kernel)
     if (seen := _rehearsal.get()) is None:
@@ -96,10 +104,8 @@ def rehearsing() -> bool:
     return _rehearsal.get() is not None
 
 
-def rehearse(work: Callable[[], object], device: torch.device) -> list[Variant]:
+def rehearse(work: Callable[[], object]) -> list[Variant]:
     """What `work` would have to compile, without running a kernel."""
-    if interpreted(device):
-        return []
     seen: dict[Variant, None] = {}
     token = _rehearsal.set(seen)
     try:
@@ -145,21 +151,13 @@ def _hash_sources(values: Iterable[Any]) -> None:
         getattr(value, "cache_key", None)
 
 
-def reason_for(error: BaseException) -> str:
-    """The last line of the first error: Triton wraps it, and puts source code before it."""
-    while error.__cause__:
-        error = error.__cause__
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[-1].strip()[:200]}" if lines else type(error).__name__
+def advice_for(device: torch.device) -> str:
+    """Faults of the installation that would keep any kernel from starting. Empty if none is known."""
+    return installation.advice(installation.toolchain_faults()) if device.type == "xpu" else ""
 
 
-def compile_ahead(work: Callable[[], object], device: torch.device, show_progress: bool) -> None:
-    """Compile and load every kernel that `work` launches."""
-    variants = rehearse(work, device)
-    with progress("Compiling kernels", len(variants), show_progress) as advance:
-        failures = compile_in_parallel(variants, device, advance)
-    for variant, error in failures.items():
-        raise DeviceError(
-            f"{variant.kernel.__name__} does not compile for {device} ({reason_for(error)}); "
-            "run strata-triton autotune --again on this model to choose kernels that do"
-        ) from error
+def launch_failure(kernel: Any, device: torch.device, error: Exception) -> DeviceError:
+    usual = "run strata-triton doctor, or strata-triton autotune --again on this model to choose other kernels"
+    return DeviceError(
+        f"{kernel.__name__} does not start on {device} ({reason_for(error)}); {advice_for(device) or usual}"
+    )

@@ -1,16 +1,21 @@
-"""The `onemkl` path: the vendor's batched GEMM on dequantized experts. The host waits for the experts' loads."""
+"""The `onemkl` path: the vendor's GEMM on dequantized weights. For experts, the host waits to learn their loads."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 
+from ..formats.layouts import STRIP
 from ..matrices import Matrices
+from ..paths import STAGING_BYTES
 from ..tiles import Tile, ceil_div
 from .launching import launch, rehearsing
 from .narrow import narrow
+from .repack import stored_bytes
 from .results import GAIN, Results, finish
 from .routing import SortedRoutes
 from .staging import stage, staging_slots
@@ -82,10 +87,27 @@ def library_gemm(
     for batch, (_, staging) in zip(batches, stages, strict=True):
         inputs = narrowed.index_select(0, sources[begin : begin + batch.size]).unflatten(0, batch.shape)
         products = inputs.new_empty(*batch.shape, len(parts) * weights.rows)
-        products.baddbmm_(inputs, staging.flatten(1, 2).mT, beta=0, alpha=1 / GAIN.value)
+        if not rehearsing():  # if the library fails, that is for the path's check to find
+            products.baddbmm_(inputs, staging.flatten(1, 2).mT, beta=0, alpha=1 / GAIN.value)
         launch(
             _scatter_kernel, (ceil_div(batch.size, tile.tokens), ceil_div(weights.rows, tile.rows)),
             products, padded, scales, out.values, out.scales, begin, batch.size,
             weights.rows, out.values.stride(0), fan_out, up is not None, tile.tokens, tile.rows, num_warps=tile.warps,
         )  # fmt: skip
         begin += batch.size
+
+
+def library_linear(x: torch.Tensor, weights: Matrices, out: torch.Tensor, exact: bool) -> None:
+    """A dense layer, in bands of rows that each fit the staging buffer. A band is staged as a lone expert."""
+    narrowed, scales = narrow(x, torch.float32 if exact else torch.float16)
+    bounds = torch.arange(2, dtype=torch.int32, device=x.device)
+    only, height = bounds[:1], max(STAGING_BYTES // narrowed[0].nbytes // STRIP, 1) * STRIP
+    for first in range(0, weights.rows, height):
+        table = weights.table + stored_bytes(weights.kind, first, weights.columns) if first else weights.table
+        band = replace(weights, rows=min(height, weights.rows - first), table=table)
+        ((_, staging),) = stage([band], only, [1], SortedRoutes(only, bounds, {}), narrowed.dtype)
+        if not rehearsing():
+            products = narrowed.new_empty(len(x), band.rows)
+            products.addmm_(narrowed, staging[0, 0].T, beta=0, alpha=1 / GAIN.value)
+            torch.mul(products, scales[:, None], out=out[:, first : first + band.rows])
+        del staging  # before the next band's is made

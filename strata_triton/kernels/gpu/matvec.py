@@ -10,7 +10,7 @@ from ..formats.decoders import WITH_OFFSETS
 from ..formats.intrinsics import dot_pairs
 from ..formats.planes import load_cells
 from ..matrices import Matrices
-from ..tiles import Tile, ceil_div, launch_options
+from ..tiles import Tile, ceil_div, launch_options, warp_lanes
 from .launching import launch
 from .narrow import narrow
 from .operands import locate, operand, uses_ptx
@@ -153,10 +153,10 @@ def matvec(
         if weights.kind.name in WITH_OFFSETS or second.kind.name in WITH_OFFSETS:
             totals = x.new_empty(len(x), 2 * weights.groups)
         x, scales = narrow(x, torch.float16, totals=totals)
-    lanes = max(min(32 * tile.warps, tile.rows * tile.groups), 8 * tile.groups)
+    lanes = max(min(warp_lanes(x.device) * tile.warps, tile.rows * tile.groups), 8 * tile.groups)
     launch(
         _matvec_kernel, (ceil_div(weights.rows, tile.rows), len(out)),
         *operand(weights, routed), *operand(second, routed), uses_ptx(x.device), x, scales, totals, ids, out,
         weights.rows, weights.groups, out.stride(0), len(weights.table) if routed else 0, len(out) // len(x),
-        up is not None, lanes, **launch_options(tile, x.device.type),
+        up is not None, lanes, **launch_options(tile, x.device),
     )  # fmt: skip

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..tiles import ceil_div, power_of_two, rows_per_program
+from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
 from .launching import launch
 
 SMALLEST_SCALE = tl.constexpr(1e-37)
@@ -56,7 +56,7 @@ def narrow(
     launch(
         _narrow_kernel, (ceil_div(rows, together),),
         x, out, scales, totals, rows, width, out_width, step, run, together, power_of_two(out_width),
-        num_warps=8 if width > 1024 else 4,
+        num_warps=warps_of(256 if width > 1024 else 128, device),
     )  # fmt: skip
     return out, scales
 

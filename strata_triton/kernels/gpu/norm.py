@@ -6,8 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ..tiles import ceil_div, power_of_two, rows_per_program
+from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
 from .launching import launch
+from .watching import watched
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -32,6 +33,7 @@ def _add_norm_kernel(
     tl.store(residual + at, total, live)  # after the sum's barrier: on a short row, several warps read each value
 
 
+@watched
 def add_norm(
     residual: torch.Tensor, branch: torch.Tensor, scale: float, weight: torch.Tensor, epsilon: float
 ) -> torch.Tensor:
@@ -41,7 +43,7 @@ def add_norm(
     launch(
         _add_norm_kernel, (ceil_div(tokens, together),),
         residual, branch, weight, out, scale, epsilon, tokens, width,
-        together, power_of_two(width), num_warps=8,
+        together, power_of_two(width), num_warps=warps_of(256, residual.device),
     )  # fmt: skip
     return out
 

@@ -2,35 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from ... import phases
 from ..matrices import WINDOW, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
-from ..tiles import gemm_tile, matvec_tile
-from ..tuning.choosing import choose
-from ..tuning.problems import MATVEC, Choice, telling_lengths
+from ..tuning.choosing import choose, choose_dense
+from ..tuning.problems import MATVEC, Choice
 from .gemm import gemm
-from .launching import compile_ahead
-from .library import library_gemm
+from .library import library_gemm, library_linear
 from .matvec import matvec
 from .results import Results
 from .routing import SortedRoutes, combine, combine_twin, sort_routes
 from .staged import staged_gemm
+from .watching import watched
 
 _GEMMS = {"xmx": gemm, "xmx-staged": staged_gemm, "onemkl": library_gemm}
-
-
-def prepare(
-    read: Callable[[int], object], longest: int, experts: int, used: int, device: torch.device, show: bool
-) -> None:
-    def every_choice() -> None:
-        for tokens in telling_lengths(longest, experts, used):
-            read(tokens)
-
-    compile_ahead(every_choice, device, show)
 
 
 def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Tensor:
@@ -39,13 +28,20 @@ def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Ten
     out = torch.empty(tokens, sum(part.rows for part in parts), dtype=torch.float32, device=device)
     start = 0
     for part in parts:
-        target = out[:, start:] if start else out
-        if tokens <= WINDOW:  # in float32: one matrix is too little work to repay the launch that narrows `x`
-            matvec(x, part, target, matvec_tile(device, part.rows, part.groups), exact=True)
-        else:
-            gemm(x, part, Results(target), gemm_tile(device, exact, tokens * part.rows), exact)
+        project(x, part, out[:, start:] if start else out, choose_dense(part, tokens, exact), exact)
         start += part.rows
     return out
+
+
+@watched
+def project(x: torch.Tensor, weights: Matrices, out: torch.Tensor, choice: Choice, exact: bool) -> None:
+    """One dense matrix, into the first columns of `out`."""
+    if choice.path == MATVEC:  # in float32: one matrix is too little work to repay the launch that narrows `x`
+        matvec(x, weights, out, choice.tile, exact=True)
+    elif choice.path == "xmx":
+        gemm(x, weights, Results(out), choice.tile, exact)
+    else:
+        library_linear(x, weights, out, exact)
 
 
 def linear_twin(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -60,6 +56,7 @@ def empty_results(routes: int, weights: Matrices, gated: bool, choice: Choice, e
     return Results.empty(routes, width, 0 if gated or exact or choice.path == MATVEC else choice.tile.rows, device)
 
 
+@watched
 def multiply(
     x: torch.Tensor,
     weights: Matrices,

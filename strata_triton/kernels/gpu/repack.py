@@ -139,6 +139,7 @@ def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.de
         return [stored for part in parts for stored in store([part], kind, columns, device)]
     rows = sum(part.shape[1] for part in parts)
     size = stored_bytes(kind, rows, columns)
+    devices.check_allocation(size, device, f"a {kind.name} matrix of {rows} x {columns}", "use a smaller type for it")
     per_slab = max(_SLAB_BYTES // size, 1)
     slabs: list[torch.Tensor] = []
     for first in range(0, count, per_slab):

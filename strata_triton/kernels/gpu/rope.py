@@ -9,6 +9,7 @@ import triton.language as tl
 from ..heads import HeadNorms, KeyValueCache, Rotation
 from ..tiles import ceil_div, interpreted, power_of_two
 from .launching import launch
+from .watching import watched
 
 
 @triton.jit(do_not_specialize=["total", "context"])
@@ -61,6 +62,7 @@ def _rope_kernel(
     tl.store(values + slot, raw, live & is_value)
 
 
+@watched
 def rotate_and_cache(
     projected: torch.Tensor, norms: HeadNorms | None, rotation: Rotation, cache: KeyValueCache, start: torch.Tensor
 ) -> torch.Tensor:

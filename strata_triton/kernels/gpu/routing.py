@@ -11,9 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ..tiles import ceil_div, interpreted, power_of_two, rows_per_program
+from ..tiles import ceil_div, interpreted, power_of_two, rows_per_program, warps_of
 from .launching import launch
 from .results import Results
+from .watching import watched
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -51,6 +52,7 @@ def _choose_kernel(
     tl.store(shares + token * USED + slot, odds / tl.sum(odds, 1)[:, None], live)
 
 
+@watched
 def choose_experts(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's `used` best experts, best first, and the softmax over them."""
     tokens, experts = logits.shape
@@ -60,7 +62,7 @@ def choose_experts(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch
     launch(
         _choose_kernel, (ceil_div(tokens, together),),
         logits, ids, shares, tokens, experts, used,
-        together, power_of_two(experts), power_of_two(used), num_warps=1,
+        together, power_of_two(experts), power_of_two(used), num_warps=warps_of(32, logits.device),
     )  # fmt: skip
     return ids, shares
 
@@ -139,6 +141,7 @@ def _load_ids(ids: tl.tensor, route: tl.tensor, routes: tl.tensor, EXPERTS: tl.c
     return tl.where(route < routes, found, EXPERTS)
 
 
+@watched
 def sort_routes(ids: torch.Tensor, experts: int, heights: tuple[int, int]) -> SortedRoutes:
     """Group the routes by expert, and cut them into tiles for each product. Spare tiles start at or past their end."""
     routes, device = ids.numel(), ids.device
@@ -148,7 +151,7 @@ def sort_routes(ids: torch.Tensor, experts: int, heights: tuple[int, int]) -> So
     launch(
         _sort_kernel, (experts,),
         ids, order, bounds, spans[heights[0]], spans[heights[1]], routes, *heights,
-        experts, 256 if interpreted(device) else 2048, num_warps=8,
+        experts, 256 if interpreted(device) else 2048, num_warps=warps_of(256, device),
     )  # fmt: skip
     return SortedRoutes(order, bounds, spans)
 
@@ -186,6 +189,7 @@ def _combine_kernel(
     tl.store(out + token * WIDTH + column, total, column < WIDTH)
 
 
+@watched
 def combine(results: Results, ids: torch.Tensor, shares: torch.Tensor, experts: int) -> torch.Tensor:
     """Sum each token's routes in slot order. A token with an id out of range becomes NaN."""
     (tokens, used), width = ids.shape, results.values.shape[1]

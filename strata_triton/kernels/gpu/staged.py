@@ -77,5 +77,5 @@ def staged_gemm(
             _staged_kernel, (ceil_div(weights.rows, tile.rows), turns, len(staging)),
             staging, experts, routes.bounds, routes.order, narrowed, scales, out.values, out.scales, first,
             weights.rows, narrowed.shape[1], out.values.stride(0), count // len(x), up is not None,
-            **launch_options(tile, x.device.type),
+            **launch_options(tile, x.device),
         )  # fmt: skip

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ...ggml_types import BY_NAME
-from ..tiles import Tile, ceil_div, gemm_tile, matvec_tile, power_of_two
+from ..tiles import INTEL_WITHOUT_DPAS, Tile, ceil_div, gemm_tile, matvec_tile, power_of_two
 from .problems import MATVEC, PROMPTS, Choice, Problem, Product
 
 # Tile heights for each bucket of PROMPTS, the default first.
@@ -13,7 +13,10 @@ _CUDA_HEIGHTS = {
     "hopper": ((16,), (16, 32), (32, 16), (64, 32, 48), (96, 48, 64), (96, 64, 128), (96, 64, 128)),
     "cuda": ((16,), (16, 32), (32, 16), (48, 32, 64), (48, 64, 96), (64, 48, 96), (64, 48, 96)),  # 96 spills a little
 }
-_XPU_HEIGHTS = ((16,), (16, 32), (32, 16), (64, 32), (64, 32), (64, 128), (64, 128))
+_BATTLEMAGE_HEIGHTS = {  # gate and up have twice the sums, and in some types spill a little above 32
+    "gate/up": ((16,), (16, 32), (32, 16), (32, 48), (32, 48, 64), (32, 48, 64), (32, 48, 64)),
+    "down": ((16,), (16, 32), (32, 16), (64, 32), (64, 128), (64, 128), (64, 128)),
+}
 _MOST_SUMS = 128  # per CUDA thread; more spill
 
 
@@ -22,22 +25,20 @@ def default_path(family: str) -> str:
 
 
 def tiles_for(family: str, problem: Problem, path: str) -> list[Tile]:
-    """The default comes first. Hopper's follow what won on an H100; no other family's card has been timed."""
+    """The default comes first. Hopper's follow what won on an H100, and Intel's what does not spill."""
     if path == MATVEC:
         return _matvec_tiles(family, problem)
     if family == "interpreter":
         return [gemm_tile(torch.device("cpu"), exact=False)]
     if path == "onemkl":
-        return [Tile(16, 128, 1, 4)]
+        return [Tile(16, 128, 1, 4 if family in _CUDA_HEIGHTS else 16)]
     index = PROMPTS.index(problem.bucket)
     if family in _CUDA_HEIGHTS:
         return (_cuda_fused if path == "xmx" else _cuda_staged)(_CUDA_HEIGHTS[family][index], problem.product)
-    stages = 1 if path == "xmx" else 2
-    return [  # longer steps spill on Battlemage
-        Tile(height, rows, groups, warps, stages, registers)
-        for height in _XPU_HEIGHTS[index]
-        for rows, groups, warps, registers in [(128, 1, 16, 256), (128, 1, 16, 128), (64, 2, 8, 256), (256, 1, 32, 256)]
-    ]
+    if family == "alchemist":
+        return [INTEL_WITHOUT_DPAS, INTEL_WITHOUT_DPAS._replace(rows=64)]
+    heights = _BATTLEMAGE_HEIGHTS[problem.product.role][index]
+    return (_battlemage_fused if path == "xmx" else _battlemage_staged)(heights, problem.product)
 
 
 def _matvec_tiles(family: str, problem: Problem) -> list[Tile]:
@@ -45,6 +46,9 @@ def _matvec_tiles(family: str, problem: Problem) -> list[Tile]:
     if family == "interpreter":
         return [matvec_tile(torch.device("cpu"), problem.product.rows, groups)]
     steps = [step for step in (16, 8) if groups % step == 0] or [4]
+    if family not in _CUDA_HEIGHTS:  # warps of 16 lanes
+        shapes = [(8, 0), (16, 0), (8, 256)]
+        return [Tile(1, rows, step, rows * step // 16, 1, registers) for step in steps for rows, registers in shapes]
     return [
         Tile(1, layers * warps * 32 // step, step, warps)
         for step in steps
@@ -72,6 +76,22 @@ def _cuda_fused(heights: tuple[int, ...], product: Product) -> list[Tile]:
 def _cuda_staged(heights: tuple[int, ...], product: Product) -> list[Tile]:
     height = power_of_two(heights[0])
     return [Tile(height, 64, 2, 4, 3), Tile(height, 128, 2, 8, 2 if product.gated else 3)]
+
+
+def _battlemage_fused(heights: tuple[int, ...], product: Product) -> list[Tile]:
+    """A cell a thread where that does not spill, as it does with longer steps or with half the registers."""
+    if any(BY_NAME[name].is_float for name in product.types):
+        return [Tile(height, 128, 2, 16, 1, 256) for height in (16, 32)]
+    tall = [(128, 1, 32)] if product.gated else [(256, 1, 16), (128, 2, 32)]
+    shapes = {64: tall, 128: [(128, 2, 32)]}
+    return [
+        Tile(height, *shape, 1, 256) for height in heights for shape in shapes.get(height, [(128, 2, 16), (64, 2, 8)])
+    ]
+
+
+def _battlemage_staged(heights: tuple[int, ...], product: Product) -> list[Tile]:
+    height = power_of_two(heights[0])
+    return [Tile(height, 128, 1, 16, 2, 256), Tile(height, 128, 2, 32, 2, 256)]
 
 
 def candidates(family: str, problem: Problem) -> list[Choice]:

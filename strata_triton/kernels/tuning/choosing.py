@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 
 from ... import device as devices
 from ...errors import DeviceError
-from ..matrices import Matrices
+from ..matrices import WINDOW, Matrices
 from ..paths import PathRules
-from ..tiles import gemm_tile
+from ..tiles import dense_tile, gemm_tile
 from . import table
 from .candidates import default_path, tiles_for
-from .problems import MATVEC, WINDOWS, Choice, Outcome, Problem, Product, bucket_of, fastest
+from .problems import DENSE_PATHS, MATVEC, WINDOWS, Choice, Outcome, Problem, Product, bucket_of, fastest
 
 UNTUNED_GATE_UP_MAX = 250  # tokens per expert; where the library overtook the staged GEMM in Strata, on an A770
+
+_set_aside: defaultdict[torch.device, set[str]] = defaultdict(set)
 
 
 def choose(parts: Sequence[Matrices], load: float | None, exact: bool, rules: PathRules) -> Choice:
@@ -28,31 +31,72 @@ def choose(parts: Sequence[Matrices], load: float | None, exact: bool, rules: Pa
 
 @functools.cache
 def _choose(device: torch.device, problem: Problem, past_limit: bool, exact: bool, rules: PathRules) -> Choice:
-    family = devices.family(device)
     outcome = None if exact else _known(device).get(problem)  # float32 products are not tuned
-    path = MATVEC if problem.bucket == WINDOWS else _path(family, problem, outcome, past_limit, rules)
-    if outcome is None:
-        return Choice(
-            path, gemm_tile(device, exact) if exact and path != MATVEC else tiles_for(family, problem, path)[0]
-        )
-    if path not in outcome:
+    path = MATVEC if problem.bucket == WINDOWS else _path(device, problem, outcome, past_limit, rules)
+    if exact and path != MATVEC:
+        return Choice(path, gemm_tile(device, exact))
+    if outcome is not None and path not in outcome and not _set_aside[device]:
         raise DeviceError(
             f"autotune found no {path} kernel that works for {problem.product} on {device}; "
             + ("leave the path to 'auto', or " if outcome else "")
             + "update the driver or Triton, and run strata-triton autotune --again"
         )
-    return Choice(path, outcome[path].tile)
+    return _with_tile(device, problem, outcome, path)
 
 
-def _path(family: str, problem: Problem, outcome: Outcome | None, past_limit: bool, rules: PathRules) -> str:
-    path = rules.path
-    if path == "auto":
-        path = fastest(outcome) if outcome else default_path(family)
+def _with_tile(device: torch.device, problem: Problem, outcome: Outcome | None, path: str) -> Choice:
+    if outcome and path in outcome:
+        return Choice(path, outcome[path].tile)
+    return Choice(path, tiles_for(devices.family(device), problem, path)[0])
+
+
+def on_path(device: torch.device, product: Product, load: float | None, path: str) -> Choice:
+    """The tile that a path would run with, even if that path has failed."""
+    problem = Problem(product, bucket_of(load))
+    return _with_tile(device, problem, _known(device).get(problem), path)
+
+
+def _path(device: torch.device, problem: Problem, outcome: Outcome | None, past_limit: bool, rules: PathRules) -> str:
+    usable = {path: best for path, best in (outcome or {}).items() if path not in _set_aside[device]}
+    if rules.path != "auto":
+        path = _first_usable(device, (rules.path,))
+    else:
+        path = fastest(usable) if usable else _default(device, problem.bucket.paths)
     if path != "xmx-staged" or not problem.product.gated:
         return path
-    if rules.gate_up_max is None and outcome and path in outcome:
-        return fastest({name: best for name, best in outcome.items() if name != "xmx"})
-    return "onemkl" if past_limit else path
+    if rules.gate_up_max is None and path in usable:
+        return fastest({name: best for name, best in usable.items() if name != "xmx"})
+    return "onemkl" if past_limit and "onemkl" not in _set_aside[device] else path
+
+
+@functools.cache
+def _default(device: torch.device, paths: tuple[str, ...]) -> str:
+    preferred = default_path(devices.family(device))
+    return _first_usable(device, sorted(paths, key=lambda path: path != preferred))
+
+
+def _first_usable(device: torch.device, paths: Sequence[str]) -> str:
+    for path in paths:
+        if path not in _set_aside[device]:
+            return path
+    raise DeviceError(
+        f"{' and '.join(paths)} failed the kernels' check on {devices.describe(device)}; "
+        + ("leave the path to 'auto', or " if len(paths) == 1 else "")
+        + "update the driver and torch; strata-triton doctor on this model checks again"
+    )
+
+
+def choose_dense(weights: Matrices, tokens: int, exact: bool) -> Choice:
+    """Dense layers are not tuned, and no switch names their path."""
+    device = weights.table.device
+    path = MATVEC if tokens <= WINDOW else _default(device, DENSE_PATHS)
+    return Choice(path, dense_tile(device, weights.kind, weights.rows, weights.columns, tokens, exact))
+
+
+def set_aside(device: torch.device, path: str) -> None:
+    """For the rest of this process, `path` is not chosen on `device`, and asking for it is an error."""
+    _set_aside[device].add(path)
+    forget()
 
 
 @functools.cache
@@ -65,3 +109,4 @@ def forget() -> None:
     """Read the tables again at the next choice."""
     _known.cache_clear()
     _choose.cache_clear()
+    _default.cache_clear()

@@ -10,6 +10,8 @@ from ..matrices import WINDOW
 from ..tiles import Tile
 
 MATVEC = "matvec"  # the one path of decode windows
+DENSE_PATHS = ("xmx", "onemkl")
+TOLERANCE = 2e-3  # for one product; the whole layer is held to 3e-3
 
 
 class Bucket(NamedTuple):

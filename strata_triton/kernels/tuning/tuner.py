@@ -13,15 +13,14 @@ import triton
 
 from ... import device as devices
 from ... import settings
+from ...errors import DeviceError, reason_for
 from ...progress import Advance
-from ..gpu.launching import Variant, compile_in_parallel, reason_for, rehearse
+from ..gpu.launching import Variant, compile_in_parallel, rehearse
 from .candidates import candidates
-from .problems import Bucket, Choice, Measurement, Outcome, Problem, Product, fastest
+from .problems import TOLERANCE, Bucket, Choice, Measurement, Outcome, Problem, Product, fastest
 from .workload import Case, Trial, Workload
 
 _log = logging.getLogger(__name__)
-
-TOLERANCE = 2e-3  # for one product; the whole layer is held to 3e-3
 
 
 class Skipped(NamedTuple):
@@ -67,13 +66,13 @@ class Tuner:
             yield problem, outcome
 
     def _variants(self, cases: list[Case], choice: Choice) -> list[Variant]:
-        return rehearse(lambda: Trial(cases, choice).run(), self._device)
+        return rehearse(lambda: Trial(cases, choice).run())
 
     def _measure(self, problem: Problem, cases: list[Case], choice: Choice) -> Measurement | None:
         try:
             trial = Trial(cases, choice)
             error = trial.error()
-        except triton.TritonError as failure:
+        except (triton.TritonError, DeviceError) as failure:
             self._skip(problem, choice, f"it does not start ({reason_for(failure)})")
             return None
         if not error <= TOLERANCE:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,7 +24,9 @@ from ..matrices import Matrices, pad_to_groups
 from ..paths import STAGING_BYTES
 from ..quant_tensor import as_matrices
 from ..tiles import ceil_div, interpreted
-from .problems import MATVEC, WINDOWS, Bucket, Choice, Product
+from .problems import MATVEC, TOLERANCE, WINDOWS, Bucket, Choice, Product
+
+_log = logging.getLogger(__name__)
 
 SKEW = 1.3  # spread of log popularity at which a sixth of the experts take about 60% of the routes
 _PATTERNS = 3  # distinct experts. The others are copies, each in memory of its own.
@@ -71,7 +74,7 @@ class Workload:
     def _check_fits(self, weight_bytes: int) -> None:
         routes = 0 if interpreted(self._device) else _MOST_ROUTES
         needed = weight_bytes + 12 * routes * (self._product.rows + self._product.columns) + 3 * STAGING_BYTES
-        if (free := devices.free_bytes(self._device)) is not None and needed > free:
+        if needed > (free := devices.free_bytes(self._device)):
             raise DeviceError(
                 f"tuning {self._product} needs {needed / 2**30:.1f} GiB on {self._device}, "
                 f"but {free / 2**30:.1f} GiB are free; close what else uses the card"
@@ -99,6 +102,11 @@ class Workload:
         return Case(pad_to_groups(x), ids.to(self._device), parts, checked.to(self._device), expected)
 
 
+@functools.cache
+def _warn_of_eager_timing(fault: str) -> None:
+    _log.warning("the mat-vec's times include the host's launches, since %s", fault)
+
+
 class Trial:
     """One candidate on some cases."""
 
@@ -118,12 +126,12 @@ class Trial:
             up = case.parts[1] if len(case.parts) == 2 else None
             multiply(case.x, case.parts[0], up, routes, out, self._choice, exact=False)
 
-    def error(self) -> float:
+    def error(self, replay: devices.Work | None = None) -> float:
         """The worst case's relative error; NaN if anything was left unwritten."""
         rows = self._cases[0].parts[0].rows
         for out in self._outs:  # the memory may still hold an earlier candidate's right answer
             out.values[:, :rows] = torch.nan
-        self.run()
+        (replay or self.run)()
         errors = []
         for case, out in zip(self._cases, self._outs, strict=True):
             if not out.values.isfinite().all():
@@ -137,7 +145,9 @@ class Trial:
             began = time.perf_counter()
             self.run()
             return (time.perf_counter() - began) * 1e6 / len(self._cases)
-        run: Callable[[], None] = self.run
+        run: devices.Work = self.run
         if self._choice.path == MATVEC:  # as in a decode step: launched one by one, these would time the host
-            run = devices.capture(run, self._device)
+            run, fault = devices.capture(run, self._device, lambda replay: self.error(replay) <= TOLERANCE)
+            if fault:
+                _warn_of_eager_timing(fault)
         return float(do_bench(run, warmup=2, rep=15, return_mode="median")) * 1e3 / len(self._cases)

@@ -1,0 +1,84 @@
+"""What a check is, and how one is run."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ... import device as devices
+from ...errors import reason_for
+from ..gpu.launching import Variant, rehearse
+
+FLOAT32_TOLERANCE, FLOAT16_TOLERANCE = 1e-5, 1e-3
+
+
+class Case(NamedTuple):
+    """Both give the same tensors, and nothing is computed until they are called."""
+
+    kernels: Callable[[], Sequence[torch.Tensor]]
+    twin: Callable[[], Sequence[torch.Tensor]]
+
+
+class Verdict(NamedTuple):
+    error: float | None  # relative, and infinite for NaN; None if the kernels did not run
+    fault: str = ""  # empty if they passed
+
+
+@dataclass(frozen=True)
+class Check:
+    """An operation on random inputs. The fields are all that its binaries depend on, so its repr identifies them."""
+
+    @classmethod
+    def of(cls, *arguments: Any, **keywords: Any) -> Check:
+        """The check for a call with these arguments, whose values must not be read."""
+        raise NotImplementedError
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        raise NotImplementedError
+
+    @property
+    def tolerance(self) -> float:
+        return FLOAT32_TOLERANCE
+
+    @property
+    def path(self) -> str | None:
+        """The prompt path that it belongs to, which another could replace."""
+        return None
+
+    def _case(self, device: torch.device) -> Case:
+        # A seed of its own: fresh memory may still hold another check's right answer.
+        return self.case(device, np.random.default_rng(zlib.crc32(repr(self).encode())))
+
+    def variants(self, device: torch.device) -> list[Variant]:
+        return rehearse(lambda: self._case(device).kernels())
+
+    def run(self, device: torch.device) -> Verdict:
+        try:
+            case = self._case(device)
+            found = [tensor.cpu() for tensor in case.kernels()]
+        except Exception as failure:  # compilers and drivers raise all kinds
+            if devices.is_out_of_memory(failure):
+                raise
+            return Verdict(None, f"does not run ({reason_for(failure)})")
+        return self.judge(max(_error(*pair) for pair in zip(found, case.twin(), strict=True)))
+
+    def judge(self, error: float) -> Verdict:
+        return Verdict(error, "" if error <= self.tolerance else f"differs from its twin (relative error {error:.1e})")
+
+
+def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    if found.shape != expected.shape or not found.isfinite().all():
+        return math.inf
+    if not expected.is_floating_point():
+        return float((found != expected).any())
+    return float((found.double() - expected.double()).norm() / expected.double().norm())
+
+
+def normal(rng: np.random.Generator, *shape: int) -> torch.Tensor:
+    return torch.from_numpy(rng.standard_normal(shape, np.float32))

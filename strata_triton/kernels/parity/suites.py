@@ -1,0 +1,101 @@
+"""Which checks to run: those of the kernels that some work launches, or a fixed set that needs no model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...ggml_types import BY_NAME
+from ...settings import PATHS
+from ..gpu import attention, dequantize, norm, products, rope, routing
+from ..gpu.launching import Variant, rehearse
+from ..gpu.watching import watching
+from ..tiles import dense_tile
+from ..tuning.choosing import on_path
+from ..tuning.problems import DENSE_PATHS, MATVEC, Choice, Product
+from .activations import Attend, Choose, Combine, Norm, Rope, Sort
+from .check import Check
+from .weights import Dense, Dequantize, Experts
+
+CHECK_OF: dict[object, type[Check]] = {
+    dequantize.dequantize_rows: Dequantize,
+    products.project: Dense,
+    products.multiply: Experts,
+    norm.add_norm: Norm,
+    rope.rotate_and_cache: Rope,
+    attention.attend: Attend,
+    routing.choose_experts: Choose,
+    routing.sort_routes: Sort,
+    routing.combine: Combine,
+}
+
+
+def record(work: Callable[[], object]) -> tuple[list[Check], list[Variant]]:
+    """Rehearse `work`. Returns the checks of what it would launch, and the binaries that it needs."""
+    checks: dict[Check, None] = {}
+
+    def note(operation: object, *arguments: Any, **keywords: Any) -> None:
+        checks[CHECK_OF[operation].of(*arguments, **keywords)] = None
+
+    with watching(note):
+        variants = rehearse(work)
+    return list(checks), variants
+
+
+class Shapes(NamedTuple):
+    width: int
+    expert_width: int
+    experts: int
+    used: int
+    heads: tuple[int, int, int]  # of queries, of keys and values, and their size
+
+
+MAIN_TYPES = ("IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "Q2_0")  # of the experts in the files that we aim at
+QWEN3_30B = Shapes(2048, 768, 128, 8, (32, 4, 128))
+FLASH_NEXT = Shapes(2560, 640, 512, 10, (24, 2, 256))
+SMALL = Shapes(256, 32, 3, 2, (2, 1, 32))  # for Triton's interpreter
+
+
+def expert_checks(
+    name: str, shapes: Shapes, device: torch.device, gated: bool = True, loads: Iterable[float] = (math.inf,)
+) -> list[Check]:
+    """One type in one role, on the mat-vec and on each path. Down's rows are rounded up to whole blocks."""
+    inner = shapes.expert_width + -shapes.expert_width % BY_NAME[name].block_weights
+    product = (
+        Product((name, name), shapes.expert_width, shapes.width) if gated else Product((name,), shapes.width, inner)
+    )
+    choices = [on_path(device, product, None, MATVEC)]
+    choices += [on_path(device, product, load, path) for load in loads for path in PATHS[::-1]]
+    fan_out = shapes.used if gated else 1
+    return [Experts(product, choice, False, shapes.experts, fan_out) for choice in dict.fromkeys(choices)]
+
+
+def dense_checks(name: str, rows: int, columns: int, device: torch.device, exact: bool = False) -> list[Check]:
+    product = Product((name,), rows, columns)
+    return [
+        Dense(product, Choice(path, dense_tile(device, BY_NAME[name], rows, columns, tokens, exact)), exact, rows)
+        for tokens, path in [(1, MATVEC), *((4096, path) for path in DENSE_PATHS)]
+    ]
+
+
+def other_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Check]:
+    heads = (*shapes.heads, dtype)
+    return [
+        Norm(shapes.width),
+        Rope(*heads, pairs=shapes.heads[2] // 2, interleaved=False, normed=True),
+        *(Attend(*heads, window) for window in (True, False)),
+        Choose(shapes.experts, shapes.used),
+        Sort(shapes.experts),
+        *(Combine(shapes.width, span, shapes.experts, shapes.used) for span in (0, 128)),
+    ]
+
+
+def standard(names: Sequence[str], shapes: Shapes, device: torch.device) -> list[Check]:
+    """These types on every path, and every other kernel once."""
+    checks = other_checks(shapes) + dense_checks("Q6_K", shapes.width, shapes.width, device)
+    for name in names:
+        checks += [Dequantize(name, shapes.width), *expert_checks(name, shapes, device)]
+    return checks + expert_checks("IQ4_NL", shapes, device, gated=False)

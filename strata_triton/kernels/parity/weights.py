@@ -1,0 +1,145 @@
+"""Checks of the kernels that read weights. The twins get theirs from `gguf`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from ...ggml_types import BY_NAME
+from ..formats.samples import random_weights, values_of
+from ..gpu import products
+from ..gpu.dequantize import dequantize_rows
+from ..gpu.repack import store
+from ..gpu.results import Results
+from ..gpu.routing import SortedRoutes, sort_routes
+from ..matrices import Bytes, Matrices, pad_to_groups
+from ..quant_tensor import as_matrices
+from ..tiles import ceil_div
+from ..tuning.problems import MATVEC, TOLERANCE, Choice, Product
+from .check import FLOAT32_TOLERANCE, Case, Check, normal
+
+_MOST_ROWS = 8192  # an output layer is checked on fewer rows than it has, with its own tile
+
+
+def _stored(name: str, raw: Bytes, columns: int, device: torch.device) -> Matrices:
+    kind = BY_NAME[name]
+    return store([as_matrices(raw, kind, (*raw.shape[:2], columns))], kind, columns, device)[0]
+
+
+@dataclass(frozen=True)
+class Dequantize(Check):
+    """With the repacking that comes before it."""
+
+    kind: str
+    columns: int
+    index_type: torch.dtype = torch.int32
+
+    @classmethod
+    def of(cls, weights: Matrices, wanted: torch.Tensor) -> Check:
+        return cls(weights.kind.name, weights.columns, wanted.dtype)
+
+    def __str__(self) -> str:
+        return f"dequantize {self.kind}"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        raw, wanted = random_weights(self.kind, (2, 11, self.columns), rng), torch.from_numpy(rng.permutation(22))
+        weights = _stored(self.kind, raw, self.columns, device)
+        return Case(
+            lambda: [dequantize_rows(weights, wanted.to(self.index_type).to(device))],
+            lambda: [values_of(self.kind, raw).flatten(0, 1)[wanted]],
+        )
+
+
+@dataclass(frozen=True)
+class _Multiplication(Check):
+    product: Product
+    choice: Choice
+    exact: bool
+
+    @property
+    def tolerance(self) -> float:
+        return FLOAT32_TOLERANCE if self.exact else TOLERANCE
+
+    @property
+    def path(self) -> str | None:
+        return None if self.choice.path == MATVEC else self.choice.path
+
+
+@dataclass(frozen=True)
+class Dense(_Multiplication):
+    stride: int  # of the result, which may be shared with other matrices
+    offset: int = 0  # past a multiple of 16 bytes
+
+    @classmethod
+    def of(cls, x: torch.Tensor, weights: Matrices, out: torch.Tensor, choice: Choice, exact: bool) -> Check:
+        cut = max(weights.rows - _MOST_ROWS, 0) // 256 * 256
+        product = Product((weights.kind.name,), weights.rows - cut, weights.columns)
+        return cls(product, choice, exact, out.stride(0) - cut, int(out.storage_offset()) % 4)
+
+    def __str__(self) -> str:
+        return f"dense {self.product.types[0]} {self.product.rows}x{self.product.columns} ({self.choice.path})"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        (name,), rows, columns = self.product
+        raw, x = random_weights(name, (1, rows, columns), rng), normal(rng, self.choice.tile.tokens + 1, columns)
+        weights = _stored(name, raw, columns, device)
+
+        def kernels() -> list[torch.Tensor]:
+            out = torch.full((len(x), self.stride), torch.nan, dtype=torch.float32, device=device)[:, self.offset :]
+            products.project(pad_to_groups(x).to(device), weights, out, self.choice, self.exact)
+            return [out[:, :rows]]
+
+        return Case(kernels, lambda: [products.linear_twin(x.double(), values_of(name, raw)[0].double())])
+
+
+@dataclass(frozen=True)
+class Experts(_Multiplication):
+    """One product of the expert layer. The last expert has over a tile of routes, the first has one, the rest none."""
+
+    experts: int
+    fan_out: int  # routes for each row of activations
+
+    @classmethod
+    def of(
+        cls,
+        x: torch.Tensor,
+        weights: Matrices,
+        up: Matrices | None,
+        routes: torch.Tensor | SortedRoutes,
+        out: Results,
+        choice: Choice,
+        exact: bool,
+    ) -> Check:
+        product = Product(tuple(part.kind.name for part in (weights, up) if part), weights.rows, weights.columns)
+        return cls(product, choice, exact, len(weights.table), len(out.values) // len(x))
+
+    def __str__(self) -> str:
+        return f"{self.product} ({self.choice.path})"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        (names, rows, columns), tile = self.product, self.choice.tile
+        x = normal(rng, ceil_div(tile.tokens + 2, self.fan_out), columns)
+        ids = torch.full((len(x), self.fan_out), self.experts - 1, dtype=torch.int32)
+        ids[-1, 0] = 0
+        pattern = (torch.arange(self.experts) == self.experts - 1).long()  # all the others share one matrix
+        raws = [random_weights(name, (2, rows, columns), rng) for name in names]
+        pairs = [_stored(name, raw, columns, device) for name, raw in zip(names, raws, strict=True)]
+        parts = [replace(pair, table=pair.table[pattern.to(device)]) for pair in pairs]
+        first, up = parts[0], parts[1] if self.product.gated else None
+
+        def kernels() -> list[torch.Tensor]:
+            routes: torch.Tensor | SortedRoutes = ids.to(device)
+            if self.path:
+                routes = sort_routes(ids.to(device), self.experts, (tile.tokens, tile.tokens))
+            out = products.empty_results(ids.numel(), first, self.product.gated, self.choice, self.exact)
+            out.values[:, :rows] = torch.nan
+            products.multiply(pad_to_groups(x).to(device), first, up, routes, out, self.choice, self.exact)
+            return [out.take(torch.arange(ids.numel(), device=device))[:, :rows]]
+
+        def twin() -> list[torch.Tensor]:
+            values = [values_of(name, raw).double() for name, raw in zip(names, raws, strict=True)]
+            return [products.multiply_twin(x.double(), values[0], values[1] if up else None, pattern[ids])]
+
+        return Case(kernels, twin)

@@ -1,0 +1,104 @@
+"""What differs between Intel's families, as far as it shows without Intel's compiler."""
+
+import numpy as np
+import pytest
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import strata_triton as st
+from strata_triton import device as devices
+from strata_triton.kernels import gpu, paths, tiles
+from strata_triton.kernels.gpu import attention, library, repack
+from strata_triton.kernels.gpu.launching import rehearse
+from strata_triton.kernels.parity.activations import Attend
+from strata_triton.kernels.paths import PathRules
+from strata_triton.kernels.tuning import choosing
+from tests.support.blocks import random_tensor, relative_error
+from tests.support.layer import PATHS, Layer
+from tests.support.xpu import A770, B580
+
+
+@pytest.mark.parametrize(("family", "path"), [("alchemist", "onemkl"), ("battlemage", "xmx")])
+def test_each_familys_default_path_for_experts_and_dense_layers(family, path, triton_device, monkeypatch):
+    gate, up, down = (tensor._matrices for tensor in Layer(triton_device, experts=1).tensors)
+    monkeypatch.setattr(devices, "family", lambda device: family)
+    assert [choosing.choose(parts, 80, False, PathRules()).path for parts in ((gate, up), (down,))] == [path] * 2
+    assert [choosing.choose_dense(down, tokens, False).path for tokens in (8, 9)] == ["matvec", path]
+
+
+@pytest.mark.parametrize(
+    ("version", "warp_size", "large"),
+    [("3.4.0", "threads_per_warp", "large"), ("3.6.0+git", "warp_size", "256"), ("3.10.0", "warp_size", "256")],
+)
+def test_options_are_spelled_for_the_installed_triton(version, warp_size, large, xpu, monkeypatch):
+    xpu(B580)
+    monkeypatch.setattr(triton, "__version__", version)
+    device = torch.device("xpu:0")
+    assert tiles.compiler_options(device) == {"enable_fp_fusion": True, "num_warps": 8, warp_size: 16}
+    assert tiles.attention_tile(device, 128, exact=False).options["grf_mode"] == large
+
+
+@pytest.mark.parametrize(("exact", "tolerance"), [(False, 1e-3), (True, 2e-6)])
+def test_dense_layers_through_the_library_in_several_bands(exact, tolerance, triton_device, monkeypatch):
+    rng = np.random.default_rng(0)
+    shapes = {"Q4_1": (43, 96), "F16": (5, 96)}
+    tensors, values = zip(*(random_tensor(*item, triton_device, rng) for item in shapes.items()), strict=True)
+    x = torch.from_numpy(rng.standard_normal((9, 96), np.float32)) * torch.logspace(-6, 6, 9)[:, None]
+    monkeypatch.setattr(library, "STAGING_BYTES", 8000)
+    monkeypatch.setattr(gpu.products, "gemm", None)
+    choosing.set_aside(triton_device, "xmx")
+    found = gpu.linear(x.to(triton_device), [tensor._matrices for tensor in tensors], exact)
+    assert max(map(relative_error, found, x.double() @ torch.cat(values).T)) < tolerance
+
+
+@pytest.mark.parametrize("window", [True, False])
+def test_attention_in_pieces_of_a_head(window, triton_device, monkeypatch):
+    for name in ("attention_tile", "window_tile"):
+        monkeypatch.setattr(attention, name, lambda *_: tiles.AttentionTile(16, 32, 4, 1, columns=32))
+    assert Attend(2, 1, 80, torch.float32, window).run(triton_device).error < 2e-6
+
+
+class Allocations(TorchDispatchMode):
+    largest, dtypes = 0, frozenset()
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        if isinstance(result, torch.Tensor):
+            self.largest = max(self.largest, result.untyped_storage().nbytes())
+            self.dtypes |= {result.dtype}
+        return result
+
+
+@pytest.mark.parametrize("precision", ["fast", "exact"])
+@pytest.mark.parametrize("path", PATHS)
+def test_no_allocation_passes_the_cards_limit(path, precision, tiny, triton_device, monkeypatch, caplog):
+    """With the limit scaled down to the tiny model, whose chunks of 2,048 would pass it."""
+    limit = 600_000
+    for owner, slow in [(repack, "repack"), (gpu, "prepare")]:  # only sizes matter here
+        monkeypatch.setattr(owner, slow, lambda *_: None)
+    monkeypatch.setattr(devices, "largest_allocation", lambda device: limit)
+    options = {"device": str(triton_device), "prefill": 2048, "prompt_path": path, "precision": precision}
+    with st.load(tiny.gguf, **options) as llm, Allocations() as seen:
+        engine = llm._shared.engine
+        rehearse(lambda: engine._rehearse(engine.plan.prefill))
+    assert limit / 2 < seen.largest <= limit and torch.float64 not in seen.dtypes
+    assert f"prefill is lowered to {engine.plan.prefill}" in caplog.text
+
+
+def test_what_cannot_be_cut_is_refused_before_it_is_allocated(tiny, triton_device, monkeypatch):
+    layer = Layer(triton_device, ("Q4_0",) * 3)
+    monkeypatch.setattr(devices, "largest_allocation", lambda device: 60_000)
+    for attempt, remedy in [
+        (lambda: st.load(tiny.gguf, device=str(triton_device), context=2048), "lower context to 468"),
+        (lambda: st.load(tiny.gguf, device=str(triton_device), context=16), "F16 matrix of 320 x 96.*smaller type"),
+        (layer.tensors[0].dequantize, "a tensor of each part"),
+        (lambda: layer.run(*layer.inputs(100)), "pass fewer"),
+    ]:
+        with pytest.raises(st.StrataError, match=remedy):
+            attempt()
+
+
+def test_the_fixed_buffers_are_far_below_the_limit(xpu):
+    xpu(A770)
+    assert 2 * max(repack._SLAB_BYTES, paths.STAGING_BYTES) < devices.largest_allocation(torch.device("xpu:0"))

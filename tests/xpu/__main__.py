@@ -1,0 +1,81 @@
+"""Check the kernels for Intel Arc without the card. Run it through `make xpu-check`; docs/intel.md explains it."""
+
+import argparse
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+_TOOLS = Path(sys.prefix)
+os.environ.pop("TRITON_INTERPRET", None)
+os.environ |= {
+    "LD_LIBRARY_PATH": str(_TOOLS / "lib"),  # it takes effect in the workers
+    "OCL_ICD_VENDORS": str(_TOOLS / "lib/libintelocl.so"),
+    "CL_CONFIG_LLVM_OPTIONS": "-optimize-regalloc=false -regalloc=fast",  # the usual allocator can take a minute
+    "PYOPENCL_NO_CACHE": "1",
+    "TRITON_CACHE_DIR": str(_TOOLS.parent / "triton"),
+    "TRITON_DISABLE_LINE_INFO": "1",  # IGC's SPIR-V reader is too old for it
+    "OMP_NUM_THREADS": "1",
+}
+
+from strata_triton.kernels import gpu  # noqa: E402 - Triton reads the environment when it is imported
+from strata_triton.kernels.formats.layouts import SUPPORTED  # noqa: E402
+from strata_triton.kernels.parity.suites import MAIN_TYPES  # noqa: E402
+
+from . import controls, driver, engine, judge, tasks  # noqa: E402
+from .cards import CARDS  # noqa: E402
+from .report import Report  # noqa: E402
+
+
+def arguments():
+    parser = argparse.ArgumentParser(prog="xpu-check", description=__doc__)
+    parser.add_argument("form", choices=["short", "full", "candidates"])
+    parser.add_argument("--types", nargs="*", choices=SUPPORTED, metavar="TYPE", help="in place of the form's own")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    return parser.parse_args()
+
+
+def submit(pool, folder, form, names):
+    """Returns each card with a future of its findings, and the kernels that the engine launches."""
+    short = form == "short"
+    specs = engine.BENCHMARKS | ({} if short else {"demo": engine.DEMO})
+    files = [engine.write_hollow(folder / f"{name}.gguf", spec) for name, spec in specs.items()]
+    jobs, launched = [], set()
+    for card in CARDS.values():
+        driver.pretend(card)
+        own = [task for name in names for task in tasks.of_type(name, short)]
+        if form == "candidates":
+            own += [task for name in names for task in tasks.of_candidates(name, card.family)]
+        jobs += [(card, pool.submit(judge.carry_out, task, card)) for task in own]
+        more, kernels = tasks.of_the_engine(files, short, own)
+        jobs += [(card, pool.submit(judge.carry_out, task, card)) for task in more]
+        launched |= kernels
+        if not short:
+            jobs.append((card, pool.submit(engine.whole_model, folder, card)))
+    if not short:
+        jobs.append((CARDS["battlemage"], pool.submit(controls.run)))
+    return jobs, launched
+
+
+def main():
+    given, report = arguments(), Report()
+    pool = ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn"))
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_CACHE_HOME"] = folder  # no stored tuning or checks
+        try:
+            names = given.types or (MAIN_TYPES if given.form == "short" else SUPPORTED)
+            jobs, launched = submit(pool, Path(folder), given.form, names)
+            for card, job in jobs:
+                for key, finding in job.result():
+                    report.add(card.family, key, finding)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    sources = "".join(path.read_text(encoding="utf-8") for path in Path(gpu.__file__).parent.glob("*.py"))
+    return report.conclude(launched, written=set(re.findall(r"def (_\w+_kernel)\(", sources)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,67 @@
+"""What the engine launches, on models of real shapes."""
+
+import itertools
+import os
+from unittest import mock
+
+import torch
+
+import strata_triton as st
+from perf import synth_model
+from strata_triton import device as devices
+from strata_triton import models
+from strata_triton.kernels.parity import selftest
+from strata_triton.kernels.parity.suites import record
+from strata_triton.modelfile import open_model
+from strata_triton.runtime.engine import Engine
+from strata_triton.runtime.options import LoadOptions
+
+from . import driver
+from .judge import Finding
+
+BENCHMARKS = {name: spec for name, spec in synth_model.MODELS.items() if spec.arch in models._ARCHITECTURES}
+DEMO = synth_model.MODELS["qwen3-30b"]._replace(
+    width=1024, attention=(16, 8, 64), moe=(32, 8, 512), gate_up={"IQ4_XS": 48}, down={"IQ4_XS": 48},
+    dense=("Q8_0",), head="Q8_0",
+)  # fmt: skip
+
+
+def write_hollow(path, spec):
+    """A header before a hole: no weight is read in a rehearsal."""
+    layers = 4 if spec.gdn_heads else 1
+    tensors = synth_model.tensors(spec, layers, mtp=False)
+    *offsets, size = itertools.accumulate((synth_model.padded(tensor.size) for tensor in tensors), initial=0)
+    os.truncate(
+        path, path.write_bytes(synth_model.header(synth_model.metadata(spec, layers, False), tensors, offsets)) + size
+    )
+    return open_model(path)
+
+
+def launches(file, **options):
+    """The checks that stand for a load and every length of prompt, and the names of all the kernels in them."""
+    with (
+        mock.patch.object(selftest, "compile_and_check", lambda work, device, show: work()),
+        mock.patch.object(devices, "upload", lambda array, device: torch.empty(array.shape, dtype=torch.uint8)),
+    ):
+        config = models.read_config(file)
+        checks, variants = record(lambda: Engine(file, config, LoadOptions(device="cpu", **options)))
+    return checks, {variant.kernel.__name__ for variant in variants}
+
+
+def whole_model(folder, card):
+    """A real load, with its self-test, then a prompt and decode steps, against transformers."""
+    from strata_triton.modelfile.convert import convert
+    from tests.support.blocks import relative_error
+    from tests.support.checkpoints import write_checkpoint
+
+    driver.pretend(card)
+    checkpoint, file, ids = folder / card.family, folder / f"{card.family}.gguf", list(range(40, 60))
+    reference = write_checkpoint(checkpoint, "qwen3moe")
+    convert(str(checkpoint), file, "f16")
+    with st.load(file, device="cpu", prefill=16) as llm:
+        found, reply = llm.logits(ids), llm.generate(ids, temperature=0, max_tokens=4).tokens
+    expected = reference(torch.tensor([ids + reply])).logits[0]
+    error = relative_error(found, expected[: len(ids)])
+    faults = ["its logits differ from transformers'"] * (not error < 3e-3)
+    faults += ["its reply differs from transformers'"] * (reply != expected[len(ids) - 1 : -1].argmax(1).tolist())
+    return [("whole model", Finding("a whole model", faults, error=error))]

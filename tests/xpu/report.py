@@ -1,0 +1,49 @@
+"""Print findings as they come, and sum them up."""
+
+from collections import defaultdict
+
+_GEMMS = {"_gemm_kernel", "_staged_kernel"}
+
+
+class Report:
+    def __init__(self):
+        self._findings = defaultdict(dict)
+
+    def add(self, family, key, finding):
+        known = self._findings[family].get(key)
+        if known and (known.faults or not finding.faults):
+            return
+        self._findings[family][key] = finding
+        print(_line(family, finding), flush=True)
+
+    def conclude(self, launched, written):
+        """Returns the exit code."""
+        faults = [f"{name} is never launched by the models in engine.py" for name in sorted(written - launched)]
+        print()
+        for family, own in self._findings.items():
+            findings = own.values()
+            codes = [finding.code for finding in findings if finding.code]
+            errors = [finding.error for finding in findings if finding.error is not None]
+            print(
+                f"{family}: {len(codes)} binaries, {sum(code.dpas > 0 for code in codes)} with dpas; "
+                f"{sum(code.spilled > 0 for code in codes)} spill, and the most scratch is "
+                f"{max((code.scratch for code in codes), default=0)} bytes; "
+                f"{len(errors)} runs, with errors up to {max(errors, default=0):.1e}"
+            )
+            faults += [_line(family, finding) for finding in findings if finding.faults]
+            unchecked = launched - {name for finding in findings for name in finding.ran}
+            faults += [f"{family}: no check in kernels/parity runs {name}" for name in sorted(unchecked)]
+        with_dpas = {found.kernel for found in self._findings["battlemage"].values() if found.code and found.code.dpas}
+        faults += [f"battlemage: no {name} has dpas" for name in sorted(_GEMMS - with_dpas)]
+        print(*faults, f"{len(faults)} faults" if faults else "no faults", sep="\n")
+        return int(bool(faults))
+
+
+def _line(family, finding):
+    facts = "" if finding.error is None else f"{'ran':11} error {finding.error:.1e}"
+    if code := finding.code:
+        facts = (
+            f"{finding.kernel.strip('_').removesuffix('_kernel'):11} {code.instructions:5} instructions, "
+            f"{code.dpas:3} dpas, {code.registers} registers, {code.spilled} bytes spilled"
+        )
+    return f"{family:11} {finding.subject:62} {facts}" + "".join(f"  FAULT: {fault}" for fault in finding.faults)

@@ -1,0 +1,63 @@
+"""What each form of the check covers, for the card that the process pretends to have."""
+
+from dataclasses import replace
+
+import torch
+
+from strata_triton.kernels.parity import suites
+from strata_triton.kernels.parity.weights import Dequantize
+from strata_triton.kernels.tuning.candidates import candidates
+from strata_triton.kernels.tuning.problems import BUCKETS, PROMPTS, Problem
+from strata_triton.settings import PATHS
+
+from . import engine
+from .judge import CPU, Task
+
+_SHAPES = suites.FLASH_NEXT
+_DOWN_TYPES = ("IQ4_NL", "Q2_0")
+
+
+def of_type(name, short):
+    """The short form takes the role that the type has in real files, and the tallest tiles."""
+    loads = [bucket.typical for bucket in PROMPTS[-1 if short else 0 :]]
+    tasks = [Task(Dequantize(name, _SHAPES.width), runs=True)]
+    for gated in (True, False):
+        usual = gated != (name in _DOWN_TYPES)
+        for check in suites.expert_checks(name, _SHAPES, CPU, gated, loads) if usual or not short else ():
+            fused = check.path == "xmx" and name in suites.MAIN_TYPES and usual
+            if not (short and check.path == "xmx-staged"):  # it shares its decoding kernel with onemkl
+                tasks.append(Task(check, runs=fused or check.path is None))
+    if not short:
+        for rows, exact in [(128, False), (5120, False), (5120, True)]:
+            tasks += [Task(check, runs=False) for check in suites.dense_checks(name, rows, _SHAPES.width, CPU, exact)]
+    return tasks
+
+
+def of_candidates(name, family):
+    tasks = []
+    for gated in (True, False):
+        sample = suites.expert_checks(name, _SHAPES, CPU, gated)[0]
+        choices = {choice: None for bucket in BUCKETS for choice in candidates(family, Problem(sample.product, bucket))}
+        tasks += [Task(replace(sample, choice=choice), runs=False, default=False) for choice in choices]
+    return tasks
+
+
+def of_the_engine(files, short, done):
+    """Also returns the names of the kernels that the engine launches. The short form adds to `done` what it lacks."""
+    checks, launched = {}, set()
+    for file in files:
+        for precision in ("fast",) if short else ("fast", "exact"):
+            for path in PATHS[::-1]:
+                own, names = engine.launches(file, precision=precision, prompt_path=path)
+                checks |= dict.fromkeys(own)
+                launched |= names
+    if not short:
+        wider = [check for dtype in (torch.float16, torch.float32) for check in suites.other_checks(_SHAPES, dtype)]
+        return [Task(check, runs=True) for check in dict.fromkeys([*checks, *wider])], launched
+    tasks, covered = [], set()
+    for check in [*(task.check for task in done if task.runs), *checks]:
+        names = {variant.kernel.__name__ for variant in check.variants(CPU)}
+        if check in checks and not names <= covered:
+            tasks.append(Task(check, runs=True))
+        covered |= names
+    return tasks, launched
