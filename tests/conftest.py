@@ -19,6 +19,9 @@ _HF_HOME = os.environ.get("HF_HOME") or str(
 BEST = devices.resolve("auto")
 if BEST.type == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
+    from tests.support import interpreter
+
+    interpreter.patch_each_module_once_per_launch()
 
 
 def _choose_backend(monkeypatch, name):

@@ -52,7 +52,11 @@ def test_imports_point_down():
 
 
 def test_only_the_device_module_names_a_vendor():
-    naming = [path.name for path in SOURCES if re.search(r"torch\.(cuda|xpu)", path.read_text(encoding="utf-8"))]
+    naming = [
+        path.name
+        for path in SOURCES
+        if re.search(r"torch\.(cuda|xpu|accelerator|Stream|Event)|pin_memory", path.read_text(encoding="utf-8"))
+    ]
     assert naming == ["device.py"]
 
 

@@ -35,20 +35,17 @@ def expert_ffn(
     _check(x, gate, up, down, ids, weights)
     if ids.numel() == 0:
         return torch.zeros_like(x)
-    largest = ids.numel() * route_bytes(x.shape[1], gate.shape[1])
-    devices.check_allocation(largest, x.device, f"a buffer for {len(x)} tokens", "pass fewer at a time")
+    rules = PathRules.given() if path == "auto" else PathRules.given(path, windows_too=True)
+
+    def run(x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        x, ids, shares = x.detach().float().contiguous(), ids.contiguous(), shares.detach().float().contiguous()
+        return gate._backend.expert_ffn(x, gate._matrices, up._matrices, down._matrices, ids, shares, False, rules)
+
+    most = max(devices.largest_allocation(x.device) // (ids.shape[1] * route_bytes(x.shape[1], gate.shape[1])), 1)
     with devices.using(x.device):
-        result = gate._backend.expert_ffn(
-            x.detach().float().contiguous(),
-            gate._matrices,
-            up._matrices,
-            down._matrices,
-            ids.contiguous(),
-            weights.detach().float().contiguous(),
-            exact=False,
-            rules=PathRules.given() if path == "auto" else PathRules.given(path, windows_too=True),
-        )
-        return result.to(x.dtype)
+        if len(x) <= most:
+            return run(x, ids, weights).to(x.dtype)
+        return torch.cat([piece.to(x.dtype) for piece in map(run, x.split(most), ids.split(most), weights.split(most))])
 
 
 def _check(

@@ -79,6 +79,7 @@ class AttentionTile(NamedTuple):
     stages: int
     registers: int = 0  # on Intel
     columns: int = 0  # of a head, in one dot; 0 takes them all
+    results: int = 0  # columns of the result in one program of a prompt, if they divide the head
 
     @property
     def options(self) -> dict[str, Any]:
@@ -147,7 +148,7 @@ def attention_tile(device: torch.device, head_size: int, exact: bool) -> Attenti
     if devices.is_intel(device):  # each warp holds a dot's keys whole, so they come few and narrow
         if exact or devices.family(device) == "alchemist":
             return AttentionTile(32, 16, 32, 1, 256, 32)
-        return AttentionTile(128, 16, 16, 1, 256, 32 if head_size <= 128 else 16)
+        return AttentionTile(128, 16, 16, 1, 256, 32, 128)
     if exact:
         return AttentionTile(16, 32, 4, 1)
     if head_size > 128:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 _SWITCHES = ("STRATA_", "TRITON_INTERPRET", "SYCL_", "CUDA_VISIBLE_DEVICES", *installation.DEVICE_FILTERS)
-_UPDATE = "update the GPU's driver and torch, and if that does not help, report it"
+_UPDATE = "mend any fault above, then update the GPU's driver and torch; if it persists, report it"
 
 
 def examine(device_name: str, reply_on: Callable[[str], str] | None) -> dict[str, Any]:
@@ -35,9 +35,10 @@ def examine(device_name: str, reply_on: Callable[[str], str] | None) -> dict[str
         "intel_gpus": list(map(str, pci.intel_gpus())),
         "torch_build": None, "gpus": [], "device": None, "checks": [], "graph": None, "microseconds": {}, "reply": None,
     }  # fmt: skip
-    blocking, harmless = list[Fault](), installation.ipex_faults()
+    # A suspect may do no harm: it does not make the machine unready by itself.
+    blocking, suspects = list[Fault](), installation.ipex_faults()
     try:
-        _examine_devices(report, device_name, reply_on, blocking, harmless)
+        _examine_devices(report, device_name, reply_on, blocking, suspects)
     except ArgumentError:
         raise
     except StrataError as error:
@@ -46,7 +47,7 @@ def examine(device_name: str, reply_on: Callable[[str], str] | None) -> dict[str
     except Exception as error:  # whatever broke is the finding
         remedy = _UPDATE if report["torch_build"] else "reinstall torch"
         blocking.append(Fault(f"the examination stopped at {reason_for(error)}", remedy))
-    faults = [fault._asdict() for fault in dict.fromkeys(blocking + harmless)]
+    faults = [fault._asdict() for fault in dict.fromkeys(suspects + blocking)]  # causes before effects
     return report | {"ipex_in_use": ipex.in_use(), "faults": faults, "ok": not blocking}
 
 
@@ -55,7 +56,7 @@ def _examine_devices(
     device_name: str,
     reply_on: Callable[[str], str] | None,
     blocking: list[Fault],
-    harmless: list[Fault],
+    suspects: list[Fault],
 ) -> None:
     from .. import device as devices
 
@@ -68,9 +69,9 @@ def _examine_devices(
         blocking += devices.why_no_xpu() + installation.toolchain_faults()
         return
     if devices.arc_is_unseen():
-        harmless += devices.why_no_xpu()
+        suspects += devices.why_no_xpu()
     if sees_xpu or report["torch_build"] == "XPU":
-        harmless += installation.toolchain_faults()  # the checks tell whether they matter
+        suspects += installation.toolchain_faults()
     device = devices.resolve(device_name)
     report["device"] = str(device)
     if device.type != "cpu" or settings.current().interpret:

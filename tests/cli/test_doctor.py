@@ -1,12 +1,13 @@
 import json
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 from strata_triton import device as devices
-from strata_triton.kernels.gpu import products
+from strata_triton.kernels.gpu import norm, products
 from strata_triton.kernels.parity import examination, suites
 from strata_triton.kernels.parity.activations import Norm
 from tests.support.command import run_command
@@ -101,3 +102,10 @@ def test_it_reports_a_torch_that_does_not_import(tmp_path):
     done = run_command("doctor", PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))
     assert (done.returncode, done.stderr) == (1, "")
     assert "libsycl.so.8" in done.stdout and "reinstall torch" in done.stdout
+
+
+def test_a_triton_that_cannot_start_is_tried_once(call, triton_device, monkeypatch):
+    launch = mock.Mock(side_effect=RuntimeError("Failed to find C++ compiler"))
+    monkeypatch.setattr(norm, "launch", launch)
+    code, out, _ = call("doctor", "--device", triton_device)
+    assert (code, launch.call_count) == (1, 1) and "norm, does not run (RuntimeError: Failed to find C++" in out

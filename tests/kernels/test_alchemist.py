@@ -55,7 +55,7 @@ def test_dense_layers_through_the_library_in_several_bands(exact, tolerance, tri
 @pytest.mark.parametrize("window", [True, False])
 def test_attention_in_pieces_of_a_head(window, triton_device, monkeypatch):
     for name in ("attention_tile", "window_tile"):
-        monkeypatch.setattr(attention, name, lambda *_: tiles.AttentionTile(16, 32, 4, 1, columns=32))
+        monkeypatch.setattr(attention, name, lambda *_: tiles.AttentionTile(16, 32, 4, 1, columns=32, results=40))
     assert Attend(2, 1, 80, torch.float32, window).run(triton_device).error < 2e-6
 
 
@@ -93,10 +93,19 @@ def test_what_cannot_be_cut_is_refused_before_it_is_allocated(tiny, triton_devic
         (lambda: st.load(tiny.gguf, device=str(triton_device), context=2048), "lower context to 468"),
         (lambda: st.load(tiny.gguf, device=str(triton_device), context=16), "F16 matrix of 320 x 96.*smaller type"),
         (layer.tensors[0].dequantize, "a tensor of each part"),
-        (lambda: layer.run(*layer.inputs(100)), "pass fewer"),
     ]:
         with pytest.raises(st.StrataError, match=remedy):
             attempt()
+
+
+def test_the_public_layer_takes_many_tokens_in_pieces(triton_device, monkeypatch):
+    layer, limit = Layer(triton_device, ("Q4_0",) * 3, experts=2), 25_000
+    inputs = layer.inputs(40)
+    monkeypatch.setattr(devices, "largest_allocation", lambda device: limit)
+    with Allocations() as seen:
+        rehearse(lambda: layer.run(*inputs, path="xmx"))
+    assert seen.largest <= limit
+    layer.check(*inputs)
 
 
 def test_the_fixed_buffers_are_far_below_the_limit(xpu):

@@ -46,13 +46,14 @@ def _store_piece(rows: tl.tensor, piece: tl.tensor, live: tl.tensor, PIECE: tl.c
 
 
 @triton.jit
-def _begin(rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
-    """The queries' pieces, and an empty running softmax: its peak, its mass and a total for each piece."""
+def _begin(rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr, OWNED: tl.constexpr) -> tl.tuple:
+    """The queries' pieces, and an empty running softmax: its peak, its mass, and totals for OWNED columns."""
     ROWS: tl.constexpr = rows.shape[0]
     queries: tl.tuple = ()
-    totals: tl.tuple = ()
     for piece in tl.static_range((SIZE + WIDTH - 1) // WIDTH):
         queries = queries + (_load_piece(rows, live, piece, WIDTH, SIZE),)
+    totals: tl.tuple = ()
+    for _ in tl.static_range((OWNED + WIDTH - 1) // WIDTH):
         totals = totals + (tl.zeros((ROWS, WIDTH), tl.float32),)
     return queries, tl.full((ROWS,), UNSEEN, tl.float32), tl.zeros((ROWS,), tl.float32), totals
 
@@ -70,6 +71,7 @@ def _absorb(
     length: tl.tensor,
     scale: tl.tensor,
     SIZE: tl.constexpr,
+    OWNED: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
     """Fold one block of keys into the running softmax. Each query sees up to its own `last` key."""
@@ -86,8 +88,8 @@ def _absorb(
     odds = tl.exp2(scores - new_peak[:, None])
     fade = tl.exp2(peak - new_peak)
     sums: tl.tuple = ()
-    for piece in tl.static_range(len(queries)):
-        block = _load_piece(values + key * SIZE, live, piece, WIDTH, SIZE)
+    for piece in tl.static_range(len(totals)):
+        block = _load_piece(values + key * SIZE, live, piece, WIDTH, OWNED)
         sums = sums + (tl.dot(odds.to(block.dtype), block, totals[piece] * fade[:, None], input_precision="ieee"),)
     return new_peak, mass * fade + tl.sum(odds, 1), sums
 
@@ -106,14 +108,19 @@ def _prompt_kernel(
     SHARING: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    OWNED: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    """A program gives OWNED columns of one head's results, for a tile of tokens."""
+    if OWNED < SIZE:
+        values += tl.program_id(2) * OWNED
+        out += tl.program_id(2) * OWNED
     head = tl.program_id(0)
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # the longest rows go first
     token = first + tl.arange(0, QUERIES)
     at = (token.to(tl.int64) * HEADS + head) * SIZE
-    own, peak, mass, totals = _begin(queries + at, token < tokens, WIDTH, SIZE)
+    own, peak, mass, totals = _begin(queries + at, token < tokens, WIDTH, SIZE, OWNED)
     keys += (head // SHARING).to(tl.int64) * context * SIZE
     values += (head // SHARING).to(tl.int64) * context * SIZE
     offset = tl.load(start)
@@ -121,12 +128,14 @@ def _prompt_kernel(
     seen_by_all = (offset + first + 1) // KEYS * KEYS
     for block in range(0, _bound(seen_by_all), KEYS):
         key = block + tl.arange(0, KEYS)
-        peak, mass, totals = _absorb(peak, mass, totals, own, keys, values, key, last, length, scale, SIZE, False)
+        peak, mass, totals = _absorb(
+            peak, mass, totals, own, keys, values, key, last, length, scale, SIZE, OWNED, False
+        )
     for block in range(_bound(seen_by_all), _bound(length), KEYS):
         key = block + tl.arange(0, KEYS)
-        peak, mass, totals = _absorb(peak, mass, totals, own, keys, values, key, last, length, scale, SIZE, True)
+        peak, mass, totals = _absorb(peak, mass, totals, own, keys, values, key, last, length, scale, SIZE, OWNED, True)
     for piece in tl.static_range(len(totals)):
-        _store_piece(out + at, totals[piece] / mass[:, None], token < tokens, piece, SIZE)
+        _store_piece(out + at, totals[piece] / mass[:, None], token < tokens, piece, OWNED)
 
 
 @triton.jit(do_not_specialize=["context"])
@@ -151,14 +160,14 @@ def _window_kernel(
     split, kv_head, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     row = tl.arange(0, ROWS)
     head = token * HEADS + kv_head * SHARING + row
-    own, peak, mass, totals = _begin(queries + head * SIZE, row < SHARING, WIDTH, SIZE)
+    own, peak, mass, totals = _begin(queries + head * SIZE, row < SHARING, WIDTH, SIZE, SIZE)
     keys += kv_head.to(tl.int64) * context * SIZE
     values += kv_head.to(tl.int64) * context * SIZE
     length = tl.load(start) + token + 1
     last = row * 0 + length - 1
     for block in range(_bound(split * KEYS), _bound(length), SPLITS * KEYS):
         key = block + tl.arange(0, KEYS)
-        peak, mass, totals = _absorb(peak, mass, totals, own, keys, values, key, last, length, scale, SIZE, True)
+        peak, mass, totals = _absorb(peak, mass, totals, own, keys, values, key, last, length, scale, SIZE, SIZE, True)
     part = head * SPLITS + split
     for piece in tl.static_range(len(totals)):
         _store_piece(parts + part * SIZE, totals[piece], row < SHARING, piece, SIZE)
@@ -188,10 +197,11 @@ def attend(queries: torch.Tensor, cache: KeyValueCache, start: torch.Tensor, sca
     out = torch.empty(tokens, heads * size, dtype=torch.float32, device=device)
     scale *= math.log2(math.e)
     if tokens > WINDOW:
+        owned = tile.results if tile.results and size % tile.results == 0 else size
         launch(
-            _prompt_kernel, (heads, ceil_div(tokens, tile.queries)),
+            _prompt_kernel, (heads, ceil_div(tokens, tile.queries), size // owned),
             queries, cache.keys, cache.values, start, out, scale, tokens, context,
-            heads, sharing, size, width, tile.queries, tile.keys, **tile.options,
+            heads, sharing, size, width, owned, tile.queries, tile.keys, **tile.options,
         )  # fmt: skip
         return out
     splits = attention_splits(device)

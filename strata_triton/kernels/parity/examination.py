@@ -28,7 +28,8 @@ def _shapes(device: torch.device) -> Shapes:
 
 def check_kernels(device: torch.device, show: bool) -> list[dict[str, Any]]:
     checks = standard(MAIN_TYPES if interpreted(device) else SUPPORTED, _shapes(device), device)
-    verdicts, _ = run_checks(checks, device, show)
+    first = checks[0].run(device)  # if Triton cannot start, one attempt shows it
+    verdicts = {checks[0]: first} if first.error is None else run_checks(checks, device, show)[0]
     return [
         {"name": str(check), "path": check.path, "fault": fault or None, "error": None if fault else error}
         for check, (error, fault) in verdicts.items()
