@@ -21,7 +21,7 @@ if BEST.type == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
     from tests.support import interpreter
 
-    interpreter.patch_each_module_once_per_launch()
+    interpreter.speed_up()
 
 
 def _choose_backend(monkeypatch, name):

@@ -41,9 +41,14 @@ def compile_instead(kernel, *arguments, grid, warmup, launch=triton.JITFunction.
     return mock.MagicMock()
 
 
+def binary_of(variant):
+    """Triton does not specialize on a float."""
+    return variant._replace(arguments=tuple(float if type(value) is float else value for value in variant.arguments))
+
+
 def compile_without_checking(checks, device, show, also):
-    checked.update(variant for check in checks for variant in check.variants(device))
-    unchecked.extend(variant.kernel.__name__ for variant in also if variant not in checked)
+    checked.update(binary_of(variant) for check in checks for variant in check.variants(device))
+    unchecked.extend(variant.kernel.__name__ for variant in also if binary_of(variant) not in checked)
     return dict.fromkeys(checks, Verdict(0.0)), compile_in_parallel(also, device, lambda count: None)
 
 
