@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -38,25 +39,35 @@ def arguments():
     return parser.parse_args()
 
 
-def submit(pool, folder, form, names):
-    """Returns each card with a future of its findings, and the kernels that the engine launches."""
-    short = form == "short"
-    specs = engine.BENCHMARKS | ({} if short else {"demo": engine.DEMO})
-    files = [engine.write_hollow(folder / f"{name}.gguf", spec) for name, spec in specs.items()]
-    jobs, launched = [], set()
+def submit(pool, work):
+    """Tasks of one name go to one worker, which then builds what they share once."""
+    groups = defaultdict(list)
+    for task, card in work:
+        groups[str(task.check)].append((task, card))
+    return [pool.submit(judge.carry_out_all, group) for group in groups.values()]
+
+
+def start(pool, folder, form, names):
+    """Returns futures of findings, and the kernels that the engine launches."""
+    short, by_type, by_engine, launched = form == "short", [], [], set()
     for card in CARDS.values():
         driver.pretend(card)
-        own = [task for name in names for task in tasks.of_type(name, short)]
+        by_type += [(task, card) for name in names for task in tasks.of_type(name, short)]
         if form == "candidates":
-            own += [task for name in names for task in tasks.of_candidates(name, card.family)]
-        jobs += [(card, pool.submit(judge.carry_out, task, card)) for task in own]
-        more, kernels = tasks.of_the_engine(files, short, own)
-        jobs += [(card, pool.submit(judge.carry_out, task, card)) for task in more]
+            by_type += [(task, card) for name in names for task in tasks.of_candidates(name, card.family)]
+    jobs = submit(pool, by_type)
+
+    specs = engine.BENCHMARKS | ({} if short else {"demo": engine.DEMO})
+    files = [engine.write_hollow(folder / f"{name}.gguf", spec) for name, spec in specs.items()]
+    for card in CARDS.values():
+        driver.pretend(card)
+        more, kernels = tasks.of_the_engine(files, short, [task for task, own in by_type if own == card])
+        by_engine += [(task, card) for task in more]
         launched |= kernels
-        if not short:
-            jobs.append((card, pool.submit(engine.whole_model, folder, card)))
+    jobs += submit(pool, by_engine)
     if not short:
-        jobs.append((CARDS["battlemage"], pool.submit(controls.run)))
+        jobs += [pool.submit(engine.whole_model, folder, card) for card in CARDS.values()]
+        jobs.append(pool.submit(controls.run))
     return jobs, launched
 
 
@@ -67,9 +78,9 @@ def main():
         os.environ["XDG_CACHE_HOME"] = folder  # no stored tuning or checks
         try:
             names = given.types or (MAIN_TYPES if given.form == "short" else SUPPORTED)
-            jobs, launched = submit(pool, Path(folder), given.form, names)
-            for card, job in jobs:
-                for key, finding in job.result():
+            jobs, launched = start(pool, Path(folder), given.form, names)
+            for job in jobs:
+                for card, key, finding in job.result():
                     report.add(card.family, key, finding)
         finally:
             pool.shutdown(cancel_futures=True)

@@ -24,7 +24,7 @@ def _cube_in_float64(values):
 
 
 def _faults(check, runs=False):
-    return [fault for _, found in judge.carry_out(Task(check, runs), CARDS["battlemage"]) for fault in found.faults]
+    return [fault for *_, found in judge.carry_out(Task(check, runs), CARDS["battlemage"]) for fault in found.faults]
 
 
 def run():
@@ -41,6 +41,10 @@ def run():
     with mock.patch.object(opencl, "DPAS_SOURCE", shifted):  # on a tile that no other check loads
         found["differs from its twin"] = _faults(replace(fused, choice=Choice("xmx", Tile(16, 32, 1, 2))), runs=True)
     return [
-        (planted, Finding(f"planted: {planted}", [] if planted in str(faults) else [f"it was missed: {faults}"]))
+        (
+            CARDS["battlemage"],
+            planted,
+            Finding(f"planted: {planted}", [] if planted in str(faults) else [f"it was missed: {faults}"]),
+        )
         for planted, faults in found.items()
     ]

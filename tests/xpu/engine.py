@@ -64,4 +64,4 @@ def whole_model(folder, card):
     error = relative_error(found, expected[: len(ids)])
     faults = ["its logits differ from transformers'"] * (not error < 3e-3)
     faults += ["its reply differs from transformers'"] * (reply != expected[len(ids) - 1 : -1].argmax(1).tolist())
-    return [("whole model", Finding("a whole model", faults, error=error))]
+    return [(card, "whole model", Finding("a whole model", faults, error=error))]

@@ -57,14 +57,18 @@ def inspect(variant, card, subject, default=True):
     return Finding(subject, faults, name, code)
 
 
+def carry_out_all(work):
+    return [finding for task, card in work for finding in carry_out(task, card)]
+
+
 def carry_out(task, card):
-    """Each finding comes with a key, since many checks share a binary."""
+    """Each finding comes with its card, and with a key, since many checks share a binary."""
     driver.pretend(card)
     check, variants = task.check, task.check.variants(CPU)
     subject = f"{check} {' '.join(map(str, check.choice.tile))}" if hasattr(check, "choice") else str(check)
-    findings = [(repr(variant), inspect(variant, card, subject, task.default)) for variant in variants]
+    findings = [(card, repr(variant), inspect(variant, card, subject, task.default)) for variant in variants]
     if task.runs:
         error, fault = check.run(CPU)
         names = tuple(variant.kernel.__name__ for variant in variants)
-        findings.append((repr(check), Finding(subject, [f"it {fault}"] * bool(fault), ran=names, error=error)))
+        findings.append((card, repr(check), Finding(subject, [f"it {fault}"] * bool(fault), ran=names, error=error)))
     return findings

@@ -30,6 +30,7 @@ def _compiled(source):
     return cl.Program(_context(), source).compile(["-cl-std=CL3.0"])
 
 
+@functools.lru_cache(16)  # a kernel without a dot is often the same for both cards
 def load(binary, name):
     program = cl.Program(_context(), spirv.for_the_cpu_runtime(binary))
     if b"matrix_mad" in binary:
