@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -31,16 +32,16 @@ class Verdict(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Check:
+class Check(ABC):
     """An operation on random inputs. The fields are all that its binaries depend on, so its repr identifies them."""
 
     @classmethod
+    @abstractmethod
     def of(cls, *arguments: Any, **keywords: Any) -> Check:
         """The check for a call with these arguments, whose values must not be read."""
-        raise NotImplementedError
 
-    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        raise NotImplementedError
+    @abstractmethod
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case: ...
 
     @property
     def tolerance(self) -> float:

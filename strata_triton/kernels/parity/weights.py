@@ -14,7 +14,7 @@ from ..gpu.dequantize import dequantize_rows
 from ..gpu.repack import store
 from ..gpu.results import Results
 from ..gpu.routing import SortedRoutes, sort_routes
-from ..matrices import Bytes, Matrices, pad_to_groups
+from ..matrices import WINDOW, Bytes, Matrices, pad_to_groups
 from ..quant_tensor import as_matrices
 from ..tiles import ceil_div
 from ..tuning.problems import MATVEC, TOLERANCE, Choice, Product
@@ -120,7 +120,7 @@ class Experts(_Multiplication):
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         (names, rows, columns), tile = self.product, self.choice.tile
-        x = normal(rng, ceil_div(tile.tokens + 2, self.fan_out), columns)
+        x = normal(rng, max(ceil_div(tile.tokens + 2, self.fan_out), WINDOW), columns)  # fewer make the error noisy
         ids = torch.full((len(x), self.fan_out), self.experts - 1, dtype=torch.int32)
         ids[-1, 0] = 0
         pattern = (torch.arange(self.experts) == self.experts - 1).long()  # all the others share one matrix
