@@ -54,6 +54,7 @@ def warp_lanes(device: torch.device) -> int:
     return 16 if devices.is_intel(device) else 32
 
 
+@functools.cache
 def warps_of(threads: int, device: torch.device) -> int:
     return threads // warp_lanes(device)
 
@@ -130,7 +131,8 @@ def gemm_tile(device: torch.device, exact: bool, outputs: int = 0) -> Tile:
 def dense_tile(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Tile:
     if tokens <= WINDOW:
         return matvec_tile(device, rows, ceil_div(columns, GROUP))
-    return gemm_tile(device, exact, 0 if kind.is_float and devices.is_intel(device) else tokens * rows)
+    stays_small = kind.is_float and devices.is_intel(device)  # their cells take many registers
+    return gemm_tile(device, exact, 0 if stays_small else tokens * rows)
 
 
 @functools.cache
@@ -170,6 +172,7 @@ def attention_splits(device: torch.device) -> int:
     return 2 if interpreted(device) else 32
 
 
+@functools.cache
 def rows_per_program(device: torch.device) -> int:
     """For kernels that treat each token by itself."""
     return 32 if interpreted(device) else 1

@@ -56,7 +56,7 @@ class _Binaries:
         self._kernel = kernel
         self._counts = [slot.num for slot in kernel.params if slot.do_not_specialize]
         self._others = [slot.num for slot in kernel.params if not (slot.do_not_specialize or slot.is_constexpr)]
-        self._loaded: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...]]] = {}
+        self._loaded: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...], Callable[[int], int]]] = {}
 
     def describe(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         described = list(arguments)
@@ -68,17 +68,19 @@ class _Binaries:
         return tuple(described)
 
     def launch(self, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        key = arguments[0].get_device(), self.describe(arguments), *options, *options.values()
+        index = arguments[0].get_device()
+        key = index, self.describe(arguments), *options, *options.values()
         if loaded := self._loaded.get(key):
-            binary, rest = loaded
-            binary[(*grid, 1, 1)[:3]](*arguments, *rest)
+            binary, rest, stream_of = loaded
+            binary[(*grid, 1, 1)[:3]](*arguments, *rest, stream=stream_of(index))  # or Triton would ask for the device
             return
         try:
             binary = self._kernel[grid](*arguments, **compiler_options(arguments[0].device) | options)
         except Exception as error:  # Triton, the C++ compiler and the driver each have their own kinds
             raise launch_failure(self._kernel, arguments[0].device, error) from error
         if binary is not None:  # a hook may withhold it
-            self._loaded[key] = binary, tuple(options[name] for name in self._kernel.arg_names[len(arguments) :])
+            rest = tuple(options[name] for name in self._kernel.arg_names[len(arguments) :])
+            self._loaded[key] = binary, rest, triton.runtime.driver.active.get_current_stream
 
 
 _rehearsal: contextvars.ContextVar[dict[Variant, None] | None] = contextvars.ContextVar("rehearsal", default=None)

@@ -47,8 +47,8 @@ def compile_and_check(work: Callable[[], object], device: torch.device, show: bo
         verdicts, failures = run_checks(waiting, device, show, variants)
         ledger.add(verdicts)
         fresh |= verdicts
-        faults = {check: verdict.fault for check in checks if (verdict := fresh.get(check) or ledger.get(check))}
-        if not (faults := {check: fault for check, fault in faults.items() if fault}):
+        known = {check: fresh.get(check) or ledger.get(check) for check in checks}
+        if not (faults := {check: verdict.fault for check, verdict in known.items() if verdict and verdict.fault}):
             break
         _set_aside(faults, device)
     if fresh:

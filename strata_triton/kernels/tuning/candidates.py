@@ -13,8 +13,8 @@ _CUDA_HEIGHTS = {
     "hopper": ((16,), (16, 32), (32, 16), (64, 32, 48), (96, 48, 64), (96, 64, 128), (96, 64, 128)),
     "cuda": ((16,), (16, 32), (32, 16), (48, 32, 64), (48, 64, 96), (64, 48, 96), (64, 48, 96)),  # 96 spills a little
 }
-_BATTLEMAGE_HEIGHTS = {  # gate and up have twice the sums, and in some types spill a little above 32
-    "gate/up": ((16,), (16, 32), (32, 16), (32, 48), (32, 48, 64), (32, 48, 64), (32, 48, 64)),
+_BATTLEMAGE_HEIGHTS = {  # gate and up have twice the sums, and in some types spill a little at 48
+    "gate/up": ((16,), (16, 32), (32, 16), (32, 48), (32, 48), (32, 48), (32, 48)),
     "down": ((16,), (16, 32), (32, 16), (64, 32), (64, 128), (64, 128), (64, 128)),
 }
 _MOST_SUMS = 128  # per CUDA thread; more spill
@@ -82,8 +82,7 @@ def _battlemage_fused(heights: tuple[int, ...], product: Product) -> list[Tile]:
     """A cell a thread where that does not spill, as it does with longer steps or with half the registers."""
     if any(BY_NAME[name].is_float for name in product.types):
         return [Tile(height, 128, 2, 16, 1, 256) for height in (16, 32)]
-    tall = [(128, 1, 32)] if product.gated else [(256, 1, 16), (128, 2, 32)]
-    shapes = {64: tall, 128: [(128, 2, 32)]}
+    shapes = {64: [(256, 1, 16), (128, 2, 32)], 128: [(128, 2, 32)]}
     return [
         Tile(height, *shape, 1, 256) for height in heights for shape in shapes.get(height, [(128, 2, 16), (64, 2, 8)])
     ]

@@ -10,6 +10,7 @@ import torch
 
 from ... import device as devices
 from ...errors import DeviceError
+from ...ggml_types import GgmlType
 from ..matrices import WINDOW, Matrices
 from ..paths import PathRules
 from ..tiles import dense_tile, gemm_tile
@@ -69,7 +70,6 @@ def _path(device: torch.device, problem: Problem, outcome: Outcome | None, past_
     return "onemkl" if past_limit and "onemkl" not in _set_aside[device] else path
 
 
-@functools.cache
 def _default(device: torch.device, paths: tuple[str, ...]) -> str:
     preferred = default_path(devices.family(device))
     return _first_usable(device, sorted(paths, key=lambda path: path != preferred))
@@ -88,9 +88,13 @@ def _first_usable(device: torch.device, paths: Sequence[str]) -> str:
 
 def choose_dense(weights: Matrices, tokens: int, exact: bool) -> Choice:
     """Dense layers are not tuned, and no switch names their path."""
-    device = weights.table.device
+    return _choose_dense(weights.table.device, weights.kind, weights.rows, weights.columns, tokens, exact)
+
+
+@functools.lru_cache(256)
+def _choose_dense(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Choice:
     path = MATVEC if tokens <= WINDOW else _default(device, DENSE_PATHS)
-    return Choice(path, dense_tile(device, weights.kind, weights.rows, weights.columns, tokens, exact))
+    return Choice(path, dense_tile(device, kind, rows, columns, tokens, exact))
 
 
 def set_aside(device: torch.device, path: str) -> None:
@@ -109,4 +113,4 @@ def forget() -> None:
     """Read the tables again at the next choice."""
     _known.cache_clear()
     _choose.cache_clear()
-    _default.cache_clear()
+    _choose_dense.cache_clear()
