@@ -18,7 +18,15 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-_SWITCHES = ("STRATA_", "TRITON_INTERPRET", "SYCL_", "CUDA_VISIBLE_DEVICES", *installation.DEVICE_FILTERS)
+# Not all of STRATA_: the report is meant to be published.
+_SWITCHES = (
+    "STRATA_PF_",
+    "STRATA_PREFILL_",
+    "TRITON_INTERPRET",
+    "SYCL_",
+    "CUDA_VISIBLE_DEVICES",
+    *installation.DEVICE_FILTERS,
+)
 _UPDATE = "mend any fault above, then update the GPU's driver and torch; if it persists, report it"
 
 

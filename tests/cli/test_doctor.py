@@ -42,11 +42,14 @@ def test_a_wrong_path_is_named_and_not_timed(call, triton_device, monkeypatch):
     assert "xmx failed, xmx-staged " in out.split("```")[1]
 
 
-def test_on_the_cpu_it_makes_text_and_ends_with_the_block(call, tiny):
+def test_on_the_cpu_it_makes_text_and_ends_with_the_block(call, tiny, monkeypatch):
+    monkeypatch.setenv("STRATA_PF_XMX", "1")
+    monkeypatch.setenv("STRATA_API_KEY", "private")
     code, out, _ = call("doctor", tiny.gguf, "--device", "cpu")
     block = out.split("```text\n")[1]
     assert code == 0 and "were not checked" in out and block.endswith("\n```\n")
     assert "torch 2." in block and "\nreply " in block and str(tiny.gguf.parent) not in block
+    assert "STRATA_PF_XMX=1" in block and "private" not in out
 
 
 @pytest.mark.parametrize("arguments", [[], ["--device", "xpu:0"]])

@@ -84,7 +84,7 @@ def main():
                     report.add(card.family, key, finding)
         finally:
             pool.shutdown(cancel_futures=True)
-    sources = "".join(path.read_text(encoding="utf-8") for path in Path(gpu.__file__).parent.glob("*.py"))
+    sources = "".join(path.read_text(encoding="utf-8") for path in Path(gpu.__file__).parent.rglob("*.py"))
     return report.conclude(launched, written=set(re.findall(r"def (_\w+_kernel)\(", sources)))
 
 
