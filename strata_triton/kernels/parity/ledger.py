@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from ... import ipex, settings
-from ...files import replacing, user_path
+from ... import ipex
+from ...files import replacing
 from ..tuning.table import Key
 from .check import Check, Verdict
 
@@ -27,8 +27,7 @@ class Ledger:
         key = Key.of(device)
         software = {"torch": str(torch.__version__), "ipex": ipex.in_use(), "kernels": _digest_of_the_kernels()}
         self._head = {"format": FORMAT, "version": VERSION} | key._asdict() | software
-        name = f"{key.slug}-{hashlib.sha256(json.dumps(self._head).encode()).hexdigest()[:10]}.json"
-        self.path = user_path(settings.current().cache) / "checks" / name
+        self.path = key.cache_file("checks", self._head)
         self._stored = self._read()
 
     def _read(self) -> dict[str, float]:

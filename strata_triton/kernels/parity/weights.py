@@ -7,25 +7,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from ...ggml_types import BY_NAME
 from ..formats.samples import random_weights, values_of
 from ..gpu import products
 from ..gpu.dequantize import dequantize_rows
-from ..gpu.repack import store
 from ..gpu.results import Results
 from ..gpu.routing import SortedRoutes, sort_routes
-from ..matrices import WINDOW, Bytes, Matrices, pad_to_groups
-from ..quant_tensor import as_matrices
+from ..matrices import WINDOW, Matrices, pad_to_groups
 from ..tiles import ceil_div
 from ..tuning.problems import MATVEC, TOLERANCE, Choice, Product
+from ..tuning.workload import on_device
 from .check import FLOAT32_TOLERANCE, Case, Check, normal
 
 _MOST_ROWS = 8192  # an output layer is checked on fewer rows than it has, with its own tile
-
-
-def _stored(name: str, raw: Bytes, columns: int, device: torch.device) -> Matrices:
-    kind = BY_NAME[name]
-    return store([as_matrices(raw, kind, (*raw.shape[:2], columns))], kind, columns, device)[0]
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,7 @@ class Dequantize(Check):
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         raw, wanted = random_weights(self.kind, (2, 11, self.columns), rng), torch.from_numpy(rng.permutation(22))
-        weights = _stored(self.kind, raw, self.columns, device)
+        weights = on_device(self.kind, raw, self.columns, device)
         return Case(
             lambda: [dequantize_rows(weights, wanted.to(self.index_type).to(device))],
             lambda: [values_of(self.kind, raw).flatten(0, 1)[wanted]],
@@ -84,7 +77,7 @@ class Dense(_Multiplication):
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         (name,), rows, columns = self.product
         raw, x = random_weights(name, (1, rows, columns), rng), normal(rng, self.choice.tile.tokens + 1, columns)
-        weights = _stored(name, raw, columns, device)
+        weights = on_device(name, raw, columns, device)
 
         def kernels() -> list[torch.Tensor]:
             out = torch.full((len(x), self.stride), torch.nan, dtype=torch.float32, device=device)[:, self.offset :]
@@ -112,7 +105,7 @@ class Experts(_Multiplication):
         choice: Choice,
         exact: bool,
     ) -> Check:
-        product = Product(tuple(part.kind.name for part in (weights, up) if part), weights.rows, weights.columns)
+        product = Product.of([weights, up] if up else [weights])
         return cls(product, choice, exact, len(weights.table), len(out.values) // len(x))
 
     def __str__(self) -> str:
@@ -125,7 +118,7 @@ class Experts(_Multiplication):
         ids[-1, 0] = 0
         pattern = (torch.arange(self.experts) == self.experts - 1).long()  # all the others share one matrix
         raws = [random_weights(name, (2, rows, columns), rng) for name in names]
-        pairs = [_stored(name, raw, columns, device) for name, raw in zip(names, raws, strict=True)]
+        pairs = [on_device(name, raw, columns, device) for name, raw in zip(names, raws, strict=True)]
         parts = [replace(pair, table=pair.table[pattern.to(device)]) for pair in pairs]
         first, up = parts[0], parts[1] if self.product.gated else None
 

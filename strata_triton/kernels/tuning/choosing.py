@@ -25,7 +25,7 @@ _set_aside: defaultdict[torch.device, set[str]] = defaultdict(set)
 
 def choose(parts: Sequence[Matrices], load: float | None, exact: bool, rules: PathRules) -> Choice:
     """`load` is None for a decode window. Nothing is ever timed here."""
-    product = Product(tuple(part.kind.name for part in parts), parts[0].rows, parts[0].columns)
+    product = Product.of(parts)
     limit = UNTUNED_GATE_UP_MAX if rules.gate_up_max is None else rules.gate_up_max
     return _choose(parts[0].table.device, Problem(product, bucket_of(load)), (load or 0) > limit, exact, rules)
 

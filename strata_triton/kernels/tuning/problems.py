@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...settings import PATHS
-from ..matrices import WINDOW
+from ..matrices import WINDOW, Matrices
 from ..tiles import Tile
 
 MATVEC = "matvec"  # the one path of decode windows
@@ -51,6 +52,10 @@ class Product(NamedTuple):
     types: tuple[str, ...]  # gate's and up's, or down's
     rows: int
     columns: int
+
+    @classmethod
+    def of(cls, parts: Sequence[Matrices]) -> Product:
+        return cls(tuple(part.kind.name for part in parts), parts[0].rows, parts[0].columns)
 
     @property
     def gated(self) -> bool:

@@ -46,8 +46,12 @@ class Key(NamedTuple):
 
     @property
     def path(self) -> Path:
-        folder = user_path(settings.current().cache)
-        return folder / "tuning" / f"{self.slug}-{hashlib.sha256(json.dumps(self).encode()).hexdigest()[:10]}.json"
+        return self.cache_file("tuning", self)
+
+    def cache_file(self, folder: str, identity: object) -> Path:
+        """Named after the device, with a digest of all that its contents depend on."""
+        digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:10]
+        return user_path(settings.current().cache) / folder / f"{self.slug}-{digest}.json"
 
 
 def shipped(key: Key) -> Table:

@@ -42,12 +42,17 @@ def draw_routes(tokens: int, experts: int, used: int, skew: float, rng: np.rando
     return torch.from_numpy(scores).topk(used).indices.int()
 
 
+def on_device(name: str, raw: np.ndarray, columns: int, device: torch.device) -> Matrices:
+    """`raw` is [matrices, rows, row bytes], as `random_weights` makes it."""
+    kind = BY_NAME[name]
+    return store([as_matrices(raw, kind, (*raw.shape[:2], columns))], kind, columns, device)[0]
+
+
 def _copies(name: str, raw: np.ndarray, columns: int, count: int, device: torch.device) -> Matrices:
     """`count` experts on the device, of which expert e is raw[e % len(raw)]."""
-    kind = BY_NAME[name]
-    (few,) = store([as_matrices(raw, kind, (*raw.shape[:2], columns))], kind, columns, device)
+    few = on_device(name, raw, columns, device)
     memory = torch.cat(few.memory).repeat(ceil_div(count, len(raw)))
-    table = address_table([memory], stored_bytes(kind, few.rows, columns))
+    table = address_table([memory], stored_bytes(few.kind, few.rows, columns))
     return replace(few, table=table[:count], memory=(memory,))
 
 
