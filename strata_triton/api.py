@@ -53,7 +53,7 @@ class Model:
         from .runtime.reply import reply
 
         options, engine = parse(Sampling, sampling), self._shared.engine
-        ids = prompt_ids(prompt, self.tokenizer, self._template, engine.config.vocabulary)
+        ids = prompt_ids(prompt, self.tokenizer, self._template, engine.config.vocabulary, options.chat_template_kwargs)
         engine.check_length(len(ids))
         return reply(self._shared, self.tokenizer, ids, options)
 

@@ -17,7 +17,7 @@ import psutil
 import torch
 from numpy.typing import NDArray
 
-from . import installation, pci
+from . import copying, installation, pci
 from .errors import ArgumentError, DeviceError, reason_for
 
 _log = logging.getLogger(__name__)
@@ -260,9 +260,9 @@ def host_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 
 
 def upload(array: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
-    """A contiguous copy on the device. `array` may be a strided view of a read-only mapping."""
+    """A contiguous copy on the device of [matrices, rows, row bytes], which may be strided and read-only."""
     staging = host_buffer(array.shape, torch.uint8, device)
-    np.copyto(staging.numpy(), array)
+    copying.copy(staging.numpy(), array)
     return staging.to(device)
 
 

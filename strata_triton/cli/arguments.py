@@ -26,6 +26,7 @@ _LOADING_HELP = {
     "prompt_path": "auto, xmx, xmx-staged or onemkl: how a GPU reads prompts.",
     "gate_up_max": "Tokens per expert above which staged gate and up go to onemkl.",
     "prefill_timing": "Print each chunk's phases.",
+    "kv": "f16, or int8 for a cache of about half the size.",
 }
 _LOADING_FLAGS = [
     field.replace(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from typing import Annotated, Any
 
@@ -25,6 +26,8 @@ def generate(
     prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="The prompt, as an option.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    think: Annotated[bool | None, typer.Option(help="Set the template's enable_thinking.", show_default=False)] = None,
+    chat_template_kwargs: Annotated[str, typer.Option(help="More variables of the template, as JSON.")] = "{}",
     max_tokens: Annotated[int | None, _sampling("Longest reply. By default, until the context is full.")] = None,
     temperature: Annotated[float, _sampling("0 always takes the best token.")] = Sampling.temperature,
     top_k: Annotated[int, _sampling("Keep this many tokens; 0 keeps all.")] = Sampling.top_k,
@@ -41,15 +44,17 @@ def generate(
     sampling = Sampling(
         max_tokens, temperature, top_k, top_p, min_p,
         repetition_penalty, presence_penalty, frequency_penalty, seed, stop or (),
+        _template_arguments(chat_template_kwargs, think),
     )  # fmt: skip
-    if raw and system is not None:
-        raise ArgumentError("--raw uses no chat template, so it has no place for --system; leave one of them out")
+    if raw and (system is not None or sampling.chat_template_kwargs):
+        flag = "--system" if system is not None else "--think, --no-think or --chat-template-kwargs"
+        raise ArgumentError(f"--raw uses no chat template, so it has no place for {flag}; leave one of them out")
     content = _prompt_text(text, prompt)
     with Model(model, LoadOptions(**loading)) as llm:
         request: Prompt = content
         if system is not None:
             request = [{"role": "system", "content": system}, {"role": "user", "content": content}]
-        elif not raw and llm._template.present:
+        elif sampling.chat_template_kwargs or (not raw and llm._template.present):
             request = [{"role": "user", "content": content}]
         for chunk in llm.stream(request, **vars(sampling)):
             print(chunk.text, end="", flush=True)
@@ -60,6 +65,16 @@ def generate(
                     f"reply: {stats.completion_tokens} tokens, {stats.decode_tok_s:.1f}/s",
                     file=sys.stderr,
                 )
+
+
+def _template_arguments(text: str, think: bool | None) -> dict[str, Any]:
+    try:
+        arguments = json.loads(text)
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise ArgumentError(f"""--chat-template-kwargs must be a JSON object such as '{{"name": 1}}', not {text!r}""")
+    return arguments if think is None else arguments | {"enable_thinking": think}
 
 
 def _prompt_text(argument: str | None, option: str | None) -> str:

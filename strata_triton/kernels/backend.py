@@ -11,12 +11,14 @@ from .. import installation, ipex, settings
 from ..errors import DeviceError, reason_for
 from ..ggml_types import GgmlType
 from .heads import HeadNorms, KeyValueCache, Rotation
+from .hybrids import Connection, Convolution, DeltaRule, Indexer, Selection, Streams
 from .matrices import Bytes, Matrices
 from .paths import PathRules
 
 
 class Backend(Protocol):
-    """What `gpu` and `cpu` both offer. Activations are contiguous float32, and nothing is checked.
+    """What `gpu` and `cpu` both offer. Activations are float32, and nothing is checked. They are contiguous,
+    except that a projection may be handed on as a range of its columns.
 
     `exact` keeps a product's inputs in float32 too.
     """
@@ -26,6 +28,8 @@ class Backend(Protocol):
     def stored_bytes(self, kind: GgmlType, rows: int, columns: int) -> int: ...
 
     def dequantize_rows(self, weights: Matrices, wanted: torch.Tensor) -> torch.Tensor: ...
+
+    def expand(self, raw: torch.Tensor, kind: GgmlType, columns: int) -> torch.Tensor: ...
 
     def linear(self, x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Tensor: ...
 
@@ -59,10 +63,43 @@ class Backend(Protocol):
         rotation: Rotation,
         cache: KeyValueCache,
         start: torch.Tensor,
+        gated: bool = False,
     ) -> torch.Tensor: ...
 
     def attend(
-        self, queries: torch.Tensor, cache: KeyValueCache, start: torch.Tensor, scale: float
+        self,
+        queries: torch.Tensor,
+        cache: KeyValueCache,
+        start: torch.Tensor,
+        scale: float,
+        gates: torch.Tensor | None = None,
+        selection: Selection | None = None,
+    ) -> torch.Tensor: ...
+
+    def index_tokens(
+        self, projected: torch.Tensor, indexer: Indexer, rotation: Rotation, start: torch.Tensor
+    ) -> torch.Tensor: ...
+
+    def choose_blocks(
+        self, queries: torch.Tensor, indexer: Indexer, start: torch.Tensor, skipped: int, end: int
+    ) -> Selection: ...
+
+    def convolve(self, x: torch.Tensor, convolution: Convolution, start: torch.Tensor) -> torch.Tensor: ...
+
+    def delta_rule(
+        self, projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool
+    ) -> torch.Tensor: ...
+
+    def add_shared_expert(
+        self, routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool
+    ) -> torch.Tensor: ...
+
+    def read_streams(
+        self, streams: Streams, branch: torch.Tensor, connection: Connection, exact: bool
+    ) -> tuple[Streams, torch.Tensor]: ...
+
+    def gate_ngrams(
+        self, streams: Streams, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
     ) -> torch.Tensor: ...
 
 

@@ -3,16 +3,51 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
+CACHE_GROUP = 32
 
-@dataclass(frozen=True, eq=False)
-class KeyValueCache:
+
+class KeyValueCache(NamedTuple):
     """One layer's keys and values, each [KV heads, context, head size]. Unwritten places hold anything."""
 
     keys: torch.Tensor
     values: torch.Tensor
+    # For int8 codes: a factor for every CACHE_GROUP of them, in the precision that attention works in.
+    key_scales: torch.Tensor | None = None
+    value_scales: torch.Tensor | None = None
+
+    @property
+    def is_coded(self) -> bool:
+        return self.key_scales is not None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That attention works in."""
+        return (self.keys if self.key_scales is None else self.key_scales).dtype
+
+    def read(self, positions: slice | torch.Tensor) -> list[torch.Tensor]:
+        """Keys and values as float32 [KV heads, positions, head size], in plain torch."""
+        return [
+            cached[:, positions].float()
+            if scales is None
+            else (cached[:, positions].unflatten(2, (-1, CACHE_GROUP)) * scales[:, positions, :, None].float()).flatten(
+                2
+            )
+            for cached, scales in zip(self[:2], self[2:], strict=True)
+        ]
+
+    def write(self, start: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        """The reverse."""
+        positions = slice(start, start + keys.shape[1])
+        for heads, cached, scales in zip((keys, values), self[:2], self[2:], strict=True):
+            if scales is not None:
+                groups = heads.unflatten(2, (-1, CACHE_GROUP))
+                scales[:, positions] = steps = groups.abs().amax(3) / 127
+                heads = (groups / steps.clamp_min(1e-32)[..., None]).round().flatten(2)
+            cached[:, positions] = heads
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .. import settings
 
 STAGING_BYTES = 128 << 20
+SCORE_BYTES = 128 << 20  # of the indexer, which takes as many tokens at a time as fit
 _STAGED_EXPERTS = 16
 
 

@@ -102,15 +102,32 @@ def interpreted(device: torch.device) -> bool:
     return devices.family(device) == "interpreter"
 
 
-def matvec_tile(device: torch.device, rows: int, groups: int) -> Tile:
-    """For a dense layer. Few rows need more threads on each to fill the card."""
+def lanes_of(tile: Tile, device: torch.device) -> int:
+    """The threads that a mat-vec deals its tile's cells to."""
+    return max(min(warp_lanes(device) * tile.warps, tile.rows * tile.groups), 8 * tile.groups)
+
+
+def matvec_tile(device: torch.device, rows: int, groups: int, roomy: bool = False) -> Tile:
+    """For a dense layer. Few rows need more threads on each to fill the card. `roomy` asks Intel for more registers."""
     if interpreted(device):
         return Tile(1, 256, min(power_of_two(groups), 32), 4)
     if devices.is_intel(device):  # one cell a thread; more spill
         step = min(max(power_of_two(groups), 4), 32 if rows <= 2048 else 16)
-        return Tile(1, 8, step, warps_of(8 * step, device))
+        return Tile(1, 8, step, warps_of(8 * step, device), 1, 256 * roomy)
     step = min(max(power_of_two(groups), 4), 64 if rows <= 2048 else 16)
     return Tile(1, 32 if rows > 32768 else 8, step, step // 4)
+
+
+@functools.cache
+def stream_tiles(device: torch.device, count: int, width: int, rank: int) -> tuple[Tile, Tile]:
+    """For a window's hyper-connection: down, a stream at a time, and up, with a strip of every stream."""
+    down, up = (min(power_of_two(ceil_div(columns, GROUP)), 32) for columns in (width, rank))
+    strips = power_of_two(count)
+    if interpreted(device):
+        return Tile(1, 64, down, 4), Tile(1, 8 * strips, up, 4)
+    if devices.is_intel(device):
+        return Tile(1, 8, 32, 16, 1, 256), Tile(1, 8 * strips, 2, strips, 1, 256)
+    return Tile(1, 8, max(down, 4), max(down // 4, 1)), Tile(1, 8 * strips, max(up, 4), max(up // 4, 1))
 
 
 def gemm_tile(device: torch.device, exact: bool, outputs: int = 0) -> Tile:
@@ -165,6 +182,42 @@ def window_tile(device: torch.device, head_size: int, exact: bool) -> AttentionT
     if exact or devices.family(device) == "alchemist":
         return AttentionTile(8, 32, 32, 1, 256, 32)
     return AttentionTile(8, 16, 2, 1, 256, 32)
+
+
+def sparse_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:
+    """As `window_tile`, for a prompt's tokens that each read their own blocks."""
+    return window_tile(device, head_size, exact)
+
+
+def score_tile(device: torch.device, window: bool, exact: bool) -> AttentionTile:
+    """For the indexer."""
+    if interpreted(device):
+        return AttentionTile(64, 128, 4, 1)
+    if devices.is_intel(device):
+        if exact or devices.family(device) == "alchemist":
+            return AttentionTile(16, 32, 32, 1, 256, 32)
+        return AttentionTile(16, 64, 4, 1, 256, 32) if window else AttentionTile(64, 64, 16, 1, 256, 32)
+    return AttentionTile(16, 32, 4, 1) if window or exact else AttentionTile(64, 128, 4, 2)
+
+
+def delta_tiles(device: torch.device, exact: bool) -> tuple[AttentionTile, AttentionTile]:
+    """For the delta rule's two steps on a prompt. `keys` are a chunk's tokens, and `queries` the scan's columns."""
+    if interpreted(device):
+        return AttentionTile(32, 32, 4, 1), AttentionTile(128, 32, 4, 1)
+    if devices.is_intel(device):
+        if exact or devices.family(device) == "alchemist":
+            return AttentionTile(16, 16, 16, 1, 256, 32), AttentionTile(16, 16, 16, 1, 256, 32)
+        return AttentionTile(16, 16, 2, 1, 256, 32), AttentionTile(32, 16, 4, 1, 256, 32)
+    if exact:
+        return AttentionTile(16, 16, 4, 1, 0, 32), AttentionTile(16, 16, 4, 1, 0, 32)
+    chunk = 64 if devices.family(device) == "hopper" else 32  # 64 would pass a consumer card's shared memory
+    return AttentionTile(chunk, chunk, chunk // 16, 1), AttentionTile(64, chunk, 4, 2)
+
+
+@functools.cache
+def delta_window_options(device: torch.device) -> dict[str, Any]:
+    """One program holds a head's whole state."""
+    return {"num_warps": 32, **_intel_registers(256)} if devices.is_intel(device) else {"num_warps": 8}
 
 
 def attention_splits(device: torch.device) -> int:

@@ -46,6 +46,28 @@ class Metadata:
     def texts(self, key: str, default: list[str] | None = None) -> list[str]:
         return self._get(key, default, "a list of text", lambda v: isinstance(v, list) and set(map(type, v)) <= {str})
 
+    def naturals(
+        self,
+        key: str,
+        count: int | None = None,
+        least: int = 0,
+        most: int = 2**64 - 1,
+        default: list[int] | None = None,
+    ) -> list[int]:
+        """`count` of them, or any number. Flags count as 0 and 1."""
+
+        def fits(value: Any) -> bool:
+            listed = isinstance(value, np.ndarray) and value.dtype.kind in "biu" and count in (None, len(value))
+            return listed and all(least <= item <= most for item in value.tolist())
+
+        return list(map(int, self._get(key, default, f"{count or 'a list of'} integers from {least} to {most}", fits)))
+
+    def per_layer(self, key: str, layers: int, most: int) -> list[int]:
+        """One value may stand for all layers, and a list may go on for the MTP blocks. A missing key gives zeros."""
+        if not isinstance(value := self.values.get(key), np.ndarray):
+            return [self.integer(key, 0, 0, most)] * layers
+        return self.naturals(key, max(len(value), layers), most=most)[:layers]
+
     def integers(self, key: str, count: int, default: int) -> list[int]:
         def fits(value: Any) -> bool:
             return isinstance(value, np.ndarray) and value.dtype.kind in "iu" and len(value) == count

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +26,24 @@ class MappedTensor:
     kind: GgmlType
     shape: tuple[int, ...]  # in torch order
     data: NDArray[np.uint8]  # flat; it keeps its file mapped
+    mapping: mmap.mmap | bytes
+    offset: int
+
+    def expect_scattered_reads(self) -> None:
+        """Otherwise the system would read far ahead of every row."""
+        self._advise("MADV_RANDOM", [0], self.data.size)
+
+    def prefetch(self, rows: Iterable[int]) -> None:
+        """Have the system read these rows of a matrix, all at once."""
+        size = self.data.size // self.shape[0]
+        self._advise("MADV_WILLNEED", [row * size for row in rows], size)
+
+    def _advise(self, advice: str, starts: list[int], size: int) -> None:
+        if isinstance(self.mapping, mmap.mmap) and hasattr(mmap, advice):  # Windows takes none
+            with contextlib.suppress(OSError):
+                for start in starts:
+                    lead = (self.offset + start) % mmap.PAGESIZE
+                    self.mapping.madvise(getattr(mmap, advice), self.offset + start - lead, lead + size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,9 +107,8 @@ def _open_shards(named: Path) -> ModelFile:
         for info in header.tensors:
             if info.name in tensors:
                 raise ModelFileError(f"{path}: tensor {info.name!r} appears twice; download the model again")
-            tensors[info.name] = MappedTensor(
-                info.kind, info.shape, np.frombuffer(data, np.uint8, info.size, info.offset)
-            )
+            own = np.frombuffer(data, np.uint8, info.size, info.offset)
+            tensors[info.name] = MappedTensor(info.kind, info.shape, own, data, info.offset)
     metadata = Metadata(paths[0], opened[paths[0]][1].metadata)
     if count > 1 and (expected := metadata.integer("split.tensors.count", len(tensors), least=0)) != len(tensors):
         raise metadata.error(

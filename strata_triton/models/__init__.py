@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from ..modelfile import ModelFile
-from . import granitemoe, qwen3moe
+from . import granitemoe, qwen3moe, qwen4exp, qwen35moe
 from .config import Config
 
-_ARCHITECTURES = {"granitemoe": granitemoe.read_config, "qwen3moe": qwen3moe.read_config}
+_ARCHITECTURES = {
+    "granitemoe": granitemoe.read_config,
+    "qwen3moe": qwen3moe.read_config,
+    "qwen35moe": qwen35moe.read_config,
+    "qwen4exp": qwen4exp.read_config,
+}
 
 
 def read_config(file: ModelFile) -> Config:

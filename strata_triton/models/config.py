@@ -8,6 +8,45 @@ from ..modelfile import ModelFile
 
 
 @dataclass(frozen=True)
+class DeltaSizes:
+    layers: frozenset[int]
+    key_heads: int
+    heads: int  # of values
+    size: int
+    taps: int
+    silu_gate: bool
+
+    @property
+    def channels(self) -> int:
+        return (2 * self.key_heads + self.heads) * self.size
+
+
+@dataclass(frozen=True)
+class StreamSizes:
+    count: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class IndexerSizes:
+    ratios: dict[int, int]  # positions in a block, by layer; other layers attend densely
+    heads: int
+    size: int
+    tokens: int  # that a position reads, besides its unfinished block
+
+
+@dataclass(frozen=True)
+class NgramHashing:
+    layer: int
+    multipliers: list[int]  # for the token, and for each one before it
+    sizes: list[int]  # each head's rows in the table
+    offsets: list[int]
+    end_token: int  # no n-gram reaches back past it
+    row_width: int
+    taps: int
+
+
+@dataclass(frozen=True)
 class Config:
     layers: int
     width: int
@@ -28,6 +67,21 @@ class Config:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
+    expert_norm: str = "ffn_norm"
+    gated_attention: bool = False
+    shared_width: int = 0  # of the expert that every token uses
+    draft_layers: int = 0  # MTP blocks, which follow the layers in the file
+    delta: DeltaSizes | None = None
+    streams: StreamSizes | None = None
+    indexer: IndexerSizes | None = None
+    ngrams: NgramHashing | None = None
+
+    def is_recurrent(self, layer: int) -> bool:
+        return self.delta is not None and layer in self.delta.layers
+
+    def block_ratio(self, layer: int) -> int:
+        """0 unless the layer's attention is sparse."""
+        return self.indexer.ratios.get(layer, 0) if self.indexer else 0
 
 
 def read_common(file: ModelFile, architecture: str, expert_width: int) -> Config:

@@ -1,4 +1,4 @@
-"""The pre-norm decoder: attention, then routed experts, in every layer."""
+"""The decoder: a mixer, then experts, in every layer."""
 
 from __future__ import annotations
 
@@ -9,43 +9,58 @@ import torch
 from .. import phases
 from ..kernels.heads import Rotation
 from .config import Config
-from .layers import AddNorm, Attention, Linear, MixtureOfExperts, RoutedExperts, Target
-from .tensors import ModelTensors
+from .layers import Linear, MixtureOfExperts, RoutedExperts, Target
+from .lookup import Packet
+from .memory import Memory, Span
+from .mixers import Attention, DeltaNet
+from .residual import AddNorm, HyperConnection, NgramEmbedding, empty_residual
+from .tensors import AttentionTensors, DeltaTensors, ModelTensors, ReadTensors
 
 
 class Decoder:
     def __init__(
-        self, target: Target, config: Config, tensors: ModelTensors, experts: Iterable[RoutedExperts], context: int
+        self, target: Target, config: Config, tensors: ModelTensors, experts: Iterable[RoutedExperts], memory: Memory
     ) -> None:
-        self._backend, self._config = target.backend, config
+        self._backend, self._config, self._embedding = target.backend, config, tensors.embedding
         rotation = Rotation.build(
-            context, config.rope_dimensions, config.rope_base, config.interleaved_rope, target.device
+            memory.context, config.rope_dimensions, config.rope_base, config.interleaved_rope, target.device
         )
+
+        def read(own: ReadTensors, scale: float = config.residual_scale) -> AddNorm | HyperConnection:
+            return HyperConnection(target, config, own) if config.streams else AddNorm(target, config, own, scale)
+
+        def mixer(own: AttentionTensors | DeltaTensors, index: int) -> Attention | DeltaNet:
+            if isinstance(own, DeltaTensors):
+                return DeltaNet(target, config, own, index, memory)
+            return Attention(target, config, own, index, memory, rotation)
+
         self._layers = [
             (
-                AddNorm(target, config, layer.attention_norm),
-                Attention(target, config, layer, rotation),
-                AddNorm(target, config, layer.expert_norm),
-                MixtureOfExperts(target, config, layer.router, routed),
+                read(layer.mixer_read) if index else read(layer.mixer_read, config.embedding_scale),
+                mixer(layer.mixer, index),
+                read(layer.expert_read),
+                MixtureOfExperts(target, config, layer, routed),
             )
-            for layer, routed in zip(tensors.layers, experts, strict=True)
+            for index, (layer, routed) in enumerate(zip(tensors.layers, experts, strict=True))
         ]
-        self._output_norm = AddNorm(target, config, tensors.output_norm)
-        self._output = Linear(target, tensors.output or tensors.embedding)
-        (self._embedding,) = target.matrices(tensors.embedding) if tensors.output else self._output.parts
+        self._ngrams = {}
+        if config.ngrams and tensors.ngrams:
+            self._ngrams[config.ngrams.layer] = NgramEmbedding(target, config, tensors.ngrams, memory)
+        self._output_read, self._output = read(tensors.output_read), Linear(target, tensors.output)
 
-    def hidden(self, ids: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
-        """Read tokens into the cache from position `start`, an int32 on the device, and return their final states."""
+    def hidden(self, packet: Packet, span: Span) -> torch.Tensor:
+        """Read tokens into the memory, and return their final states."""
         phases.begin("embedding")
-        embedded = self._backend.dequantize_rows(self._embedding, ids)
-        residual, branch, scale = torch.zeros_like(embedded), embedded, self._config.embedding_scale
-        for attention_norm, attention, expert_norm, experts in self._layers:
-            phases.begin("attention")
-            branch = attention(attention_norm(residual, branch, scale), start)
-            scale = self._config.residual_scale
+        x = self._backend.expand(packet.embeddings, self._embedding.kind, self._embedding.columns)
+        residual = empty_residual(self._config, x)
+        for index, (mixer_read, mixer, expert_read, experts) in enumerate(self._layers):
+            if index in self._ngrams:
+                self._ngrams[index](residual, x, packet.ngrams, span)
+            residual, x = mixer_read(residual, x)
+            residual, x = expert_read(residual, mixer(x, span))
             phases.begin("router")
-            branch = experts(expert_norm(residual, branch, scale))
-        return self._output_norm(residual, branch, scale)
+            x = experts(x)
+        return self._output_read(residual, x)[1]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         logits = self._output(hidden)

@@ -1,103 +1,177 @@
-"""Find a model's tensors in its file, in merged or separate form, and check them before any is loaded."""
+"""Which tensors a model has, and their shapes."""
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 
-from ..ggml_types import GgmlType
-from ..kernels.formats.layouts import SUPPORTED
-from ..kernels.matrices import Bytes
-from ..kernels.quant_tensor import as_matrices
-from ..modelfile import ModelFile
-from .config import Config
+from ..modelfile import MappedTensor, ModelFile
+from .config import Config, DeltaSizes, NgramHashing
+from .finder import FileTensor, Finder
+
+_log = logging.getLogger(__name__)
+
+_NGRAM_TABLE = "per_layer_token_embd"
 
 
-@dataclass(frozen=True, eq=False)
-class FileTensor:
-    kind: GgmlType
-    columns: int
-    data: Bytes  # [matrices, rows, row bytes]
+@dataclass(frozen=True)
+class ReadTensors:
+    """What makes a branch's input from the residual: a norm, and for a hyper-connection two matrices."""
+
+    norm: FileTensor
+    down: list[FileTensor]  # with the injection's rows, unless this is the last read
+    up: FileTensor | None
+
+
+@dataclass(frozen=True)
+class AttentionTensors:
+    projections: list[FileTensor]  # queries, keys, values; then the indexer's queries and keys, if it has one
+    head_norms: list[FileTensor]  # queries, keys; or none
+    indexer_norms: list[FileTensor]  # likewise
+    output: FileTensor
+
+
+@dataclass(frozen=True)
+class DeltaTensors:
+    projections: list[FileTensor]  # q | k | v, z, b, a
+    taps: FileTensor
+    rates: list[FileTensor]  # A, dt
+    norm: FileTensor
+    output: FileTensor
+
+
+@dataclass(frozen=True)
+class NgramTensors:
+    projections: list[FileTensor]  # keys, value
+    norms: list[FileTensor]  # key, query, convolution
+    taps: FileTensor
+    scale: FileTensor | None
+    table: FileTensor
+    mapped: MappedTensor  # the table's place in the file
 
 
 @dataclass(frozen=True)
 class LayerTensors:
-    attention_norm: FileTensor
-    projections: list[FileTensor]  # queries, keys, values
-    head_norms: list[FileTensor]  # queries, keys; or none
-    attention_output: FileTensor
-    expert_norm: FileTensor
+    mixer_read: ReadTensors
+    mixer: AttentionTensors | DeltaTensors
+    expert_read: ReadTensors
     router: FileTensor
     experts: list[FileTensor]  # gate, up, down
+    shared: list[FileTensor]  # gate, up, the share's vector, down; or none
 
 
 @dataclass(frozen=True)
 class ModelTensors:
     embedding: FileTensor
+    ngrams: NgramTensors | None
     layers: list[LayerTensors]
-    output_norm: FileTensor
-    output: FileTensor | None  # None when it is tied to the embedding
-    every: list[FileTensor]
-
-
-class _Finder:
-    def __init__(self, file: ModelFile) -> None:
-        self._file, self.unused = file, dict(file.tensors)
-        self.found: list[FileTensor] = []
-
-    def has(self, stem: str) -> bool:
-        return f"{stem}.weight" in self.unused
-
-    def one(self, stem: str, *shape: int) -> FileTensor:
-        name, error = f"{stem}.weight", self._file.metadata.error
-        if (tensor := self.unused.pop(name, None)) is None:
-            raise error(f"tensor {name!r} is missing; download or convert the model again")
-        if tensor.kind.name not in SUPPORTED:
-            kind = f"{tensor.kind.name} ({tensor.kind.number})"
-            raise error(f"tensor {name!r} has the unsupported type {kind}; use another quantization")
-        # Writers differ on whether leading dimensions of 1 are kept.
-        if (1,) * (4 - len(tensor.shape)) + tensor.shape != (1,) * (4 - len(shape)) + shape:
-            raise error(f"tensor {name!r} is {list(tensor.shape)}, but its keys imply {list(shape)}; convert it again")
-        self.found.append(FileTensor(tensor.kind, shape[-1], as_matrices(tensor.data, tensor.kind, shape)))
-        return self.found[-1]
-
-    def stacked(self, merged: str, rows: dict[str, int], columns: int, *count: int) -> list[FileTensor]:
-        """Parts that a file may hold by themselves, or as the rows of one tensor."""
-        if not self.has(merged):
-            return [self.one(stem, *count, height, columns) for stem, height in rows.items()]
-        whole, parts, start = self.one(merged, *count, sum(rows.values()), columns), [], 0
-        for height in rows.values():
-            parts.append(FileTensor(whole.kind, columns, whole.data[:, start : start + height]))
-            start += height
-        return parts
+    output_read: ReadTensors
+    output: FileTensor
+    on_device: list[FileTensor]  # the tables that rows are looked up in stay in the file
 
 
 def find_tensors(file: ModelFile, config: Config) -> ModelTensors:
-    finder = _Finder(file)
+    finder = Finder(file)
     embedding = finder.one("token_embd", config.vocabulary, config.width)
-    layers = [_layer(finder, config, f"blk.{index}.") for index in range(config.layers)]
-    output_norm = finder.one("output_norm", config.width)
-    output = finder.one("output", config.vocabulary, config.width) if finder.has("output") else None
+    layers = [_layer(finder, config, index) for index in range(config.layers)]
+    ngrams = _ngrams(finder, config, config.ngrams) if config.ngrams else None
+    output_read = _read(finder, config, "output_norm", "output_hc", injects=False)
+    output = finder.one("output", config.vocabulary, config.width) if finder.has("output") else embedding
+    finder.pass_over(*(f"blk.{config.layers + index}." for index in range(config.draft_layers)))
+    if config.streams and (idle := finder.pass_over(*(f"blk.{index}.indexer." for index in range(config.layers)))):
+        _log.warning(
+            "%s has %s but a compress ratio of 0 there, so attention is dense and long texts will differ from the "
+            "original model's; convert it again with the layer type 'full_attention'",
+            file.metadata.path,
+            idle[0],
+        )
     # A bias or a shared expert that was passed over would give wrong text without a word.
-    if extra := [name for name in finder.unused if name.startswith(("blk.", "output", "rope_"))]:
+    if extra := [name for name in finder.unused if name.startswith(("blk.", "output", "rope_", _NGRAM_TABLE))]:
         raise file.metadata.error(f"tensor {extra[0]!r} belongs to a variant of the model that is not supported")
-    return ModelTensors(embedding, layers, output_norm, output, finder.found)
+    tables = [embedding, ngrams and ngrams.table]
+    on_device = [tensor for tensor in finder.found if tensor is output or tensor not in tables]
+    return ModelTensors(embedding, ngrams, layers, output_read, output, on_device)
 
 
-def _layer(finder: _Finder, config: Config, block: str) -> LayerTensors:
-    width, size, inner, experts = config.width, config.head_size, config.expert_width, config.experts
-    heads = {f"{block}attn_q": config.heads, f"{block}attn_k": config.kv_heads, f"{block}attn_v": config.kv_heads}
+def _layer(finder: Finder, config: Config, index: int) -> LayerTensors:
+    block, width, inner, delta = f"blk.{index}.", config.width, config.shared_width, config.delta
+    shared = {"gate": (inner, width), "up": (inner, width), "gate_inp": (width,), "down": (width, inner)}
     return LayerTensors(
-        attention_norm=finder.one(f"{block}attn_norm", width),
-        projections=finder.stacked(f"{block}attn_qkv", {stem: count * size for stem, count in heads.items()}, width),
-        head_norms=[finder.one(f"{block}attn_{part}_norm", size) for part in "qk" if config.head_norms],
-        attention_output=finder.one(f"{block}attn_output", width, config.heads * size),
-        expert_norm=finder.one(f"{block}ffn_norm", width),
-        router=finder.one(f"{block}ffn_gate_inp", experts, width),
-        experts=_experts(finder, block, experts, width, inner),
+        mixer_read=_read(finder, config, f"{block}attn_norm", f"{block}hc_attn"),
+        mixer=_delta(finder, delta, block, width)
+        if delta and config.is_recurrent(index)
+        else _attention(finder, config, index),
+        expert_read=_read(finder, config, block + config.expert_norm, f"{block}hc_ffn"),
+        router=finder.one(f"{block}ffn_gate_inp", config.experts, width),
+        experts=_experts(finder, block, config.experts, width, config.expert_width),
+        shared=[finder.one(f"{block}ffn_{part}_shexp", *shape) for part, shape in shared.items() if inner],
     )
 
 
-def _experts(finder: _Finder, block: str, experts: int, width: int, inner: int) -> list[FileTensor]:
+def _read(finder: Finder, config: Config, norm: str, connection: str, injects: bool = True) -> ReadTensors:
+    if config.streams is None:
+        return ReadTensors(finder.one(norm, config.width), [], None)
+    rank, width = config.streams.rank, config.streams.count * config.width
+    rows = {f"{connection}_down": rank} | ({f"{connection}_inject": config.streams.count} if injects else {})
+    return ReadTensors(
+        finder.one(f"{connection}_norm", width),
+        finder.stacked(f"{connection}_down_inject", rows, width),
+        finder.one(f"{connection}_up", width, rank),
+    )
+
+
+def _attention(finder: Finder, config: Config, index: int) -> AttentionTensors:
+    block, width, size = f"blk.{index}.", config.width, config.head_size
+    heads = {"q": config.heads * (1 + config.gated_attention), "k": config.kv_heads, "v": config.kv_heads}
+    rows = {f"{block}attn_{part}": count * size for part, count in heads.items()}
+    projections, indexer_norms = finder.stacked(f"{block}attn_qkv", rows, width), []
+    if (indexer := config.indexer) and config.block_ratio(index):
+        for part, count in (("q", indexer.heads), ("k", 1)):
+            projections.append(finder.one(f"{block}indexer.{part}_proj", count * indexer.size, width))
+            indexer_norms.append(finder.one(f"{block}indexer.{part}_norm", indexer.size))
+    return AttentionTensors(
+        projections=projections,
+        head_norms=[finder.one(f"{block}attn_{part}_norm", size) for part in "qk" if config.head_norms],
+        indexer_norms=indexer_norms,
+        output=finder.one(f"{block}attn_output", width, config.heads * size),
+    )
+
+
+def _delta(finder: Finder, sizes: DeltaSizes, block: str, width: int) -> DeltaTensors:
+    heads, inner = sizes.heads, sizes.heads * sizes.size
+    wide = {f"{block}attn_qkv": sizes.channels, f"{block}attn_gate": inner}
+    return DeltaTensors(
+        projections=finder.stacked(f"{block}attn_qkv_gate", wide, width)
+        + finder.stacked(f"{block}ssm_beta_alpha", {f"{block}ssm_beta": heads, f"{block}ssm_alpha": heads}, width),
+        taps=finder.one(f"{block}ssm_conv1d", sizes.channels, sizes.taps),
+        rates=[finder.one(f"{block}ssm_a", heads, suffix=""), finder.one(f"{block}ssm_dt", heads, suffix=".bias")],
+        norm=finder.one(f"{block}ssm_norm", sizes.size),
+        output=finder.one(f"{block}ssm_out", width, inner),
+    )
+
+
+def _ngrams(finder: Finder, config: Config, hashing: NgramHashing) -> NgramTensors:
+    assert config.streams
+    block, wide = f"blk.{hashing.layer}.ple_", config.streams.count * config.width
+    columns, rows = (
+        len(hashing.sizes) * hashing.row_width,
+        max(map(sum, zip(hashing.offsets, hashing.sizes, strict=True))),
+    )
+    if mapped := finder.unused.get(f"{_NGRAM_TABLE}.weight"):
+        rows = max(rows, mapped.shape[0])  # it may be padded
+    table = finder.one(_NGRAM_TABLE, rows, hashing.row_width)
+    assert mapped
+    return NgramTensors(
+        projections=[finder.one(f"{block}key", wide, columns), finder.one(f"{block}value", config.width, columns)],
+        norms=[finder.one(f"{block}norm_{part}", wide) for part in ("key", "query", "conv")],
+        taps=finder.one(f"{block}conv1d", wide, hashing.taps),
+        scale=finder.one(_NGRAM_TABLE, 1, suffix=".scale") if f"{_NGRAM_TABLE}.scale" in finder.unused else None,
+        table=table,
+        mapped=mapped,
+    )
+
+
+def _experts(finder: Finder, block: str, experts: int, width: int, inner: int) -> list[FileTensor]:
     gate_and_up = {f"{block}ffn_gate_exps": inner, f"{block}ffn_up_exps": inner}
     return [
         *finder.stacked(f"{block}ffn_gate_up_exps", gate_and_up, width, experts),
@@ -110,7 +184,7 @@ def expert_products(file: ModelFile) -> tuple[list[tuple[tuple[str, ...], int, i
 
     All architectures name these alike, so any will do.
     """
-    keys, finder = file.metadata, _Finder(file)
+    keys, finder = file.metadata, Finder(file)
     prefix = keys.text("general.architecture")
     products: list[tuple[tuple[str, ...], int, int]] = []
     experts = 0

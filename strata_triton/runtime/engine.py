@@ -18,9 +18,12 @@ from ..modelfile import ModelFile
 from ..models.config import Config
 from ..models.decoder import Decoder
 from ..models.layers import Target
+from ..models.lookup import Ids, Lookup, Packet
+from ..models.memory import Footprint, Mark, Memory, Span
 from ..models.tensors import find_tensors
 from ..progress import progress
 from .experts import ResidentExperts
+from .history import History
 from .options import LoadOptions
 from .plan import make_plan
 from .step import DecodeStep, Logits
@@ -31,7 +34,7 @@ _LOGIT_ROWS = 256  # computed at a time: a whole chunk's could take gigabytes
 
 
 class Engine:
-    """Holds one sequence. It is not thread-safe."""
+    """Holds one sequence, and checkpoints of earlier ones. It is not thread-safe."""
 
     def __init__(self, file: ModelFile, config: Config, options: LoadOptions) -> None:
         self.config = config
@@ -43,8 +46,9 @@ class Engine:
         rules = PathRules.given(options.prompt_path, options.gate_up_max)
         target = Target(backend_for(device), device, options.precision == "exact")
 
-        weight_bytes, on_gpu = sum(map(target.bytes_for, tensors.every)), device.type != "cpu"
-        self.plan = make_plan(config, options, weight_bytes, on_gpu, devices.largest_allocation(device))
+        weight_bytes, on_gpu = sum(map(target.bytes_for, tensors.on_device)), device.type != "cpu"
+        footprint = Footprint(config, target.exact, options.kv == "int8")
+        self.plan = make_plan(footprint, options, weight_bytes, on_gpu, devices.largest_allocation(device))
         self.plan.check_fits(devices.free_bytes(device), str(device))
 
         with self._running(), progress("Loading", config.layers, self._shows_progress) as advance:
@@ -52,18 +56,22 @@ class Engine:
             for layer in tensors.layers:
                 experts.append(ResidentExperts(target, layer, rules))
                 advance(1)
-            self._model = Decoder(target, config, tensors, experts, self.plan.context)
+            memory = Memory(footprint, self.plan.context, device)
+            self._model, self._lookup = Decoder(target, config, tensors, experts, memory), Lookup(config, tensors)
+            self._history = History(memory, device)
         with self._running():
             target.backend.prepare(
                 self._rehearse, self.plan.prefill, config.experts, config.experts_used, device, self._shows_progress
             )
-            self._step = DecodeStep(self._model, config.vocabulary, self.plan.context, device)
-        self.position = self._longest_chunk = 0
+            self._step = DecodeStep(self._model, self._lookup, config.vocabulary, self.plan.context, device)
+        self._longest_chunk = 0
 
     def _rehearse(self, tokens: int) -> None:
         """The launches of a chunk and its logits."""
-        ids, start = (torch.empty(size, dtype=torch.int32, device=self.device) for size in (tokens, 1))
-        self._model.logits(self._model.hidden(ids, start)[:_LOGIT_ROWS])
+        buffer = torch.empty(self._lookup.packet_bytes(tokens), dtype=torch.uint8, device=self.device)
+        packet, late = self._lookup.view(buffer, tokens), self.config.indexer and tokens in (1, self.plan.prefill)
+        for first in (0, self.plan.context - tokens) if late else (0,):  # attention turns sparse further on
+            self._model.logits(self._model.hidden(packet, Span(packet.start, first, first + tokens))[:_LOGIT_ROWS])
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -74,6 +82,15 @@ class Engine:
         with devices.using(self.device):
             yield
 
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with self._running():
+                yield
+        except BaseException as error:
+            self._history.abandon(poisoned=isinstance(error, NumericalError))
+            raise
+
     def check_length(self, tokens: int) -> None:
         if tokens == 0:
             raise ArgumentError("the prompt is empty; give at least one token")
@@ -83,36 +100,85 @@ class Engine:
                 "shorten it, or load the model with a larger context"
             )
 
-    def _chunks(self, ids: Sequence[int]) -> Iterator[torch.Tensor]:
-        """Read `ids` into an empty cache, and yield each chunk's final states."""
+    def _checked_ids(self, ids: Sequence[int]) -> Ids:
         self.check_length(len(ids))
-        self.position = 0
-        if (longest := min(len(ids), self.plan.prefill)) > self._longest_chunk:
+        return np.array(ids, np.int32)
+
+    def _fetch(self, first: int, end: int) -> Callable[[], Packet]:
+        """Start looking up a chunk's rows. The result waits for them, and sends them to the device."""
+        tokens = min(self.plan.prefill, end - first)
+        buffer = devices.host_buffer((self._lookup.packet_bytes(tokens),), torch.uint8, self.device)
+        waiting = self._lookup.fill(self._lookup.view(buffer, tokens), self._history.ids, first)
+
+        def packet() -> Packet:
+            for rows in waiting:
+                rows.result()
+            return self._lookup.view(buffer.to(self.device, non_blocking=True), tokens)
+
+        return packet
+
+    def _chunks(self, end: int, stops: Sequence[int] = ()) -> Iterator[tuple[int, torch.Tensor]]:
+        """Read the history's ids up to `end`, with checkpoints at `stops`. Yields each chunk's start and states."""
+        history, prefill = self._history, self.plan.prefill
+        if (longest := min(end - history.length, prefill)) > self._longest_chunk:
             self._longest_chunk = longest
             devices.release_cached(self.device)  # or the buffers of ever longer prompts would pile up
-        with progress("Reading the prompt", len(ids), self._shows_progress) as advance:
-            for chunk in torch.from_numpy(np.array(ids, np.int32)).split(self.plan.prefill):
-                start = torch.tensor([self.position], dtype=torch.int32, device=self.device)
-                with phases.timed(f"prefill of {len(chunk)} tokens at {self.position}", self.device, self._timing):
-                    hidden = self._model.hidden(chunk.to(self.device), start)
-                yield hidden
-                self.position += len(chunk)
-                advance(len(chunk))
+        ahead = self._fetch(history.length, end)
+        with progress("Reading the prompt", end - history.length, self._shows_progress) as advance:
+            for first in range(history.length, end, prefill):
+                packet, last = ahead(), min(first + prefill, end)
+                if last < end:
+                    ahead = self._fetch(last, end)
+                inside = [stop - first for stop in stops if first < stop < last]
+                states = history.reserve(len(inside))
+                marks = [Mark(at, packet.start + at, state) for at, state in zip(inside, states, strict=True)]
+                with phases.timed(f"prefill of {last - first} tokens at {first}", self.device, self._timing):
+                    hidden = self._model.hidden(packet, Span(packet.start, first, last, marks))
+                history.length = last
+                for mark in marks:
+                    history.add(first + mark.tokens, mark.kept, None)
+                if last in stops:
+                    history.keep(None, at_turn=False)
+                yield first, hidden
+                del hidden
+                advance(last - first)
+
+    def _last_state(self, end: int, stops: Sequence[int] = ()) -> torch.Tensor:
+        for _, hidden in self._chunks(end, stops):
+            last = hidden[-1:].clone()
+            del hidden  # before the next chunk needs the room
+        return last
+
+    def _logits(self, hidden: torch.Tensor) -> Logits:
+        return self._checked(self._model.logits(hidden).cpu().numpy())
 
     def read(self, ids: Sequence[int]) -> Logits:
         """Start afresh with a prompt, and return the logits after its last token."""
-        with self._running():
-            for hidden in self._chunks(ids):
-                last = hidden[-1:].clone()
-            return self._checked(self._model.logits(last)[0].cpu().numpy())
+        checked = self._checked_ids(ids)
+        with self._writing():
+            self._history.restart(checked)
+            return self._logits(self._last_state(len(ids)))[0]
+
+    def resume(self, ids: Sequence[int], turn: int) -> tuple[Logits, int]:
+        """As `read`, but from the longest start that is kept, and for later prompts that follow `ids` up to `turn`.
+
+        Also returns how many tokens that saved. The last one never counts, since its logits are worked out anew.
+        """
+        checked = self._checked_ids(ids)
+        with self._writing():
+            position, last, stops = self._history.rewind(checked, turn)
+            if last is None:
+                self._history.keep(last := self._last_state(len(ids), stops))
+            return self._logits(last)[0], min(position, len(ids) - 1)
 
     def read_all(self, ids: Sequence[int], use: Callable[[int, Logits], None]) -> None:
         """As `read`, but hand every position's logits to `use`, some rows at a time with the first one's index."""
-        with self._running():
-            for hidden in self._chunks(ids):
+        checked = self._checked_ids(ids)
+        with self._writing():
+            self._history.restart(checked)
+            for position, hidden in self._chunks(len(ids)):
                 for first in range(0, len(hidden), _LOGIT_ROWS):
-                    logits = self._model.logits(hidden[first : first + _LOGIT_ROWS])
-                    use(self.position + first, self._checked(logits.cpu().numpy()))
+                    use(position + first, self._logits(hidden[first : first + _LOGIT_ROWS]))
 
     def all_logits(self, ids: Sequence[int]) -> torch.Tensor:
         self.check_length(len(ids))
@@ -123,11 +189,14 @@ class Engine:
 
     def step(self, token: int) -> Logits:
         """Append one token. The result is overwritten by the next step."""
-        self.check_length(self.position + 1)
-        with self._running():
-            logits = self._step(token, self.position)
-        self.position += 1
-        return self._checked(logits)
+        history, position = self._history, self._history.length
+        self.check_length(position + 1)
+        with self._writing():
+            history.make_way(position, position + 1)
+            history.ids[position] = token
+            logits = self._checked(self._step(history.ids, position))
+            history.stepped()
+        return logits
 
     def _checked(self, logits: Logits) -> Logits:
         if not np.isfinite(logits).all():

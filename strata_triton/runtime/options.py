@@ -23,6 +23,7 @@ class LoadKeywords(TypedDict, total=False):
     prompt_path: Literal["auto", "xmx", "xmx-staged", "onemkl"] | None
     gate_up_max: int | None
     prefill_timing: bool | None
+    kv: Literal["f16", "int8"]
 
 
 class SamplingKeywords(TypedDict, total=False):
@@ -36,6 +37,7 @@ class SamplingKeywords(TypedDict, total=False):
     frequency_penalty: float
     seed: int | None
     stop: str | Sequence[str] | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 class Keywords(LoadKeywords, SamplingKeywords, total=False):
@@ -65,12 +67,15 @@ class LoadOptions:
     prompt_path: str | None = None
     gate_up_max: int | None = None
     prefill_timing: bool | None = None
+    kv: str = "f16"
 
     def __post_init__(self) -> None:
         for name in ("context", "prefill", "threads"):
             _check_number(self, name, int, 1, 2**31 - 1)
         if self.precision not in ("fast", "exact"):
             raise ArgumentError(f"precision must be 'fast' or 'exact', not {self.precision!r}")
+        if self.kv not in ("f16", "int8"):
+            raise ArgumentError(f"kv must be 'f16' or 'int8', not {self.kv!r}")
         if self.prompt_path is not None:
             settings.check_path("prompt_path", self.prompt_path)
         _check_number(self, "gate_up_max", int, 0)
@@ -91,6 +96,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     seed: int | None = None
     stop: Sequence[str] = ()
+    chat_template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "top_k"):
@@ -106,6 +112,11 @@ class Sampling:
         if not isinstance(stops, list | tuple | set) or not all(isinstance(stop, str) and stop for stop in stops):
             raise ArgumentError(f"stop must be a string or a list of strings, none of them empty, not {self.stop!r}")
         object.__setattr__(self, "stop", tuple(stops))
+        arguments = self.chat_template_kwargs
+        if not isinstance(arguments, Mapping) or not all(isinstance(name, str) for name in arguments):
+            raise ArgumentError(
+                f"chat_template_kwargs must be a dict such as {{'enable_thinking': False}}, not {arguments!r}"
+            )
 
 
 Options = TypeVar("Options", LoadOptions, Sampling)

@@ -7,6 +7,7 @@ from collections.abc import Generator
 
 from ..text.streaming import TextStream
 from ..text.tokenizer import Tokenizer
+from .history import likely_departure
 from .options import Sampling
 from .results import Chunk, FinishReason, Stats
 from .sampling import Sampler
@@ -16,24 +17,30 @@ from .shared import SharedEngine
 def reply(
     shared: SharedEngine, tokenizer: Tokenizer, prompt: list[int], options: Sampling
 ) -> Generator[Chunk, None, None]:
-    """A chunk per token. If another request uses the model in between, this one reads its tokens again."""
+    """A chunk per token. If another request uses the model in between, this one goes on from a checkpoint."""
     room = shared.engine.plan.context - len(prompt)
     limit = room if options.max_tokens is None else min(room, options.max_tokens)
     sample, stream, identity = Sampler(options, prompt), TextStream(options.stop), object()
     tokens: list[int] = []
     seconds: list[float] = []  # the prompt's, then each step's
+    cached, turn = 0, likely_departure(prompt, tokenizer.end_tokens)
 
     def last_chunk(text: str, new: list[int], reason: FinishReason) -> Chunk:
-        prompt_speed = len(prompt) / seconds[0] if seconds else 0.0
+        prompt_speed = (len(prompt) - cached) / seconds[0] if seconds else 0.0
         decode_speed = (len(seconds) - 1) / sum(seconds[1:]) if seconds[1:] else 0.0
-        return Chunk(text, new, reason, Stats(len(prompt), len(tokens), prompt_speed, decode_speed))
+        return Chunk(text, new, reason, Stats(len(prompt), len(tokens), prompt_speed, decode_speed, cached))
 
     if limit == 0:
         yield last_chunk("", [], "length")
     while len(tokens) < limit:
         with shared.turn(identity) as intact:
             began = time.perf_counter()
-            token = sample(shared.engine.step(tokens[-1]) if intact else shared.engine.read(prompt + tokens))
+            if intact:
+                logits = shared.engine.step(tokens[-1])
+            else:
+                logits, saved = shared.engine.resume(prompt + tokens, turn)
+                cached = cached if tokens else saved
+            token = sample(logits)
             seconds.append(time.perf_counter() - began)
         if token in tokenizer.end_tokens:
             yield last_chunk(stream.push(b"", last=True), [], "stop")

@@ -14,8 +14,9 @@ class Stats:
 
     prompt_tokens: int
     completion_tokens: int
-    prompt_tok_s: float
+    prompt_tok_s: float  # of the tokens that were not cached
     decode_tok_s: float  # 0 if the reply took no step after the prompt
+    cached_tokens: int = 0  # of the prompt, which an earlier request had read
 
 
 @dataclass(frozen=True)

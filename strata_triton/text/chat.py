@@ -52,13 +52,17 @@ class ChatTemplate:
         sandbox.globals["strftime_now"] = lambda layout: datetime.datetime.now().strftime(layout)
         return sandbox.from_string(self._source)
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """The conversation, ready for the assistant's next turn."""
+    def render(self, messages: Sequence[Message], arguments: Mapping[str, Any] | None = None) -> str:
+        """The conversation, ready for the assistant's next turn. `arguments` are further variables of the template."""
         if not self.present:
             raise self._error("it has no chat template; pass the prompt as text")
+        if arguments and "messages" in arguments:
+            raise ArgumentError("chat_template_kwargs cannot hold 'messages'; pass those as the prompt")
         flattened = [_flatten(message, index) for index, message in enumerate(messages)]
         try:
-            return self._template.render(messages=flattened, add_generation_prompt=True, **self._tokens)
+            return self._template.render(
+                {"messages": flattened, "add_generation_prompt": True, **self._tokens, **(arguments or {})}
+            )
         except StrataError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way

@@ -12,9 +12,13 @@ from .tokenizer import Tokenizer, check_ids
 Prompt = str | Sequence[int] | Sequence[Message]
 
 
-def prompt_ids(prompt: Any, tokenizer: Tokenizer, template: ChatTemplate, vocabulary: int) -> list[int]:
+def prompt_ids(
+    prompt: Any, tokenizer: Tokenizer, template: ChatTemplate, vocabulary: int, arguments: Mapping[str, Any]
+) -> list[int]:
     if isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt):
-        prompt = template.render(prompt)
+        prompt = template.render(prompt, arguments)
+    elif arguments:
+        raise ArgumentError("text and token ids use no chat template; pass messages, or no chat_template_kwargs")
     if isinstance(prompt, str):
         return tokenizer.with_bos(tokenizer.encode(prompt))
     if isinstance(prompt, Sequence) or hasattr(prompt, "tolist"):

@@ -1,18 +1,30 @@
 """The CPU backend: numba with explicit SIMD, on weights in the file's layout. It shares the twins in `gpu`."""
 
+from ..plain.indexer import choose_blocks, index_tokens
+from ..plain.recurrent import convolve
+from ..plain.streams import gate_ngrams
 from .attention import attend, rotate_and_cache
 from .compiling import prepare
-from .products import dequantize_rows, expert_ffn, linear, store, stored_bytes
+from .hybrids import add_shared_expert, delta_rule, read_streams
+from .products import dequantize_rows, expand, expert_ffn, linear, store, stored_bytes
 from .tokenwise import add_norm, choose_experts
 
 __all__ = [
     "add_norm",
+    "add_shared_expert",
     "attend",
+    "choose_blocks",
     "choose_experts",
+    "convolve",
+    "delta_rule",
     "dequantize_rows",
+    "expand",
     "expert_ffn",
+    "gate_ngrams",
+    "index_tokens",
     "linear",
     "prepare",
+    "read_streams",
     "rotate_and_cache",
     "store",
     "stored_bytes",

@@ -13,11 +13,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..heads import HeadNorms, KeyValueCache, Rotation
+from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, Rotation
+from ..hybrids import Selection
 from ..matrices import WINDOW
+from ..plain.indexer import positions_read
 from . import workers
 from .compiling import at, bits_of_float, exp, kernel
-from .simd import F32, I16, I64, Simd, Vector
+from .simd import F32, I8, I16, I64, Simd, Vector
 from .tokenwise import normalize
 
 
@@ -37,7 +39,9 @@ def _half_bits(value: np.float32) -> int:
 def _rotate_and_cache(
     projected: int, tokens: int, heads: int, kv_heads: int, size: int, norms: int, epsilon: float, turns: int,
     pairs: int, interleaved: bool, start: int, queries: int, keys: int, values: int, context: int, item_bytes: int,
+    origin: int,
 ) -> None:  # fmt: skip
+    """The cache's first row is for position `origin`."""
     source = numba.carray(at(projected, np.float32), (tokens, heads + 2 * kv_heads, size))
     own = np.empty(size, np.float32)
     for token in range(tokens):
@@ -57,7 +61,7 @@ def _rotate_and_cache(
                 target, stored_bytes = queries + 4 * (token * heads + head) * size, 4
             else:
                 cache = keys if head < heads + kv_heads else values
-                target = cache + item_bytes * ((head - heads) % kv_heads * context + position) * size
+                target = cache + item_bytes * ((head - heads) % kv_heads * context + position - origin) * size
                 stored_bytes = item_bytes
             for i in range(size):
                 if stored_bytes == 4:
@@ -67,62 +71,90 @@ def _rotate_and_cache(
 
 
 def rotate_and_cache(
-    projected: torch.Tensor, norms: HeadNorms | None, rotation: Rotation, cache: KeyValueCache, start: torch.Tensor
+    projected: torch.Tensor,
+    norms: HeadNorms | None,
+    rotation: Rotation,
+    cache: KeyValueCache,
+    start: torch.Tensor,
+    gated: bool = False,
 ) -> torch.Tensor:
     """Cache the keys and values of `projected` [tokens, q | k | v] from position `start`; return the queries."""
-    (tokens, width), (kv_heads, context, size) = projected.shape, cache.keys.shape
-    heads = width // size - 2 * kv_heads
-    queries = projected.new_empty(tokens, heads, size)
+    tokens, (kv_heads, _, size) = len(projected), cache.keys.shape
+    if gated:
+        every = projected.unflatten(1, (-1, size))
+        projected = torch.cat([every[:, : -2 * kv_heads : 2], every[:, -2 * kv_heads :]], 1).flatten(1)
+    projected, heads = projected.contiguous(), projected.shape[1] // size - 2 * kv_heads
+    queries, coded = projected.new_empty(tokens, heads, size), cache.is_coded
+    keys, values = projected.new_empty(2, kv_heads, tokens, size) if coded else (cache.keys, cache.values)
     _rotate_and_cache(
         projected.data_ptr(), tokens, heads, kv_heads, size,
         norms.weights.data_ptr() if norms else 0, norms.epsilon if norms else 0.0,
         rotation.turns.data_ptr(), rotation.turns.shape[2], rotation.interleaved, start.data_ptr(),
-        queries.data_ptr(), cache.keys.data_ptr(), cache.values.data_ptr(), context, cache.keys.element_size(),
+        queries.data_ptr(), keys.data_ptr(), values.data_ptr(), keys.shape[1], keys.element_size(),
+        int(start) if coded else 0,
     )  # fmt: skip
+    if coded:
+        cache.write(int(start), keys, values)
     return queries
 
 
-def _cached_row(simd: Simd, size: int, item_bytes: int, cached: ir.Value, index: ir.Value) -> Vector:
-    pointer, offset = simd.pointer(cached), simd.builder.mul(index, I64(size * item_bytes))
-    if item_bytes == 4:
-        return simd.load(F32, size, pointer, offset)
-    return simd.load(I16, size, pointer, offset).from_halves()
+def _floats(simd: Simd, count: int, item_bytes: int, address: ir.Value, row: ir.Value) -> Vector:
+    pointer, offset = simd.pointer(address), simd.builder.mul(row, I64(count * item_bytes))
+    if item_bytes == 1:
+        return simd.load(I8, count, pointer, offset).floats()
+    if item_bytes == 2:
+        return simd.load(I16, count, pointer, offset).from_halves()
+    return simd.load(F32, count, pointer, offset)
+
+
+def _cached_row(simd: Simd, form: int, cached: ir.Value, scales: ir.Value, rows: ir.Value, index: ir.Value) -> Vector:
+    """The row whose number is entry `index` of an int64 list. `form` is as `_token_kernel` packs it."""
+    size, item_bytes, scale_bytes = form >> 8, form >> 4 & 15, form & 15
+    row = simd.load(I64, 1, simd.pointer(rows), simd.builder.mul(index, I64(8))).lane(0)
+    values = _floats(simd, size, item_bytes, cached, row)
+    if not scale_bytes:
+        return values
+    return values * _floats(simd, size // CACHE_GROUP, scale_bytes, scales, row).repeat(CACHE_GROUP)
 
 
 @intrinsic(prefer_literal=True)
-def _score(typing_context: Any, size: Any, item_bytes: Any, keys: Any, length: Any, query: Any, out: Any) -> Any:
-    """Dot a query with each of the first `length` keys."""
-    if not (isinstance(size, types.Literal) and isinstance(item_bytes, types.Literal)):
+def _score(typing_context: Any, form: Any, keys: Any, scales: Any, rows: Any, length: Any, query: Any, out: Any) -> Any:
+    """Dot a query with each of the `length` listed keys."""
+    if not isinstance(form, types.Literal):
         return None
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        simd, count = Simd(context, builder), size.literal_value
-        own, padding = simd.load(F32, count, simd.pointer(arguments[4])), simd.constant(F32, [0] * count)
+        simd, count = Simd(context, builder), form.literal_value >> 8
+        _, keys, scales, rows, length, query, out = arguments
+        own, padding = simd.load(F32, count, simd.pointer(query)), simd.constant(F32, [0] * count)
         lanes = [min(lane, count) for lane in range(1 << (count - 1).bit_length())]
-        with cgutils.for_range(builder, arguments[3]) as loop:
-            terms = own * _cached_row(simd, count, item_bytes.literal_value, arguments[2], loop.index)
+        with cgutils.for_range(builder, length) as loop:
+            terms = own * _cached_row(simd, form.literal_value, keys, scales, rows, loop.index)
             score = simd.from_scalars([terms.pick(lanes, padding).total()])
-            simd.store(score, simd.pointer(arguments[5]), builder.mul(loop.index, I64(4)))
+            simd.store(score, simd.pointer(out), builder.mul(loop.index, I64(4)))
 
-    return types.void(size, item_bytes, *[types.intp] * 4), emit
+    return types.void(form, *[types.intp] * 6), emit
 
 
 @intrinsic(prefer_literal=True)
-def _mix(typing_context: Any, size: Any, item_bytes: Any, values: Any, length: Any, shares: Any, out: Any) -> Any:
-    """Sum the first `length` values, each times its share."""
-    if not (isinstance(size, types.Literal) and isinstance(item_bytes, types.Literal)):
+def _mix(
+    typing_context: Any, form: Any, values: Any, scales: Any, rows: Any, length: Any, shares: Any, out: Any
+) -> Any:
+    """Sum the `length` listed values, each times its share."""
+    if not isinstance(form, types.Literal):
         return None
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        simd, count = Simd(context, builder), size.literal_value
+        simd, count = Simd(context, builder), form.literal_value >> 8
+        _, values, scales, rows, length, shares, out = arguments
         total = cgutils.alloca_once_value(builder, simd.constant(F32, [0] * count).value)
-        with cgutils.for_range(builder, arguments[3]) as loop:
-            share = simd.load(F32, 1, simd.pointer(arguments[4]), builder.mul(loop.index, I64(4))).repeat(count)
-            term = share * _cached_row(simd, count, item_bytes.literal_value, arguments[2], loop.index)
+        with cgutils.for_range(builder, length) as loop:
+            share = simd.load(F32, 1, simd.pointer(shares), builder.mul(loop.index, I64(4))).repeat(count)
+            term = share * _cached_row(simd, form.literal_value, values, scales, rows, loop.index)
             builder.store((term + Vector(simd, builder.load(total))).value, total)
-        simd.store(Vector(simd, builder.load(total)), simd.pointer(arguments[5]))
+        simd.store(Vector(simd, builder.load(total)), simd.pointer(out))
 
-    return types.void(size, item_bytes, *[types.intp] * 4), emit
+    return types.void(form, *[types.intp] * 6), emit
 
 
 @kernel()
@@ -138,40 +170,55 @@ def _softmax(address: int, length: int, scale: float) -> None:
 
 
 @functools.cache
-def _window_kernel(size: int, item_bytes: int) -> Any:
-    @kernel(f"_{size}_{item_bytes}", parallel=True)
-    def attend_window(
-        queries: int, tokens: int, heads: int, sharing: int, keys: int, values: int, context: int, start: int,
-        scale: float, scratch: int, out: int,
+def _token_kernel(size: int, item_bytes: int, scale_bytes: int) -> Any:
+    form = size << 8 | item_bytes << 4 | scale_bytes
+
+    @kernel(f"_{form}", parallel=True)
+    def attend_token(
+        query: int, heads: int, sharing: int, keys: int, values: int, key_scales: int, value_scales: int, context: int,
+        rows: int, length: int, scale: float, scratch: int, out: int,
     ) -> None:  # fmt: skip
-        for task in numba.prange(tokens * heads):
-            index = np.intp(task)
-            length, scores = start + index // heads + 1, scratch + 4 * index * (start + tokens)
-            offset = index % heads // sharing * context * size * item_bytes
-            _score(size, item_bytes, keys + offset, length, queries + 4 * index * size, scores)
+        for task in numba.prange(heads):
+            head = np.intp(task)
+            scores, first = scratch + 4 * head * length, head // sharing * context * size
+            offset, scale_offset = first * item_bytes, first // CACHE_GROUP * scale_bytes
+            _score(form, keys + offset, key_scales + scale_offset, rows, length, query + 4 * head * size, scores)
             _softmax(scores, length, scale)
-            _mix(size, item_bytes, values + offset, length, scores, out + 4 * index * size)
+            _mix(form, values + offset, value_scales + scale_offset, rows, length, scores, out + 4 * head * size)
 
-    return attend_window
+    return attend_token
 
 
-def attend(queries: torch.Tensor, cache: KeyValueCache, start: torch.Tensor, scale: float) -> torch.Tensor:
+def attend(
+    queries: torch.Tensor,
+    cache: KeyValueCache,
+    start: torch.Tensor,
+    scale: float,
+    gates: torch.Tensor | None = None,
+    selection: Selection | None = None,
+) -> torch.Tensor:
     """float32 [tokens, heads * size] for queries [tokens, heads, size], the first of them at position `start`."""
     (tokens, heads, size), (kv_heads, context, _), first = queries.shape, cache.keys.shape, int(start)
-    length = first + tokens
-    if tokens > WINDOW:
-        keys, values = (part[None, :, :length].float() for part in (cache.keys, cache.values))
-        visible = torch.arange(length) <= torch.arange(first, length)[:, None]
-        mixed = torch.nn.functional.scaled_dot_product_attention(
-            queries.transpose(0, 1)[None], keys, values, visible, scale=scale, enable_gqa=True
-        )
-        return mixed[0].transpose(0, 1).flatten(1).contiguous()
-    out = queries.new_empty(tokens, heads * size)
-    scores = queries.new_empty(tokens * heads, length)
-    with workers.turn:
-        workers.count()  # sets this thread's count, if nothing has yet
-        _window_kernel(size, cache.keys.element_size())(
-            queries.data_ptr(), tokens, heads, heads // kv_heads, cache.keys.data_ptr(), cache.values.data_ptr(),
-            context, first, scale, scores.data_ptr(), out.data_ptr(),
-        )  # fmt: skip
-    return out
+    together = 0 if tokens <= WINDOW else tokens - (len(selection.blocks) if selection else 0)
+    out = torch.empty_like(queries)
+    if together:
+        keys, values = cache.read(slice(first + together))
+        visible = torch.arange(first + together) <= torch.arange(first, first + together)[:, None]
+        out[:together] = torch.nn.functional.scaled_dot_product_attention(
+            queries[None, :together].transpose(1, 2), keys[None], values[None], visible, scale=scale, enable_gqa=True
+        )[0].transpose(0, 1)
+    scale_bytes = 0 if cache.key_scales is None else cache.key_scales.element_size()
+    addresses = [0 if part is None else part.data_ptr() for part in cache]
+    for token in range(together, tokens):
+        if selection:
+            rows = positions_read(selection.blocks[token - together], selection.ratio, first + token)
+        else:
+            rows = torch.arange(first + token + 1)
+        scores, offset = queries.new_empty(heads, rows.shape[0]), 4 * token * heads * size
+        with workers.turn:
+            workers.count()  # sets this thread's count, if nothing has yet
+            _token_kernel(size, cache.keys.element_size(), scale_bytes)(
+                queries.data_ptr() + offset, heads, heads // kv_heads, *addresses, context,
+                rows.data_ptr(), rows.shape[0], scale, scores.data_ptr(), out.data_ptr() + offset,
+            )  # fmt: skip
+    return (out if gates is None else out.mul_(gates.sigmoid())).flatten(1)

@@ -54,6 +54,11 @@ def dequantize_rows(weights: Matrices, wanted: torch.Tensor) -> torch.Tensor:
     return out if columns == weights.columns else out[:, : weights.columns].contiguous()
 
 
+def expand(raw: torch.Tensor, kind: GgmlType, columns: int) -> torch.Tensor:
+    """float32 [rows, columns] from uint8 [rows, row bytes]."""
+    return dequantize_rows(store([raw.numpy()[None]], kind, columns, raw.device)[0], torch.arange(len(raw)))
+
+
 @kernel()
 def _work(
     ticket: int, operand: Operand, spans: Indices, order: Indices, x: int, x_stride: int, fan_out: int, out: int,

@@ -67,7 +67,7 @@ def _choose(logits: int, tokens: int, experts: int, used: int, ids_out: int, sha
 
 def choose_experts(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's `used` best experts, best first, and the softmax over them."""
-    tokens, experts = logits.shape
+    logits, (tokens, experts) = logits.contiguous(), logits.shape
     ids, shares = logits.new_empty(tokens, used, dtype=torch.int32), logits.new_empty(tokens, used)
     _choose(logits.data_ptr(), tokens, experts, used, ids.data_ptr(), shares.data_ptr())
     return ids, shares

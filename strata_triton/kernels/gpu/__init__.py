@@ -1,22 +1,35 @@
-"""The Triton backend: one source for XPU, CUDA and Triton's interpreter. Each kernel's torch twin is beside it."""
+"""The Triton backend: one source for XPU, CUDA and Triton's interpreter. Twins are beside them, or in `plain`."""
 
 from .attention import attend
-from .dequantize import dequantize_rows
+from .convolution import convolve
+from .delta import delta_rule
+from .dequantize import dequantize_rows, expand
+from .indexer import choose_blocks, index_tokens
 from .norm import add_norm
 from .preparing import prepare
 from .products import expert_ffn, linear
 from .repack import store, stored_bytes
 from .rope import rotate_and_cache
 from .routing import choose_experts
+from .shared_expert import add_shared_expert
+from .streams import gate_ngrams, read_streams
 
 __all__ = [
     "add_norm",
+    "add_shared_expert",
     "attend",
+    "choose_blocks",
     "choose_experts",
+    "convolve",
+    "delta_rule",
     "dequantize_rows",
+    "expand",
     "expert_ffn",
+    "gate_ngrams",
+    "index_tokens",
     "linear",
     "prepare",
+    "read_streams",
     "rotate_and_cache",
     "store",
     "stored_bytes",

@@ -6,11 +6,13 @@ import torch
 import triton
 import triton.language as tl
 
+from ...ggml_types import GgmlType
 from ..formats.planes import load_cells
-from ..matrices import Matrices
+from ..matrices import Matrices, padded_columns
 from ..tiles import ceil_div, interpreted, power_of_two
 from .launching import launch
-from .operands import operand, uses_ptx
+from .operands import format_of, uses_ptx
+from .repack import repack, stored_bytes
 from .watching import watched
 
 
@@ -45,22 +47,37 @@ def _dequantize_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     cell = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    row = tl.load(wanted + tl.minimum(cell // GROUPS, count - 1))
-    matrix = tl.load(table + row // rows).to(tl.pointer_type(tl.uint8))
+    row, matrix = tl.minimum(cell // GROUPS, count - 1), table
+    if wanted is not None:  # otherwise `table` is one matrix, and all its rows are wanted
+        row = tl.load(wanted + row)
+        matrix = tl.load(table + row // rows).to(tl.pointer_type(tl.uint8))
     record, head = load_cells(matrix, (row % rows).to(tl.int32), (cell % GROUPS).to(tl.int32), GROUPS, LAYOUT)
     weights = scaled(DECODE(record, head, codebook, PTX), 1.0, tl.float32)
     tl.store(out + cell[:, None] * 32 + tl.arange(0, 32)[None, :], weights, (cell // GROUPS < count)[:, None])
 
 
+def _dequantize(
+    source: torch.Tensor, kind: GgmlType, rows: int, columns: int, wanted: torch.Tensor | None
+) -> torch.Tensor:
+    count, groups, device = rows if wanted is None else len(wanted), padded_columns(columns) // 32, source.device
+    out = torch.empty(count, groups * 32, dtype=torch.float32, device=device)
+    block = min(power_of_two(count * groups), 1 << 14) if interpreted(device) else 128
+    launch(
+        _dequantize_kernel, (ceil_div(count * groups, block),),
+        source, *format_of(kind.name, device), uses_ptx(device), wanted, out, count, rows, groups, block,
+    )  # fmt: skip
+    return out[:, :columns].contiguous()
+
+
 @watched
 def dequantize_rows(weights: Matrices, wanted: torch.Tensor) -> torch.Tensor:
     """float32 [len(wanted), columns]. Rows are numbered through all the matrices."""
-    cells = len(wanted) * weights.groups
-    out = torch.empty(len(wanted), weights.groups * 32, dtype=torch.float32, device=wanted.device)
-    block = min(power_of_two(cells), 1 << 14) if interpreted(wanted.device) else 128
-    launch(
-        _dequantize_kernel, (ceil_div(cells, block),),
-        *operand(weights, routed=True), uses_ptx(wanted.device),
-        wanted, out, len(wanted), weights.rows, weights.groups, block,
-    )  # fmt: skip
-    return out[:, : weights.columns].contiguous()
+    return _dequantize(weights.table, weights.kind, weights.rows, weights.columns, wanted)
+
+
+@watched
+def expand(raw: torch.Tensor, kind: GgmlType, columns: int) -> torch.Tensor:
+    """float32 [rows, columns] from uint8 [rows, row bytes] in the file's layout."""
+    strips = torch.empty(stored_bytes(kind, len(raw), columns), dtype=torch.uint8, device=raw.device)
+    repack(raw[None], strips, kind)
+    return _dequantize(strips, kind, len(raw), columns, None)

@@ -11,7 +11,7 @@ from ..matrices import Matrices
 from ..tiles import Tile, ceil_div, fragment_run, launch_options
 from .dequantize import scaled
 from .launching import launch
-from .narrow import narrow
+from .narrow import Activations, Narrowed
 from .operands import locate, operand, uses_ptx
 from .results import GAIN, Results, finish
 from .routing import SortedRoutes
@@ -57,6 +57,7 @@ def _gemm_kernel(
     tokens: tl.tensor,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
+    WIDTH: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     ROUTED: tl.constexpr,
     FAN_OUT: tl.constexpr,
@@ -68,7 +69,6 @@ def _gemm_kernel(
 ) -> None:
     KIND: tl.constexpr = x.dtype.element_ty
     ROW_TILES: tl.constexpr = (ROWS + TILE_ROWS - 1) // TILE_ROWS
-    WIDTH: tl.constexpr = (GROUPS + STEP - 1) // STEP * STEP * 32
     # Triton's shapes are powers of two, so a height of 96 is two pieces, 64 and 32, that share the decoded weights.
     PIECES: tl.constexpr = 1 + (TILE_TOKENS % 3 == 0)
     TALL: tl.constexpr = TILE_TOKENS * 2 // (PIECES + 1)
@@ -131,7 +131,7 @@ def _gemm_kernel(
 
 
 def gemm(
-    x: torch.Tensor,
+    x: Activations | Narrowed,
     weights: Matrices,
     out: Results,
     tile: Tile,
@@ -140,10 +140,9 @@ def gemm(
     up: Matrices | None = None,
 ) -> None:
     """The products of `matvec`, for many tokens. `routes` must be cut for `tile.tokens`."""
-    device = x.device
-    run = fragment_run(device)
-    narrowed, scales = narrow(x, torch.float32 if exact else torch.float16, tile.groups, run)
-    routed, tokens = routes is not None, x.shape[0]
+    device = x.values.device
+    narrowed, scales, run = x.narrowed(torch.float32 if exact else torch.float16, tile.groups, fragment_run(device))
+    routed, (tokens, width) = routes is not None, narrowed.shape
     order, spans = (routes.order, routes.spans[tile.tokens]) if routes else (None, None)
     token_tiles = ceil_div(tokens, tile.tokens) if spans is None else spans.shape[0]
     first = operand(weights, routed)
@@ -151,6 +150,6 @@ def gemm(
         _gemm_kernel, (token_tiles * ceil_div(weights.rows, tile.rows),),
         *first, *(operand(up, routed) if up else first), uses_ptx(device),
         narrowed, scales, order, spans, out.values, out.scales, tokens,
-        weights.rows, weights.groups, out.values.stride(0), routed, out.values.shape[0] // tokens, up is not None, run,
-        **launch_options(tile, device),
+        weights.rows, weights.groups, width, out.values.stride(0), routed, out.values.shape[0] // tokens,
+        up is not None, run, **launch_options(tile, device),
     )  # fmt: skip

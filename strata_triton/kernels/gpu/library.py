@@ -14,7 +14,7 @@ from ..matrices import Matrices
 from ..paths import STAGING_BYTES
 from ..tiles import Tile, ceil_div
 from .launching import launch, rehearsing
-from .narrow import narrow
+from .narrow import Activations, Narrowed
 from .repack import stored_bytes
 from .results import GAIN, Results, finish
 from .routing import SortedRoutes
@@ -71,18 +71,18 @@ def plan_batches(bounds: np.ndarray, slots: int) -> tuple[np.ndarray, list[np.nd
 
 
 def library_gemm(
-    x: torch.Tensor, weights: Matrices, out: Results, tile: Tile, exact: bool, routes: SortedRoutes, up: Matrices | None
+    x: Activations, weights: Matrices, out: Results, tile: Tile, exact: bool, routes: SortedRoutes, up: Matrices | None
 ) -> None:
     """The products of `gemm`. The tile is only that of the step that puts them in place."""
-    narrowed, scales = narrow(x, torch.float32 if exact else torch.float16)
-    parts, fan_out = [weights, up] if up else [weights], len(routes.order) // len(x)
+    narrowed, scales, _ = x.narrowed(torch.float32 if exact else torch.float16, 1, 32)
+    parts, fan_out = [weights, up] if up else [weights], len(routes.order) // len(narrowed)
     if rehearsing():  # the sort has not run, so make up one route
         routes = routes._replace(order=routes.order.new_zeros(1), bounds=routes.bounds.new_tensor([0, 1]))
     experts, batches = plan_batches(routes.bounds.cpu().numpy(), staging_slots(parts, narrowed.dtype))
-    places = torch.from_numpy(np.concatenate(batches, axis=None)).to(x.device)
+    places = torch.from_numpy(np.concatenate(batches, axis=None)).to(scales.device)
     padded = torch.where(places < 0, -1, routes.order[places])
     sources = padded.clamp_min(0) // fan_out
-    stages = stage(parts, torch.from_numpy(experts).to(x.device), list(map(len, batches)), routes, narrowed.dtype)
+    stages = stage(parts, torch.from_numpy(experts).to(scales.device), list(map(len, batches)), routes, narrowed.dtype)
     begin = 0
     for batch, (_, staging) in zip(batches, stages, strict=True):
         inputs = narrowed.index_select(0, sources[begin : begin + batch.size]).unflatten(0, batch.shape)
@@ -97,17 +97,17 @@ def library_gemm(
         begin += batch.size
 
 
-def library_linear(x: torch.Tensor, weights: Matrices, out: torch.Tensor, exact: bool) -> None:
+def library_linear(x: Activations | Narrowed, weights: Matrices, out: torch.Tensor, exact: bool) -> None:
     """A dense layer, in bands of rows that each fit the staging buffer. A band is staged as a lone expert."""
-    narrowed, scales = narrow(x, torch.float32 if exact else torch.float16)
-    bounds = torch.arange(2, dtype=torch.int32, device=x.device)
+    narrowed, scales, _ = x.narrowed(torch.float32 if exact else torch.float16, 1, 32)
+    narrowed, bounds = narrowed[:, : weights.groups * 32], torch.arange(2, dtype=torch.int32, device=scales.device)
     only, height = bounds[:1], max(STAGING_BYTES // narrowed[0].nbytes // STRIP, 1) * STRIP
     for first in range(0, weights.rows, height):
         table = weights.table + stored_bytes(weights.kind, first, weights.columns) if first else weights.table
         band = replace(weights, rows=min(height, weights.rows - first), table=table)
         ((_, staging),) = stage([band], only, [1], SortedRoutes(only, bounds, {}), narrowed.dtype)
         if not rehearsing():
-            products = narrowed.new_empty(len(x), band.rows)
+            products = narrowed.new_empty(len(narrowed), band.rows)
             products.addmm_(narrowed, staging[0, 0].T, beta=0, alpha=1 / GAIN.value)
             torch.mul(products, scales[:, None], out=out[:, first : first + band.rows])
         del staging  # before the next band's is made

@@ -10,14 +10,14 @@ from ..formats.decoders import WITH_OFFSETS
 from ..formats.intrinsics import dot_pairs
 from ..formats.planes import load_cells
 from ..matrices import Matrices
-from ..tiles import Tile, ceil_div, launch_options, warp_lanes
+from ..tiles import Tile, ceil_div, lanes_of, launch_options
 from .launching import launch
 from .narrow import narrow
 from .operands import locate, operand, uses_ptx
 
 
 @triton.jit
-def _load_groups(x: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
+def load_groups(x: tl.tensor, group: tl.tensor, COLUMNS: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
     """[cells, 32] activations, in loads of 16 bytes: wider ones would spread a cell over several threads."""
     RUN: tl.constexpr = 8 if x.dtype.element_ty == tl.float16 else 4
     start = x + group[:, None] * 32 + tl.arange(0, RUN)[None, :]
@@ -25,8 +25,11 @@ def _load_groups(x: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, WHOLE: tl
     for i in tl.static_range(32 // RUN):
         if WHOLE:
             runs = runs + (tl.load(start + RUN * i),)
+        elif COLUMNS % 32 == 0:
+            runs = runs + (tl.load(start + RUN * i, (group < COLUMNS // 32)[:, None], other=0.0),)
         else:
-            runs = runs + (tl.load(start + RUN * i, (group < GROUPS)[:, None], other=0.0),)
+            within = group[:, None] * 32 + tl.arange(0, RUN)[None, :] < COLUMNS - RUN * i
+            runs = runs + (tl.load(start + RUN * i, within, other=0.0),)
     if RUN == 8:
         together = tl.join(tl.join(runs[0], runs[2]), tl.join(runs[1], runs[3]))
     else:
@@ -37,7 +40,7 @@ def _load_groups(x: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, WHOLE: tl
 
 
 @triton.jit
-def _dot_cells(
+def dot_cells(
     decoded: tl.tuple, x: tl.tensor, totals: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
     """[layers, lanes] sums. Every layer of the tile meets the same [lanes, 32] activations."""
@@ -117,13 +120,13 @@ def _matvec_kernel(
         if GATED:
             second_next = load_cells(second_matrix, row, ahead, GROUPS, SECOND_LAYOUT)
         own = start + tl.arange(0, LANES) // 8 % STEP
-        inputs = _load_groups(x, own, GROUPS, GROUPS % STEP == 0)
+        inputs = load_groups(x, own, 32 * GROUPS, GROUPS % STEP == 0)
         decoded = FIRST_DECODE(first_record, first_head, first_codebook, PTX)
-        first_sums += _dot_cells(decoded, inputs, totals, own, GROUPS, PTX)
+        first_sums += dot_cells(decoded, inputs, totals, own, GROUPS, PTX)
         first_record, first_head = first_next
         if GATED:
             second_decoded = SECOND_DECODE(second_record, second_head, second_codebook, PTX)
-            second_sums += _dot_cells(second_decoded, inputs, totals, own, GROUPS, PTX)
+            second_sums += dot_cells(second_decoded, inputs, totals, own, GROUPS, PTX)
             second_record, second_head = second_next
 
     if GATED:
@@ -153,10 +156,9 @@ def matvec(
         if weights.kind.name in WITH_OFFSETS or second.kind.name in WITH_OFFSETS:
             totals = x.new_empty(len(x), 2 * weights.groups)
         x, scales = narrow(x, torch.float16, totals=totals)
-    lanes = max(min(warp_lanes(x.device) * tile.warps, tile.rows * tile.groups), 8 * tile.groups)
     launch(
         _matvec_kernel, (ceil_div(weights.rows, tile.rows), len(out)),
         *operand(weights, routed), *operand(second, routed), uses_ptx(x.device), x, scales, totals, ids, out,
         weights.rows, weights.groups, out.stride(0), len(weights.table) if routed else 0, len(out) // len(x),
-        up is not None, lanes, **launch_options(tile, x.device),
+        up is not None, lanes_of(tile, x.device), **launch_options(tile, x.device),
     )  # fmt: skip

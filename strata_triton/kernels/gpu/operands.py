@@ -16,7 +16,7 @@ from ..matrices import Matrices
 
 
 @functools.cache
-def _format(name: str, device: torch.device) -> tuple[torch.Tensor, Any, int]:
+def format_of(name: str, device: torch.device) -> tuple[torch.Tensor, Any, int]:
     table = torch.from_numpy(codebooks.table(name))
     room = torch.empty(2 * len(table), dtype=torch.uint8, device=device)
     codebook = room[-room.data_ptr() % len(table) :][: len(table)].copy_(table)  # `gather` ORs offsets in
@@ -25,7 +25,7 @@ def _format(name: str, device: torch.device) -> tuple[torch.Tensor, Any, int]:
 
 def operand(weights: Matrices, routed: bool) -> tuple[torch.Tensor, torch.Tensor, Any, int]:
     """The address table (or, unless routed, the one matrix itself), the codebook, the decoder and the layout."""
-    return weights.table if routed else weights.memory[0], *_format(weights.kind.name, weights.table.device)
+    return weights.table if routed else weights.memory[0], *format_of(weights.kind.name, weights.table.device)
 
 
 def uses_ptx(device: torch.device) -> bool:

@@ -11,9 +11,11 @@ from ..matrices import WINDOW, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
 from ..tuning.choosing import choose, choose_dense
 from ..tuning.problems import MATVEC, Choice
+from .dense_rows import MOST_PARTS, project_stacked
 from .gemm import gemm
 from .library import library_gemm, library_linear
 from .matvec import matvec
+from .narrow import Activations, Narrowed
 from .results import Results
 from .routing import SortedRoutes, combine, combine_twin, sort_routes
 from .staged import staged_gemm
@@ -22,22 +24,27 @@ from .watching import watched
 _GEMMS = {"xmx": gemm, "xmx-staged": staged_gemm, "onemkl": library_gemm}
 
 
-def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Tensor:
-    """`x` times the transpose of the parts, which are stacked along their rows."""
-    x, tokens, device = pad_to_groups(x), x.shape[0], x.device
-    out = torch.empty(tokens, sum(part.rows for part in parts), dtype=torch.float32, device=device)
-    start = 0
-    for part in parts:
-        project(x, part, out[:, start:] if start else out, choose_dense(part, tokens, exact), exact)
-        start += part.rows
+def linear(x: torch.Tensor | Narrowed, parts: Sequence[Matrices], exact: bool) -> torch.Tensor:
+    """`x` times the transpose of the parts, which are stacked along their rows. Only a prompt may come narrowed."""
+    rows = x if isinstance(x, Narrowed) else Activations(pad_to_groups(x))
+    tokens = rows.values.shape[0]
+    out = torch.empty(tokens, sum(part.rows for part in parts), dtype=torch.float32, device=rows.values.device)
+    start, together = 0, MOST_PARTS if tokens <= WINDOW else 1
+    for first in range(0, len(parts), together):
+        own, columns = parts[first : first + together], out[:, start:] if start else out
+        if len(own) > 1:
+            project_stacked(rows.values, own, columns)
+        else:
+            project(rows, own[0], columns, choose_dense(own[0], tokens, exact), exact)
+        start += sum(part.rows for part in own)
     return out
 
 
 @watched
-def project(x: torch.Tensor, weights: Matrices, out: torch.Tensor, choice: Choice, exact: bool) -> None:
+def project(x: Activations | Narrowed, weights: Matrices, out: torch.Tensor, choice: Choice, exact: bool) -> None:
     """One dense matrix, into the first columns of `out`."""
     if choice.path == MATVEC:  # in float32: one matrix is too little work to repay the launch that narrows `x`
-        matvec(x, weights, out, choice.tile, exact=True)
+        matvec(x.values, weights, out, choice.tile, exact=True)
     elif choice.path == "xmx":
         gemm(x, weights, Results(out), choice.tile, exact)
     else:
@@ -68,7 +75,7 @@ def multiply(
 ) -> None:
     """One product of the expert layer. The mat-vec takes the ids as its routes, and the GEMMs their sorted form."""
     if isinstance(routes, SortedRoutes):
-        _GEMMS[choice.path](x, weights, out, choice.tile, exact, routes, up)
+        _GEMMS[choice.path](Activations(x), weights, out, choice.tile, exact, routes, up)
     else:
         matvec(x, weights, out.values, choice.tile, exact, routes, up)
 

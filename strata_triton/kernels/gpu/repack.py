@@ -135,7 +135,7 @@ def stored_bytes(kind: GgmlType, rows: int, columns: int) -> int:
 def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.device) -> list[Matrices]:
     """Put arrays of [matrices, rows, row bytes] on the device. Dense ones are joined, to share a launch."""
     count = len(parts[0])
-    if len(parts) > 1 and (count > 1 or any(part.shape[1] % STRIP for part in parts)):
+    if len(parts) > 1 and (count > 1 or any(part.shape[1] % STRIP for part in parts[:-1])):
         return [stored for part in parts for stored in store([part], kind, columns, device)]
     rows = sum(part.shape[1] for part in parts)
     size = stored_bytes(kind, rows, columns)

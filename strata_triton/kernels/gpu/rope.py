@@ -6,10 +6,64 @@ import torch
 import triton
 import triton.language as tl
 
-from ..heads import HeadNorms, KeyValueCache, Rotation
+from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, Rotation
+from ..plain.indexer import rotate
 from ..tiles import ceil_div, interpreted, power_of_two
 from .launching import launch
 from .watching import watched
+
+GROUP = tl.constexpr(CACHE_GROUP)
+
+
+@triton.jit
+def partners(column: tl.tensor, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr) -> tl.tensor:
+    """The other column of each pair. One that does not turn is its own."""
+    return tl.where(column < 2 * PAIRS, column ^ 1 if INTERLEAVED else (column + PAIRS) % (2 * PAIRS), column)
+
+
+@triton.jit
+def turn(
+    own: tl.tensor,
+    other: tl.tensor,
+    norm: tl.tensor,
+    epsilon: tl.tensor,
+    turns: tl.tensor,
+    position: tl.tensor,
+    live: tl.tensor,
+    SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tl.tensor:
+    """Normalise and rotate [heads, columns], given each column's partner in `other`. `norm` may be None."""
+    column = tl.arange(0, own.shape[1])[None, :]
+    turned = live & (column < 2 * PAIRS)
+    if INTERLEAVED:
+        pair, leads = column // 2, column % 2 == 0
+    else:
+        pair, leads = column % PAIRS, column < PAIRS
+    if norm is not None:
+        inverse = tl.rsqrt(tl.sum(own * own, 1) / SIZE + epsilon)[:, None]
+        own = own * inverse * tl.load(norm + column, column < SIZE, other=0.0)
+        other = other * inverse * tl.load(norm + partners(column, PAIRS, INTERLEAVED), column < SIZE, other=0.0)
+    cosine = tl.load(turns + position * (2 * PAIRS) + pair, turned, other=1.0)
+    sine = tl.load(turns + position * (2 * PAIRS) + PAIRS + pair, turned, other=0.0)
+    return own * cosine + other * tl.where(leads, -sine, sine)
+
+
+@triton.jit
+def _cache(
+    cached: tl.tensor, scales: tl.tensor, slot: tl.tensor, heads: tl.tensor, live: tl.tensor, SIZE: tl.constexpr
+) -> None:
+    """With `scales`, as 8-bit codes. NaN is kept in its group's scale."""
+    ROWS: tl.constexpr = heads.shape[0]
+    BLOCK: tl.constexpr = heads.shape[1]
+    if scales is not None:
+        groups, group = tl.reshape(heads, (ROWS, BLOCK // GROUP, GROUP)), tl.arange(0, BLOCK // GROUP)[None, :]
+        peak = tl.max(tl.where(groups == groups, tl.abs(groups), float("inf")), 2)
+        tl.store(scales + slot * (SIZE // GROUP) + group, peak / 127, live & (group < SIZE // GROUP))
+        heads = tl.reshape(tl.floor(groups * tl.where(peak > 1e-30, 127 / peak, 0.0)[:, :, None] + 0.5), (ROWS, BLOCK))
+    column = tl.arange(0, BLOCK)[None, :]
+    tl.store(cached + slot * SIZE + column, heads.to(cached.dtype.element_ty), live & (column < SIZE))
 
 
 @triton.jit(do_not_specialize=["total", "context"])
@@ -21,15 +75,18 @@ def _rope_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     epsilon: tl.tensor,
     total: tl.tensor,
     context: tl.tensor,
+    STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-    NORMED: tl.constexpr,
+    GATED: tl.constexpr,
     TOGETHER: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -37,66 +94,62 @@ def _rope_kernel(
     index = (tl.program_id(0).to(tl.int64) * TOGETHER + tl.arange(0, TOGETHER))[:, None]
     token, head = index // (HEADS + 2 * KV_HEADS), index % (HEADS + 2 * KV_HEADS)
     column = tl.arange(0, BLOCK)[None, :]
-    live = (index < total) & (column < SIZE)
-    turned = live & (column < 2 * PAIRS)
-    if INTERLEAVED:
-        pair, leads, partner = column // 2, column % 2 == 0, column ^ 1
-    else:
-        pair, leads, partner = column % PAIRS, column < PAIRS, (column + PAIRS) % (2 * PAIRS)
-    position = tl.load(start) + token
-    raw = tl.load(projected + index * SIZE + column, live, other=0.0)
-    own, other = raw, tl.load(projected + index * SIZE + partner, turned, other=0.0)
-    if NORMED:
-        weight = norms + tl.where(head < HEADS, 0, SIZE)
-        inverse = tl.rsqrt(tl.sum(raw * raw, 1) / SIZE + epsilon)[:, None]
-        own = own * inverse * tl.load(weight + column, live, other=0.0)
-        other = other * inverse * tl.load(weight + partner, turned, other=0.0)
-    cosine = tl.load(turns + position * (2 * PAIRS) + pair, turned, other=1.0)
-    sine = tl.load(turns + position * (2 * PAIRS) + PAIRS + pair, turned, other=0.0)
-    result = own * cosine + other * tl.where(leads, -sine, sine)
+    live, position = (index < total) & (column < SIZE), tl.load(start) + token
+    source = projected + token * STRIDE + (head + GATED * tl.minimum(head, HEADS)) * SIZE
+    raw = tl.load(source + column, live, other=0.0)
+    other = tl.load(source + partners(column, PAIRS, INTERLEAVED), live & (column < 2 * PAIRS), other=0.0)
+    if norms is not None:
+        norms += tl.where(head < HEADS, 0, SIZE)
+    result = turn(raw, other, norms, epsilon, turns, position, live, SIZE, PAIRS, INTERLEAVED)
 
     is_value = head >= HEADS + KV_HEADS
-    slot = (tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS) * context + position) * SIZE + column
+    slot = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS) * context + position
     tl.store(queries + (token * HEADS + head) * SIZE + column, result, live & (head < HEADS))
-    tl.store(keys + slot, result, live & (head >= HEADS) & (head < HEADS + KV_HEADS))
-    tl.store(values + slot, raw, live & is_value)
+    _cache(keys, key_scales, slot, result, (index < total) & (head >= HEADS) & (head < HEADS + KV_HEADS), SIZE)
+    _cache(values, value_scales, slot, raw, (index < total) & is_value, SIZE)
 
 
 @watched
 def rotate_and_cache(
-    projected: torch.Tensor, norms: HeadNorms | None, rotation: Rotation, cache: KeyValueCache, start: torch.Tensor
+    projected: torch.Tensor,
+    norms: HeadNorms | None,
+    rotation: Rotation,
+    cache: KeyValueCache,
+    start: torch.Tensor,
+    gated: bool = False,
 ) -> torch.Tensor:
-    """Cache the keys and values of `projected` [tokens, q | k | v] from position `start`; return the queries."""
-    kv_heads, context, size = cache.keys.shape
-    heads, total = projected.shape[1] // size - 2 * kv_heads, projected.numel() // size
-    queries = torch.empty(len(projected), heads, size, dtype=cache.keys.dtype, device=projected.device)
-    together = 256 if interpreted(projected.device) else 4
+    """Cache the keys and values of `projected` [tokens, q | k | v] from position `start`; return the queries.
+
+    If `gated`, each query head is followed by as many columns that are passed over.
+    """
+    (kv_heads, context, size), (tokens, columns) = cache.keys.shape, projected.shape
+    heads = (columns // size - 2 * kv_heads) // (1 + gated)
+    queries = torch.empty(tokens, heads, size, dtype=cache.dtype, device=projected.device)
+    total, together = tokens * (heads + 2 * kv_heads), 256 if interpreted(projected.device) else 4
     launch(
         _rope_kernel, (ceil_div(total, together),),
-        projected, norms.weights if norms else None, rotation.turns, start, queries, cache.keys, cache.values,
-        norms.epsilon if norms else 0.0, total, context, heads, kv_heads, size,
-        rotation.turns.shape[2], rotation.interleaved, norms is not None, together, power_of_two(size),
+        projected, norms.weights if norms else None, rotation.turns, start, queries, *cache,
+        norms.epsilon if norms else 0.0, total, context, projected.stride(0), heads, kv_heads, size,
+        rotation.turns.shape[2], rotation.interleaved, int(gated), together, power_of_two(size),
     )  # fmt: skip
     return queries
 
 
 def rotate_and_cache_twin(
-    projected: torch.Tensor, norms: HeadNorms | None, rotation: Rotation, cache: KeyValueCache, start: torch.Tensor
+    projected: torch.Tensor,
+    norms: HeadNorms | None,
+    rotation: Rotation,
+    cache: KeyValueCache,
+    start: torch.Tensor,
+    gated: bool = False,
 ) -> torch.Tensor:
     kv_heads, _, size = cache.keys.shape
     heads = projected.unflatten(1, (-1, size))
     queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-    positions = slice(int(start), int(start) + len(projected))
-    cosine, sine = rotation.turns[positions, None].unbind(2)
-    pair = torch.arange(cosine.shape[-1])
-    first, second = (2 * pair, 2 * pair + 1) if rotation.interleaved else (pair, pair + len(pair))
 
-    def rotate(x: torch.Tensor, which: int) -> torch.Tensor:
-        x = torch.nn.functional.rms_norm(x, [size], norms.weights[which], norms.epsilon) if norms else x.clone()
-        a, b = x[..., first], x[..., second]
-        x[..., first], x[..., second] = a * cosine - b * sine, b * cosine + a * sine
-        return x
+    def finish(x: torch.Tensor, which: int) -> torch.Tensor:
+        x = torch.nn.functional.rms_norm(x, [size], norms.weights[which], norms.epsilon) if norms else x
+        return rotate(x, rotation, int(start) + torch.arange(len(x)))
 
-    cache.keys[:, positions] = rotate(keys, 1).transpose(0, 1)
-    cache.values[:, positions] = values.transpose(0, 1)
-    return rotate(queries, 0)
+    cache.write(int(start), finish(keys, 1).transpose(0, 1), values.transpose(0, 1))
+    return finish(queries[:, :: 1 + gated], 0)

@@ -23,6 +23,7 @@ def _choose_kernel(
     ids: tl.tensor,
     shares: tl.tensor,
     tokens: tl.tensor,
+    STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
     USED: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -33,7 +34,7 @@ def _choose_kernel(
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
     expert = tl.arange(0, BLOCK)[None, :]
     slot = tl.arange(0, SLOTS)[None, :]
-    values = tl.load(logits + token * EXPERTS + expert, (token < tokens) & (expert < EXPERTS), other=0.0)
+    values = tl.load(logits + token * STRIDE + expert, (token < tokens) & (expert < EXPERTS), other=0.0)
     # Integers in the floats' order, with -0 as 0. NaN ranks first, so it reaches the shares and the ids stay valid.
     bits = tl.where(values == values, values + 0.0, float("inf")).to(tl.int32, bitcast=True)
     keys = tl.where(expert < EXPERTS, bits ^ ((bits >> 31) & 0x7FFFFFFF), TAKEN)
@@ -61,7 +62,7 @@ def choose_experts(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch
     together = rows_per_program(logits.device)
     launch(
         _choose_kernel, (ceil_div(tokens, together),),
-        logits, ids, shares, tokens, experts, used,
+        logits, ids, shares, tokens, logits.stride(0), experts, used,
         together, power_of_two(experts), power_of_two(used), num_warps=warps_of(32, logits.device),
     )  # fmt: skip
     return ids, shares

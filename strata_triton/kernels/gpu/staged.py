@@ -9,7 +9,7 @@ import triton.language as tl
 from ..matrices import Matrices
 from ..tiles import Tile, ceil_div, launch_options
 from .launching import launch
-from .narrow import narrow
+from .narrow import Activations
 from .results import GAIN, Results, finish
 from .routing import SortedRoutes
 from .staging import stage, staging_slots
@@ -63,10 +63,10 @@ def _staged_kernel(
 
 
 def staged_gemm(
-    x: torch.Tensor, weights: Matrices, out: Results, tile: Tile, exact: bool, routes: SortedRoutes, up: Matrices | None
+    x: Activations, weights: Matrices, out: Results, tile: Tile, exact: bool, routes: SortedRoutes, up: Matrices | None
 ) -> None:
     """The products of `gemm`."""
-    narrowed, scales = narrow(x, torch.float32 if exact else torch.float16)
+    narrowed, scales, _ = x.narrowed(torch.float32 if exact else torch.float16, 1, 32)
     parts, count = [weights, up] if up else [weights], len(routes.order)
     experts = (routes.bounds[1:] == routes.bounds[:-1]).to(torch.uint8).argsort(stable=True)  # the idle ones last
     slots, most_routed = staging_slots(parts, narrowed.dtype), min(len(experts), count)
@@ -76,6 +76,6 @@ def staged_gemm(
         launch(
             _staged_kernel, (ceil_div(weights.rows, tile.rows), turns, len(staging)),
             staging, experts, routes.bounds, routes.order, narrowed, scales, out.values, out.scales, first,
-            weights.rows, narrowed.shape[1], out.values.stride(0), count // len(x), up is not None,
-            **launch_options(tile, x.device),
+            weights.rows, narrowed.shape[1], out.values.stride(0), count // len(narrowed), up is not None,
+            **launch_options(tile, scales.device),
         )  # fmt: skip

@@ -6,7 +6,7 @@ import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 from ... import device as devices
 from ...errors import reason_for
 from ..gpu.launching import Variant, rehearse
+from ..heads import KeyValueCache
 
 FLOAT32_TOLERANCE, FLOAT16_TOLERANCE = 1e-5, 1e-3
 
@@ -83,3 +84,36 @@ def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
 
 def normal(rng: np.random.Generator, *shape: int) -> torch.Tensor:
     return torch.from_numpy(rng.standard_normal(shape, np.float32))
+
+
+def strided(rng: np.random.Generator, rows: int, columns: int, stride: int) -> torch.Tensor:
+    return normal(rng, rows, stride)[:, :columns]
+
+
+def position(start: int) -> torch.Tensor:
+    return torch.tensor([start], dtype=torch.int32)
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """With a copy of every tensor in it. Strides are kept, since kernels are compiled for them."""
+    if isinstance(value, torch.Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device).copy_(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{name: moved(field, device) for name, field in vars(value).items()})
+    return type(value)(*(moved(field, device) for field in value)) if isinstance(value, KeyValueCache) else value
+
+
+def paired(
+    kernel: Callable[..., Any],
+    twin: Callable[..., Any],
+    device: torch.device,
+    arguments: Sequence[Any],
+    outcome: Callable[[Any, Sequence[Any]], Sequence[torch.Tensor]] = lambda result, given: [result],
+) -> Case:
+    """Each gets its own copy of the arguments. `outcome` picks what to compare from the result and that copy."""
+
+    def run(function: Callable[..., Any], place: torch.device) -> Sequence[torch.Tensor]:
+        given = [moved(argument, place) for argument in arguments]
+        return outcome(function(*given), given)
+
+    return Case(lambda: run(kernel, device), lambda: run(twin, torch.device("cpu")))

@@ -15,11 +15,11 @@ from ..tuning import choosing
 from .check import Check, Verdict
 from .ledger import Ledger
 from .suites import record
-from .weights import Dequantize
+from .weights import Expand
 
 _log = logging.getLogger(__name__)
 
-_NORM_WEIGHTS = Dequantize("F32", 256, torch.int64)  # they are read while loading, outside any rehearsal
+_NORM_WEIGHTS = Expand("F32", 256)  # they are read while loading, outside any rehearsal
 
 
 def run_checks(

@@ -10,15 +10,32 @@ import torch
 
 from ...ggml_types import BY_NAME
 from ...settings import PATHS
-from ..gpu import attention, dequantize, norm, products, rope, routing
+from ..gpu import (
+    attention,
+    convolution,
+    delta,
+    dense_rows,
+    dequantize,
+    indexer,
+    norm,
+    products,
+    rope,
+    routing,
+    shared_expert,
+    streams,
+    streams_window,
+    swiglu,
+)
 from ..gpu.launching import Variant, rehearse
 from ..gpu.watching import watching
 from ..tiles import dense_tile
 from ..tuning.choosing import on_path
 from ..tuning.problems import DENSE_PATHS, MATVEC, Choice, Product
-from .activations import Attend, Choose, Combine, Norm, Rope, Sort
+from . import hybrids
+from .activations import Choose, Combine, Norm, Sort
+from .attention import Attend, ChooseBlocks, IndexTokens, Rope
 from .check import Check
-from .weights import Dense, Dequantize, Experts
+from .weights import Dense, Dequantize, Expand, Experts, Stacked
 
 CHECK_OF: dict[object, type[Check]] = {
     dequantize.dequantize_rows: Dequantize,
@@ -30,6 +47,18 @@ CHECK_OF: dict[object, type[Check]] = {
     routing.choose_experts: Choose,
     routing.sort_routes: Sort,
     routing.combine: Combine,
+    dequantize.expand: Expand,
+    dense_rows.project_stacked: Stacked,
+    indexer.index_tokens: IndexTokens,
+    indexer.choose_blocks: ChooseBlocks,
+    convolution.convolve: hybrids.Convolve,
+    delta.delta_rule: hybrids.Delta,
+    swiglu.activate: hybrids.Activate,
+    shared_expert.add_in_window: hybrids.SharedExpert,
+    streams.write_streams: hybrids.WriteStreams,
+    streams.mix_streams: hybrids.MixStreams,
+    streams.gate_ngrams: hybrids.GateNgrams,
+    streams_window.read_in_window: hybrids.ReadStreams,
 }
 
 
@@ -51,12 +80,14 @@ class Shapes(NamedTuple):
     experts: int
     used: int
     heads: tuple[int, int, int]  # of queries, of keys and values, and their size
+    delta: tuple[int, int, int] = (16, 48, 128)  # likewise: of keys, and of values
+    blocks: int = 512  # that sparse attention reads
 
 
 MAIN_TYPES = ("IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "Q2_0")  # of the experts in the files that we aim at
 QWEN3_30B = Shapes(2048, 768, 128, 8, (32, 4, 128))
 FLASH_NEXT = Shapes(2560, 640, 512, 10, (24, 2, 256))
-SMALL = Shapes(256, 32, 3, 2, (2, 1, 32))  # for Triton's interpreter
+SMALL = Shapes(256, 32, 3, 2, (2, 1, 32), (1, 2, 32), 4)  # for Triton's interpreter
 
 
 def expert_checks(
@@ -82,7 +113,7 @@ def dense_checks(name: str, rows: int, columns: int, device: torch.device, exact
 
 
 def other_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Check]:
-    heads = (*shapes.heads, dtype)
+    heads = (*shapes.heads, dtype, False)
     return [
         Norm(shapes.width),
         Rope(*heads, pairs=shapes.heads[2] // 2, interleaved=False, normed=True),
@@ -93,9 +124,35 @@ def other_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Che
     ]
 
 
+def hybrid_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Check]:
+    """The kernels that only the hybrids launch, and attention on a cache of 8 bits."""
+    width, inner, exact, (heads, _, size) = shapes.width, shapes.expert_width, dtype == torch.float32, shapes.heads
+    indexing, gate_stride = (4, shapes.delta[2], dtype, 4), 3 * heads * size
+    checks: list[Check] = [
+        Expand("IQ4_NL", 160),
+        Stacked((("Q4_K", inner), ("F32", 8), ("BF16", shapes.experts)), width, inner + 8 + shapes.experts),
+        Rope(*shapes.heads, dtype, True, pairs=size // 8, interleaved=False, normed=True, gated=True),
+        IndexTokens(*indexing, pairs=size // 8, stride=8 * shapes.delta[2]),
+        hybrids.Convolve(width, 4, 3),
+        hybrids.Activate(exact, inner, 3 * inner, gated=True),
+        hybrids.SharedExpert("IQ4_NL", width, inner, 3 * inner),
+        hybrids.WriteStreams(exact, 4, width),
+        hybrids.MixStreams(4, width, 4 * width, dtype),
+        hybrids.ReadStreams(4, width, width // 8, (("BF16", width // 8 + 4),), "BF16"),
+        hybrids.GateNgrams(4, width),
+    ]
+    for window in (True, False):
+        checks += [
+            Attend(*shapes.heads, dtype, True, window, gate_stride, 4, shapes.blocks),
+            ChooseBlocks(*indexing, shapes.blocks, window),
+            hybrids.Delta(*shapes.delta, 4, window, window, exact or window),
+        ]
+    return checks
+
+
 def standard(names: Sequence[str], shapes: Shapes, device: torch.device) -> list[Check]:
     """These types on every path, and every other kernel once."""
-    checks = other_checks(shapes) + dense_checks("Q6_K", shapes.width, shapes.width, device)
+    checks = other_checks(shapes) + hybrid_checks(shapes) + dense_checks("Q6_K", shapes.width, shapes.width, device)
     for name in names:
         checks += [Dequantize(name, shapes.width), *expert_checks(name, shapes, device)]
     return checks + expert_checks("IQ4_NL", shapes, device, gated=False)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
+from ...ggml_types import BY_NAME, GgmlType
 from ..formats.samples import random_weights, values_of
 from ..gpu import products
-from ..gpu.dequantize import dequantize_rows
+from ..gpu.dense_rows import project_stacked
+from ..gpu.dequantize import dequantize_rows, expand
+from ..gpu.narrow import Activations, Narrowed
 from ..gpu.results import Results
 from ..gpu.routing import SortedRoutes, sort_routes
 from ..matrices import WINDOW, Matrices, pad_to_groups
+from ..quant_tensor import as_matrices
 from ..tiles import ceil_div
 from ..tuning.problems import MATVEC, TOLERANCE, Choice, Product
 from ..tuning.workload import on_device
@@ -46,6 +51,52 @@ class Dequantize(Check):
 
 
 @dataclass(frozen=True)
+class Expand(Check):
+    kind: str
+    columns: int
+
+    @classmethod
+    def of(cls, raw: torch.Tensor, kind: GgmlType, columns: int) -> Check:
+        return cls(kind.name, columns)
+
+    def __str__(self) -> str:
+        return f"rows of {self.kind}"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        kind, raw = BY_NAME[self.kind], random_weights(self.kind, (11, self.columns), rng)
+        padded = torch.from_numpy(as_matrices(raw, kind, (11, self.columns))[0])
+        return Case(lambda: [expand(padded.to(device), kind, self.columns)], lambda: [values_of(self.kind, raw)])
+
+
+@dataclass(frozen=True)
+class Stacked(Check):
+    parts: tuple[tuple[str, int], ...]  # types and rows
+    columns: int
+    stride: int
+    offset: int = 0
+
+    @classmethod
+    def of(cls, x: torch.Tensor, parts: Sequence[Matrices], out: torch.Tensor) -> Check:
+        own = tuple((part.kind.name, part.rows) for part in parts)
+        return cls(own, parts[0].columns, out.stride(0), int(out.storage_offset()) % 4)
+
+    def __str__(self) -> str:
+        return f"dense {' + '.join(f'{name} {rows}' for name, rows in self.parts)} x {self.columns}"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        x = normal(rng, 2, self.columns)
+        raws = [(name, random_weights(name, (1, rows, self.columns), rng)) for name, rows in self.parts]
+        parts = [on_device(name, raw, self.columns, device) for name, raw in raws]
+
+        def kernels() -> Sequence[torch.Tensor]:
+            out = torch.full((len(x), self.stride), torch.nan, dtype=torch.float32, device=device)[:, self.offset :]
+            project_stacked(pad_to_groups(x).to(device), parts, out)
+            return out[:, : sum(part.rows for part in parts)].split([part.rows for part in parts], 1)
+
+        return Case(kernels, lambda: [products.linear_twin(x, values_of(name, raw)[0]) for name, raw in raws])
+
+
+@dataclass(frozen=True)
 class _Multiplication(Check):
     product: Product
     choice: Choice
@@ -64,12 +115,13 @@ class _Multiplication(Check):
 class Dense(_Multiplication):
     stride: int  # of the result, which may be shared with other matrices
     offset: int = 0  # past a multiple of 16 bytes
+    narrowed: bool = False  # the activations, by the kernel that made them
 
     @classmethod
-    def of(cls, x: torch.Tensor, weights: Matrices, out: torch.Tensor, choice: Choice, exact: bool) -> Check:
+    def of(cls, x: Activations | Narrowed, weights: Matrices, out: torch.Tensor, choice: Choice, exact: bool) -> Check:
         cut = max(weights.rows - _MOST_ROWS, 0) // 256 * 256
         product = Product((weights.kind.name,), weights.rows - cut, weights.columns)
-        return cls(product, choice, exact, out.stride(0) - cut, int(out.storage_offset()) % 4)
+        return cls(product, choice, exact, out.stride(0) - cut, int(out.storage_offset()) % 4, isinstance(x, Narrowed))
 
     def __str__(self) -> str:
         return f"dense {self.product.types[0]} {self.product.rows}x{self.product.columns} ({self.choice.path})"
@@ -81,7 +133,11 @@ class Dense(_Multiplication):
 
         def kernels() -> list[torch.Tensor]:
             out = torch.full((len(x), self.stride), torch.nan, dtype=torch.float32, device=device)[:, self.offset :]
-            products.project(pad_to_groups(x).to(device), weights, out, self.choice, self.exact)
+            given: Activations | Narrowed = Activations(pad_to_groups(x).to(device))
+            if self.narrowed:
+                given = Narrowed.empty(len(x), columns, self.exact, device, zeros=True)
+                given.values[:, :columns], given.scales[:] = (x / 4).to(device), 4
+            products.project(given, weights, out, self.choice, self.exact)
             return [out[:, :rows]]
 
         return Case(kernels, lambda: [products.linear_twin(x.double(), values_of(name, raw)[0].double())])

@@ -1,0 +1,46 @@
+"""Reads from mapped files on several threads, so that their page faults and disk reads overlap."""
+
+from __future__ import annotations
+
+import functools
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+
+_THREADS = 16  # more than the cores do no harm, since they mostly wait
+_LEAST_BYTES, _LEAST_ROWS = 4 << 20, 128  # of a task; less is not worth waking a thread
+
+Bytes = NDArray[np.uint8]
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process: a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(_THREADS, "strata_triton-copy")
+
+
+def _shares(count: int, tasks: int) -> list[slice]:
+    step = -(-count // min(max(tasks, 1), _THREADS))
+    return [slice(first, first + step) for first in range(0, count, step)]
+
+
+def copy(target: Bytes, source: Bytes) -> None:
+    """Two arrays of [matrices, rows, row bytes]."""
+    if source.size < 2 * _LEAST_BYTES:
+        np.copyto(target, source)
+        return
+    if len(source) == 1:
+        target, source = target[0], source[0]
+    shares = _shares(len(source), source.size // _LEAST_BYTES)
+    list(_pool(os.getpid()).map(lambda share: np.copyto(target[share], source[share]), shares))
+
+
+def gather(target: Bytes, table: Bytes, rows: NDArray[np.int64]) -> list[Future[Bytes]]:
+    """Start target[i] = table[rows[i]], and return what must be waited for. The rows must exist."""
+    if len(rows) < 2 * _LEAST_ROWS:
+        table.take(rows, 0, target, "clip")  # the default mode would go through a buffer
+        return []
+    shares = _shares(len(rows), len(rows) // _LEAST_ROWS)
+    return [_pool(os.getpid()).submit(table.take, rows[share], 0, target[share], "clip") for share in shares]

@@ -1,0 +1,90 @@
+"""The gated delta rule, token by token in one launch. `delta_chunks` reads prompts, and the twin is in `plain`."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from ..hybrids import DeltaRule
+from ..matrices import WINDOW
+from ..tiles import delta_window_options, power_of_two
+from .convolution import convolved
+from .delta_chunks import gated_norm, rates_of, read_in_chunks
+from .launching import launch
+from .watching import watched
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _delta_window_kernel(
+    projected: tl.tensor,
+    taps: tl.tensor,
+    ring: tl.tensor,
+    rates: tl.tensor,
+    norm: tl.tensor,
+    states: tl.tensor,
+    start: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    tokens: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    SLOTS: tl.constexpr,
+    TAPS: tl.constexpr,
+    SILU: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program holds one value head's state."""
+    CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * SIZE
+    STRIDE: tl.constexpr = CHANNELS + HEADS * (SIZE + 2)
+    head, column = tl.program_id(0), tl.arange(0, BLOCK)
+    within, first = column < SIZE, tl.load(start)
+    at = states + (head * SIZE + column[:, None]) * SIZE + column[None, :]
+    state = tl.load(at, within[:, None] & within[None, :], other=0.0)
+    state = tl.where(first > 0, state, 0.0)
+    gain = tl.load(norm + column, within, other=0.0)
+
+    # The head's query, key and value are convolved together, with one spare row.
+    part = tl.arange(0, 4)[:, None]
+    channel = (part * KEY_HEADS + tl.where(part < 2, head % KEY_HEADS, head)) * SIZE + column[None, :]
+    live = (part < 3) & within[None, :]
+    token = 0
+    while token < tokens:
+        row, own = projected + token * STRIDE, tl.zeros((4, 1), tl.int32) + token
+        raw = tl.load(row + channel, live)
+        z = tl.load(row + CHANNELS + head * SIZE + column, within, other=0.0)
+        log_fade, strength = rates_of(row + STRIDE, rates, head, HEADS)
+        mixed = convolved(projected, taps, ring, first, own, channel, live, STRIDE, CHANNELS, SLOTS, TAPS, 1)
+        mixed *= tl.where(part < 2, tl.rsqrt(tl.sum(mixed * mixed, 1) + epsilon)[:, None], 1.0)
+        even, odd = tl.split(tl.reshape(tl.trans(mixed), (BLOCK, 2, 2)))
+        query, value = tl.split(even)
+        key, _ = tl.split(odd)
+
+        state *= tl.exp(log_fade)
+        state += key[:, None] * (strength * (value - tl.sum(state * key[:, None], 0)))[None, :]
+        read = tl.sum(state * query[:, None], 0)
+        tl.store(out + (token * HEADS + head) * SIZE + column, gated_norm(read, z, gain, epsilon, SIZE, SILU), within)
+        tl.store(
+            ring + (first + token) % SLOTS * CHANNELS + channel,
+            raw,
+            live & ((part == 2) | (head + 0 * part < KEY_HEADS)),
+        )
+        token += 1
+    tl.store(at, state, within[:, None] & within[None, :])
+
+
+@watched
+def delta_rule(projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool) -> torch.Tensor:
+    """[tokens, value heads * size] for tokens from position `start`. The state and the ring move on."""
+    if len(projected) > WINDOW:
+        return read_in_chunks(projected, rule, start, exact)
+    (heads, size, _), tokens, own = rule.state.shape, len(projected), rule.convolution
+    out = torch.empty(tokens, heads * size, dtype=torch.float32, device=projected.device)
+    launch(
+        _delta_window_kernel, (heads,),
+        projected, own.taps, own.ring, rule.rates, rule.norm, rule.state, start, out, rule.epsilon, tokens,
+        rule.key_heads, heads, size, len(own.ring), len(own.taps), rule.silu_gate, power_of_two(size),
+        **delta_window_options(projected.device),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,202 @@
+"""The indexer of sparse attention: its queries and keys, their scores, and the best blocks. Twins are in `plain`."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from ..heads import Rotation
+from ..hybrids import Indexer, Selection
+from ..matrices import WINDOW
+from ..paths import SCORE_BYTES
+from ..tiles import ceil_div, interpreted, power_of_two, score_tile, warps_of
+from .convolution import look_back, remember
+from .launching import launch
+from .pieces import load_piece, load_pieces
+from .rope import partners, turn
+from .watching import watched
+
+_SPAN = tl.constexpr(128)  # a row of scores is a whole number of these, so that it is aligned
+
+
+@triton.jit(do_not_specialize=["tokens", "key_programs"])
+def _index_kernel(
+    projected: tl.tensor,
+    norms: tl.tensor,
+    turns: tl.tensor,
+    start: tl.tensor,
+    ring: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    epsilon: tl.tensor,
+    tokens: tl.tensor,
+    key_programs: tl.tensor,
+    STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    RATIO: tl.constexpr,
+    SLOTS: tl.constexpr,
+    RING_ROWS: tl.constexpr,
+    TOGETHER: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The first programs take TOGETHER blocks each, and the others as many query heads."""
+    program, first = tl.program_id(0), tl.load(start)
+    row, column = tl.arange(0, TOGETHER)[:, None], tl.arange(0, BLOCK)[None, :]
+    partner = partners(column, PAIRS, False)
+    if program < key_programs:
+        raw, block = projected + HEADS * SIZE, first // RATIO + program * TOGETHER + row
+        live = (block < (first + tokens) // RATIO) & (column < SIZE)
+        own, other = tl.zeros((TOGETHER, BLOCK), tl.float32), tl.zeros((TOGETHER, BLOCK), tl.float32)
+        for member in tl.static_range(RATIO):
+            token = block * RATIO + member - first
+            own += look_back(raw, ring, first, token, column, live, STRIDE, SIZE, SLOTS)
+            other += look_back(raw, ring, first, token, partner, live, STRIDE, SIZE, SLOTS)
+        result = turn(own / RATIO, other / RATIO, norms + SIZE, epsilon, turns, block * RATIO, live, SIZE, PAIRS, False)
+        tl.store(keys + block * SIZE + column, result, live)
+        if program == 0:
+            remember(raw, ring, first, tokens, column, column < SIZE, STRIDE, SIZE, SLOTS, RING_ROWS)
+    else:
+        index = (program - key_programs) * TOGETHER + row
+        live = (index < tokens * HEADS) & (column < SIZE)
+        head = projected + (index // HEADS).to(tl.int64) * STRIDE + index % HEADS * SIZE
+        own, other = tl.load(head + column, live, other=0.0), tl.load(head + partner, live, other=0.0)
+        result = turn(own, other, norms, epsilon, turns, first + index // HEADS, live, SIZE, PAIRS, False)
+        tl.store(queries + index.to(tl.int64) * SIZE + column, result, live)
+
+
+@watched
+def index_tokens(projected: torch.Tensor, indexer: Indexer, rotation: Rotation, start: torch.Tensor) -> torch.Tensor:
+    """Cache the keys of the blocks that `projected` [tokens, queries | raw key] finishes; return its queries."""
+    (slots, size), (tokens, columns), device = indexer.ring.shape, projected.shape, projected.device
+    heads, together = columns // size - 1, 256 if interpreted(device) else 4
+    queries = torch.empty(tokens, heads, size, dtype=indexer.keys.dtype, device=device)
+    key_programs = ceil_div(tokens, indexer.ratio * together)
+    launch(
+        _index_kernel, (key_programs + ceil_div(tokens * heads, together),),
+        projected, indexer.norms.weights, rotation.turns, start, indexer.ring, queries, indexer.keys,
+        indexer.norms.epsilon, tokens, key_programs, projected.stride(0), heads, size, rotation.turns.shape[2],
+        indexer.ratio, slots, power_of_two(slots), together, power_of_two(size),
+    )  # fmt: skip
+    return queries
+
+
+@triton.jit(do_not_specialize=["first", "count", "spans"])
+def _score_kernel(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    start: tl.tensor,
+    scores: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    spans: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RATIO: tl.constexpr,
+    BUDGET: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Rows are `count` tokens from `first`. Only the scores' order matters, so they are not scaled."""
+    finished = (tl.load(start) + first + tl.minimum((tl.program_id(1) + 1) * QUERIES, count)) // RATIO
+    if (finished <= BUDGET) | (tl.program_id(0) * KEYS >= finished):
+        return
+    row, block = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES), tl.program_id(0) * KEYS + tl.arange(0, KEYS)
+    pieces = load_pieces(keys + block * SIZE, block < finished, WIDTH, SIZE)
+    total = tl.zeros((QUERIES, KEYS), tl.float32)
+    for head in range(HEADS):
+        heads, dots = (
+            queries + ((first + row).to(tl.int64) * HEADS + head) * SIZE,
+            tl.zeros((QUERIES, KEYS), tl.float32),
+        )
+        for piece in tl.static_range(len(pieces)):
+            own = load_piece(heads, row < count, piece, WIDTH, SIZE)
+            dots = tl.dot(own, tl.trans(pieces[piece]), dots, input_precision="ieee")
+        total += tl.maximum(dots, 0.0)
+    tl.store(scores + row[:, None] * (spans * _SPAN) + block[None, :], total, (row < count)[:, None])
+
+
+@triton.jit
+def _ranks(scores: tl.tensor, block: tl.tensor, finished: tl.tensor) -> tl.tensor:
+    """Scores as integers in the same order, up to infinity's. Blocks past the end get -1."""
+    bits = tl.load(scores + block, block < (finished + 3) // 4 * 4).to(tl.int32, bitcast=True)  # in whole vectors
+    return tl.where(block < finished, tl.minimum(bits & 0x7FFFFFFF, 0x7F800000), -1)
+
+
+@triton.jit(do_not_specialize=["first", "skipped", "spans"])
+def _select_kernel(
+    scores: tl.tensor,
+    start: tl.tensor,
+    chosen: tl.tensor,
+    first: tl.tensor,
+    skipped: tl.tensor,
+    spans: tl.tensor,
+    RATIO: tl.constexpr,
+    BUDGET: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One token. The range that holds the last rank to be taken is quartered until it is exact, or all ties."""
+    token, lane = first + tl.program_id(0), tl.arange(0, BLOCK)
+    finished = (tl.load(start) + token + 1) // RATIO
+    if finished <= BUDGET:
+        return
+    scores += tl.program_id(0) * (spans * _SPAN)
+    floor, step, above, reached = 0, 1 << 29, 0, finished  # ranks past the range, and ranks from its floor up
+    searching = reached > BUDGET
+    while searching:
+        counts, at = tl.zeros((BLOCK,), tl.int64), 0  # three of 21 bits, to share one sum
+        while at < finished:
+            rise = _ranks(scores, at + lane, finished) - floor
+            counts += (rise >= step).to(tl.int64) | (rise >= 2 * step).to(tl.int64) << 21
+            counts += (rise >= 3 * step).to(tl.int64) << 42
+            at += BLOCK
+        packed, quarters = tl.sum(counts, 0), 0
+        for quarter in tl.static_range(3):
+            count = ((packed >> 21 * quarter) & 0x1FFFFF).to(tl.int32)
+            quarters += (count >= BUDGET).to(tl.int32)
+            reached = tl.where(count >= BUDGET, count, reached)
+            above = tl.where(count < BUDGET, tl.maximum(count, above), above)
+        floor += quarters * step
+        searching = (reached > BUDGET) & (step > 1)
+        step = tl.where(searching, tl.maximum(step >> 2, 1), step)
+
+    chosen += (token - skipped).to(tl.int64) * BUDGET
+    at, higher, equal = 0, 0, 0
+    while at < finished:
+        rise = _ranks(scores, at + lane, finished) - floor
+        kinds = tl.where(rise >= step, 1, tl.where(rise >= 0, 1 << 16, 0))
+        running = tl.cumsum(kinds, 0)
+        ties = equal + (running >> 16)
+        taken = (rise >= step) | ((rise >= 0) & (ties <= BUDGET - above))
+        tl.store(chosen + higher + (running & 0xFFFF) + tl.minimum(ties, BUDGET - above) - 1, at + lane, taken)
+        both = tl.sum(kinds, 0)
+        at, higher, equal = at + BLOCK, higher + (both & 0xFFFF), equal + (both >> 16)
+
+
+@watched
+def choose_blocks(queries: torch.Tensor, indexer: Indexer, start: torch.Tensor, skipped: int, end: int) -> Selection:
+    """For all but the first `skipped` tokens, none of them past position `end`. Of equal scores the earlier wins."""
+    (tokens, heads, size), device, ratio = queries.shape, queries.device, indexer.ratio
+    window, blocks, whole = tokens <= WINDOW, max(end // ratio, 1), max(power_of_two(size), 16)
+    tile, spans = score_tile(device, window, queries.dtype == torch.float32), ceil_div(blocks, _SPAN.value)
+    together = min(max(SCORE_BYTES // (4 * spans * _SPAN.value), 1), tokens - skipped)
+    scores = torch.empty(together, spans * _SPAN.value, dtype=torch.float32, device=device)
+    chosen = torch.empty(tokens - skipped, indexer.budget, dtype=torch.int32, device=device)
+    threads = 512 if window else 128
+    for first in range(skipped, tokens, together):
+        count = min(together, tokens - first)
+        launch(
+            _score_kernel, (ceil_div(blocks, tile.keys), ceil_div(count, tile.queries)),
+            queries, indexer.keys, start, scores, first, count, spans,
+            heads, size, min(tile.columns or whole, whole), ratio, indexer.budget, tile.queries, tile.keys,
+            **tile.options,
+        )  # fmt: skip
+        launch(
+            _select_kernel, (count,),
+            scores, start, chosen, first, skipped, spans, ratio, indexer.budget, 8 * threads,
+            num_warps=warps_of(threads, device),
+        )  # fmt: skip
+    return Selection(chosen, ratio)

@@ -1,0 +1,70 @@
+"""The second half of the expert that every token uses. The twin is in `plain`."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from ..matrices import WINDOW, Matrices
+from ..tiles import ceil_div, lanes_of, launch_options, matvec_tile
+from .dense_rows import row_sums, tile_rows
+from .launching import launch
+from .matvec import load_groups
+from .operands import operand, uses_ptx
+from .products import linear
+from .swiglu import activate
+from .watching import watched
+
+
+@triton.jit
+def _swiglu(sources: tl.tuple, group: tl.tensor, COLUMNS: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
+    gate = load_groups(sources[0], group, COLUMNS, WHOLE)
+    return gate * tl.sigmoid(gate) * load_groups(sources[0] + COLUMNS, group, COLUMNS, WHOLE)
+
+
+@triton.jit
+def _shared_expert_kernel(
+    down: tl.tensor,
+    codebook: tl.tensor,
+    DECODE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    PTX: tl.constexpr,
+    projected: tl.tensor,
+    routed: tl.tensor,
+    out: tl.tensor,
+    STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    INNER: tl.constexpr,
+    LANES: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    projected += tl.program_id(1) * STRIDE
+    row, column = tile_rows(tl.program_id(0) * TILE_ROWS, ROWS, TILE_ROWS, STEP)
+    at = tl.program_id(1) * ROWS + column
+    others, share = tl.load(routed + at, column < ROWS), tl.sigmoid(tl.load(projected + 2 * INNER))
+    sums = row_sums(
+        down, codebook, DECODE, LAYOUT, PTX, row, 0, _swiglu, (projected,), INNER, (INNER + 31) // 32, LANES, STEP
+    )
+    tl.store(out + at, others + share * sums, column < ROWS)
+
+
+@watched
+def add_in_window(routed: torch.Tensor, projected: torch.Tensor, down: Matrices) -> torch.Tensor:
+    device, out = routed.device, torch.empty_like(routed)
+    tile = matvec_tile(device, down.rows, down.groups, True)
+    launch(
+        _shared_expert_kernel, (ceil_div(down.rows, tile.rows), len(routed)),
+        *operand(down, False), uses_ptx(device), projected, routed, out,
+        projected.stride(0), down.rows, down.columns, lanes_of(tile, device), **launch_options(tile, device),
+    )  # fmt: skip
+    return out
+
+
+def add_shared_expert(routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool) -> torch.Tensor:
+    """`routed` plus the expert. `projected` starts with the columns gate | up | the logit of its share."""
+    if len(routed) <= WINDOW:
+        return add_in_window(routed, projected, down)
+    return linear(activate(projected, down.columns, 1.0, True, exact), [down], exact).add_(routed)

@@ -1,0 +1,96 @@
+"""The running softmax that the attention kernels share."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from .pieces import load_piece, load_pieces, store_piece
+from .rope import GROUP
+
+UNSEEN = tl.constexpr(-1e30)  # finite, so that a split with no keys yields zeros and not NaN
+
+
+@triton.jit
+def begin(rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr, OWNED: tl.constexpr) -> tl.tuple:
+    """The queries' pieces, and an empty running softmax: its peak, its mass, and totals for OWNED columns."""
+    ROWS: tl.constexpr = rows.shape[0]
+    totals: tl.tuple = ()
+    for _ in tl.static_range((OWNED + WIDTH - 1) // WIDTH):
+        totals = totals + (tl.zeros((ROWS, WIDTH), tl.float32),)
+    queries = load_pieces(rows, live, WIDTH, SIZE)
+    return queries, tl.full((ROWS,), UNSEEN, tl.float32), tl.zeros((ROWS,), tl.float32), totals
+
+
+@triton.jit
+def head_of(cached: tl.tensor, scales: tl.tensor, offset: tl.tensor) -> tl.tuple:
+    """Keys or values from an element on: with their scales if they are 8-bit codes, else alone."""
+    if scales is not None:
+        own: tl.tuple = (cached + offset, scales + offset // GROUP)
+    else:
+        own = (cached + offset,)
+    return own
+
+
+@triton.jit
+def _load_cached(
+    cached: tl.tuple,
+    key: tl.tensor,
+    live: tl.tensor,
+    PIECE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OWNED: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    block = load_piece(cached[0] + key * SIZE, live, PIECE, WIDTH, OWNED)
+    if len(cached) == 2:
+        scales = load_piece(cached[1] + key * (SIZE // GROUP), live, PIECE, WIDTH // GROUP, OWNED // GROUP)
+        groups = tl.reshape(block, (key.shape[0], WIDTH // GROUP, GROUP)).to(scales.dtype) * scales[:, :, None]
+        block = tl.reshape(groups, (key.shape[0], WIDTH))
+    return block
+
+
+@triton.jit
+def absorb(
+    peak: tl.tensor,
+    mass: tl.tensor,
+    totals: tl.tuple,
+    queries: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    key: tl.tensor,
+    live: tl.tensor,
+    visible: tl.tensor,
+    scale: tl.tensor,
+    SIZE: tl.constexpr,
+    OWNED: tl.constexpr,
+) -> tl.tuple:
+    """Fold in the keys at positions `key`. `live` says which exist, and `visible` who sees them; None is all."""
+    WIDTH: tl.constexpr = queries[0].shape[1]
+    scores = tl.zeros((peak.shape[0], key.shape[0]), tl.float32)
+    for piece in tl.static_range(len(queries)):
+        block = _load_cached(keys, key, live, piece, WIDTH, SIZE, SIZE)
+        scores = tl.dot(queries[piece], tl.trans(block), scores, input_precision="ieee")
+    scores *= scale
+    if visible is not None:
+        scores = tl.where(visible, scores, -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    odds = tl.exp2(scores - new_peak[:, None])
+    fade = tl.exp2(peak - new_peak)
+    sums: tl.tuple = ()
+    for piece in tl.static_range(len(totals)):
+        block = _load_cached(values, key, live, piece, WIDTH, OWNED, SIZE)
+        sums = sums + (tl.dot(odds.to(block.dtype), block, totals[piece] * fade[:, None], input_precision="ieee"),)
+    return new_peak, mass * fade + tl.sum(odds, 1), sums
+
+
+@triton.jit
+def conclude(
+    out: tl.tensor, totals: tl.tuple, mass: tl.tensor, gates: tl.tensor, live: tl.tensor, OWNED: tl.constexpr
+) -> None:
+    """`out` and `gates`, which may be None, point to each row."""
+    for piece in tl.static_range(len(totals)):
+        result = totals[piece] / mass[:, None]
+        if gates is not None:
+            result *= tl.sigmoid(load_piece(gates, live, piece, result.shape[1], OWNED))
+        store_piece(out, result, live, piece, OWNED)

@@ -1,0 +1,160 @@
+"""Hyper-connections for prompts: the steps around two GEMMs. Also the n-grams' gate. The twins are in `plain`."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from ..hybrids import Connection, Streams
+from ..matrices import WINDOW
+from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
+from .launching import launch
+from .narrow import Narrowed
+from .products import linear
+from .streams_window import injections_of, read_in_window, strength_of
+from .swiglu import activate
+from .watching import watched
+
+
+@triton.jit
+def _normalize(values: tl.tensor, norm: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """`norm` points to each row's weights."""
+    column = tl.arange(0, values.shape[1])[None, :]
+    gain = tl.load(norm + column, column < WIDTH, other=0.0)
+    return values * tl.rsqrt(tl.sum(values * values, 1) / WIDTH + epsilon)[:, None] * gain
+
+
+@triton.jit(do_not_specialize=["stride", "terms", "total"])
+def _write_streams_kernel(
+    streams: tl.tensor,
+    branch: tl.tensor,
+    injections: tl.tensor,
+    stride: tl.tensor,
+    terms: tl.tensor,
+    norm: tl.tensor,
+    normed: tl.tensor,
+    scales: tl.tensor,
+    epsilon: tl.tensor,
+    total: tl.tensor,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A row is one stream of one token. A norm's result fits float16 as it is, so its scale is 1."""
+    index = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    token, stream, column = tl.minimum(index, total - 1) // COUNT, index % COUNT, tl.arange(0, BLOCK)[None, :]
+    at, live = streams + index * WIDTH + column, (index < total) & (column < WIDTH)
+    added = tl.load(branch + token * WIDTH + column, live, other=0.0)
+    values = tl.load(at, live, other=0.0) + strength_of(injections, stride, terms, token, stream, COUNT) * added
+    result = _normalize(values, norm + stream * WIDTH, epsilon, WIDTH)
+    tl.store(normed + token * OUT_STRIDE + stream * WIDTH + column, result, live)
+    tl.store(scales + token, 1.0)
+    tl.store(at, values, live)  # after the sum's barrier: on a short row, several warps read each value
+
+
+@watched
+def write_streams(streams: Streams, branch: torch.Tensor, norm: torch.Tensor, epsilon: float, exact: bool) -> Narrowed:
+    """Write `branch` into the streams in place, and return their norm."""
+    (tokens, count, width), device = streams.values.shape, branch.device
+    normed, together = Narrowed.empty(tokens, count * width, exact, device, zeros=True), rows_per_program(device)
+    launch(
+        _write_streams_kernel, (ceil_div(tokens * count, together),),
+        streams.values, branch, *injections_of(streams), norm, normed.values, normed.scales, epsilon, tokens * count,
+        count, width, normed.values.stride(0), together, power_of_two(width), num_warps=warps_of(256, device),
+    )  # fmt: skip
+    return normed
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _mix_streams_kernel(
+    gates: tl.tensor,
+    normed: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tokens - 1)[:, None]
+    column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for stream in tl.static_range(COUNT):
+        gate = tl.sigmoid(tl.load(gates + (token * COUNT + stream) * WIDTH + column, column < WIDTH, other=0.0))
+        total += gate * tl.load(normed + token * STRIDE + stream * WIDTH + column, column < WIDTH, other=0.0)
+    tl.store(out + token * WIDTH + column, total / COUNT, column < WIDTH)
+
+
+@watched
+def mix_streams(gates: torch.Tensor, normed: torch.Tensor, count: int) -> torch.Tensor:
+    tokens, width, together = len(gates), gates.shape[1] // count, rows_per_program(gates.device)
+    out = torch.empty(tokens, width, dtype=torch.float32, device=gates.device)
+    launch(
+        _mix_streams_kernel, (ceil_div(tokens, together), ceil_div(width, 512)),
+        gates, normed, out, tokens, count, width, normed.stride(0), together, 512,
+    )  # fmt: skip
+    return out
+
+
+def read_streams(
+    streams: Streams, branch: torch.Tensor, connection: Connection, exact: bool
+) -> tuple[Streams, torch.Tensor]:
+    """Write the last branch, and return the new streams and the next branch's input. The old ones are used up."""
+    if len(branch) <= WINDOW:
+        return read_in_window(streams, branch, connection)
+    count, rank = len(connection.norm), connection.up.columns
+    normed = write_streams(streams, branch, connection.norm, connection.epsilon, exact)
+    low = linear(normed, connection.down, exact)
+    gates = linear(activate(low, rank, 1 / count, False, exact), [connection.up], exact)
+    return Streams(streams.values, low[:, None, rank:]), mix_streams(gates, normed.values, count)
+
+
+@triton.jit(do_not_specialize=["stride", "terms", "total"])
+def _gate_ngrams_kernel(
+    streams: tl.tensor,
+    branch: tl.tensor,
+    injections: tl.tensor,
+    stride: tl.tensor,
+    terms: tl.tensor,
+    projected: tl.tensor,
+    norms: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    total: tl.tensor,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    index = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    token, stream, column = tl.minimum(index, total - 1) // COUNT, index % COUNT, tl.arange(0, BLOCK)[None, :]
+    at, live = index * WIDTH + column, (index < total) & (column < WIDTH)
+    row, norms = projected + token * ((COUNT + 1) * WIDTH) + column, norms + stream * WIDTH
+    values = tl.load(streams + at, live, other=0.0)
+    added = tl.load(branch + token * WIDTH + column, live, other=0.0)
+    query = values + strength_of(injections, stride, terms, token, stream, COUNT) * added
+    key = _normalize(tl.load(row + stream * WIDTH, live, other=0.0), norms, epsilon, WIDTH)
+    score = tl.sum(key * _normalize(query, norms + COUNT * WIDTH, epsilon, WIDTH), 1)[:, None] * WIDTH**-0.5
+    root = tl.sqrt(tl.maximum(tl.abs(score), 1e-6))
+    gate = tl.sigmoid(tl.where(score > 0, root, tl.where(score < 0, -root, score)))
+    gated = gate * tl.load(row + COUNT * WIDTH, live, other=0.0)
+    tl.store(out + at, _normalize(gated, norms + 2 * COUNT * WIDTH, epsilon, WIDTH), live)
+    tl.store(streams + at, values + gated, live)
+
+
+@watched
+def gate_ngrams(
+    streams: Streams, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
+) -> torch.Tensor:
+    (tokens, count, width), device = streams.values.shape, branch.device
+    out, together = torch.empty(tokens, count * width, dtype=torch.float32, device=device), rows_per_program(device)
+    launch(
+        _gate_ngrams_kernel, (ceil_div(tokens * count, together),),
+        streams.values, branch, *injections_of(streams), projected, norms, out, epsilon, tokens * count,
+        count, width, together, power_of_two(width), num_warps=warps_of(512, device),
+    )  # fmt: skip
+    return out

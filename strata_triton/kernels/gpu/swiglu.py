@@ -1,0 +1,51 @@
+"""From one dense product of a prompt to the next: the activation, and its narrowing."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from ..tiles import ceil_div, power_of_two, rows_per_program
+from .launching import launch
+from .narrow import SMALLEST_SCALE, Narrowed
+from .watching import watched
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _activate_kernel(
+    projected: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    factor: tl.tensor,
+    rows: tl.tensor,
+    STRIDE: tl.constexpr,
+    INNER: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), rows - 1)[:, None]
+    column, own = tl.arange(0, BLOCK)[None, :], projected + row * STRIDE
+    values = tl.load(own + column, column < INNER, other=0.0) * factor
+    values *= tl.sigmoid(values)
+    if GATED:
+        values *= tl.load(own + INNER + column, column < INNER, other=0.0) * tl.sigmoid(tl.load(own + 2 * INNER))
+    scale = tl.maximum(tl.max(tl.abs(values), 1), SMALLEST_SCALE)[:, None]
+    tl.store(out + row * OUT_WIDTH + column, values * (1.0 / scale), column < OUT_WIDTH)
+    tl.store(scales + row, scale)
+
+
+@watched
+def activate(projected: torch.Tensor, inner: int, factor: float, gated: bool, exact: bool) -> Narrowed:
+    """silu(factor * the first `inner` columns). If `gated`, times as many more, and the sigmoid of the one after."""
+    rows, device = len(projected), projected.device
+    out = Narrowed.empty(rows, inner, exact, device)
+    width, together = out.values.shape[1], rows_per_program(device)
+    launch(
+        _activate_kernel, (ceil_div(rows, together),),
+        projected, out.values, out.scales, factor, rows, projected.stride(0), inner, width, gated, together,
+        power_of_two(width),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,83 @@
+"""What the kernels of the hybrid architectures are told, on both backends. Tensors are float32 unless noted."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from .heads import HeadNorms
+from .matrices import WINDOW, Matrices
+
+
+def ring_slots(reach: int) -> int:
+    """A ring holds position p in row p % slots. A window's writes must miss the `reach` rows that it looks back on."""
+    return reach + WINDOW
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """Causal, and each channel by itself. Rows before position 0 are zeros, whatever the ring holds."""
+
+    taps: torch.Tensor  # [taps, channels], the oldest first
+    ring: torch.Tensor  # [slots, channels]: the latest inputs
+    dilation: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """A gated delta net between its two projections. Its input's columns are q | k | v | z | b | a."""
+
+    convolution: Convolution  # of q | k | v
+    rates: torch.Tensor  # [2, value heads]: A and dt
+    norm: torch.Tensor  # [size]
+    epsilon: float
+    silu_gate: bool  # otherwise a sigmoid
+    state: torch.Tensor  # [value heads, key size, value size]; it counts as zeros at position 0
+
+    @property
+    def key_heads(self) -> int:
+        heads, size, _ = self.state.shape
+        return (self.convolution.taps.shape[1] // size - heads) // 2
+
+
+@dataclass(frozen=True, eq=False)
+class Indexer:
+    """What chooses the blocks of positions that sparse attention reads."""
+
+    norms: HeadNorms
+    keys: torch.Tensor  # [1, blocks, size] in the cache's precision, of the finished blocks
+    ring: torch.Tensor  # [slots, size]: the latest raw keys
+    ratio: int  # positions in a block
+    budget: int  # blocks that a token reads
+
+    @property
+    def dense_positions(self) -> int:
+        """Up to here, a token reads every position."""
+        return (self.budget + 1) * self.ratio - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The blocks that a chunk's last tokens read, besides their unfinished one. Earlier tokens read everything."""
+
+    blocks: torch.Tensor  # int32 [tokens, budget], ascending; a row holds anything if the budget covers all blocks
+    ratio: int
+
+
+@dataclass(frozen=True, eq=False)
+class Streams:
+    """A hyper-connected residual. The last branch is written into it at the next read, which saves a pass."""
+
+    values: torch.Tensor  # [tokens, streams, width]
+    injections: torch.Tensor  # [tokens, terms, streams], strided: the terms' sum is the logit of that write
+
+
+@dataclass(frozen=True, eq=False)
+class Connection:
+    """The weights of one hyper-connection."""
+
+    norm: torch.Tensor  # [streams, width]
+    epsilon: float
+    down: list[Matrices]  # stacked: the low rank's rows, then one for each stream's injection (none at the output)
+    up: Matrices

@@ -1,0 +1,254 @@
+"""Checks of the hybrids' recurrent kernels, hyper-connections and shared expert."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ..formats.samples import random_weights, values_of
+from ..gpu import convolution, delta, shared_expert, streams, streams_window, swiglu
+from ..gpu.narrow import Narrowed
+from ..hybrids import Connection, Convolution, DeltaRule, Streams, ring_slots
+from ..matrices import WINDOW, Matrices
+from ..plain import recurrent
+from ..plain import streams as plain
+from ..plain.shared_expert import shared_hidden
+from ..tiles import delta_tiles
+from ..tuning.problems import TOLERANCE
+from ..tuning.workload import on_device
+from .check import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Case, Check, moved, normal, paired, position
+
+_TOKENS = 3
+
+
+def _convolution(rng: np.random.Generator, taps: int, channels: int, dilation: int = 1) -> Convolution:
+    ring = normal(rng, ring_slots((taps - 1) * dilation), channels)
+    return Convolution(normal(rng, taps, channels) / taps**0.5, ring, dilation)
+
+
+def _matrix(
+    rng: np.random.Generator, name: str, rows: int, columns: int, device: torch.device
+) -> tuple[Matrices, torch.Tensor]:
+    raw = random_weights(name, (1, rows, columns), rng)
+    return on_device(name, raw, columns, device), values_of(name, raw)[0]
+
+
+def _streams(rng: np.random.Generator, count: int, width: int) -> tuple[Streams, torch.Tensor]:
+    """And a branch."""
+    injections = normal(rng, _TOKENS, count, count + 4)[:, :, 4:]
+    return Streams(normal(rng, _TOKENS, count, width), injections), normal(rng, _TOKENS, width)
+
+
+def _widened(rows: Narrowed, width: int) -> torch.Tensor:
+    return rows.values[:, :width].float() * rows.scales[:, None]
+
+
+@dataclass(frozen=True)
+class Convolve(Check):
+    channels: int
+    taps: int
+    dilation: int
+
+    @classmethod
+    def of(cls, x: torch.Tensor, own: Convolution, start: object) -> Check:
+        return cls(x.shape[1], len(own.taps), own.dilation)
+
+    def __str__(self) -> str:
+        return "convolution"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        arguments = normal(rng, 35, self.channels), _convolution(rng, self.taps, self.channels, self.dilation)
+        return paired(
+            convolution.convolve, recurrent.convolve, device, (*arguments, position(2)),
+            lambda out, given: [out, given[1].ring],
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Delta(Check):
+    key_heads: int
+    heads: int
+    size: int
+    taps: int
+    silu_gate: bool
+    window: bool
+    exact: bool
+
+    @classmethod
+    def of(cls, projected: torch.Tensor, rule: DeltaRule, start: object, exact: bool) -> Check:
+        (heads, size, _), window = rule.state.shape, len(projected) <= WINDOW
+        return cls(rule.key_heads, heads, size, len(rule.convolution.taps), rule.silu_gate, window, exact or window)
+
+    def __str__(self) -> str:
+        return f"delta rule in a {'window' if self.window else 'prompt'}"
+
+    @property
+    def tolerance(self) -> float:
+        return FLOAT32_TOLERANCE if self.exact else TOLERANCE
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        heads, size, channels = self.heads, self.size, (2 * self.key_heads + self.heads) * self.size
+        tokens = _TOKENS if self.window else delta_tiles(device, self.exact)[0].keys + 11
+        rates = torch.stack([-torch.logspace(-3, 0, heads), normal(rng, heads)])
+        state = normal(rng, heads, size, size)
+        rule = DeltaRule(_convolution(rng, self.taps, channels), rates, normal(rng, size), 1e-4, self.silu_gate, state)
+        arguments = normal(rng, tokens, channels + heads * (size + 2)), rule, position(2), self.exact
+        return paired(
+            delta.delta_rule, recurrent.delta_rule, device, arguments,
+            lambda out, given: [out, given[1].state, given[1].convolution.ring],
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class _Narrowing(Check):
+    exact: bool
+
+    @property
+    def tolerance(self) -> float:
+        return FLOAT32_TOLERANCE if self.exact else FLOAT16_TOLERANCE
+
+
+@dataclass(frozen=True)
+class Activate(_Narrowing):
+    inner: int
+    stride: int
+    gated: bool
+
+    @classmethod
+    def of(cls, projected: torch.Tensor, inner: int, factor: float, gated: bool, exact: bool) -> Check:
+        return cls(exact, inner, projected.stride(0), gated)
+
+    def __str__(self) -> str:
+        return "SwiGLU" if self.gated else "SiLU"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        x, inner, factor = normal(rng, _TOKENS, self.stride), self.inner, 1.0 if self.gated else 0.7
+        return Case(
+            lambda: [_widened(swiglu.activate(x.to(device), inner, factor, self.gated, self.exact), inner)],
+            lambda: [shared_hidden(x, inner) if self.gated else torch.nn.functional.silu(factor * x[:, :inner])],
+        )
+
+
+@dataclass(frozen=True)
+class SharedExpert(Check):
+    kind: str
+    width: int
+    inner: int
+    stride: int
+
+    @classmethod
+    def of(cls, routed: torch.Tensor, projected: torch.Tensor, down: Matrices) -> Check:
+        return cls(down.kind.name, down.rows, down.columns, projected.stride(0))
+
+    def __str__(self) -> str:
+        return f"shared expert {self.kind}"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        routed, projected = 0.1 * normal(rng, _TOKENS, self.width), normal(rng, _TOKENS, self.stride)
+        down, values = _matrix(rng, self.kind, self.width, self.inner, device)
+        return Case(
+            lambda: [shared_expert.add_in_window(routed.to(device), projected.to(device), down)],
+            lambda: [routed + shared_hidden(projected, self.inner) @ values.T],
+        )
+
+
+@dataclass(frozen=True)
+class WriteStreams(_Narrowing):
+    count: int
+    width: int
+
+    @classmethod
+    def of(cls, own: Streams, branch: object, norm: torch.Tensor, epsilon: float, exact: bool) -> Check:
+        return cls(exact, *norm.shape)
+
+    def __str__(self) -> str:
+        return "write of a hyper-connection"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        (own, branch), norm = _streams(rng, self.count, self.width), normal(rng, self.count, self.width)
+        written = plain.written(own, branch)
+
+        def kernels() -> list[torch.Tensor]:
+            given = moved(own, device)
+            normed = streams.write_streams(given, branch.to(device), norm.to(device), 0.01, self.exact)
+            return [given.values, _widened(normed, norm.numel())]
+
+        return Case(kernels, lambda: [written, plain.normalize(written, norm, 0.01).flatten(1)])
+
+
+@dataclass(frozen=True)
+class MixStreams(Check):
+    count: int
+    width: int
+    stride: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, gates: torch.Tensor, normed: torch.Tensor, count: int) -> Check:
+        return cls(count, gates.shape[1] // count, normed.stride(0), normed.dtype)
+
+    def __str__(self) -> str:
+        return "read of a hyper-connection in a prompt"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        gates, normed = normal(rng, _TOKENS, self.count * self.width), normal(rng, _TOKENS, self.stride).to(self.dtype)
+        return Case(
+            lambda: [streams.mix_streams(gates.to(device), normed.to(device), self.count)],
+            lambda: [plain.mix(gates, normed[:, : gates.shape[1]].unflatten(1, (self.count, -1)))],
+        )
+
+
+@dataclass(frozen=True)
+class ReadStreams(Check):
+    count: int
+    width: int
+    rank: int
+    down: tuple[tuple[str, int], ...]  # each part's type and rows
+    up: str
+
+    @classmethod
+    def of(cls, own: Streams, branch: object, connection: Connection) -> Check:
+        (count, width), up = connection.norm.shape, connection.up
+        return cls(
+            count, width, up.columns, tuple((part.kind.name, part.rows) for part in connection.down), up.kind.name
+        )
+
+    def __str__(self) -> str:
+        return "hyper-connection in a window"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        (own, branch), norm = _streams(rng, self.count, self.width), normal(rng, self.count, self.width)
+        down, down_values = zip(*(_matrix(rng, *part, norm.numel(), device) for part in self.down), strict=True)
+        up, up_values = _matrix(rng, self.up, norm.numel(), self.rank, device)
+
+        def outcome(after: Streams, x: torch.Tensor) -> list[torch.Tensor]:
+            return [after.values, x, torch.cat([x[:, :1], after.injections.sum(1)], 1)]  # there may be no injections
+
+        def kernels() -> list[torch.Tensor]:
+            connection = Connection(norm.to(device), 0.01, list(down), up)
+            return outcome(*streams_window.read_in_window(moved(own, device), branch.to(device), connection))
+
+        products = (lambda x: x @ torch.cat(down_values).T), (lambda x: x @ up_values.T)
+        return Case(kernels, lambda: outcome(*plain.read_streams(own, branch, norm, 0.01, *products, self.rank)))
+
+
+@dataclass(frozen=True)
+class GateNgrams(Check):
+    count: int
+    width: int
+
+    @classmethod
+    def of(cls, own: Streams, *rest: object) -> Check:
+        return cls(*own.values.shape[1:])
+
+    def __str__(self) -> str:
+        return "gate of the n-grams"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        projected, norms = normal(rng, _TOKENS, (self.count + 1) * self.width), normal(rng, 3, self.count, self.width)
+        arguments = *_streams(rng, self.count, self.width), projected, norms, 0.01
+        return paired(
+            streams.gate_ngrams, plain.gate_ngrams, device, arguments, lambda out, given: [out, given[0].values]
+        )

@@ -1,0 +1,59 @@
+"""The indexer of sparse attention."""
+
+from __future__ import annotations
+
+import torch
+from torch.nn import functional
+
+from ..heads import Rotation
+from ..hybrids import Indexer, Selection
+from .recurrent import with_earlier
+
+_TOKENS = 256  # scored at a time
+
+
+def rotate(x: torch.Tensor, rotation: Rotation, positions: torch.Tensor) -> torch.Tensor:
+    """`x` is [positions, heads, size]."""
+    cosine, sine = rotation.turns[positions, None].unbind(2)
+    pair, turned = torch.arange(cosine.shape[-1]), x.clone()
+    first, second = (2 * pair, 2 * pair + 1) if rotation.interleaved else (pair, pair + len(pair))
+    a, b = x[..., first], x[..., second]
+    turned[..., first], turned[..., second] = a * cosine - b * sine, b * cosine + a * sine
+    return turned
+
+
+def index_tokens(projected: torch.Tensor, indexer: Indexer, rotation: Rotation, start: torch.Tensor) -> torch.Tensor:
+    """Cache the keys of the blocks that `projected` [tokens, queries | raw key] finishes; return its queries."""
+    first, ratio, size, norms = int(start), indexer.ratio, indexer.ring.shape[1], indexer.norms
+
+    def finish(x: torch.Tensor, which: int, positions: torch.Tensor) -> torch.Tensor:
+        normed = functional.rms_norm(x, [size], norms.weights[which], norms.epsilon)
+        return rotate(normed, rotation, positions).to(indexer.keys.dtype)
+
+    raw = with_earlier(projected[:, -size:], indexer.ring, first, first % ratio)
+    blocks = torch.arange(first // ratio, (first + len(projected)) // ratio)
+    means = raw[: len(blocks) * ratio].view(len(blocks), ratio, size).mean(1, keepdim=True)
+    indexer.keys[0, blocks] = finish(means, 1, blocks * ratio)[:, 0]
+    return finish(projected[:, :-size].unflatten(1, (-1, size)), 0, first + torch.arange(len(projected)))
+
+
+def choose_blocks(queries: torch.Tensor, indexer: Indexer, start: torch.Tensor, skipped: int, end: int) -> Selection:
+    """For all but the first `skipped` tokens, none of them past position `end`. Of equal scores the earlier wins."""
+    blocks = torch.zeros(len(queries) - skipped, indexer.budget, dtype=torch.int32)
+    for first in range(skipped, len(queries), _TOKENS):
+        own = queries[first : first + _TOKENS].float()
+        finished = (int(start) + first + 1 + torch.arange(len(own))) // indexer.ratio
+        keys = indexer.keys[0, : int(finished[-1])].float()
+        scores = (own @ keys.T).relu_().sum(1).masked_fill_(torch.arange(len(keys)) >= finished[:, None], -1)
+        best = scores.sort(dim=1, descending=True, stable=True).indices[:, : indexer.budget].sort(1).values
+        blocks[first - skipped : first - skipped + len(own), : best.shape[1]] = best
+    return Selection(blocks, indexer.ratio)
+
+
+def positions_read(blocks: torch.Tensor, ratio: int, position: int) -> torch.Tensor:
+    """By the token at `position`, with this row of a selection."""
+    finished = (position + 1) // ratio
+    if finished <= len(blocks):
+        return torch.arange(position + 1)
+    chosen = blocks[:, None] * ratio + torch.arange(ratio)
+    return torch.cat([chosen.flatten(), torch.arange(finished * ratio, position + 1)])

@@ -1,0 +1,56 @@
+"""Take tensors out of a model's file by name, in merged or separate form, and check each before any is loaded."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..ggml_types import GgmlType
+from ..kernels.formats.layouts import SUPPORTED
+from ..kernels.matrices import Bytes
+from ..kernels.quant_tensor import as_matrices
+from ..modelfile import ModelFile
+
+
+@dataclass(frozen=True, eq=False)
+class FileTensor:
+    kind: GgmlType
+    columns: int
+    data: Bytes  # [matrices, rows, row bytes]
+
+
+class Finder:
+    def __init__(self, file: ModelFile) -> None:
+        self.file, self.unused = file, dict(file.tensors)
+        self.found: list[FileTensor] = []
+
+    def has(self, stem: str) -> bool:
+        return f"{stem}.weight" in self.unused
+
+    def one(self, stem: str, *shape: int, suffix: str = ".weight") -> FileTensor:
+        name, error = stem + suffix, self.file.metadata.error
+        if (tensor := self.unused.pop(name, None)) is None:
+            raise error(f"tensor {name!r} is missing; download or convert the model again")
+        if tensor.kind.name not in SUPPORTED:
+            kind = f"{tensor.kind.name} ({tensor.kind.number})"
+            raise error(f"tensor {name!r} has the unsupported type {kind}; use another quantization")
+        # Writers differ on whether leading dimensions of 1 are kept.
+        if (1,) * (4 - len(tensor.shape)) + tensor.shape != (1,) * (4 - len(shape)) + shape:
+            raise error(f"tensor {name!r} is {list(tensor.shape)}, but its keys imply {list(shape)}; convert it again")
+        self.found.append(FileTensor(tensor.kind, shape[-1], as_matrices(tensor.data, tensor.kind, shape)))
+        return self.found[-1]
+
+    def stacked(self, merged: str, rows: dict[str, int], columns: int, *count: int) -> list[FileTensor]:
+        """Parts that a file may hold by themselves, or as the rows of one tensor."""
+        if not self.has(merged):
+            return [self.one(stem, *count, height, columns) for stem, height in rows.items()]
+        whole, parts, start = self.one(merged, *count, sum(rows.values()), columns), [], 0
+        for height in rows.values():
+            parts.append(FileTensor(whole.kind, columns, whole.data[:, start : start + height]))
+            start += height
+        return parts
+
+    def pass_over(self, *prefixes: str) -> list[str]:
+        names = [name for name in self.unused if name.startswith(prefixes)]
+        for name in names:
+            del self.unused[name]
+        return names

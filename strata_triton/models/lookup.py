@@ -1,0 +1,77 @@
+"""Tokens as rows of the embedding and the n-gram table. Both stay in the mapped file, and only those rows are read."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .. import copying
+from ..kernels.matrices import WINDOW, Bytes
+from .config import Config, NgramHashing
+from .tensors import ModelTensors
+
+Ids = NDArray[np.int32]
+_ALIGNMENT = 16  # of each part, so that all packets suit the same compiled kernels
+
+
+class Packet(NamedTuple):
+    """All that the model needs to know of some tokens. It is one buffer, to cross the bus in one copy."""
+
+    start: torch.Tensor  # int32 [1]: the first one's position
+    embeddings: torch.Tensor  # uint8 [tokens, row bytes], in the file's layout
+    ngrams: torch.Tensor  # uint8 [tokens * heads, row bytes]; there may be no heads
+
+
+class NgramHasher:
+    def __init__(self, hashing: NgramHashing) -> None:
+        self._end, self._multipliers = hashing.end_token, np.array(hashing.multipliers, np.uint64)
+        self._sizes, self._offsets = (
+            np.array(values, np.uint64).reshape(len(self._multipliers) - 1, -1)
+            for values in (hashing.sizes, hashing.offsets)
+        )
+
+    def rows(self, ids: Ids, first: int, end: int) -> NDArray[np.int64]:
+        """Each head's row for the tokens ids[first:end], token by token."""
+        positions = np.arange(first, end)[:, None] - np.arange(len(self._multipliers))
+        grams = np.where(positions < 0, self._end, ids.take(positions, mode="clip"))
+        grams[:, 1:][np.logical_or.accumulate(grams[:, 1:] == self._end, 1)] = self._end
+        hashes = np.bitwise_xor.accumulate(grams.astype(np.uint64) * self._multipliers, 1)[:, 1:, None]
+        return (hashes % self._sizes + self._offsets).astype(np.int64).reshape(-1)
+
+
+class Lookup:
+    def __init__(self, config: Config, tensors: ModelTensors) -> None:
+        self._embedding, self._ngrams = tensors.embedding.data[0], tensors.ngrams
+        self._hasher = NgramHasher(config.ngrams) if config.ngrams else None
+        self._heads = len(config.ngrams.sizes) if config.ngrams else 0
+        self._row_bytes = tensors.ngrams.table.data.shape[2] if tensors.ngrams else 0
+        if tensors.ngrams:
+            tensors.ngrams.mapped.expect_scattered_reads()
+
+    def packet_bytes(self, tokens: int) -> int:
+        return 2 * _ALIGNMENT + tokens * (self._embedding.shape[1] + self._heads * self._row_bytes)
+
+    def view(self, buffer: torch.Tensor, tokens: int) -> Packet:
+        size, rows = tokens * self._embedding.shape[1], tokens * self._heads
+        second = _ALIGNMENT + size + -size % _ALIGNMENT
+        return Packet(
+            buffer[:4].view(torch.int32),
+            buffer[_ALIGNMENT : _ALIGNMENT + size].view(tokens, -1),
+            buffer[second : second + rows * self._row_bytes].view(rows, self._row_bytes),
+        )
+
+    def fill(self, packet: Packet, ids: Ids, first: int) -> list[Future[Bytes]]:
+        """Start filling a packet on the host with tokens from ids[first], and return what must be waited for."""
+        end = first + packet.embeddings.shape[0]
+        packet.start.numpy()[0] = first
+        if not (self._hasher and self._ngrams):
+            return copying.gather(packet.embeddings.numpy(), self._embedding, ids[first:end].astype(np.int64))
+        rows = self._hasher.rows(ids, first, end)
+        if end - first <= WINDOW:  # too few for threads, yet each may be a read from the disk
+            self._ngrams.mapped.prefetch(rows.tolist())
+        waiting = copying.gather(packet.embeddings.numpy(), self._embedding, ids[first:end].astype(np.int64))
+        return waiting + copying.gather(packet.ngrams.numpy(), self._ngrams.table.data[0], rows)
