@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,7 +38,7 @@ def copy(target: Bytes, source: Bytes) -> None:
     list(_pool(os.getpid()).map(lambda share: np.copyto(target[share], source[share]), shares))
 
 
-def gather(target: Bytes, table: Bytes, rows: NDArray[np.int64]) -> list[Future[Bytes]]:
+def gather(target: Bytes, table: Bytes, rows: NDArray[np.integer[Any]]) -> list[Future[Bytes]]:
     """Start target[i] = table[rows[i]], and return what must be waited for. The rows must exist."""
     if len(rows) < 2 * _LEAST_ROWS:
         table.take(rows, 0, target, "clip")  # the default mode would go through a buffer

@@ -114,6 +114,11 @@ def is_nvidia(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None  # torch calls AMD's cards "cuda" too
 
 
+def overlaps_kernels(device: torch.device) -> bool:
+    """Whether a kernel may start before the one ahead of it ends, as on NVIDIA's cards from Hopper on."""
+    return is_nvidia(device) and (family(device) == "hopper" or _properties(device).major > 9)
+
+
 def is_intel(device: torch.device) -> bool:
     return family(device) in ("alchemist", "battlemage")
 
@@ -278,6 +283,11 @@ def _graph_type(device: torch.device) -> Any:
     return getattr(_api(device.type), "XPUGraph" if device.type == "xpu" else "CUDAGraph", None)
 
 
+def _capture_options(device: torch.device) -> dict[str, str]:
+    """By default, CUDA fails a capture if another thread uses the card meanwhile."""
+    return {"capture_error_mode": "thread_local"} if device.type == "cuda" else {}
+
+
 def capture(work: Work, device: torch.device, is_faithful: Callable[[Work], bool]) -> Captured:
     """`work` as a graph, if `is_faithful` accepts its replay: on XPU, Triton's launches may escape the recording."""
     if device.type == "cpu":
@@ -290,9 +300,7 @@ def capture(work: Work, device: torch.device, is_faithful: Callable[[Work], bool
     previous = api.current_stream(device)
     try:
         graph = graph_type()
-        # By default, CUDA fails a capture if another thread uses the card meanwhile.
-        options = {"capture_error_mode": "thread_local"} if device.type == "cuda" else {}
-        with api.graph(graph, stream=api.Stream(device), **options):
+        with api.graph(graph, stream=api.Stream(device), **_capture_options(device)):
             work()
         faithful = is_faithful(graph.replay)
     except Exception as error:
@@ -301,3 +309,44 @@ def capture(work: Work, device: torch.device, is_faithful: Callable[[Work], bool
             raise
         return Captured(work, f"a graph cannot be captured ({reason_for(error)})")
     return Captured(graph.replay) if faithful else Captured(work, "a replayed graph differs from an eager run")
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type != "cpu" and _graph_type(device) is not None
+
+
+class SegmentRecorder:
+    """Captures work as a series of graphs. All share their memory, so no two series may be replayed at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._api = device, _api(device.type)
+        self._pool, self._stream = self._api.graph_pool_handle(), self._api.Stream(device)
+        self._graphs: list[Any] = []
+
+    def _begin(self) -> None:
+        self._graphs.append(_graph_type(self._device)())
+        self._graphs[-1].capture_begin(pool=self._pool, **_capture_options(self._device))
+
+    def cut(self) -> None:
+        """For the work to call, where one graph is to end and the next to begin."""
+        self._graphs[-1].capture_end()
+        self._begin()
+
+    def record(self, work: Work) -> tuple[list[Work], str]:
+        """The graphs' replays, or else why there are none. The work's kernels must be compiled."""
+        synchronize(self._device)
+        previous, self._graphs = self._api.current_stream(self._device), []
+        try:
+            self._api.set_stream(self._stream)
+            self._begin()
+            try:
+                work()
+            finally:
+                self._graphs[-1].capture_end()
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return [], f"a graph cannot be captured ({reason_for(error)})"
+        finally:
+            self._api.set_stream(previous)
+        return [graph.replay for graph in self._graphs], ""

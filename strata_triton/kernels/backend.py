@@ -45,6 +45,10 @@ class Backend(Protocol):
         rules: PathRules,
     ) -> torch.Tensor: ...
 
+    def experts_wait_for_host(
+        self, gate: Matrices, up: Matrices, down: Matrices, routes: int, exact: bool, rules: PathRules
+    ) -> bool: ...
+
     def prepare(
         self, read: Callable[[int], object], longest: int, experts: int, used: int, device: torch.device, show: bool
     ) -> None:

@@ -39,8 +39,12 @@ class Tile(NamedTuple):
 INTEL_WITHOUT_DPAS = Tile(16, 32, 1, 32, 1, 256)  # one sum a thread: each holds a whole step of both its operands
 
 
+def _triton_version() -> tuple[int, ...]:
+    return tuple(map(int, triton.__version__.split(".")[:2]))
+
+
 def _intel_renamed_its_options() -> bool:
-    return tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
+    return _triton_version() >= (3, 6)
 
 
 def _intel_registers(registers: int) -> dict[str, str]:
@@ -59,12 +63,15 @@ def warps_of(threads: int, device: torch.device) -> int:
     return threads // warp_lanes(device)
 
 
-def compiler_options(device: torch.device) -> dict[str, Any]:
-    """What a kernel is compiled with, unless its launch says otherwise."""
+def compiler_options(device: torch.device, may_overlap: bool = False) -> dict[str, Any]:
+    """What a kernel is compiled with, unless its launch says otherwise. `may_overlap` if it calls `await_inputs`."""
     # The sums rely on fused multiply-adds, which Triton 3.10 turns off by default.
     options: dict[str, Any] = {"enable_fp_fusion": True, "num_warps": warps_of(128, device)}
     if devices.is_intel(device):
         options["warp_size" if _intel_renamed_its_options() else "threads_per_warp"] = warp_lanes(device)
+    if may_overlap:
+        options["OVERLAP"] = devices.overlaps_kernels(device) and _triton_version() >= (3, 6)
+        options |= {"launch_pdl": True} if options["OVERLAP"] else {}
     return options
 
 
@@ -145,6 +152,12 @@ def gemm_tile(device: torch.device, exact: bool, outputs: int = 0) -> Tile:
     return Tile(64, 64, 4, 4, 3)
 
 
+def dense_splits(device: torch.device, tile: Tile, rows: int, groups: int, tokens: int) -> int:
+    """Programs that share a row of the fused GEMM. Few long rows would otherwise leave most of a card idle."""
+    is_small = rows <= 1024 and tokens <= 1024 and groups >= 64 and groups % (4 * tile.groups) == 0
+    return 4 if is_small and not devices.is_intel(device) else 1
+
+
 def dense_tile(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Tile:
     if tokens <= WINDOW:
         return matvec_tile(device, rows, ceil_div(columns, GROUP))
@@ -198,6 +211,13 @@ def score_tile(device: torch.device, window: bool, exact: bool) -> AttentionTile
             return AttentionTile(16, 32, 32, 1, 256, 32)
         return AttentionTile(16, 64, 4, 1, 256, 32) if window else AttentionTile(64, 64, 16, 1, 256, 32)
     return AttentionTile(16, 32, 4, 1) if window or exact else AttentionTile(64, 128, 4, 2)
+
+
+def select_block(device: torch.device, window: bool) -> tuple[int, int]:
+    """The scores that a token's program holds while it searches for the best, and its threads."""
+    if devices.is_intel(device) or interpreted(device):
+        return 2048, 512
+    return (8192, 512) if window else (2048, 128)
 
 
 def delta_tiles(device: torch.device, exact: bool) -> tuple[AttentionTile, AttentionTile]:

@@ -11,7 +11,7 @@ from ..kernels.heads import Rotation
 from .config import Config
 from .layers import Linear, MixtureOfExperts, RoutedExperts, Target
 from .lookup import Packet
-from .memory import Memory, Span
+from .memory import Memory, Sequencer
 from .mixers import Attention, DeltaNet
 from .residual import AddNorm, HyperConnection, NgramEmbedding, empty_residual
 from .tensors import AttentionTensors, DeltaTensors, ModelTensors, ReadTensors
@@ -48,16 +48,16 @@ class Decoder:
             self._ngrams[config.ngrams.layer] = NgramEmbedding(target, config, tensors.ngrams, memory)
         self._output_read, self._output = read(tensors.output_read), Linear(target, tensors.output)
 
-    def hidden(self, packet: Packet, span: Span) -> torch.Tensor:
+    def hidden(self, packet: Packet, sequencer: Sequencer) -> torch.Tensor:
         """Read tokens into the memory, and return their final states."""
         phases.begin("embedding")
         x = self._backend.expand(packet.embeddings, self._embedding.kind, self._embedding.columns)
         residual = empty_residual(self._config, x)
         for index, (mixer_read, mixer, expert_read, experts) in enumerate(self._layers):
             if index in self._ngrams:
-                self._ngrams[index](residual, x, packet.ngrams, span)
+                self._ngrams[index](residual, x, packet.ngrams, sequencer)
             residual, x = mixer_read(residual, x)
-            residual, x = expert_read(residual, mixer(x, span))
+            residual, x = expert_read(residual, mixer(x, sequencer))
             phases.begin("router")
             x = experts(x)
         return self._output_read(residual, x)[1]

@@ -48,7 +48,7 @@ class Target:
 
 class Linear:
     def __init__(self, target: Target, *tensors: FileTensor) -> None:
-        self._target, self._parts = target, target.matrices(*tensors)
+        self._target, self._parts, self.columns = target, target.matrices(*tensors), tensors[0].columns
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return self._target.backend.linear(x, self._parts, self._target.exact)

@@ -64,14 +64,18 @@ class Lookup:
             buffer[second : second + rows * self._row_bytes].view(rows, self._row_bytes),
         )
 
+    def sample_ids(self, tokens: int) -> Ids:
+        """Spread over the vocabulary."""
+        return (np.arange(1, tokens + 1) * len(self._embedding) // (tokens + 1)).astype(np.int32)
+
     def fill(self, packet: Packet, ids: Ids, first: int) -> list[Future[Bytes]]:
-        """Start filling a packet on the host with tokens from ids[first], and return what must be waited for."""
-        end = first + packet.embeddings.shape[0]
+        """Start filling a packet on the host with ids[first:], and return what must be waited for. Spare rows stay."""
+        end = min(first + packet.embeddings.shape[0], len(ids))
         packet.start.numpy()[0] = first
+        waiting = copying.gather(packet.embeddings.numpy()[: end - first], self._embedding, ids[first:end])
         if not (self._hasher and self._ngrams):
-            return copying.gather(packet.embeddings.numpy(), self._embedding, ids[first:end].astype(np.int64))
+            return waiting
         rows = self._hasher.rows(ids, first, end)
         if end - first <= WINDOW:  # too few for threads, yet each may be a read from the disk
             self._ngrams.mapped.prefetch(rows.tolist())
-        waiting = copying.gather(packet.embeddings.numpy(), self._embedding, ids[first:end].astype(np.int64))
-        return waiting + copying.gather(packet.ngrams.numpy(), self._ngrams.table.data[0], rows)
+        return waiting + copying.gather(packet.ngrams.numpy()[: len(rows)], self._ngrams.table.data[0], rows)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -121,6 +121,16 @@ class Mark(NamedTuple):
     kept: torch.Tensor  # shaped like all the state
 
 
+# Looks at other tokens than each row's own: [tokens, columns] and their span -> [tokens, other columns].
+Operation = Callable[[torch.Tensor, "Span"], torch.Tensor]
+
+
+class Sequencer(Protocol):
+    """Layers run every `Operation` through it. All else that they do treats each token by itself."""
+
+    def apply(self, operation: Operation, x: torch.Tensor, columns: int) -> torch.Tensor: ...
+
+
 class Span(NamedTuple):
     """Tokens that go through the model together."""
 
@@ -128,6 +138,9 @@ class Span(NamedTuple):
     first: int  # no token is before this position, and none at or past `end`; a graph knows no more than that
     end: int
     marks: Sequence[Mark] = ()
+
+    def apply(self, operation: Operation, x: torch.Tensor, columns: int) -> torch.Tensor:
+        return operation(x, self)
 
     def carry(
         self, state: Carried, operation: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], x: torch.Tensor

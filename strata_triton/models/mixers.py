@@ -10,7 +10,7 @@ from ..kernels.hybrids import Convolution, DeltaRule, Indexer, Selection
 from ..kernels.matrices import WINDOW
 from .config import Config
 from .layers import Linear, Target
-from .memory import Memory, Span
+from .memory import Memory, Sequencer, Span
 from .tensors import AttentionTensors, DeltaTensors
 
 
@@ -49,9 +49,8 @@ class Attention:
         sparse = config.block_ratio(layer)
         self._choose = _BlockChooser(target, config, tensors, layer, memory, rotation) if sparse else None
 
-    def __call__(self, x: torch.Tensor, span: Span) -> torch.Tensor:
-        phases.begin("attention")
-        config, projected, gates, selection = self._config, self._project(x), None, None
+    def _attend(self, projected: torch.Tensor, span: Span) -> torch.Tensor:
+        config, gates, selection = self._config, None, None
         if self._choose:
             phases.begin("indexer")
             selection, projected = self._choose(projected[:, self._columns :], span), projected[:, : self._columns]
@@ -59,9 +58,11 @@ class Attention:
         if gated := config.gated_attention:
             gates = projected.unflatten(1, (-1, config.head_size))[:, 1 : 2 * config.heads : 2]
         queries = self._backend.rotate_and_cache(projected, self._norms, self._rotation, self._cache, span.start, gated)
-        mixed = self._backend.attend(queries, self._cache, span.start, config.attention_scale, gates, selection)
-        del projected, gates, queries
-        return self._output(mixed)
+        return self._backend.attend(queries, self._cache, span.start, config.attention_scale, gates, selection)
+
+    def __call__(self, x: torch.Tensor, sequencer: Sequencer) -> torch.Tensor:
+        phases.begin("attention")
+        return self._output(sequencer.apply(self._attend, self._project(x), self._output.columns))
 
 
 class DeltaNet:
@@ -77,6 +78,9 @@ class DeltaNet:
     def _recur(self, projected: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
         return self._target.backend.delta_rule(projected, self._rule, start, self._target.exact)
 
-    def __call__(self, x: torch.Tensor, span: Span) -> torch.Tensor:
+    def _mix(self, projected: torch.Tensor, span: Span) -> torch.Tensor:
+        return span.carry(self._state, self._recur, projected)
+
+    def __call__(self, x: torch.Tensor, sequencer: Sequencer) -> torch.Tensor:
         phases.begin("delta net")
-        return self._output(span.carry(self._state, self._recur, self._project(x)))
+        return self._output(sequencer.apply(self._mix, self._project(x), self._output.columns))

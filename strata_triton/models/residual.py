@@ -8,7 +8,7 @@ from .. import phases
 from ..kernels.hybrids import Connection, Convolution, Streams
 from .config import Config
 from .layers import Linear, Target
-from .memory import Memory, Span
+from .memory import Memory, Sequencer, Span
 from .tensors import NgramTensors, ReadTensors
 
 Residual = torch.Tensor | Streams
@@ -57,14 +57,14 @@ class NgramEmbedding:
         taps = target.floats(tensors.taps).T.contiguous()
         self._convolution = Convolution(taps, self._state.tensors[0], len(config.ngrams.multipliers))
 
-    def _convolve(self, x: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
-        return self._backend.convolve(x, self._convolution, start)
+    def _convolve(self, x: torch.Tensor, span: Span) -> torch.Tensor:
+        return span.carry(self._state, lambda rows, start: self._backend.convolve(rows, self._convolution, start), x)
 
-    def __call__(self, residual: Residual, branch: torch.Tensor, raw: torch.Tensor, span: Span) -> None:
+    def __call__(self, residual: Residual, branch: torch.Tensor, raw: torch.Tensor, sequencer: Sequencer) -> None:
         assert isinstance(residual, Streams)
         phases.begin("n-grams")
         rows = self._backend.expand(raw, self._table.kind, self._table.columns).view(len(branch), -1)
         if self._scale is not None:
             rows *= self._scale
         normed = self._backend.gate_ngrams(residual, branch, self._project(rows), self._norms, self._epsilon)
-        residual.values.flatten(1).add_(span.carry(self._state, self._convolve, normed))
+        residual.values.flatten(1).add_(sequencer.apply(self._convolve, normed, normed.shape[1]))

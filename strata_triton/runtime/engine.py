@@ -13,6 +13,7 @@ from .. import device as devices
 from .. import phases, settings
 from ..errors import ArgumentError, NumericalError
 from ..kernels.backend import backend_for
+from ..kernels.matrices import WINDOW
 from ..kernels.paths import PathRules
 from ..modelfile import ModelFile
 from ..models.config import Config
@@ -26,6 +27,7 @@ from .experts import ResidentExperts
 from .history import History
 from .options import LoadOptions
 from .plan import make_plan
+from .segments import LENGTHS, SegmentedChunks
 from .step import DecodeStep, Logits
 
 _log = logging.getLogger(__name__)
@@ -64,6 +66,13 @@ class Engine:
                 self._rehearse, self.plan.prefill, config.experts, config.experts_used, device, self._shows_progress
             )
             self._step = DecodeStep(self._model, self._lookup, config.vocabulary, self.plan.context, device)
+            lengths = [
+                length
+                for length in sorted({min(length, self.plan.prefill) for length in LENGTHS})
+                if length > WINDOW and not any(layer.waits_for_host(length, config.experts_used) for layer in experts)
+            ]
+            # Graphs hide the phases from the timer.
+            self._short = SegmentedChunks(self._model, self._lookup, [] if self._timing else lengths, device)
         self._longest_chunk = 0
 
     def _rehearse(self, tokens: int) -> None:
@@ -107,12 +116,18 @@ class Engine:
     def _fetch(self, first: int, end: int) -> Callable[[], Packet]:
         """Start looking up a chunk's rows. The result waits for them, and sends them to the device."""
         tokens = min(self.plan.prefill, end - first)
-        buffer = devices.host_buffer((self._lookup.packet_bytes(tokens),), torch.uint8, self.device)
-        waiting = self._lookup.fill(self._lookup.view(buffer, tokens), self._history.ids, first)
+        padded = self._short.padded(tokens)
+        buffer = devices.host_buffer((self._lookup.packet_bytes(padded or tokens),), torch.uint8, self.device)
+        if padded:
+            buffer.numpy().fill(0)
+        host = self._lookup.view(buffer, padded or tokens)
+        waiting = self._lookup.fill(host, self._history.ids[: first + tokens], first)
 
         def packet() -> Packet:
             for rows in waiting:
                 rows.result()
+            if padded:
+                return self._lookup.view(self._short.buffer[: len(buffer)].copy_(buffer, non_blocking=True), padded)
             return self._lookup.view(buffer.to(self.device, non_blocking=True), tokens)
 
         return packet
@@ -133,7 +148,8 @@ class Engine:
                 states = history.reserve(len(inside))
                 marks = [Mark(at, packet.start + at, state) for at, state in zip(inside, states, strict=True)]
                 with phases.timed(f"prefill of {last - first} tokens at {first}", self.device, self._timing):
-                    hidden = self._model.hidden(packet, Span(packet.start, first, last, marks))
+                    span, is_short = Span(packet.start, first, last, marks), self._short.padded(last - first)
+                    hidden = self._short.hidden(span) if is_short else self._model.hidden(packet, span)
                 history.length = last
                 for mark in marks:
                     history.add(first + mark.tokens, mark.kept, None)

@@ -14,6 +14,11 @@ class ResidentExperts:
         self._target, self._rules = target, rules
         (self._gate,), (self._up,), (self._down,) = map(target.matrices, layer.experts)
 
+    def waits_for_host(self, tokens: int, used: int) -> bool:
+        """If so, a chunk of this length cannot be a graph."""
+        weights = self._gate, self._up, self._down
+        return self._target.backend.experts_wait_for_host(*weights, tokens * used, self._target.exact, self._rules)
+
     def __call__(self, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         backend, exact = self._target.backend, self._target.exact
         return backend.expert_ffn(x, self._gate, self._up, self._down, ids, shares, exact, self._rules)

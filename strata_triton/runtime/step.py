@@ -35,7 +35,7 @@ class DecodeStep:
 
         def matches_eager(replay: devices.Work) -> bool:
             """On other inputs than those captured. The replay goes first, so it must fill the cache by itself."""
-            ids = np.array([vocabulary // 3, 2 * vocabulary // 3][:context], np.int32)
+            ids = lookup.sample_ids(min(context, 2))
             replayed, eager = ([self._feed(run, ids, at).tobytes() for at in range(len(ids))] for run in (replay, step))
             return replayed == eager
 

@@ -6,7 +6,7 @@ from ..plain.streams import gate_ngrams
 from .attention import attend, rotate_and_cache
 from .compiling import prepare
 from .hybrids import add_shared_expert, delta_rule, read_streams
-from .products import dequantize_rows, expand, expert_ffn, linear, store, stored_bytes
+from .products import dequantize_rows, expand, expert_ffn, experts_wait_for_host, linear, store, stored_bytes
 from .tokenwise import add_norm, choose_experts
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "dequantize_rows",
     "expand",
     "expert_ffn",
+    "experts_wait_for_host",
     "gate_ngrams",
     "index_tokens",
     "linear",

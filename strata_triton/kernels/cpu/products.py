@@ -195,3 +195,9 @@ def expert_ffn(
             x.data_ptr(), ids.data_ptr(), shares.data_ptr(), tokens, used, out.data_ptr(),
         )  # fmt: skip
     return out
+
+
+def experts_wait_for_host(
+    gate: Matrices, up: Matrices, down: Matrices, routes: int, exact: bool, rules: PathRules
+) -> bool:
+    return True  # they run there

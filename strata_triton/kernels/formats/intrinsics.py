@@ -103,3 +103,22 @@ def permute_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.te
     PTX only. Its one caller, `unpack.iq4_levels`, gathers from a table elsewhere.
     """
     return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1)
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """With OVERLAP a kernel starts early, and may only prefetch until this has waited for the one before it."""
+    if OVERLAP:
+        tl.inline_asm_elementwise(
+            "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
+        )
+
+
+@triton.jit
+def prefetch(start: tl.tensor, size: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Have the L2 cache fetch about `size` bytes, at least 16. A hint, on the same cards as `await_inputs`."""
+    if OVERLAP:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "=&r,l,r", [start.to(tl.int64) & -16, tl.full((), -16, tl.int32) & size], tl.int32, False, 1,
+        )  # fmt: skip

@@ -9,12 +9,31 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from .intrinsics import prefetch
+
 
 @triton.jit
 def strip_start(matrix: tl.tensor, row: tl.tensor, GROUPS: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
     """The address of the strip that holds `row`. `matrix` points to bytes."""
     STRIP_BYTES: tl.constexpr = 8 * (GROUPS * (LAYOUT & 255) + GROUPS // (LAYOUT >> 16) * ((LAYOUT >> 8) & 255))
     return matrix + (row >> 3).to(tl.int64) * STRIP_BYTES
+
+
+@triton.jit
+def prefetch_rows(
+    matrix: tl.tensor,
+    first: tl.tensor,
+    COUNT: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """COUNT rows from the start of a strip, as far as the matrix has them."""
+    if OVERLAP:
+        start = strip_start(matrix, first, GROUPS, LAYOUT)
+        end = strip_start(matrix, tl.minimum(first + COUNT, ROWS + 7), GROUPS, LAYOUT)
+        prefetch(start, (end.to(tl.int64) - start.to(tl.int64)).to(tl.int32), OVERLAP)
 
 
 @triton.jit

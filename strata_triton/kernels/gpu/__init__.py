@@ -7,7 +7,7 @@ from .dequantize import dequantize_rows, expand
 from .indexer import choose_blocks, index_tokens
 from .norm import add_norm
 from .preparing import prepare
-from .products import expert_ffn, linear
+from .products import expert_ffn, experts_wait_for_host, linear
 from .repack import store, stored_bytes
 from .rope import rotate_and_cache
 from .routing import choose_experts
@@ -25,6 +25,7 @@ __all__ = [
     "dequantize_rows",
     "expand",
     "expert_ffn",
+    "experts_wait_for_host",
     "gate_ngrams",
     "index_tokens",
     "linear",

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..formats.intrinsics import await_inputs
 from ..heads import KeyValueCache
 from ..hybrids import Selection
 from ..matrices import WINDOW
@@ -91,11 +92,13 @@ def _window_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:
     """One token's heads that share a KV head, over every SPLITS-th tile of the keys that it reads.
 
     With one split `out` gets the result, and otherwise it and `weights` get what `_merge_kernel` needs.
     """
+    await_inputs(OVERLAP)
     split, token, kv_head = tl.program_id(0) % SPLITS, skipped + tl.program_id(0) // SPLITS, tl.program_id(1)
     row = tl.arange(0, ROWS)
     head = token.to(tl.int64) * HEADS + kv_head * SHARING + row
@@ -142,7 +145,9 @@ def _merge_kernel(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:
+    await_inputs(OVERLAP)
     head = tl.program_id(0)
     part, column = head * SPLITS + tl.arange(0, SPLITS), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     share = 1.0

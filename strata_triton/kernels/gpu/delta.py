@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..formats.intrinsics import await_inputs, prefetch
 from ..hybrids import DeltaRule
 from ..matrices import WINDOW
 from ..tiles import delta_window_options, power_of_two
@@ -34,11 +35,14 @@ def _delta_window_kernel(
     TAPS: tl.constexpr,
     SILU: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:
     """A program holds one value head's state."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * SIZE
     STRIDE: tl.constexpr = CHANNELS + HEADS * (SIZE + 2)
     head, column = tl.program_id(0), tl.arange(0, BLOCK)
+    prefetch(states + head * SIZE * SIZE, 4 * SIZE * SIZE, OVERLAP)
+    await_inputs(OVERLAP)
     within, first = column < SIZE, tl.load(start)
     at = states + (head * SIZE + column[:, None]) * SIZE + column[None, :]
     state = tl.load(at, within[:, None] & within[None, :], other=0.0)

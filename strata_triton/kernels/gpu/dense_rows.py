@@ -8,7 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ..formats.planes import load_cells
+from ..formats.intrinsics import await_inputs
+from ..formats.planes import load_cells, prefetch_rows
 from ..matrices import Matrices
 from ..tiles import ceil_div, lanes_of, launch_options, matvec_tile
 from .launching import launch
@@ -81,7 +82,10 @@ def _fill_tile(
     LANES: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    prefetch_rows(matrix, tile * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, LAYOUT, OVERLAP)
+    await_inputs(OVERLAP)
     row, column = tile_rows(tile * TILE_ROWS, ROWS, TILE_ROWS, STEP)
     sums = row_sums(matrix, codebook, DECODE, LAYOUT, PTX, row, 0, _as_given, (x,), 32 * GROUPS, GROUPS, LANES, STEP)
     tl.store(out + column, sums, column < ROWS)
@@ -101,6 +105,7 @@ def _stacked_kernel(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:  # fmt: skip
     """The last matrices start first: they tend to be small and in floats, which take longest."""
     A_TILES: tl.constexpr = (A_ROWS + TILE_ROWS - 1) // TILE_ROWS
@@ -109,16 +114,18 @@ def _stacked_kernel(
     x += tl.program_id(1) * (32 * GROUPS)
     out += tl.program_id(1) * OUT_STRIDE
     if tile < A_TILES:
-        _fill_tile(a, a_codebook, A_DECODE, A_LAYOUT, A_ROWS, PTX, x, out, tile, GROUPS, LANES, TILE_ROWS, STEP)
+        _fill_tile(
+            a, a_codebook, A_DECODE, A_LAYOUT, A_ROWS, PTX, x, out, tile, GROUPS, LANES, TILE_ROWS, STEP, OVERLAP
+        )
     elif tile < A_TILES + B_TILES:
         _fill_tile(
             b, b_codebook, B_DECODE, B_LAYOUT, B_ROWS, PTX, x, out + A_ROWS, tile - A_TILES,
-            GROUPS, LANES, TILE_ROWS, STEP,
+            GROUPS, LANES, TILE_ROWS, STEP, OVERLAP,
         )  # fmt: skip
     elif C_ROWS > 0:
         _fill_tile(
             c, c_codebook, C_DECODE, C_LAYOUT, C_ROWS, PTX, x, out + A_ROWS + B_ROWS, tile - A_TILES - B_TILES,
-            GROUPS, LANES, TILE_ROWS, STEP,
+            GROUPS, LANES, TILE_ROWS, STEP, OVERLAP,
         )  # fmt: skip
 
 

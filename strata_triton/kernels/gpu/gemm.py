@@ -63,6 +63,7 @@ def _gemm_kernel(
     FAN_OUT: tl.constexpr,
     GATED: tl.constexpr,
     RUN: tl.constexpr,
+    SPLITS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -102,11 +103,16 @@ def _gemm_kernel(
         row = tl.minimum(row, ROWS - 1)
     # Cells are loaded a step ahead, into registers. That leaves Triton's pipeliner the activations alone.
     # A group past the end meets the zeros that `narrow` pads with.
-    group = tl.minimum(cell % STEP, GROUPS - 1)
+    skipped = 0
+    if SPLITS > 1:
+        skipped = tl.program_id(1) * (GROUPS // SPLITS)
+        x += skipped * 32
+        out += tl.program_id(1) * tokens * OUT_STRIDE
+    group = tl.minimum(skipped + cell % STEP, GROUPS - 1)
     first_record, first_head = load_cells(first_matrix, row, group, GROUPS, FIRST_LAYOUT)
     second_record, second_head = load_cells(second_matrix, row, group, GROUPS, SECOND_LAYOUT)
-    for start in range(0, GROUPS, STEP):
-        ahead = tl.minimum(start + STEP + cell % STEP, GROUPS - 1)
+    for start in range(0, GROUPS // SPLITS, STEP):
+        ahead = tl.minimum(skipped + start + STEP + cell % STEP, GROUPS - 1)
         first_next = load_cells(first_matrix, row, ahead, GROUPS, FIRST_LAYOUT)
         if GATED:
             second_next = load_cells(second_matrix, row, ahead, GROUPS, SECOND_LAYOUT)
@@ -138,8 +144,12 @@ def gemm(
     exact: bool,
     routes: SortedRoutes | None = None,
     up: Matrices | None = None,
+    splits: int = 1,
 ) -> None:
-    """The products of `matvec`, for many tokens. `routes` must be cut for `tile.tokens`."""
+    """The products of `matvec`, for many tokens. `routes` must be cut for `tile.tokens`.
+
+    With `splits`, `out` has the rows that many times over, and gets the terms of as many ranges of columns.
+    """
     device = x.values.device
     narrowed, scales, run = x.narrowed(torch.float32 if exact else torch.float16, tile.groups, fragment_run(device))
     routed, (tokens, width) = routes is not None, narrowed.shape
@@ -147,9 +157,9 @@ def gemm(
     token_tiles = ceil_div(tokens, tile.tokens) if spans is None else spans.shape[0]
     first = operand(weights, routed)
     launch(
-        _gemm_kernel, (token_tiles * ceil_div(weights.rows, tile.rows),),
+        _gemm_kernel, (token_tiles * ceil_div(weights.rows, tile.rows), splits),
         *first, *(operand(up, routed) if up else first), uses_ptx(device),
         narrowed, scales, order, spans, out.values, out.scales, tokens,
-        weights.rows, weights.groups, width, out.values.stride(0), routed, out.values.shape[0] // tokens,
-        up is not None, run, **launch_options(tile, device),
+        weights.rows, weights.groups, width, out.values.stride(0), routed, out.values.shape[0] // (splits * tokens),
+        up is not None, run, splits, **launch_options(tile, device),
     )  # fmt: skip

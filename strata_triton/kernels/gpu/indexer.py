@@ -6,11 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
+from ..formats.intrinsics import await_inputs
 from ..heads import Rotation
 from ..hybrids import Indexer, Selection
 from ..matrices import WINDOW
 from ..paths import SCORE_BYTES
-from ..tiles import ceil_div, interpreted, power_of_two, score_tile, warps_of
+from ..tiles import ceil_div, interpreted, power_of_two, score_tile, select_block, warps_of
 from .convolution import look_back, remember
 from .launching import launch
 from .pieces import load_piece, load_pieces
@@ -41,8 +42,10 @@ def _index_kernel(
     RING_ROWS: tl.constexpr,
     TOGETHER: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:
     """The first programs take TOGETHER blocks each, and the others as many query heads."""
+    await_inputs(OVERLAP)
     program, first = tl.program_id(0), tl.load(start)
     row, column = tl.arange(0, TOGETHER)[:, None], tl.arange(0, BLOCK)[None, :]
     partner = partners(column, PAIRS, False)
@@ -99,8 +102,10 @@ def _score_kernel(
     BUDGET: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:
     """Rows are `count` tokens from `first`. Only the scores' order matters, so they are not scaled."""
+    await_inputs(OVERLAP)
     finished = (tl.load(start) + first + tl.minimum((tl.program_id(1) + 1) * QUERIES, count)) // RATIO
     if (finished <= BUDGET) | (tl.program_id(0) * KEYS >= finished):
         return
@@ -137,31 +142,26 @@ def _select_kernel(
     RATIO: tl.constexpr,
     BUDGET: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:
-    """One token. The range that holds the last rank to be taken is quartered until it is exact, or all ties."""
+    """One token. The range that holds the last rank to be taken is halved until it is exact, or all ties."""
+    await_inputs(OVERLAP)
     token, lane = first + tl.program_id(0), tl.arange(0, BLOCK)
     finished = (tl.load(start) + token + 1) // RATIO
     if finished <= BUDGET:
         return
     scores += tl.program_id(0) * (spans * _SPAN)
-    floor, step, above, reached = 0, 1 << 29, 0, finished  # ranks past the range, and ranks from its floor up
-    searching = reached > BUDGET
-    while searching:
-        counts, at = tl.zeros((BLOCK,), tl.int64), 0  # three of 21 bits, to share one sum
+    held = _ranks(scores, lane, finished)  # the rest are loaded anew in every round
+    floor, step, above, reached = 0, 0x7FFFFFFF, 0, finished  # ranks past the range, and ranks from its floor up
+    while (reached > BUDGET) & (step > 1):
+        step = (step >> 1) + (step & 1)
+        counts, at = (held - floor >= step).to(tl.int32), BLOCK
         while at < finished:
-            rise = _ranks(scores, at + lane, finished) - floor
-            counts += (rise >= step).to(tl.int64) | (rise >= 2 * step).to(tl.int64) << 21
-            counts += (rise >= 3 * step).to(tl.int64) << 42
+            counts += (_ranks(scores, at + lane, finished) - floor >= step).to(tl.int32)
             at += BLOCK
-        packed, quarters = tl.sum(counts, 0), 0
-        for quarter in tl.static_range(3):
-            count = ((packed >> 21 * quarter) & 0x1FFFFF).to(tl.int32)
-            quarters += (count >= BUDGET).to(tl.int32)
-            reached = tl.where(count >= BUDGET, count, reached)
-            above = tl.where(count < BUDGET, tl.maximum(count, above), above)
-        floor += quarters * step
-        searching = (reached > BUDGET) & (step > 1)
-        step = tl.where(searching, tl.maximum(step >> 2, 1), step)
+        count = tl.sum(counts, 0)
+        floor += tl.where(count >= BUDGET, step, 0)
+        reached, above = tl.where(count >= BUDGET, count, reached), tl.where(count >= BUDGET, above, count)
 
     chosen += (token - skipped).to(tl.int64) * BUDGET
     at, higher, equal = 0, 0, 0
@@ -185,7 +185,7 @@ def choose_blocks(queries: torch.Tensor, indexer: Indexer, start: torch.Tensor, 
     together = min(max(SCORE_BYTES // (4 * spans * _SPAN.value), 1), tokens - skipped)
     scores = torch.empty(together, spans * _SPAN.value, dtype=torch.float32, device=device)
     chosen = torch.empty(tokens - skipped, indexer.budget, dtype=torch.int32, device=device)
-    threads = 512 if window else 128
+    block, threads = select_block(device, window)
     for first in range(skipped, tokens, together):
         count = min(together, tokens - first)
         launch(
@@ -196,7 +196,7 @@ def choose_blocks(queries: torch.Tensor, indexer: Indexer, start: torch.Tensor, 
         )  # fmt: skip
         launch(
             _select_kernel, (count,),
-            scores, start, chosen, first, skipped, spans, ratio, indexer.budget, 8 * threads,
+            scores, start, chosen, first, skipped, spans, ratio, indexer.budget, block,
             num_warps=warps_of(threads, device),
         )  # fmt: skip
     return Selection(chosen, ratio)

@@ -33,6 +33,10 @@ class _Pointer:
         return self._misalignment
 
 
+def _defaults(kernel: Any, device: torch.device) -> dict[str, Any]:
+    return compiler_options(device, "OVERLAP" in kernel.arg_names)
+
+
 class Variant(NamedTuple):
     """One binary: a kernel, and what it is specialized on."""
 
@@ -43,7 +47,7 @@ class Variant(NamedTuple):
     def compile(self, device: torch.device) -> Any:
         arguments = [_Pointer(*value) if isinstance(value, tuple) else value for value in self.arguments]
         with devices.using(device):
-            options = compiler_options(device) | dict(self.options)
+            options = _defaults(self.kernel, device) | dict(self.options)
             binary = self.kernel.run(*arguments, grid=(1,), warmup=True, **options)
             binary[1, 1, 1]  # builds its launcher and loads it, but runs nothing
         return binary
@@ -74,8 +78,9 @@ class _Binaries:
             binary, rest, stream_of = loaded
             binary[(*grid, 1, 1)[:3]](*arguments, *rest, stream=stream_of(index))  # or Triton would ask for the device
             return
+        options = _defaults(self._kernel, arguments[0].device) | options
         try:
-            binary = self._kernel[grid](*arguments, **compiler_options(arguments[0].device) | options)
+            binary = self._kernel[grid](*arguments, **options)
         except Exception as error:  # Triton, the C++ compiler and the driver each have their own kinds
             raise launch_failure(self._kernel, arguments[0].device, error) from error
         if binary is not None:  # a hook may withhold it

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from ..formats.decoders import WITH_OFFSETS
-from ..formats.intrinsics import dot_pairs
-from ..formats.planes import load_cells
+from ..formats.intrinsics import await_inputs, dot_pairs
+from ..formats.planes import load_cells, prefetch_rows
 from ..matrices import Matrices
 from ..tiles import Tile, ceil_div, lanes_of, launch_options
 from .launching import launch
@@ -87,11 +87,15 @@ def _matvec_kernel(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:
     """A lane is a thread. The tile's cells are dealt to the lanes in layers."""
     tl.static_assert(TILE_TOKENS == 1)
     LAYERS: tl.constexpr = TILE_ROWS * STEP // LANES
     STRIPS: tl.constexpr = TILE_ROWS // 8
+    if EXPERTS == 0:
+        prefetch_rows(first, tl.program_id(0) * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, FIRST_LAYOUT, OVERLAP)
+    await_inputs(OVERLAP)
     route = tl.program_id(1)
     expert = 0
     if EXPERTS > 0:  # `combine` turns the result of an id out of range into NaN

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..formats.intrinsics import await_inputs
 from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
 from .launching import launch
 
@@ -60,7 +61,9 @@ def _narrow_kernel(
     RUN: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:
+    await_inputs(OVERLAP)
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     values = tl.load(x + row * WIDTH + column, (row < rows) & (column < WIDTH), other=0.0)

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..formats.intrinsics import await_inputs
 from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
 from .launching import launch
 from .watching import watched
@@ -23,7 +24,9 @@ def _add_norm_kernel(
     WIDTH: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:
+    await_inputs(OVERLAP)
     token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     at, live = token * WIDTH + column, (token < tokens) & (column < WIDTH)

@@ -45,10 +45,14 @@ def project(x: Activations | Narrowed, weights: Matrices, out: torch.Tensor, cho
     """One dense matrix, into the first columns of `out`."""
     if choice.path == MATVEC:  # in float32: one matrix is too little work to repay the launch that narrows `x`
         matvec(x.values, weights, out, choice.tile, exact=True)
-    elif choice.path == "xmx":
+    elif choice.path != "xmx":
+        library_linear(x, weights, out, exact)
+    elif choice.splits == 1:
         gemm(x, weights, Results(out), choice.tile, exact)
     else:
-        library_linear(x, weights, out, exact)
+        terms = out.new_empty(choice.splits, out.shape[0], weights.rows)
+        gemm(x, weights, Results(terms.flatten(0, 1)), choice.tile, exact, splits=choice.splits)
+        torch.sum(terms, 0, out=out[:, : weights.rows])
 
 
 def linear_twin(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -116,6 +120,15 @@ def expert_ffn(
     multiply(hidden.values, down, None, routes, results, second, exact)
     phases.begin("sum")
     return combine(results, ids, shares, experts)
+
+
+def experts_wait_for_host(
+    gate: Matrices, up: Matrices, down: Matrices, routes: int, exact: bool, rules: PathRules
+) -> bool:
+    """Whether `expert_ffn` would, for a prompt with so many routes."""
+    return any(
+        choose(parts, routes / len(gate.table), exact, rules).path == "onemkl" for parts in ((gate, up), (down,))
+    )
 
 
 def expert_ffn_twin(

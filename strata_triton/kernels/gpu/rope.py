@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..formats.intrinsics import await_inputs
 from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, Rotation
 from ..plain.indexer import rotate
 from ..tiles import ceil_div, interpreted, power_of_two
@@ -89,8 +90,10 @@ def _rope_kernel(
     GATED: tl.constexpr,
     TOGETHER: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:
     """A program takes TOGETHER of the `total` heads: each token's query, key and value heads in turn."""
+    await_inputs(OVERLAP)
     index = (tl.program_id(0).to(tl.int64) * TOGETHER + tl.arange(0, TOGETHER))[:, None]
     token, head = index // (HEADS + 2 * KV_HEADS), index % (HEADS + 2 * KV_HEADS)
     column = tl.arange(0, BLOCK)[None, :]

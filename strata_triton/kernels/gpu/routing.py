@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..formats.intrinsics import await_inputs
 from ..tiles import ceil_div, interpreted, power_of_two, rows_per_program, warps_of
 from .launching import launch
 from .results import Results
@@ -29,7 +30,9 @@ def _choose_kernel(
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
     SLOTS: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:
+    await_inputs(OVERLAP)
     TAKEN: tl.constexpr = -0x7FFFFFFF
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
     expert = tl.arange(0, BLOCK)[None, :]
@@ -176,7 +179,9 @@ def _combine_kernel(
     USED: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:
+    await_inputs(OVERLAP)
     token = tl.minimum(tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS), tokens - 1)[:, None]
     column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
     total = tl.zeros((TOKENS, BLOCK), tl.float32)

@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from ..formats.intrinsics import await_inputs
+from ..formats.planes import prefetch_rows
 from ..matrices import WINDOW, Matrices
 from ..tiles import ceil_div, lanes_of, launch_options, matvec_tile
 from .dense_rows import row_sums, tile_rows
@@ -40,7 +42,10 @@ def _shared_expert_kernel(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:
+    prefetch_rows(down, tl.program_id(0) * TILE_ROWS, TILE_ROWS, ROWS, (INNER + 31) // 32, LAYOUT, OVERLAP)
+    await_inputs(OVERLAP)
     projected += tl.program_id(1) * STRIDE
     row, column = tile_rows(tl.program_id(0) * TILE_ROWS, ROWS, TILE_ROWS, STEP)
     at = tl.program_id(1) * ROWS + column

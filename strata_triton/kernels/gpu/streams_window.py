@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from ..formats.intrinsics import await_inputs, prefetch
+from ..formats.planes import prefetch_rows
 from ..hybrids import Connection, Streams
 from ..tiles import ceil_div, lanes_of, launch_options, power_of_two, stream_tiles
 from .dense_rows import row_sums, tile_rows
@@ -67,9 +69,14 @@ def _streams_down_kernel(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:
     """One stream's terms of some rows. Each program does the write and the norm for itself; the first keeps them."""
     stream, token = tl.program_id(1), tl.program_id(2)
+    if stream == 0:
+        prefetch_rows(down, tl.program_id(0) * TILE_ROWS, TILE_ROWS, ROWS, COUNT * WIDTH // 32, LAYOUT, OVERLAP)
+    prefetch(norm + stream * WIDTH, 4 * WIDTH, OVERLAP)
+    await_inputs(OVERLAP)
     index, column = token * COUNT + stream, tl.arange(0, BLOCK)
     streams, branch, norm = streams + index * WIDTH, branch + token * WIDTH, norm + stream * WIDTH
     strength = strength_of(injections, stride, terms, token, stream, COUNT)
@@ -116,8 +123,12 @@ def _streams_up_kernel(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:
     """Eight columns of the result. The tile has their strip of each stream's gates."""
+    for strip in tl.static_range(COUNT):
+        prefetch_rows(up, strip * WIDTH + tl.program_id(0) * 8, 8, COUNT * WIDTH, (RANK + 31) // 32, LAYOUT, OVERLAP)
+    await_inputs(OVERLAP)
     token, cell = tl.program_id(1), tl.arange(0, TILE_ROWS * STEP)
     row = tl.minimum(cell // (8 * STEP), COUNT - 1) * WIDTH + tl.program_id(0) * 8 + cell % 8
     stream, column = tl.arange(0, TILE_ROWS // 8)[:, None], tl.program_id(0) * 8 + tl.arange(0, 8)

@@ -11,9 +11,10 @@ import torch
 from ... import device as devices
 from ...errors import DeviceError
 from ...ggml_types import GgmlType
+from ..formats.layouts import GROUP
 from ..matrices import WINDOW, Matrices
 from ..paths import PathRules
-from ..tiles import dense_tile, gemm_tile
+from ..tiles import ceil_div, dense_splits, dense_tile, gemm_tile
 from . import table
 from .candidates import default_path, tiles_for
 from .problems import DENSE_PATHS, MATVEC, WINDOWS, Choice, Outcome, Problem, Product, bucket_of, fastest
@@ -94,7 +95,10 @@ def choose_dense(weights: Matrices, tokens: int, exact: bool) -> Choice:
 @functools.lru_cache(256)
 def _choose_dense(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Choice:
     path = MATVEC if tokens <= WINDOW else _default(device, DENSE_PATHS)
-    return Choice(path, dense_tile(device, kind, rows, columns, tokens, exact))
+    tile = dense_tile(device, kind, rows, columns, tokens, exact)
+    return Choice(
+        path, tile, dense_splits(device, tile, rows, ceil_div(columns, GROUP), tokens) if path == "xmx" else 1
+    )
 
 
 def set_aside(device: torch.device, path: str) -> None:

@@ -77,6 +77,7 @@ class Problem(NamedTuple):
 class Choice(NamedTuple):
     path: str
     tile: Tile
+    splits: int = 1  # of a dense layer's columns
 
 
 class Measurement(NamedTuple):
