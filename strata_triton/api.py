@@ -19,7 +19,7 @@ from .runtime.options import (
 )
 from .runtime.results import Chunk, Completion
 from .text.chat import ChatTemplate
-from .text.prompt import Prompt, prompt_ids
+from .text.prompt import Prompt, PromptEncoder
 from .text.tokenizer import Tokenizer, check_ids
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class Model:
                 f"it has {len(self.tokenizer)} tokens but only {config.vocabulary} embeddings; convert the model again"
             )
         self._template = ChatTemplate(file.metadata, self.tokenizer)
+        self._encode = PromptEncoder(self.tokenizer, self._template, config.vocabulary)
         self._shared = SharedEngine(Engine(file, config, options))
 
     def stream(self, prompt: Prompt, **sampling: Unpack[SamplingKeywords]) -> Generator[Chunk, None, None]:
@@ -53,9 +54,9 @@ class Model:
         from .runtime.reply import reply
 
         options, engine = parse(Sampling, sampling), self._shared.engine
-        ids = prompt_ids(prompt, self.tokenizer, self._template, engine.config.vocabulary, options.chat_template_kwargs)
+        ids, turn = self._encode(prompt, options.chat_template_kwargs)
         engine.check_length(len(ids))
-        return reply(self._shared, self.tokenizer, ids, options)
+        return reply(self._shared, self.tokenizer, ids, turn, options)
 
     def generate(self, prompt: Prompt, **sampling: Unpack[SamplingKeywords]) -> Completion:
         """The whole of what `stream` yields."""

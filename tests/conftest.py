@@ -79,7 +79,7 @@ def machine(tmp_path, monkeypatch):
 
 
 class Tiny(NamedTuple):
-    checkpoint: Path
+    checkpoint: Path | None
     gguf: Path
     reference: torch.nn.Module
 
@@ -88,10 +88,13 @@ class Tiny(NamedTuple):
 def tiny_models(tmp_path_factory):
     from strata_triton.modelfile.convert import convert
     from tests.support.checkpoints import write_checkpoint
+    from tests.support.hybrids import HYBRIDS, write_hybrid
 
     @functools.cache
     def build(architecture):
         folder = tmp_path_factory.mktemp(architecture)
+        if architecture in HYBRIDS:
+            return Tiny(None, folder / "tiny.gguf", write_hybrid(folder, architecture))
         reference = write_checkpoint(folder / "checkpoint", architecture)
         convert(str(folder / "checkpoint"), folder / "tiny.gguf", "f16")
         return Tiny(folder / "checkpoint", folder / "tiny.gguf", reference)

@@ -96,6 +96,9 @@ def test_a_full_context_ends_with_length(length, max_tokens, expected, llm):
         (PROMPT, {"repetition_penalty": 0}, "repetition_penalty"),
         (PROMPT, {"seed": "1"}, "seed"),
         (PROMPT, {"stop": [""]}, "stop"),
+        (PROMPT, {"chat_template_kwargs": {"enable_thinking": False}}, "use no chat template"),
+        ([{"role": "user", "content": "hi"}], {"chat_template_kwargs": "off"}, "must be a dict"),
+        ([{"role": "user", "content": "hi"}], {"chat_template_kwargs": {"messages": []}}, "cannot hold 'messages'"),
     ],
 )
 def test_a_bad_request_raises_at_once_and_the_model_stays_usable(prompt, options, message, llm):
@@ -118,6 +121,7 @@ def test_logits_checks_its_ids(ids, llm):
         ({"context": 0}, "context must be"),
         ({"prefill": "8"}, "prefill must be"),
         ({"threads": True}, "threads must be"),
+        ({"kv": "int4"}, "'f16' or 'int8'"),
         ({"precision": "half"}, "'fast' or 'exact'"),
         ({"context": 2_000_000_000}, "GiB are free.*lower context"),
     ],

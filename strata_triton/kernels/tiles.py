@@ -121,20 +121,20 @@ def matvec_tile(device: torch.device, rows: int, groups: int, roomy: bool = Fals
     if devices.is_intel(device):  # one cell a thread; more spill
         step = min(max(power_of_two(groups), 4), 32 if rows <= 2048 else 16)
         return Tile(1, 8, step, warps_of(8 * step, device), 1, 256 * roomy)
-    step = min(max(power_of_two(groups), 4), 64 if rows <= 2048 else 16)
-    return Tile(1, 32 if rows > 32768 else 8, step, step // 4)
+    step = min(max(power_of_two(groups), 4), 16 if rows > 4096 else 32 if groups % 64 else 64)
+    return Tile(1, 32 if rows > 32768 else 16 if rows > 8192 else 8, step, step // 4)
 
 
 @functools.cache
 def stream_tiles(device: torch.device, count: int, width: int, rank: int) -> tuple[Tile, Tile]:
     """For a window's hyper-connection: down, a stream at a time, and up, with a strip of every stream."""
-    down, up = (min(power_of_two(ceil_div(columns, GROUP)), 32) for columns in (width, rank))
+    down, up = (max(min(power_of_two(ceil_div(size, GROUP)), most), 4) for size, most in ((width, 32), (rank, 8)))
     strips = power_of_two(count)
     if interpreted(device):
-        return Tile(1, 64, down, 4), Tile(1, 8 * strips, up, 4)
+        return Tile(1, 64, down, 4), Tile(1, 32 * strips, up, 4)
     if devices.is_intel(device):
         return Tile(1, 8, 32, 16, 1, 256), Tile(1, 8 * strips, 2, strips, 1, 256)
-    return Tile(1, 8, max(down, 4), max(down // 4, 1)), Tile(1, 8 * strips, max(up, 4), max(up // 4, 1))
+    return Tile(1, 8, down, down // 4), Tile(1, 8 * strips, up, max(strips * up // 8, up // 4))
 
 
 def gemm_tile(device: torch.device, exact: bool, outputs: int = 0) -> Tile:
@@ -184,7 +184,7 @@ def attention_tile(device: torch.device, head_size: int, exact: bool) -> Attenti
     if exact:
         return AttentionTile(16, 32, 4, 1)
     if head_size > 128:
-        return AttentionTile(64, 32, 8, 2)
+        return AttentionTile(64, 32, 4, 2)
     return AttentionTile(64, 64, 4, 2)  # a third stage would pass a consumer card's 99 KB of shared memory
 
 
@@ -199,7 +199,9 @@ def window_tile(device: torch.device, head_size: int, exact: bool) -> AttentionT
 
 def sparse_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:
     """As `window_tile`, for a prompt's tokens that each read their own blocks."""
-    return window_tile(device, head_size, exact)
+    if exact or interpreted(device) or devices.is_intel(device):
+        return window_tile(device, head_size, exact)
+    return AttentionTile(16, 32, 2, 2)
 
 
 def score_tile(device: torch.device, window: bool, exact: bool) -> AttentionTile:
@@ -217,7 +219,7 @@ def select_block(device: torch.device, window: bool) -> tuple[int, int]:
     """The scores that a token's program holds while it searches for the best, and its threads."""
     if devices.is_intel(device) or interpreted(device):
         return 2048, 512
-    return (8192, 512) if window else (2048, 128)
+    return (8192, 256) if window else (4096, 128)
 
 
 def delta_tiles(device: torch.device, exact: bool) -> tuple[AttentionTile, AttentionTile]:
@@ -230,14 +232,13 @@ def delta_tiles(device: torch.device, exact: bool) -> tuple[AttentionTile, Atten
         return AttentionTile(16, 16, 2, 1, 256, 32), AttentionTile(32, 16, 4, 1, 256, 32)
     if exact:
         return AttentionTile(16, 16, 4, 1, 0, 32), AttentionTile(16, 16, 4, 1, 0, 32)
-    chunk = 64 if devices.family(device) == "hopper" else 32  # 64 would pass a consumer card's shared memory
-    return AttentionTile(chunk, chunk, chunk // 16, 1), AttentionTile(64, chunk, 4, 2)
+    return AttentionTile(32, 32, 1, 1), AttentionTile(64, 32, 4, 3)
 
 
 @functools.cache
 def delta_window_options(device: torch.device) -> dict[str, Any]:
     """One program holds a head's whole state."""
-    return {"num_warps": 32, **_intel_registers(256)} if devices.is_intel(device) else {"num_warps": 8}
+    return {"num_warps": 32, **_intel_registers(256)} if devices.is_intel(device) else {"num_warps": 4}
 
 
 def attention_splits(device: torch.device) -> int:

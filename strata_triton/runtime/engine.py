@@ -210,7 +210,8 @@ class Engine:
         with self._writing():
             history.make_way(position, position + 1)
             history.ids[position] = token
-            logits = self._checked(self._step(history.ids, position))
+            logits, total = self._step(history.ids, position)
+            self._checked(total)
             history.stepped()
         return logits
 

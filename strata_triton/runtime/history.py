@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -170,15 +169,3 @@ class History:
         self.length, checkpoints = 0, self._checkpoints
         if poisoned:
             checkpoints.kept = [kept for kept in checkpoints.kept if kept.request != checkpoints.request]
-
-
-def likely_departure(ids: Sequence[int], end_tokens: frozenset[int] | set[int]) -> int:
-    """Where the next turn's prompt may stop following this one.
-
-    A template opens the reply with tokens that it leaves out later, such as those that start the thinking. They
-    come after the last message's end token. Without one near the end, a margin is left that holds them.
-    """
-    for position in range(len(ids), max(len(ids) - 4 * _LEAST_GAP, 0), -1):
-        if ids[position - 1] in end_tokens:
-            return position
-    return len(ids) - 2 * _LEAST_GAP

@@ -7,7 +7,6 @@ from collections.abc import Generator
 
 from ..text.streaming import TextStream
 from ..text.tokenizer import Tokenizer
-from .history import likely_departure
 from .options import Sampling
 from .results import Chunk, FinishReason, Stats
 from .sampling import Sampler
@@ -15,15 +14,18 @@ from .shared import SharedEngine
 
 
 def reply(
-    shared: SharedEngine, tokenizer: Tokenizer, prompt: list[int], options: Sampling
+    shared: SharedEngine, tokenizer: Tokenizer, prompt: list[int], turn: int, options: Sampling
 ) -> Generator[Chunk, None, None]:
-    """A chunk per token. If another request uses the model in between, this one goes on from a checkpoint."""
+    """A chunk per token. If another request uses the model in between, this one goes on from a checkpoint.
+
+    The next turn's prompt is expected to follow this one at least up to `turn`.
+    """
     room = shared.engine.plan.context - len(prompt)
     limit = room if options.max_tokens is None else min(room, options.max_tokens)
     sample, stream, identity = Sampler(options, prompt), TextStream(options.stop), object()
     tokens: list[int] = []
     seconds: list[float] = []  # the prompt's, then each step's
-    cached, turn = 0, likely_departure(prompt, tokenizer.end_tokens)
+    cached = 0
 
     def last_chunk(text: str, new: list[int], reason: FinishReason) -> Chunk:
         prompt_speed = (len(prompt) - cached) / seconds[0] if seconds else 0.0

@@ -21,7 +21,7 @@ class Sampler:
     def __init__(self, options: Sampling, prompt: Sequence[int]) -> None:
         self._options = options
         self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
-        self._seen = set(prompt)
+        self._seen = set(prompt if options.repetition_penalty != 1 else ())
         self._replied: Counter[int] = Counter()
         self._scratch = np.empty(0, np.float32)
 

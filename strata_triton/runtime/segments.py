@@ -78,7 +78,7 @@ class SegmentedChunks:
             graphs, fault = recorder.record(work)
             if fault:
                 return fault
-            self._replays[tokens] = graphs, recording.gaps
+            self._replays[tokens] = graphs, list(recording.gaps)
         return "" if self._matches_eager(lengths[-1]) else "replayed graphs differ from an eager run"
 
     def _matches_eager(self, tokens: int) -> bool:

@@ -25,13 +25,14 @@ class DecodeStep:
         self._device, self._lookup = device, lookup
         self._request = devices.host_buffer((lookup.packet_bytes(1),), torch.uint8, device).zero_()
         self._packet = lookup.view(self._request, 1)
-        self._answer = devices.host_buffer((vocabulary,), torch.float32, device)
+        self._answer = devices.host_buffer((vocabulary + 1,), torch.float32, device)
         self._inputs = self._request.to(device, copy=True)
-        self._logits = logits = torch.empty(vocabulary, dtype=torch.float32, device=device)
+        self._logits = logits = torch.empty(vocabulary + 1, dtype=torch.float32, device=device)
         packet = lookup.view(self._inputs, 1)
 
         def step() -> None:
-            logits.copy_(model.logits(model.hidden(packet, Span(packet.start, 0, context)))[0])
+            logits[:-1] = model.logits(model.hidden(packet, Span(packet.start, 0, context)))[0]
+            torch.sum(logits[:-1], 0, out=logits[-1])
 
         def matches_eager(replay: devices.Work) -> bool:
             """On other inputs than those captured. The replay goes first, so it must fill the cache by itself."""
@@ -43,9 +44,13 @@ class DecodeStep:
         if fault:
             _log.warning("decoding on %s runs eagerly, which is slower: %s", device, fault)
 
-    def __call__(self, ids: Ids, position: int) -> Logits:
-        """For ids[position]. The memory must hold those before it."""
-        return self._feed(self._run, ids, position)
+    def __call__(self, ids: Ids, position: int) -> tuple[Logits, Logits]:
+        """The logits after ids[position], and their sum, which spares the host a search for NaN.
+
+        The memory must hold the tokens before it.
+        """
+        answer = self._feed(self._run, ids, position)
+        return answer[:-1], answer[-1:]
 
     def _feed(self, run: devices.Work, ids: Ids, position: int) -> Logits:
         for rows in self._lookup.fill(self._packet, ids, position):

@@ -32,13 +32,22 @@ def check_ids(ids: Any, vocabulary: int) -> list[int]:
     try:
         if isinstance(items, str | bytes | dict | set):
             raise TypeError
-        checked = [operator.index(item) for item in items]
+        checked = list(map(operator.index, items))
     except TypeError:
         raise ArgumentError(f"token ids must be a flat sequence of integers, not {reprlib.repr(ids)}") from None
-    for token in checked:
+    for token in (min(checked, default=0), max(checked, default=0)):
         if not 0 <= token < vocabulary:
             raise ArgumentError(f"token id {token} is not in the vocabulary; ids run from 0 to {vocabulary - 1}")
     return checked
+
+
+def check_text(text: Any) -> None:
+    if not isinstance(text, str):
+        raise ArgumentError(f"the text to encode must be a str, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(f"the text is not valid Unicode at character {error.start}; pass UTF-8") from None
 
 
 class Tokenizer:
@@ -65,18 +74,19 @@ class Tokenizer:
         self._adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", False)
         ends = [*map(named, _END_KEYS), *map(ids.get, _END_TEXTS)]
         self.end_tokens = frozenset(token for token in ends if token is not None)
+        # Text can be encoded in pieces between these, since no other token could take a part of one.
+        self.separators = [
+            end
+            for end in (self._tokens[token] for token in sorted(self.end_tokens))
+            if end in special and not any(_overlaps(other, end) for other in special)
+        ]
 
     def __len__(self) -> int:
         return len(self._tokens)
 
     def encode(self, text: str) -> list[int]:
         """Special tokens are matched whole. No BOS is added."""
-        if not isinstance(text, str):
-            raise ArgumentError(f"the text to encode must be a str, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ArgumentError(f"the text is not valid Unicode at character {error.start}; pass UTF-8") from None
+        check_text(text)
         ids: list[int] = self._encoder.encode(text, add_special_tokens=False).ids
         return ids
 
@@ -94,6 +104,11 @@ class Tokenizer:
     def with_bos(self, ids: list[int]) -> list[int]:
         """Start with BOS, once, if the model expects it."""
         return [self.bos, *ids] if self._adds_bos and self.bos is not None and ids[:1] != [self.bos] else ids
+
+
+def _overlaps(other: str, end: str) -> bool:
+    """Whether a match of `other` could take the start of a match of `end`."""
+    return (other != end and end in other) or other.endswith(tuple(end[:size] for size in range(1, len(end))))
 
 
 def _encoder(metadata: Metadata, ids: dict[str, int], special: list[str], patterns: list[str]) -> Any:

@@ -24,7 +24,9 @@ class Contents:
             writer.data_alignment = alignment
             writer.add_uint32("general.alignment", alignment)
         for key, value in keys.items():
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            is_wide = isinstance(value, list) and any(type(item) is int and item >= 2**31 for item in value)
+            items = gguf.GGUFValueType.UINT64 if is_wide else None
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), items)
         for name, data in self.tensors.items():
             writer.add_tensor(name, data)
         writer.write_header_to_file()

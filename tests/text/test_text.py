@@ -9,7 +9,7 @@ import strata_triton as st
 from strata_triton.modelfile import open_model
 from strata_triton.modelfile.metadata import Metadata
 from strata_triton.text.chat import ChatTemplate
-from strata_triton.text.prompt import prompt_ids
+from strata_triton.text.prompt import PromptEncoder
 from strata_triton.text.streaming import TextStream
 from strata_triton.text.tokenizer import Tokenizer
 
@@ -71,7 +71,9 @@ def test_bos_is_added_once_to_text_and_never_to_ids(tiny):
     bos = {"ggml.add_bos_token": True, "ggml.bos_token_id": 300}
     tokenizer, template = text_parts(tiny, chat_template="{{ bos_token }}a", **bos)
     letter = tokenizer.encode("a")
-    assert [prompt_ids(p, tokenizer, template, 331) for p in ("a", HELLO, letter)] == [[300, *letter]] * 2 + [letter]
+    assert [PromptEncoder(tokenizer, template, 331)(p, {}).ids for p in ("a", HELLO, letter)] == [
+        [300, *letter]
+    ] * 2 + [letter]
 
 
 def test_bad_text_and_ids(tiny):

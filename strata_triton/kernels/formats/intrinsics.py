@@ -116,9 +116,10 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
 
 @triton.jit
 def prefetch(start: tl.tensor, size: tl.tensor, OVERLAP: tl.constexpr) -> None:
-    """Have the L2 cache fetch about `size` bytes, at least 16. A hint, on the same cards as `await_inputs`."""
+    """Have the L2 cache fetch about `size` bytes. A hint, on the same cards as `await_inputs`."""
     if OVERLAP:
+        whole = tl.maximum(tl.full((), -16, tl.int32) & size, 16)
         tl.inline_asm_elementwise(
             "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-            "=&r,l,r", [start.to(tl.int64) & -16, tl.full((), -16, tl.int32) & size], tl.int32, False, 1,
+            "=&r,l,r", [start.to(tl.int64) & -16, whole], tl.int32, False, 1,
         )  # fmt: skip

@@ -29,8 +29,8 @@ def prefetch_rows(
     LAYOUT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """COUNT rows from the start of a strip, as far as the matrix has them."""
-    if OVERLAP:
+    """COUNT rows from the start of a strip, as far as the matrix has them. An output layer only loses by it."""
+    if OVERLAP and ROWS <= 32768:
         start = strip_start(matrix, first, GROUPS, LAYOUT)
         end = strip_start(matrix, tl.minimum(first + COUNT, ROWS + 7), GROUPS, LAYOUT)
         prefetch(start, (end.to(tl.int64) - start.to(tl.int64)).to(tl.int32), OVERLAP)

@@ -42,6 +42,11 @@ def _delta_window_kernel(
     STRIDE: tl.constexpr = CHANNELS + HEADS * (SIZE + 2)
     head, column = tl.program_id(0), tl.arange(0, BLOCK)
     prefetch(states + head * SIZE * SIZE, 4 * SIZE * SIZE, OVERLAP)
+    prefetch(taps + head * (TAPS * CHANNELS // HEADS), 4 * TAPS * CHANNELS // HEADS, OVERLAP)  # a share each
+    prefetch(ring + head * (SLOTS * CHANNELS // HEADS), 4 * SLOTS * CHANNELS // HEADS, OVERLAP)
+    if head == 0:
+        prefetch(norm, 4 * SIZE, OVERLAP)
+        prefetch(rates, 8 * HEADS, OVERLAP)
     await_inputs(OVERLAP)
     within, first = column < SIZE, tl.load(start)
     at = states + (head * SIZE + column[:, None]) * SIZE + column[None, :]

@@ -37,34 +37,24 @@ def row_sums(
     PTX: tl.constexpr,
     row: tl.tensor,
     first: tl.tensor,
-    INPUTS: tl.constexpr,
-    sources: tl.tuple,
-    COLUMNS: tl.constexpr,
+    x: tl.tensor,
+    COUNT: tl.constexpr,
     GROUPS: tl.constexpr,
     LANES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """[strips, 8] sums over COLUMNS weights of each row, from its group `first` of GROUPS.
-
-    INPUTS(sources, group, COLUMNS, whether no load needs a mask) makes the [lanes, 32] activations.
-    """
+    """[strips, 8] sums over COUNT of the GROUPS groups of each row, from `first` on, times those of `x`."""
     CELLS: tl.constexpr = row.shape[0]
-    COUNT: tl.constexpr = (COLUMNS + 31) // 32
     group = tl.arange(0, CELLS) // 8 % STEP
     sums = tl.zeros((CELLS // LANES, LANES), tl.float32)
     record, head = load_cells(matrix, row, first + tl.minimum(group, COUNT - 1), GROUPS, LAYOUT)
     for start in range(0, COUNT, STEP):
         ahead = load_cells(matrix, row, first + tl.minimum(start + STEP + group, COUNT - 1), GROUPS, LAYOUT)
         own = start + tl.arange(0, LANES) // 8 % STEP
-        inputs = INPUTS(sources, own, COLUMNS, COLUMNS % (32 * STEP) == 0)
+        inputs = load_groups(x, own, COUNT, COUNT % STEP == 0)
         sums += dot_cells(DECODE(record, head, codebook, PTX), inputs, None, own, COUNT, PTX)
         record, head = ahead
     return tl.sum(tl.reshape(sums, (CELLS // (8 * STEP), STEP, 8)), 1)
-
-
-@triton.jit
-def _as_given(sources: tl.tuple, group: tl.tensor, COLUMNS: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
-    return load_groups(sources[0], group, COLUMNS, WHOLE)
 
 
 @triton.jit
@@ -87,7 +77,7 @@ def _fill_tile(
     prefetch_rows(matrix, tile * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, LAYOUT, OVERLAP)
     await_inputs(OVERLAP)
     row, column = tile_rows(tile * TILE_ROWS, ROWS, TILE_ROWS, STEP)
-    sums = row_sums(matrix, codebook, DECODE, LAYOUT, PTX, row, 0, _as_given, (x,), 32 * GROUPS, GROUPS, LANES, STEP)
+    sums = row_sums(matrix, codebook, DECODE, LAYOUT, PTX, row, 0, x, GROUPS, GROUPS, LANES, STEP)
     tl.store(out + column, sums, column < ROWS)
 
 

@@ -17,7 +17,7 @@ from .operands import locate, operand, uses_ptx
 
 
 @triton.jit
-def load_groups(x: tl.tensor, group: tl.tensor, COLUMNS: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
+def load_groups(x: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
     """[cells, 32] activations, in loads of 16 bytes: wider ones would spread a cell over several threads."""
     RUN: tl.constexpr = 8 if x.dtype.element_ty == tl.float16 else 4
     start = x + group[:, None] * 32 + tl.arange(0, RUN)[None, :]
@@ -25,11 +25,8 @@ def load_groups(x: tl.tensor, group: tl.tensor, COLUMNS: tl.constexpr, WHOLE: tl
     for i in tl.static_range(32 // RUN):
         if WHOLE:
             runs = runs + (tl.load(start + RUN * i),)
-        elif COLUMNS % 32 == 0:
-            runs = runs + (tl.load(start + RUN * i, (group < COLUMNS // 32)[:, None], other=0.0),)
         else:
-            within = group[:, None] * 32 + tl.arange(0, RUN)[None, :] < COLUMNS - RUN * i
-            runs = runs + (tl.load(start + RUN * i, within, other=0.0),)
+            runs = runs + (tl.load(start + RUN * i, (group < GROUPS)[:, None], other=0.0),)
     if RUN == 8:
         together = tl.join(tl.join(runs[0], runs[2]), tl.join(runs[1], runs[3]))
     else:
@@ -124,7 +121,7 @@ def _matvec_kernel(
         if GATED:
             second_next = load_cells(second_matrix, row, ahead, GROUPS, SECOND_LAYOUT)
         own = start + tl.arange(0, LANES) // 8 % STEP
-        inputs = load_groups(x, own, 32 * GROUPS, GROUPS % STEP == 0)
+        inputs = load_groups(x, own, GROUPS, GROUPS % STEP == 0)
         decoded = FIRST_DECODE(first_record, first_head, first_codebook, PTX)
         first_sums += dot_cells(decoded, inputs, totals, own, GROUPS, PTX)
         first_record, first_head = first_next

@@ -9,20 +9,13 @@ import triton.language as tl
 from ..formats.intrinsics import await_inputs
 from ..formats.planes import prefetch_rows
 from ..matrices import WINDOW, Matrices
-from ..tiles import ceil_div, lanes_of, launch_options, matvec_tile
+from ..tiles import ceil_div, lanes_of, launch_options, matvec_tile, power_of_two
 from .dense_rows import row_sums, tile_rows
 from .launching import launch
-from .matvec import load_groups
 from .operands import operand, uses_ptx
 from .products import linear
 from .swiglu import activate
 from .watching import watched
-
-
-@triton.jit
-def _swiglu(sources: tl.tuple, group: tl.tensor, COLUMNS: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
-    gate = load_groups(sources[0], group, COLUMNS, WHOLE)
-    return gate * tl.sigmoid(gate) * load_groups(sources[0] + COLUMNS, group, COLUMNS, WHOLE)
 
 
 @triton.jit
@@ -34,10 +27,12 @@ def _shared_expert_kernel(
     PTX: tl.constexpr,
     projected: tl.tensor,
     routed: tl.tensor,
+    scratch: tl.tensor,
     out: tl.tensor,
     STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     INNER: tl.constexpr,
+    BLOCK: tl.constexpr,
     LANES: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -50,9 +45,13 @@ def _shared_expert_kernel(
     row, column = tile_rows(tl.program_id(0) * TILE_ROWS, ROWS, TILE_ROWS, STEP)
     at = tl.program_id(1) * ROWS + column
     others, share = tl.load(routed + at, column < ROWS), tl.sigmoid(tl.load(projected + 2 * INNER))
-    sums = row_sums(
-        down, codebook, DECODE, LAYOUT, PTX, row, 0, _swiglu, (projected,), INNER, (INNER + 31) // 32, LANES, STEP
-    )
+    inner = tl.arange(0, BLOCK)[None, :]
+    gate = tl.load(projected + inner, inner < INNER, other=0.0)
+    scratch += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * BLOCK  # cheaper than each lane's own SwiGLU
+    tl.store(scratch + inner, gate * tl.sigmoid(gate) * tl.load(projected + INNER + inner, inner < INNER, other=0.0))
+    tl.debug_barrier()
+    GROUPS: tl.constexpr = (INNER + 31) // 32
+    sums = row_sums(down, codebook, DECODE, LAYOUT, PTX, row, 0, scratch, GROUPS, GROUPS, LANES, STEP)
     tl.store(out + at, others + share * sums, column < ROWS)
 
 
@@ -60,10 +59,11 @@ def _shared_expert_kernel(
 def add_in_window(routed: torch.Tensor, projected: torch.Tensor, down: Matrices) -> torch.Tensor:
     device, out = routed.device, torch.empty_like(routed)
     tile = matvec_tile(device, down.rows, down.groups, True)
+    grid, block = (ceil_div(down.rows, tile.rows), len(routed)), power_of_two(32 * down.groups)
     launch(
-        _shared_expert_kernel, (ceil_div(down.rows, tile.rows), len(routed)),
-        *operand(down, False), uses_ptx(device), projected, routed, out,
-        projected.stride(0), down.rows, down.columns, lanes_of(tile, device), **launch_options(tile, device),
+        _shared_expert_kernel, grid,
+        *operand(down, False), uses_ptx(device), projected, routed, out.new_empty(*grid, block), out,
+        projected.stride(0), down.rows, down.columns, block, lanes_of(tile, device), **launch_options(tile, device),
     )  # fmt: skip
     return out
 

@@ -1,4 +1,9 @@
-"""A hyper-connection's write and read for a window, in two launches. The twin is in `plain`."""
+"""A hyper-connection's write and read for a window, in two launches. The twin is in `plain`.
+
+Each program works out its product's input for itself, and hands it to its lanes through a row of scratch memory.
+That costs less than a launch, and less than every lane working out its own columns. The row is 2-D because Triton
+gives all loads of one shape one layout, and the cells must keep theirs.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,6 @@ from ..hybrids import Connection, Streams
 from ..tiles import ceil_div, lanes_of, launch_options, power_of_two, stream_tiles
 from .dense_rows import row_sums, tile_rows
 from .launching import launch
-from .matvec import load_groups
 from .operands import operand, uses_ptx
 from .watching import watched
 
@@ -35,13 +39,6 @@ def strength_of(
     return 2 * tl.sigmoid(total / COUNT)
 
 
-@triton.jit
-def _written(sources: tl.tuple, group: tl.tensor, COLUMNS: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
-    stream, branch, strength, norm = sources
-    values = load_groups(stream, group, COLUMNS, WHOLE) + strength * load_groups(branch, group, COLUMNS, WHOLE)
-    return values * load_groups(norm, group, COLUMNS, WHOLE)
-
-
 @triton.jit(do_not_specialize=["stride", "terms"])
 def _streams_down_kernel(
     down: tl.tensor,
@@ -57,6 +54,7 @@ def _streams_down_kernel(
     norm: tl.tensor,
     written: tl.tensor,
     normed: tl.tensor,
+    scratch: tl.tensor,
     low: tl.tensor,
     epsilon: tl.tensor,
     ROWS: tl.constexpr,
@@ -77,32 +75,22 @@ def _streams_down_kernel(
         prefetch_rows(down, tl.program_id(0) * TILE_ROWS, TILE_ROWS, ROWS, COUNT * WIDTH // 32, LAYOUT, OVERLAP)
     prefetch(norm + stream * WIDTH, 4 * WIDTH, OVERLAP)
     await_inputs(OVERLAP)
-    index, column = token * COUNT + stream, tl.arange(0, BLOCK)
-    streams, branch, norm = streams + index * WIDTH, branch + token * WIDTH, norm + stream * WIDTH
-    strength = strength_of(injections, stride, terms, token, stream, COUNT)
-    values = tl.load(streams + column, column < WIDTH, other=0.0)
-    added = tl.load(branch + column, column < WIDTH, other=0.0)
-    row, place = tile_rows(tl.program_id(0) * TILE_ROWS, ROWS, TILE_ROWS, STEP)
-    sums = row_sums(
-        down, codebook, DECODE, LAYOUT, PTX, row, stream * (WIDTH // 32), _written, (streams, branch, strength, norm),
-        WIDTH, COUNT * WIDTH // 32, LANES, STEP,
-    )  # fmt: skip
-    values += strength * added
-    inverse = tl.rsqrt(tl.sum(values * values, 0) / WIDTH + epsilon)
-    tl.store(low + index * LOW_STRIDE + FIRST_ROW + place, sums * inverse, place < ROWS)
+    index, column = token * COUNT + stream, tl.arange(0, BLOCK)[None, :]
+    values = tl.load(streams + index * WIDTH + column, column < WIDTH, other=0.0)
+    added = tl.load(branch + token * WIDTH + column, column < WIDTH, other=0.0)
+    gain = tl.load(norm + stream * WIDTH + column, column < WIDTH, other=0.0)
+    values += strength_of(injections, stride, terms, token, stream, COUNT) * added
+    scratch += (index * tl.num_programs(0) + tl.program_id(0)) * WIDTH
+    tl.store(scratch + column, values * gain, column < WIDTH)
+    inverse = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + epsilon)[:, None]
     if tl.program_id(0) + FIRST_ROW == 0:
         tl.store(written + index * WIDTH + column, values, column < WIDTH)
-        gain = tl.load(norm + column, column < WIDTH)
-        tl.store(normed + index * WIDTH + column, values * inverse * gain, column < WIDTH)
-
-
-@triton.jit
-def _activated(sources: tl.tuple, group: tl.tensor, COLUMNS: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
-    total = load_groups(sources[0], group, COLUMNS, WHOLE)
-    for term in tl.static_range(1, len(sources)):
-        total += load_groups(sources[term], group, COLUMNS, WHOLE)
-    total *= 1 / len(sources)
-    return total * tl.sigmoid(total)
+        tl.store(normed + index * WIDTH + column, values * gain * inverse, column < WIDTH)
+    tl.debug_barrier()
+    row, place = tile_rows(tl.program_id(0) * TILE_ROWS, ROWS, TILE_ROWS, STEP)
+    OWN: tl.constexpr = WIDTH // 32
+    sums = row_sums(down, codebook, DECODE, LAYOUT, PTX, row, stream * OWN, scratch, OWN, COUNT * OWN, LANES, STEP)
+    tl.store(low + index * LOW_STRIDE + FIRST_ROW + place, sums * inverse, place < ROWS)
 
 
 @triton.jit
@@ -114,30 +102,39 @@ def _streams_up_kernel(
     PTX: tl.constexpr,
     low: tl.tensor,
     normed: tl.tensor,
+    scratch: tl.tensor,
     out: tl.tensor,
+    COLUMNS: tl.constexpr,
     RANK: tl.constexpr,
     LOW_STRIDE: tl.constexpr,
     COUNT: tl.constexpr,
     WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
     LANES: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
-    """Eight columns of the result. The tile has their strip of each stream's gates."""
-    for strip in tl.static_range(COUNT):
-        prefetch_rows(up, strip * WIDTH + tl.program_id(0) * 8, 8, COUNT * WIDTH, (RANK + 31) // 32, LAYOUT, OVERLAP)
+    """Some columns of the result. The tile has their rows of each stream's gates."""
+    first = tl.program_id(0) * COLUMNS
+    for own in tl.static_range(COUNT):
+        prefetch_rows(up, own * WIDTH + first, COLUMNS, COUNT * WIDTH, (RANK + 31) // 32, LAYOUT, OVERLAP)
     await_inputs(OVERLAP)
     token, cell = tl.program_id(1), tl.arange(0, TILE_ROWS * STEP)
-    row = tl.minimum(cell // (8 * STEP), COUNT - 1) * WIDTH + tl.program_id(0) * 8 + cell % 8
-    stream, column = tl.arange(0, TILE_ROWS // 8)[:, None], tl.program_id(0) * 8 + tl.arange(0, 8)
+    line = cell // (8 * STEP) * 8 + cell % 8
+    row = tl.minimum(line // COLUMNS, COUNT - 1) * WIDTH + first + line % COLUMNS
+    stream, column = tl.arange(0, TILE_ROWS // COLUMNS)[:, None], first + tl.arange(0, COLUMNS)
     values = tl.load(normed + (token * COUNT + stream) * WIDTH + column[None, :], stream < COUNT, other=0.0)
-    terms: tl.tuple = ()
+    inner, total = tl.arange(0, BLOCK)[None, :], tl.zeros((1, BLOCK), tl.float32)
     for term in tl.static_range(COUNT):
-        terms = terms + (low + (token * COUNT + term) * LOW_STRIDE,)
-    gates = row_sums(up, codebook, DECODE, LAYOUT, PTX, row, 0, _activated, terms, RANK, (RANK + 31) // 32, LANES, STEP)
-    tl.store(out + token * WIDTH + column, tl.sum(tl.sigmoid(gates) * values, 0) / COUNT)
+        total += tl.load(low + (token * COUNT + term) * LOW_STRIDE + inner, inner < RANK, other=0.0) * (1 / COUNT)
+    scratch += (token * tl.num_programs(0) + tl.program_id(0)) * BLOCK
+    tl.store(scratch + inner, total * tl.sigmoid(total))
+    tl.debug_barrier()
+    GROUPS: tl.constexpr = (RANK + 31) // 32
+    gates = row_sums(up, codebook, DECODE, LAYOUT, PTX, row, 0, scratch, GROUPS, GROUPS, LANES, STEP)
+    tl.store(out + token * WIDTH + column, tl.sum(tl.sigmoid(tl.reshape(gates, values.shape)) * values, 0) / COUNT)
 
 
 @watched
@@ -146,17 +143,19 @@ def read_in_window(streams: Streams, branch: torch.Tensor, connection: Connectio
     rows, (down, up) = sum(part.rows for part in connection.down), stream_tiles(device, count, width, rank)
     written, normed, out = torch.empty_like(streams.values), torch.empty_like(streams.values), torch.empty_like(branch)
     low, first = torch.empty(tokens, count, rows + -rows % 4, dtype=torch.float32, device=device), 0
+    block, columns = max(power_of_two(rank), 32), up.rows // power_of_two(count)
+    scratch = out.new_empty(tokens * width * max(count * ceil_div(rows, down.rows), block // 8))
     for part in connection.down:
         launch(
             _streams_down_kernel, (ceil_div(part.rows, down.rows), count, tokens),
             *operand(part, False), uses_ptx(device), streams.values, branch, *injections_of(streams), connection.norm,
-            written, normed, low, connection.epsilon, part.rows, first, low.shape[2], count, width,
+            written, normed, scratch, low, connection.epsilon, part.rows, first, low.shape[2], count, width,
             power_of_two(width), lanes_of(down, device), **launch_options(down, device),
         )  # fmt: skip
         first += part.rows
     launch(
-        _streams_up_kernel, (width // 8, tokens),
-        *operand(connection.up, False), uses_ptx(device), low, normed, out,
-        rank, low.shape[2], count, width, lanes_of(up, device), **launch_options(up, device),
+        _streams_up_kernel, (width // columns, tokens),
+        *operand(connection.up, False), uses_ptx(device), low, normed, scratch, out,
+        columns, rank, low.shape[2], count, width, block, lanes_of(up, device), **launch_options(up, device),
     )  # fmt: skip
     return Streams(written, low[:, :, rank:rows]), out
