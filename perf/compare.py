@@ -10,6 +10,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 from expert_layer import PAIRS, Layer, floor_microseconds, peer_microseconds
+from synth_model import MODELS
 
 from strata_triton import StrataError
 from strata_triton import device as devices
@@ -26,12 +27,13 @@ def python(*arguments: object) -> str:
     return subprocess.run([sys.executable, *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def whole_model(lib: Path, device: str, folder: Path | None) -> Results:
+def whole_model(name: str, lib: Path, device: str, folder: Path | None) -> Results:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        model, ids = Path(scratch, "qwen3-30b.gguf"), Path(scratch, "ids.npy")
-        python(HERE / "synth_model.py", model, "--model", "qwen3-30b", "--ids", ids)
+        model, ids = Path(scratch, f"{name}.gguf"), Path(scratch, "ids.npy")
+        python(HERE / "synth_model.py", model, "--model", name, "--ids", ids)
         peer = python(HERE / "llama_peer.py", model, "--lib", lib, "--bindings", lib)
         ours = python("-m", "strata_triton", "bench", model, "--ids", ids, "--device", device, "--json")
+    print(peer, ours, sep="", end="", file=sys.stderr, flush=True)
     return {"strata_triton": json.loads(ours), "llama.cpp": json.loads(peer)}
 
 
@@ -70,13 +72,13 @@ def number(value: float) -> str:
     return f"{value:,.1f}" if value < 100 else f"{value:,.0f}"
 
 
-def report(results: Results) -> str:
+def layer_tables(results: Results) -> list[str]:
     def cell(times: dict[str, float]) -> str:
         ours, peer = times["strata_triton"], times["llama.cpp"]
         return f"{number(ours)} / {number(peer)} = **{peer / ours:.2f}x**"
 
     rows = [[pair, *(cell(times[n]) for n in TABLE_LENGTHS)] for pair, times in results["layer"].items()]
-    sections = [results["device"], "One layer, microseconds: ours / llama.cpp's."]
+    sections = ["One layer, microseconds: ours / llama.cpp's."]
     sections.append(table(["Gate and up / down", "1 token", "4", "512", "4,096"], rows))
     names = ["auto", *reversed(PATHS)]
     rows = [
@@ -84,17 +86,21 @@ def report(results: Results) -> str:
         + [f"{row['auto'] / min(row[name] for name in PATHS):.2f}"]
         for row in results["paths"]
     ]
-    sections.append(table(["Types", "Tokens", "Routing", *names, "auto / best forced"], rows))
-    if model := results.get("model"):
-        ours, peer = ([run["decode_tok_s"], *run["prompt_tok_s"].values()] for run in model.values())
-        rows = [
-            [name, *map(number, speeds), f"{run['vram_mib'] or 0:,}"]
-            for (name, run), speeds in zip(model.items(), (ours, peer), strict=True)
-        ]
-        rows.append(["ratio", *(f"{a / b:.2f}" for a, b in zip(ours, peer, strict=True)), ""])
-        sections += ["qwen3-30b, tokens per second."]
-        sections.append(table(["", "Decode", "Prompt 512", "Prompt 4,096", "VRAM, MiB"], rows))
-    return "\n\n".join(sections) + "\n"
+    return [*sections, table(["Types", "Tokens", "Routing", *names, "auto / best forced"], rows)]
+
+
+def model_row(name: str, runs: Results) -> list[str]:
+    ours, peer = ([run["decode_tok_s"], *run["prompt_tok_s"].values()] for run in runs.values())
+    speeds = [f"{number(a)} / {number(b)} = **{a / b:.2f}x**" for a, b in zip(ours, peer, strict=True)]
+    return [f"`{name}`", *speeds, " / ".join(f"{run['vram_mib'] or 0:,}" for run in runs.values())]
+
+
+def report(results: Results) -> str:
+    sections = [results["device"]]
+    if rows := [model_row(name, runs) for name, runs in results["models"].items()]:
+        sections.append("Whole models, tokens per second: ours / llama.cpp's.")
+        sections.append(table(["Model", "Decode", "Prompt 512", "Prompt 4,096", "VRAM, MiB"], rows))
+    return "\n\n".join(sections + (layer_tables(results) if "layer" in results else [])) + "\n"
 
 
 def plot(results: Results, path: Path) -> None:
@@ -120,8 +126,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results"), help="a folder for the three files")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--pairs", type=str.upper, nargs="+", default=PAIRS, help="such as IQ3_XXS/IQ4_NL")
-    parser.add_argument("--no-model", action="store_true", help="skip the whole model, which needs 16 GiB of VRAM")
-    parser.add_argument("--scratch", type=Path, help="where to write the model (14 GB), such as /dev/shm")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["qwen3-30b"], help="each must fit in VRAM")
+    parser.add_argument("--no-model", action="store_true", help="skip the whole models")
+    parser.add_argument("--no-layer", action="store_true", help="skip the single expert layers")
+    parser.add_argument("--scratch", type=Path, help="where to write a model (14 to 48 GB), such as /dev/shm")
     parser.add_argument("--terabytes", type=float, default=3, help="per second, for the floor; an H100's by default")
     parser.add_argument("--teraflops", type=float, default=800, help="likewise")
     args = parser.parse_args()
@@ -135,13 +143,15 @@ def main() -> None:
     if device.type == "cpu":
         parser.error("this benchmark needs a GPU")
     args.out.mkdir(parents=True, exist_ok=True)
-    # The model comes first, while this process holds no VRAM that would be counted.
-    results = {} if args.no_model else {"model": whole_model(args.lib, args.device, args.scratch)}
-    results |= layers(args) | {"device": devices.name_and_driver(device)[0]}
+    # The models come first, while this process holds no VRAM that would be counted.
+    names = [] if args.no_model else args.models
+    results = {"models": {name: whole_model(name, args.lib, args.device, args.scratch) for name in names}}
+    results |= ({} if args.no_layer else layers(args)) | {"device": devices.name_and_driver(device)[0]}
     (args.out / "results.json").write_text(json.dumps(results, indent=1))
     (args.out / "results.md").write_text(text := report(results))
     print(text)
-    plot(results, args.out / "layer.svg")
+    if not args.no_layer:
+        plot(results, args.out / "layer.svg")
 
 
 if __name__ == "__main__":

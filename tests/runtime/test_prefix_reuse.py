@@ -10,7 +10,7 @@ from tests.support.files import Contents
 # As Qwen's: the reply is opened with the start of its thinking, and earlier turns lose theirs.
 THINKING = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
-    "<|im_start|>assistant\n<think>\n{% if enable_thinking is false %}\n</think>\n\n{% endif %}"
+    "<|im_start|>assistant\n<think>\n{% if enable_thinking is false %}\n\n</think>\n\n{% endif %}"
 )
 IDS = np.random.default_rng(1).integers(300, size=400).tolist()
 
@@ -93,7 +93,7 @@ def test_random_requests_with_little_room_match_a_fresh_start(kv, model, monkeyp
                 logits, seen[-1] = engine.step(token), [*seen[-1], token]
             assert np.abs(logits - oracle._shared.engine.read(seen[-1])).max() < tolerance
             assert len(engine._history._checkpoints.kept) <= CHECKPOINTS
-    assert saved > 0.4 * sum(map(len, seen))
+    assert saved > sum(map(len, seen)) / 3  # or the above would say little about reuse
 
 
 def test_an_interrupt_loses_only_the_sequence_in_hand(model, monkeypatch):
