@@ -259,6 +259,16 @@ def release_cached(device: torch.device) -> None:
         _api(device.type).empty_cache()
 
 
+def reserve(size: int, device: torch.device) -> None:
+    """Leave one block in torch's cache, for the next allocations to be cut from without gaps.
+
+    Alone, each is rounded up to 2 or 20 MiB, which adds 1% to a model. On Arc so large a block is the greater risk.
+    """
+    if device.type == "cuda":
+        with contextlib.suppress(torch.OutOfMemoryError):  # pieces may still fit
+            torch.empty(size, dtype=torch.uint8, device=device)
+
+
 def host_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Host memory that `device` can copy to and from without waiting."""
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type != "cpu")

@@ -54,6 +54,7 @@ class Engine:
         self.plan.check_fits(devices.free_bytes(device), str(device))
 
         with self._running(), progress("Loading", config.layers, self._shows_progress) as advance:
+            devices.reserve(weight_bytes + self.plan.cache_bytes, device)
             experts = []
             for layer in tensors.layers:
                 experts.append(ResidentExperts(target, layer, rules))

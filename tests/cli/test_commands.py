@@ -22,6 +22,18 @@ def test_generate_mirrors_the_library(call, tiny):
         assert "reply:" in err
 
 
+def test_thinking_and_the_cache_type_mirror_the_library(call, contents, tmp_path):
+    contents.keys["tokenizer.chat_template"] = "{{ messages[0].content }} {{ enable_thinking }} {{ animal }}"
+    path, options = contents.write(tmp_path / "m.gguf"), {"kv": "int8", "max_tokens": 5, "temperature": 0}
+    for flags, text in [
+        (["--think"], "hi True "),
+        (["--no-think", "--chat-template-kwargs", '{"animal": "fox", "enable_thinking": true}'], "hi False fox"),
+    ]:
+        code, out, err = call("generate", path, "hi", "--kv", "int8", "--max-tokens", 5, "--temperature", 0, *flags)
+        expected = st.generate(path, text, **options)
+        assert (code, out) == (0, expected.text + "\n") and f"prompt: {expected.stats.prompt_tokens} tokens" in err
+
+
 def test_a_process_reads_its_prompt_from_stdin_and_exits_cleanly_without_triton(tiny):
     code = "import sys; sys.modules['triton'] = None; from strata_triton.cli import main; main()"
     flags = ["--raw", "--temperature", "0", "--max-tokens", "5", "--device", "cpu"]
@@ -69,6 +81,9 @@ def test_bench_prints_the_peers_keys(call, tiny, tmp_path):
         ("generate MODEL hi --colour", "--colour"),
         ("generate MODEL hi --context 3", "the context holds 3"),
         ("generate MODEL hi --raw --system x", "--system"),
+        ("generate MODEL hi --raw --no-think", "--no-think"),
+        ("generate MODEL hi --chat-template-kwargs [1]", "JSON object"),
+        ("generate MODEL hi --kv q4", "'f16' or 'int8'"),
         ("generate MODEL hi --prompt there", "twice"),
         ("generate", "Missing argument"),
         ("perplexity MODEL absent.txt", "cannot read absent.txt"),

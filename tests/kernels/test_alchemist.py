@@ -11,7 +11,7 @@ from strata_triton import device as devices
 from strata_triton.kernels import gpu, paths, tiles
 from strata_triton.kernels.gpu import attention, library, repack
 from strata_triton.kernels.gpu.launching import rehearse
-from strata_triton.kernels.parity.activations import Attend
+from strata_triton.kernels.parity.attention import Attend
 from strata_triton.kernels.paths import PathRules
 from strata_triton.kernels.tuning import choosing
 from tests.support.blocks import random_tensor, relative_error
@@ -56,7 +56,7 @@ def test_dense_layers_through_the_library_in_several_bands(exact, tolerance, tri
 def test_attention_in_pieces_of_a_head(window, triton_device, monkeypatch):
     for name in ("attention_tile", "window_tile"):
         monkeypatch.setattr(attention, name, lambda *_: tiles.AttentionTile(16, 32, 4, 1, columns=32, results=40))
-    assert Attend(2, 1, 80, torch.float32, window).run(triton_device).error < 2e-6
+    assert Attend(2, 1, 80, torch.float32, False, window).run(triton_device).error < 2e-6
 
 
 class Allocations(TorchDispatchMode):

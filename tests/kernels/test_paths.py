@@ -55,7 +55,7 @@ def test_a_decoder_with_a_wrong_index_fails(path, triton_device, monkeypatch):
     layer = Layer(triton_device, ("IQ3_S", "Q8_0", "Q8_0"), experts=1, width=256, inner=32)
     inputs = layer.uneven([3])
     layer.check(*inputs, path=path)
-    monkeypatch.setattr(operands, "_format", operands._format.__wrapped__)
+    monkeypatch.setattr(operands, "format_of", operands.format_of.__wrapped__)
     monkeypatch.setattr(operands.decoders, "iq3_s", _iq3_s_with_a_wrong_index)
     with pytest.raises(AssertionError, match="relative error"):
         layer.check(*inputs, path=path)
@@ -124,7 +124,7 @@ def every_candidate(family):
     shapes = [Product(("Q4_1",) * 2, 640, 2560), Product(("Q8_0",), 2560, 640), Product(("F16",), 64, 64)]
     problems = [Problem(product, bucket) for product in shapes for bucket in (WINDOWS, *PROMPTS)]
     choices = [choice for problem in problems for choice in candidates(family, problem)]
-    return list({(path, *tile[: 4 if path == "matvec" else 3]): (path, tile) for path, tile in choices}.values())
+    return list({(path, *tile[: 4 if path == "matvec" else 3]): (path, tile) for path, tile, _ in choices}.values())
 
 
 @pytest.mark.parametrize("family", ["battlemage", "hopper", "cuda"])

@@ -9,6 +9,7 @@ import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.kernels.gpu import gemm, norm, preparing, products, staged
 from strata_triton.kernels.gpu.launching import rehearsing
+from strata_triton.kernels.gpu.narrow import Activations
 from strata_triton.kernels.parity.check import Check
 from strata_triton.kernels.parity.ledger import Ledger
 from strata_triton.kernels.parity.selftest import compile_and_check
@@ -40,7 +41,7 @@ def new_process():
 def test_a_wrong_path_is_set_aside_before_any_text_and_stays_so(tiny, triton_device, ran, monkeypatch, caplog):
     ids = list(range(10))
     monkeypatch.setattr(preparing, "interpreted", lambda device: False)
-    monkeypatch.setattr(products, "gemm", lambda x, *rest: gemm.gemm(x * 1.01, *rest))
+    monkeypatch.setattr(products, "gemm", lambda x, *rest: gemm.gemm(Activations(x.values * 1.01), *rest))
     monkeypatch.setitem(products._GEMMS, "xmx", products.gemm)
     monkeypatch.setattr(choosing, "default_path", lambda family: "xmx")
     options = {"device": str(triton_device), "prefill": 10}

@@ -186,7 +186,7 @@ def test_every_candidate_can_be_stored(family):
     key = table.Key(family, "1", "3")
     for product in (GATE_UP, Product(("F16",), 2560, 512)):
         for problem in (Problem(product, bucket) for bucket in BUCKETS):
-            for path, tile in candidates(family, problem):
+            for path, tile, _ in candidates(family, problem):
                 record = table.as_text(key, {problem: (outcome := {path: Measurement(tile, 1.0, 0.0)})})
                 assert table._entry(json.loads(record)["results"][0]) == (problem, outcome)
 

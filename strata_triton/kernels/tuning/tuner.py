@@ -86,7 +86,7 @@ class Tuner:
 
     def _skip(self, problem: Problem, choice: Choice, reason: str) -> None:
         if all((old.problem.product, old.choice) != (problem.product, choice) for old in self.skipped):
-            _log.warning("skipped %s %s for %s: %s", *choice, problem.product, reason)
+            _log.warning("skipped %s %s for %s: %s", choice.path, choice.tile, problem.product, reason)
         self.skipped.append(Skipped(problem, choice, reason))
 
     def _announce(self, problem: Problem, outcome: Outcome, seconds: float) -> None:
