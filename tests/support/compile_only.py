@@ -1,4 +1,4 @@
-"""Compile for sm_90, with no GPU, what a model and every type would launch. Prints what was compiled, and when."""
+"""Compile for sm_90, with no GPU, what two models and every type would launch. Prints what was compiled, and when."""
 
 import json
 import sys
@@ -73,11 +73,12 @@ def every_type(tokens):
 if __name__ == "__main__":
     report = defaultdict(list)
     pretend(nvidia=True)
-    for path in ("auto", "xmx-staged"):
-        with st.load(sys.argv[1], device="cpu", prefill=100, prompt_path=path, gate_up_max=15) as llm:
+    for file, path in zip(sys.argv[1:], ("auto", "xmx-staged"), strict=True):
+        with st.load(file, device="cpu", prefill=100, prompt_path=path, gate_up_max=15) as llm:
             at_load = set(binaries)
             for length in (1, 2, 8, 9, 16, 17, 33, 48, 100, 101, 116) if path == "auto" else (9, 16, 17):
                 llm.logits([0] * length)
+            llm._shared.engine.resume([0] * 14, 11)  # a checkpoint cuts the chunk
             report["after load"] += [binaries[late].name for late in set(binaries) - at_load]
     report["unchecked"] = unchecked
     report["kernels"] = [binary.name for binary in binaries.values()]

@@ -66,7 +66,8 @@ def start(pool, folder, form, names):
         launched |= kernels
     jobs += submit(pool, by_engine)
     if not short:
-        jobs += [pool.submit(engine.whole_model, folder, card) for card in CARDS.values()]
+        for architecture in ("qwen3moe", "qwen4exp"):
+            jobs += [pool.submit(engine.whole_model, folder, card, architecture) for card in CARDS.values()]
         jobs.append(pool.submit(controls.run))
     return jobs, launched
 

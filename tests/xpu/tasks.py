@@ -47,8 +47,8 @@ def of_the_engine(files, short, done):
     checks, launched = {}, set()
     for file in files:
         for precision in ("fast",) if short else ("fast", "exact"):
-            for path in PATHS[::-1]:
-                own, names = engine.launches(file, precision=precision, prompt_path=path)
+            for options in [*({"prompt_path": path} for path in PATHS[::-1]), {"kv": "int8"}]:
+                own, names = engine.launches(file, precision=precision, **options)
                 checks |= dict.fromkeys(own)
                 launched |= names
     if not short:
