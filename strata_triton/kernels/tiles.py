@@ -194,7 +194,7 @@ def window_tile(device: torch.device, head_size: int, exact: bool) -> AttentionT
         return AttentionTile(16, attention_tile(device, head_size, exact).keys, 4, 2)
     if exact or devices.family(device) == "alchemist":
         return AttentionTile(8, 32, 32, 1, 256, 32)
-    return AttentionTile(8, 16, 4 if head_size > 128 else 2, 1, 256, 32)
+    return AttentionTile(16, 16, 8, 1, 256, 32) if head_size > 128 else AttentionTile(8, 16, 2, 1, 256, 32)
 
 
 def sparse_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:

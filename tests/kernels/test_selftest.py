@@ -1,14 +1,17 @@
 """The check of a model's kernels at its first load."""
 
 import json
+import threading
+from unittest import mock
 
 import pytest
 import torch
+import triton
 
 import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.kernels.gpu import gemm, norm, preparing, products, staged
-from strata_triton.kernels.gpu.launching import rehearsing
+from strata_triton.kernels.gpu.launching import Variant, compile_in_parallel, rehearsing
 from strata_triton.kernels.gpu.narrow import Activations
 from strata_triton.kernels.parity.check import Check
 from strata_triton.kernels.parity.ledger import Ledger
@@ -93,6 +96,17 @@ def test_a_wrong_kernel_that_nothing_can_replace_is_an_error(check_a_norm, monke
     monkeypatch.setattr(norm, "launch", lambda *given, **more: launch(*given[:6], 0.31, *given[7:], **more))
     with pytest.raises(st.StrataError, match=r"norm differs from its twin.*device 'cpu'"):
         check_a_norm()
+
+
+def test_launchers_are_built_on_threads_but_only_the_caller_loads_one(monkeypatch):
+    """Triton 3.6 loads them all into one module, so two threads at once could swap theirs."""
+    building, loading, kernel = [], [], mock.MagicMock()
+    driver = mock.Mock(launcher_cls=lambda source, metadata: building.append(threading.get_ident()))
+    monkeypatch.setattr(triton.runtime, "driver", mock.Mock(active=driver))
+    kernel.run.return_value.__getitem__.side_effect = lambda grid: loading.append(threading.get_ident())
+    variants = [Variant(kernel, (size,), ()) for size in range(3)]
+    assert compile_in_parallel(variants, torch.device("cpu"), lambda count: None) == {}
+    assert loading == [threading.get_ident()] * 3 and len(building) == 3 and not set(building) & set(loading)
 
 
 def test_each_check_runs_once_for_a_driver(check_a_norm, ran, monkeypatch):

@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import math
 import os
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -21,6 +22,7 @@ from ...progress import Advance
 from ..tiles import compiler_options
 
 _MOST_THREADS = 16  # Triton's front end holds the GIL, so more only take memory
+_compiling = threading.Lock()  # for models that are loaded side by side
 
 
 class _Pointer:
@@ -44,12 +46,22 @@ class Variant(NamedTuple):
     arguments: tuple[Any, ...]  # a tensor is a tuple of its dtype and misalignment
     options: tuple[tuple[str, Any], ...]
 
-    def compile(self, device: torch.device) -> Any:
+    def _binary(self, device: torch.device) -> Any:
         arguments = [_Pointer(*value) if isinstance(value, tuple) else value for value in self.arguments]
+        options = _defaults(self.kernel, device) | dict(self.options)
+        return self.kernel.run(*arguments, grid=(1,), warmup=True, **options)
+
+    def build(self, device: torch.device) -> None:
+        """The slow part of `compile`, which threads may do side by side."""
         with devices.using(device):
-            options = _defaults(self.kernel, device) | dict(self.options)
-            binary = self.kernel.run(*arguments, grid=(1,), warmup=True, **options)
-            binary[1, 1, 1]  # builds its launcher and loads it, but runs nothing
+            binary = self._binary(device)
+            # Only for the cache on disk. Launchers load into one shared module, so a thread may get another's.
+            triton.runtime.driver.active.launcher_cls(binary.src, binary.metadata)
+
+    def compile(self, device: torch.device) -> Any:
+        with devices.using(device):
+            binary = self._binary(device)
+            binary[1, 1, 1]  # loads it and its launcher, but runs nothing
         return binary
 
 
@@ -126,13 +138,28 @@ def compile_in_parallel(
     variants: Collection[Variant], device: torch.device, advance: Advance, deadline: float = math.inf
 ) -> dict[Variant, Exception]:
     """Return those that failed. Past the deadline, on the monotonic clock, raise TimeoutError."""
+    with _compiling:
+        _build_all(variants, device, advance, deadline)
+        # Triton's in-memory caches are not thread-safe, so this thread has the last word.
+        failures = {}
+        for variant in variants:
+            if time.monotonic() >= deadline:
+                raise TimeoutError
+            try:
+                variant.compile(device)
+            except Exception as error:
+                failures[variant] = error
+        return failures
+
+
+def _build_all(variants: Collection[Variant], device: torch.device, advance: Advance, deadline: float) -> None:
     for variant in variants:  # Triton's source hashes depend on the order in which they are first taken
         _hash_sources((variant.kernel, *variant.arguments))
 
     def attempt(variant: Variant) -> None:
         with contextlib.suppress(Exception):
             if time.monotonic() < deadline:
-                variant.compile(device)
+                variant.build(device)
 
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
     try:
@@ -140,17 +167,6 @@ def compile_in_parallel(
             advance(1)
     finally:
         pool.shutdown(cancel_futures=True)
-
-    # Triton's in-memory caches are not thread-safe, so this thread has the last word. A hit costs microseconds.
-    failures = {}
-    for variant in variants:
-        if time.monotonic() >= deadline:
-            raise TimeoutError
-        try:
-            variant.compile(device)
-        except Exception as error:
-            failures[variant] = error
-    return failures
 
 
 def _hash_sources(values: Iterable[Any]) -> None:
