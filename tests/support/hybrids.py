@@ -1,4 +1,4 @@
-"""Tiny hybrid models from a seed, with transformers as the oracle, and their GGUF as llama.cpp's converter writes it."""
+"""Tiny hybrids from a seed, with transformers as the oracle, and their GGUF as llama.cpp's converter writes it."""
 
 import re
 
