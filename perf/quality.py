@@ -44,8 +44,12 @@ def peer_logits(api: Any, model: Any, ids: list[int], chunk: int) -> torch.Tenso
 
 
 def mean_kl(exact: torch.Tensor, found: torch.Tensor) -> float:
-    expected, actual = (logits.double().log_softmax(1) for logits in (exact, found))
-    return float((expected.exp() * (expected - actual)).sum(1).mean())
+    """A few rows at a time: all of them in float64 would take gigabytes."""
+    total = 0.0
+    for pair in zip(exact.split(4), found.split(4), strict=True):
+        expected, actual = (logits.double().log_softmax(1) for logits in pair)
+        total += float((expected.exp() * (expected - actual)).sum())
+    return total / len(exact)
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import torch
 
 import strata_triton as st
 from strata_triton import device as devices
+from strata_triton.kernels import gpu
 from tests.support.blocks import relative_error
 from tests.support.checkpoints import VOCABULARY
 from tests.support.files import Contents
@@ -111,6 +112,7 @@ def test_a_scaled_ngram_table_in_a_shard_of_its_own(flash, tmp_path):
 
 def test_the_tables_stay_in_the_file(flash, triton_device, monkeypatch):
     uploaded, upload = [], devices.upload
+    monkeypatch.setattr(gpu, "prepare", lambda *_: None)  # its checks upload matrices of the same shapes
     monkeypatch.setattr(
         devices, "upload", lambda array, device: uploaded.append(array.shape[1]) or upload(array, device)
     )

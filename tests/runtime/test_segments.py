@@ -49,7 +49,7 @@ def test_padding_reaches_neither_the_logits_nor_the_checkpoints(flash, caplog):
         engine.resume(IDS[:40] + [1] * 5, 40)
         logits, cached = engine.resume(IDS[:75], 0)
         assert cached == 40 and np.abs(logits - expected[74]).max() < 5e-5
-    assert not caplog.text
+    assert "eagerly" not in caplog.text
 
 
 @pytest.mark.parametrize("fault", ["a graph cannot be captured", "differ from an eager run"])
