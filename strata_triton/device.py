@@ -262,7 +262,7 @@ def release_cached(device: torch.device) -> None:
 def reserve(size: int, device: torch.device) -> None:
     """Leave one block in torch's cache, for the next allocations to be cut from without gaps.
 
-    Alone, each is rounded up to 2 or 20 MiB, which adds 1% to a model. On Arc so large a block is the greater risk.
+    Alone, each is rounded up to 2 or 20 MiB, which can add 1% to a model. On Arc so large a block is the greater risk.
     """
     if device.type == "cuda":
         with contextlib.suppress(torch.OutOfMemoryError):  # pieces may still fit

@@ -76,6 +76,11 @@ def test_layouts_are_lossless_and_at_most_5_percent_larger(name):
     assert len(bits) <= 1.05 * file_bits
 
 
+@pytest.mark.parametrize(("name", "block_bytes"), [("Q4_K", 144), ("Q5_K", 176)])
+def test_q4_k_and_q5_k_take_no_more_than_in_the_file(name, block_bytes):
+    assert repack.stored_bytes(BY_NAME[name], 16, 512) == 16 * 2 * block_bytes
+
+
 @pytest.mark.parametrize("name", ["IQ1_M", "IQ2_XS", "Q5_K", "Q2_0", "MXFP4", "F16"])
 def test_repack_matches_its_twin(name, triton_device):
     kind = BY_NAME[name]

@@ -7,6 +7,8 @@ in the file's block, so one kernel repacks every type and nothing is lost.
 Eight rows form a *strip*, stored as planes: word 0 of every record, then word 1, and so on, then a
 16-bit and an 8-bit plane for what is left, then the heads. Within a plane the row varies fastest,
 so that neighbouring threads read neighbouring words.
+
+A record that ends in half a byte may leave those four bits to a second word of the head, which saves the padding.
 """
 
 from __future__ import annotations
@@ -28,7 +30,7 @@ Bits = NDArray[np.int64]  # indices of bits in the file's block, least significa
 @dataclass(frozen=True, eq=False)
 class Layout:
     records: Bits  # [groups per block, bits]
-    head: Bits  # [0, 16 or 32]
+    head: Bits  # [0, 16 or 32]; or [64], with the last four bits of each record
 
     @property
     def block_groups(self) -> int:
@@ -90,12 +92,13 @@ def _sign_word(*sign_bits: Bits) -> Bits:
     return signs.reshape(8, 4, 4, 2).transpose(0, 3, 2, 1)
 
 
-def _scales_and_minimums(offset: int) -> Bits:
-    """[8, 12]: the six-bit scale and minimum of each group of Q4_K and Q5_K."""
-    scales, minimums, rest = _fields(offset, 12, 8).reshape(3, 4, 8)
+def _with_scales_and_minimums(codes: Bits) -> Layout:
+    """Q4_K and Q5_K: each group's codes, then its six-bit scale and minimum."""
+    scales, minimums, rest = _fields(4, 12, 8).reshape(3, 4, 8)
     first = np.hstack([scales[:, :6], minimums[:, :6]])
     last = np.hstack([rest[:, :4], scales[:, 6:], rest[:, 4:], minimums[:, 6:]])
-    return np.vstack([first, last])
+    both = np.vstack([first, last])
+    return _layout(codes, both[:, :8], head=np.append(_half(0, 2), both[:, 8:]))
 
 
 def _iq1_s() -> Layout:
@@ -141,8 +144,7 @@ def _q3_k() -> Layout:
 
 
 def _q5_k() -> Layout:
-    codes = _paired(_sliced(48, 256, 4, 32), _sliced(16, 256, 1, 32))
-    return _layout(codes, _scales_and_minimums(4), head=_half(0, 2))
+    return _with_scales_and_minimums(_paired(_sliced(48, 256, 4, 32), _sliced(16, 256, 1, 32)))
 
 
 def _q6_k() -> Layout:
@@ -162,7 +164,7 @@ _LAYOUTS: dict[str, Callable[[], Layout]] = {
     "Q8_0": lambda: _layout(_paired(_fields(2, 32, 8)), groups=1, head=_half(0)),
     "Q2_K": lambda: _layout(_paired(_sliced(16, 256, 2, 32)), _fields(0, 16, 8), head=_half(80, 2)),
     "Q3_K": _q3_k,
-    "Q4_K": lambda: _layout(_paired(_sliced(16, 256, 4, 32)), _scales_and_minimums(4), head=_half(0, 2)),
+    "Q4_K": lambda: _with_scales_and_minimums(_paired(_sliced(16, 256, 4, 32))),
     "Q5_K": _q5_k,
     "Q6_K": _q6_k,
     "IQ1_S": _iq1_s,

@@ -56,14 +56,18 @@ def load_cells(
     for word in tl.static_range(RECORD_BYTES // 4):
         record = record + (tl.load(words + word * CELLS),)
     tail = strip + RECORD_BYTES // 4 * 4 * CELLS
-    if RECORD_BYTES % 4 == 1:
+    block = tl.max_contiguous(group // (LAYOUT >> 16) * 8 + (row & 7), 1)
+    if HEAD_BYTES == 8:
+        tl.static_assert(RECORD_BYTES % 4 == 1)
+        nibbles = _load(strip + RECORD_BYTES * CELLS + 4 * GROUPS, block, tl.int32)
+        record = record + (_load(tail, cell, tl.uint8) | (nibbles >> 4 * (group & 7) << 8),)
+    elif RECORD_BYTES % 4 == 1:
         record = record + (_load(tail, cell, tl.uint8),)
     elif RECORD_BYTES % 4 == 2:
         record = record + (_load(tail, cell, tl.uint16),)
     elif RECORD_BYTES % 4 == 3:
         record = record + (_load(tail, cell, tl.uint16) | (_load(tail + 2 * CELLS, cell, tl.uint8) << 16),)
-    block = tl.max_contiguous(group // (LAYOUT >> 16) * 8 + (row & 7), 1)
-    if HEAD_BYTES == 4:
+    if HEAD_BYTES >= 4:
         head = _load(strip + RECORD_BYTES * CELLS, block, tl.int32)
     elif HEAD_BYTES == 2:
         head = _load(strip + RECORD_BYTES * CELLS, block, tl.uint16)

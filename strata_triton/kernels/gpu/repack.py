@@ -56,9 +56,10 @@ def _repack_kernel(
         done += 1
 
     start = target + strip.to(tl.int64) * (8 * (groups * record_bytes + blocks * head_bytes))
-    is_head = word == words - 1
-    size = tl.where(is_head, head_bytes, tl.minimum(record_bytes - 4 * word, 4))
-    plane = start + tl.where(is_head, record_bytes, 4 * word) * 8 * groups
+    head_word = word - (record_bytes + 3) // 4
+    is_head = head_word >= 0
+    size = tl.minimum(tl.where(is_head, head_bytes, record_bytes - 4 * word), 4)
+    plane = start + 8 * tl.where(is_head, record_bytes * groups + 4 * head_word * blocks, 4 * word * groups)
     cell = tl.where(is_head, group // block_groups, group) * 8 + lane
     if is_head:
         live = live & (group % block_groups == 0)
@@ -82,7 +83,7 @@ def repack_twin(source: torch.Tensor, layout: Layout, block_bytes: int) -> torch
 
     records = gather(layout.records).transpose(2, 3)
     sizes = [4] * (layout.record_bytes // 4) + [layout.record_bytes & 2, layout.record_bytes & 1]
-    planes = [*records.split(sizes, dim=-1), *([gather(layout.head)] if layout.head_bytes else [])]
+    planes = [*records.split(sizes, dim=-1), *(gather(layout.head).split(4, dim=-1) if layout.head_bytes else [])]
     return torch.cat([plane.flatten(1) for plane in planes], dim=1).flatten()
 
 
@@ -101,9 +102,10 @@ def _runs(sources: Sequence[int]) -> list[int]:
 
 @functools.cache
 def _pieces(layout: Layout, device: torch.device) -> torch.Tensor:
-    """int32 [groups per block, record words and the head, runs]; spare runs have an empty mask."""
+    """int32 [groups per block, words of the record and the head, runs]; spare runs have an empty mask."""
+    head = layout.head.tolist()
     groups = [
-        [_runs(record[start : start + 32]) for start in range(0, len(record), 32)] + [_runs(layout.head.tolist())]
+        [_runs(bits[start : start + 32]) for bits in (record, head) for start in range(0, len(bits), 32)]
         for record in layout.records.tolist()
     ]
     longest = max(len(runs) for words in groups for runs in words)
