@@ -1,9 +1,10 @@
-"""Reads from mapped files on several threads, so that their page faults and disk reads overlap."""
+"""Reads from files on several threads, so that their page faults and disk reads overlap."""
 
 from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -20,6 +21,10 @@ Bytes = NDArray[np.uint8]
 def _pool(process: int) -> ThreadPoolExecutor:
     """One for each process: a forked child has none of its parent's threads."""
     return ThreadPoolExecutor(_THREADS, "strata_triton-copy")
+
+
+def start(read: Callable[..., None], *arguments: Any) -> Future[None]:
+    return _pool(os.getpid()).submit(read, *arguments)
 
 
 def _shares(count: int, tasks: int) -> list[slice]:

@@ -6,18 +6,19 @@ import contextlib
 import ctypes
 import functools
 import logging
+import mmap
 import re
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 import torch
 from numpy.typing import NDArray
 
-from . import copying, installation, pci
+from . import copying, host, installation, pci
 from .errors import ArgumentError, DeviceError, reason_for
 
 _log = logging.getLogger(__name__)
@@ -223,7 +224,7 @@ def _reported_memory(device: torch.device) -> tuple[int, int] | None:
 def free_bytes(device: torch.device) -> int:
     """Memory that could be allocated now."""
     if device.type == "cpu":
-        return int(psutil.virtual_memory().available + psutil.swap_memory().free)
+        return host.ram(with_swap=True).free
     release_cached(device)
     capacity, held = _properties(device).total_memory, _api(device.type).memory_reserved(device)
     if memory := _reported_memory(device):
@@ -272,6 +273,88 @@ def reserve(size: int, device: torch.device) -> None:
 def host_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Host memory that `device` can copy to and from without waiting."""
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type != "cpu")
+
+
+class HostPages:
+    """Host memory to fill and then pin. Unlike torch's own, on CUDA it is not rounded up, and not kept once freed."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._device = device
+        if device.type == "xpu":
+            self.bytes = host_buffer((size,), torch.uint8, device)
+            return
+        pages = mmap.mmap(-1, size, **({} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}))
+        with contextlib.suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)  # they are faulted in, and pinned, several times faster
+        self.bytes = torch.frombuffer(pages, dtype=torch.uint8)
+
+    def lock(self) -> torch.Tensor:
+        """The bytes, which stay pinned while this object lives. Raises RuntimeError if the driver refuses."""
+        if self._device.type == "cuda":
+            with using(self._device):
+                if error := int(torch.cuda.cudart().cudaHostRegister(self.bytes.data_ptr(), len(self.bytes), 3)):
+                    with contextlib.suppress(RuntimeError):
+                        torch.zeros(1, device=self._device)  # the next launch would report the error again
+                    raise RuntimeError(f"CUDA error {error}")
+            weakref.finalize(self, _unlock, self.bytes).atexit = False
+        return self.bytes
+
+
+def _unlock(pages: torch.Tensor) -> None:
+    torch.cuda.cudart().cudaHostUnregister(pages.data_ptr())
+
+
+def release_pinned(device: torch.device) -> None:
+    """Hand back the pinned memory that torch keeps for reuse, where torch has a way."""
+    empty = getattr(torch.accelerator, "empty_host_cache", None) or getattr(torch._C, "_host_emptyCache", None)
+    if device.type != "cpu" and empty:
+        empty()
+
+
+class Fence:
+    """A point in the current stream. On the CPU all work is done at once, so there is nothing to wait for."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = None if device.type == "cpu" else _api(device.type).Event()
+        if self._event is not None:
+            self._event.record()
+
+    def wait(self) -> None:
+        """Make the current stream wait, but not the host."""
+        if self._event is not None:
+            self._event.wait()
+
+    def synchronize(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+
+class SideStream:
+    """A queue whose work runs beside the main one's."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = None if device.type == "cpu" else _api(device.type).Stream(device, priority=-1)
+
+    def run(self, work: Callable[[], object], after: Fence | None = None) -> Fence:
+        """Queue `work` here, and return its end."""
+        if self._stream is None:
+            work()
+            return Fence(self._device)
+        api = _api(self._device.type)
+        previous = api.current_stream(self._device)
+        try:
+            api.set_stream(self._stream)
+            if after:
+                after.wait()
+            work()
+            return Fence(self._device)
+        finally:
+            api.set_stream(previous)
+
+    def synchronize(self) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()
 
 
 def upload(array: NDArray[np.uint8], device: torch.device) -> torch.Tensor:

@@ -8,6 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
+def is_path(name: object) -> bool:
+    return isinstance(name, str | os.PathLike) and bool(os.fspath(name)) and "\0" not in str(name)
+
+
 def user_path(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 - Path's own raises for a name such as ~draft.gguf
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ class Settings:
     gate_up_max: int | None = None
     prefill_timing: bool = False
     print_autotuning: bool = False
+    resident_headroom_gib: float | None = None
 
 
 def check_path(name: str, value: object) -> None:
@@ -41,6 +43,14 @@ def _number(name: str, limit: int, expected: str) -> int | None:
     return int(text)
 
 
+def _gibibytes(name: str) -> float | None:
+    if not (text := os.environ.get(name, "").strip()):
+        return None
+    if not re.fullmatch(r"[0-9]{1,9}\.?[0-9]*|\.[0-9]+", text):
+        raise ArgumentError(f"{name} must be a number of GiB such as 6 or 1.5, or unset; it is {text!r}")
+    return float(text)
+
+
 def read() -> Settings:
     path = _number("STRATA_PF_XMX", len(PATHS), "0 (onemkl), 1 (xmx-staged) or 2 (xmx)")
     return Settings(
@@ -50,6 +60,7 @@ def read() -> Settings:
         gate_up_max=_number("STRATA_PF_XMX_GU_MAX", 2**63, "a whole number of tokens per expert, 0 or more"),
         prefill_timing=bool(_number("STRATA_PREFILL_TIMING", 2, "0 (off) or 1 (on)")),
         print_autotuning=_triton_flag("TRITON_PRINT_AUTOTUNING"),
+        resident_headroom_gib=_gibibytes("STRATA_RESIDENT_HEADROOM_GIB"),
     )
 
 

@@ -40,7 +40,7 @@ def _no_switches_and_no_stored_tuning(monkeypatch, tmp_path_factory):
     """A test sets a switch with `monkeypatch.setenv`. The models' cache stays where it was."""
     from strata_triton.kernels.tuning import choosing
 
-    for name in [name for name in os.environ if name.startswith("STRATA_P")]:
+    for name in [name for name in os.environ if name.startswith("STRATA_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HF_HOME", _HF_HOME)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
@@ -111,3 +111,10 @@ def tiny(tiny_models):
 def contents(tiny):
     """The tiny model's keys and tensors, to change and write again."""
     return Contents.read(tiny.gguf)
+
+
+@pytest.fixture(scope="session")
+def mixed(tmp_path_factory):
+    from tests.support.placement import write_mixed
+
+    return write_mixed(tmp_path_factory.mktemp("mixed") / "mixed.gguf")

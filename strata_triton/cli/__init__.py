@@ -18,11 +18,12 @@ from .doctor import doctor
 from .generate import generate
 from .inspect import inspect
 from .perplexity import perplexity
+from .plan import plan
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for command in (generate, inspect, perplexity, bench, autotune, doctor, convert):
+for command in (generate, inspect, plan, perplexity, bench, autotune, doctor, convert):
     app.command()(command)
 
 

@@ -12,7 +12,7 @@ import typer
 
 from ..errors import ArgumentError
 from ..files import user_path
-from ..runtime.options import LoadOptions
+from ..runtime.options import SIZES, LoadOptions
 
 ModelName = Annotated[str, typer.Argument(help="A GGUF file (any shard), its folder, or hf:owner/repo:quant.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -27,10 +27,22 @@ _LOADING_HELP = {
     "gate_up_max": "Tokens per expert above which staged gate and up go to onemkl.",
     "prefill_timing": "Print each chunk's phases.",
     "kv": "f16, or int8 for a cache of about half the size.",
+    "vram": "All that may be used on the card, such as 12GiB. By default, what is free.",
+    "expert_cache": "The expert cache's size alone.",
+    "ram": "Most host memory to pin for experts; the rest are read from the file.",
+    "vram_reserve_mib": "VRAM to leave free.",
+    "resident_experts": "Pin all the experts, or fail.",
+    "resident_headroom_gib": "RAM to leave free when pinning.",
+    "short_read": "Prompts up to this many tokens go through decode windows.",
+    "expert_profile": "A file that ranks experts, to fill the cache at the start.",
+    "save_expert_profile": "Write such a file at the end.",
 }
 _LOADING_FLAGS = [
     field.replace(
-        annotation=Annotated[field.annotation, typer.Option(help=_LOADING_HELP[name], rich_help_panel="Loading")]
+        annotation=Annotated[
+            str | None if name in SIZES else field.annotation,
+            typer.Option(help=_LOADING_HELP[name], rich_help_panel="Loading"),
+        ]
     )
     for name, field in inspect.signature(LoadOptions, eval_str=True).parameters.items()
 ]

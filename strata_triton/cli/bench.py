@@ -68,6 +68,7 @@ def _table(result: dict[str, Any]) -> str:
     rows |= {f"prompt {length}": f"{speed:.1f} tokens/s" for length, speed in result["prompt_tok_s"].items()}
     if result["decode_tok_s"] is not None:
         rows["decode"] = f"{result['decode_tok_s']:.1f} tokens/s"
+        rows["expert hits"] = f"{result['decode_hits']:.1%}"
     if result["vram_mib"] is not None:
         rows["VRAM"] = f"{result['vram_mib']} MiB"
     return "\n".join(f"{name:14}{value}" for name, value in rows.items())

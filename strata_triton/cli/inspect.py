@@ -11,6 +11,7 @@ import numpy as np
 import typer
 
 from ..modelfile import ModelFile, open_model
+from ..sizes import size_text
 from .arguments import Json, ModelName
 
 _LONGEST_LIST = 128
@@ -37,16 +38,12 @@ def inspect(
         if report[name] is not None:
             print(f"{name.replace('_', ' '):14}{report[name]}")
     print(f"{'parameters':14}{report['parameters']:,}")
-    print(f"{'size':14}{_size(report['bytes'])}, of which experts {_size(report['expert_bytes'])}")
+    print(f"{'size':14}{size_text(report['bytes'])}, of which experts {size_text(report['expert_bytes'])}")
     print(f"{'files':14}{', '.join(report['files'])}\n")
     for name, used in report["types"].items():
-        print(f"{name:14}{used['tensors']:5} tensors {_size(used['bytes']):>12}")
+        print(f"{name:14}{used['tensors']:5} tensors {size_text(used['bytes']):>12}")
     for tensor in report["tensors"] if tensors else ():
         print(f"{tensor['name']:40} {tensor['type']:8} {tensor['shape']}")
-
-
-def _size(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.2f} MiB"
 
 
 def _plain(value: Any) -> Any:

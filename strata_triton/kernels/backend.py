@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import torch
@@ -10,6 +10,8 @@ import torch
 from .. import installation, ipex, settings
 from ..errors import DeviceError, reason_for
 from ..ggml_types import GgmlType
+from .directory import Directory, Place
+from .expert_shape import Orders, Part, Pass
 from .heads import HeadNorms, KeyValueCache, Rotation
 from .hybrids import Connection, Convolution, DeltaRule, Indexer, Selection, Streams
 from .matrices import Bytes, Matrices
@@ -24,8 +26,6 @@ class Backend(Protocol):
     """
 
     def store(self, parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.device) -> list[Matrices]: ...
-
-    def stored_bytes(self, kind: GgmlType, rows: int, columns: int) -> int: ...
 
     def dequantize_rows(self, weights: Matrices, wanted: torch.Tensor) -> torch.Tensor: ...
 
@@ -43,7 +43,30 @@ class Backend(Protocol):
         shares: torch.Tensor,
         exact: bool,
         rules: PathRules,
-    ) -> torch.Tensor: ...
+        before_down: Callable[[], None] = ...,
+    ) -> torch.Tensor:
+        """`down` is not read until `before_down` has been called."""
+
+    def expert_ffn_in_passes(
+        self,
+        x: torch.Tensor,
+        passes: Iterable[Pass],
+        ids: torch.Tensor,
+        shares: torch.Tensor,
+        exact: bool,
+        rules: PathRules,
+        chunk: int,
+    ) -> torch.Tensor:
+        """The same bits as `expert_ffn` gives these tokens in a prompt chunk of `chunk`.
+
+        Each routed expert is in one pass. A pass's work is queued before the next is asked for.
+        """
+
+    def admit(self, ids: torch.Tensor, directory: Directory, place: Place) -> None: ...
+
+    def fetch(self, orders: Orders, part: Part, from_host: bool) -> None: ...
+
+    def reads_host_memory(self, device: torch.device, part: Part) -> bool: ...
 
     def experts_wait_for_host(
         self, gate: Matrices, up: Matrices, down: Matrices, routes: int, exact: bool, rules: PathRules
@@ -107,9 +130,14 @@ class Backend(Protocol):
     ) -> torch.Tensor: ...
 
 
+def runs_triton(device: torch.device) -> bool:
+    """If so, weights are repacked into strips. Otherwise they keep the file's layout."""
+    return device.type != "cpu" or settings.current().interpret
+
+
 def backend_for(device: torch.device) -> Backend:
     """Imported on demand: a CPU installation has no Triton, and a GPU run needs no numba."""
-    if device.type == "cpu" and not settings.current().interpret:
+    if not runs_triton(device):
         from . import cpu
 
         return cpu

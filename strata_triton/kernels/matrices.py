@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..ggml_types import GgmlType
-from .formats.layouts import GROUP
+from .formats.layouts import GROUP, STRIP, layout_of
 
 Bytes = NDArray[np.uint8]
 
@@ -20,6 +20,11 @@ WINDOW = 8  # up to this many tokens take the decode kernels, whose arithmetic i
 def padded_columns(columns: int) -> int:
     """Kernels work on whole groups. Only rows of plain floats ever need the padding."""
     return columns + -columns % GROUP
+
+
+def stored_bytes(kind: GgmlType, rows: int, columns: int) -> int:
+    """Of one matrix in strips."""
+    return -(-rows // STRIP) * layout_of(kind.name).strip_bytes(padded_columns(columns) // GROUP)
 
 
 def pad_to_groups(x: torch.Tensor) -> torch.Tensor:

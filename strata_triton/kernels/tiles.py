@@ -39,12 +39,12 @@ class Tile(NamedTuple):
 INTEL_WITHOUT_DPAS = Tile(16, 32, 1, 32, 1, 256)  # one sum a thread: each holds a whole step of both its operands
 
 
-def _triton_version() -> tuple[int, ...]:
+def triton_version() -> tuple[int, ...]:
     return tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 def _intel_renamed_its_options() -> bool:
-    return _triton_version() >= (3, 6)
+    return triton_version() >= (3, 6)
 
 
 def _intel_registers(registers: int) -> dict[str, str]:
@@ -70,7 +70,7 @@ def compiler_options(device: torch.device, may_overlap: bool = False) -> dict[st
     if devices.is_intel(device):
         options["warp_size" if _intel_renamed_its_options() else "threads_per_warp"] = warp_lanes(device)
     if may_overlap:
-        options["OVERLAP"] = devices.overlaps_kernels(device) and _triton_version() >= (3, 6)
+        options["OVERLAP"] = devices.overlaps_kernels(device) and triton_version() >= (3, 6)
         options |= {"launch_pdl": True} if options["OVERLAP"] else {}
     return options
 
@@ -250,3 +250,22 @@ def attention_splits(device: torch.device) -> int:
 def rows_per_program(device: torch.device) -> int:
     """For kernels that treat each token by itself."""
     return 32 if interpreted(device) else 1
+
+
+class FetchTile(NamedTuple):
+    programs: int
+    bytes: int  # that one takes at a time, or a strip if that is larger
+    lanes: int  # blocks that it repacks at once
+    copied: int  # words of 8 bytes that it has on the bus at once
+    options: dict[str, Any]
+
+
+@functools.cache
+def fetch_tile(device: torch.device, from_host: bool) -> FetchTile:
+    """A few programs fill the bus. Bytes that are on the card already are worth more of them."""
+    if interpreted(device):
+        return FetchTile(1, 1 << 17, 2048, 4096, {})
+    programs = 128 if from_host else 512
+    if devices.is_intel(device):
+        return FetchTile(programs, 8000, 128, 1024, {"num_warps": warps_of(128, device), **_intel_registers(256)})
+    return FetchTile(programs, 8000, 128, 2048, {"num_warps": 4})

@@ -13,12 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import ArgumentError, ModelFileError
-from ..files import user_path
+from ..files import is_path, user_path
 from ..ggml_types import GgmlType
 from . import hub
 from .header import Header, parse_header
 from .metadata import Metadata
 from .names import models_among, shard_names
+from .reading import OpenFile
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,7 @@ class MappedTensor:
     data: NDArray[np.uint8]  # flat; it keeps its file mapped
     mapping: mmap.mmap | bytes
     offset: int
+    file: OpenFile
 
     def expect_scattered_reads(self) -> None:
         """Otherwise the system would read far ahead of every row."""
@@ -37,6 +39,10 @@ class MappedTensor:
         """Have the system read these rows of a matrix, all at once."""
         size = self.data.size // self.shape[0]
         self._advise("MADV_WILLNEED", [row * size for row in rows], size)
+
+    def release_pages(self) -> None:
+        """They no longer count as this process's memory. A later read maps them again."""
+        self._advise("MADV_DONTNEED", [0], self.data.size)
 
     def _advise(self, advice: str, starts: list[int], size: int) -> None:
         if isinstance(self.mapping, mmap.mmap) and hasattr(mmap, advice):  # Windows takes none
@@ -48,14 +54,23 @@ class MappedTensor:
 
 @dataclass(frozen=True, eq=False)
 class ModelFile:
-    paths: list[Path]
+    shards: list[OpenFile]
     metadata: Metadata
     tensors: dict[str, MappedTensor]
+
+    @property
+    def paths(self) -> list[Path]:
+        return [shard.path for shard in self.shards]
+
+    def check(self) -> None:
+        """Before mapped bytes are used."""
+        for shard in self.shards:
+            shard.check()
 
 
 def open_model(model: str | os.PathLike[str]) -> ModelFile:
     """Open a GGUF path (any shard), a folder that holds one model, or hf:owner/repo[:quant]."""
-    if not isinstance(model, str | os.PathLike) or not os.fspath(model) or "\0" in str(model):
+    if not is_path(model):
         raise ArgumentError(f"the model must be a GGUF file, a folder or hf:owner/repo[:quant], not {model!r}")
     try:
         named = hub.download_gguf(str(model)) if hub.is_hub_name(model) else _local_file(user_path(model))
@@ -79,12 +94,12 @@ def _local_file(path: Path) -> Path:
     raise ModelFileError(f"{path} holds no .gguf file; name the model's file or its own folder")
 
 
-def _map(path: Path) -> tuple[mmap.mmap | bytes, Header]:
+def _map(path: Path) -> tuple[mmap.mmap | bytes, Header, OpenFile]:
     if not path.is_file():  # opening a pipe would wait for ever
         raise ModelFileError(f"{path} is not a regular file, so it cannot be mapped; save the model to a disk")
-    with path.open("rb") as file:
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
-    return data, parse_header(data, path)
+    file = OpenFile(path)
+    data = mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ) if file.size else b""
+    return data, parse_header(data, path), file
 
 
 def _open_shards(named: Path) -> ModelFile:
@@ -101,17 +116,17 @@ def _open_shards(named: Path) -> ModelFile:
 
     tensors: dict[str, MappedTensor] = {}
     for index, path in enumerate(paths):
-        data, header = opened[path] = opened.get(path) or _map(path)
+        data, header, file = opened[path] = opened.get(path) or _map(path)
         if count > 1 and Metadata(path, header.metadata).integer("split.no", index, least=0) != index:
             raise ModelFileError(f"{path} is not shard {index + 1}, as its name says; download it again")
         for info in header.tensors:
             if info.name in tensors:
                 raise ModelFileError(f"{path}: tensor {info.name!r} appears twice; download the model again")
             own = np.frombuffer(data, np.uint8, info.size, info.offset)
-            tensors[info.name] = MappedTensor(info.kind, info.shape, own, data, info.offset)
+            tensors[info.name] = MappedTensor(info.kind, info.shape, own, data, info.offset, file)
     metadata = Metadata(paths[0], opened[paths[0]][1].metadata)
     if count > 1 and (expected := metadata.integer("split.tensors.count", len(tensors), least=0)) != len(tensors):
         raise metadata.error(
             f"its shards hold {len(tensors)} tensors, not {expected}; download them all from one place"
         )
-    return ModelFile(paths, metadata, tensors)
+    return ModelFile([opened[path][2] for path in paths], metadata, tensors)

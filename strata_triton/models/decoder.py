@@ -59,7 +59,7 @@ class Decoder:
             residual, x = mixer_read(residual, x)
             residual, x = expert_read(residual, mixer(x, sequencer))
             phases.begin("router")
-            x = experts(x)
+            x = experts(x, sequencer)
         return self._output_read(residual, x)[1]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..ggml_types import GgmlType
 from ..kernels.formats.layouts import SUPPORTED
 from ..kernels.matrices import Bytes
 from ..kernels.quant_tensor import as_matrices
-from ..modelfile import ModelFile
+from ..modelfile import MappedTensor, ModelFile
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +16,13 @@ class FileTensor:
     kind: GgmlType
     columns: int
     data: Bytes  # [matrices, rows, row bytes]
+    mapped: MappedTensor  # that it is all or part of
+
+    @property
+    def offset(self) -> int | None:
+        """In the file, unless the rows have been padded in a copy."""
+        within = self.data.ctypes.data - self.mapped.data.ctypes.data
+        return self.mapped.offset + within if 0 <= within < self.mapped.data.size else None
 
 
 class Finder:
@@ -36,7 +43,7 @@ class Finder:
         # Writers differ on whether leading dimensions of 1 are kept.
         if (1,) * (4 - len(tensor.shape)) + tensor.shape != (1,) * (4 - len(shape)) + shape:
             raise error(f"tensor {name!r} is {list(tensor.shape)}, but its keys imply {list(shape)}; convert it again")
-        self.found.append(FileTensor(tensor.kind, shape[-1], as_matrices(tensor.data, tensor.kind, shape)))
+        self.found.append(FileTensor(tensor.kind, shape[-1], as_matrices(tensor.data, tensor.kind, shape), tensor))
         return self.found[-1]
 
     def stacked(self, merged: str, rows: dict[str, int], columns: int, *count: int) -> list[FileTensor]:
@@ -45,7 +52,7 @@ class Finder:
             return [self.one(stem, *count, height, columns) for stem, height in rows.items()]
         whole, parts, start = self.one(merged, *count, sum(rows.values()), columns), [], 0
         for height in rows.values():
-            parts.append(FileTensor(whole.kind, columns, whole.data[:, start : start + height]))
+            parts.append(replace(whole, data=whole.data[:, start : start + height]))
             start += height
         return parts
 

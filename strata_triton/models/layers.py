@@ -16,10 +16,11 @@ from ..kernels.formats.layouts import STRIP
 from ..kernels.matrices import Matrices
 from .config import Config
 from .finder import FileTensor
+from .memory import Sequencer
 from .tensors import LayerTensors
 
 # Activations [tokens, width], expert ids and shares [tokens, k] -> the weighted sum of those experts' results.
-RoutedExperts = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+RoutedExperts = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Sequencer], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,13 @@ class Target:
     device: torch.device
     exact: bool
 
-    def bytes_for(self, tensor: FileTensor) -> int:
-        count, rows, _ = tensor.data.shape
-        return count * self.backend.stored_bytes(tensor.kind, rows, tensor.columns)
-
     def matrices(self, *tensors: FileTensor) -> list[Matrices]:
         """The backend may join neighbours of one type."""
         runs = itertools.groupby(tensors, key=lambda tensor: (tensor.kind, tensor.columns))
-        return [m for shared, run in runs for m in self.backend.store([t.data for t in run], *shared, self.device)]
+        stored = [m for shared, run in runs for m in self.backend.store([t.data for t in run], *shared, self.device)]
+        for tensor in tensors if self.device.type != "cpu" else ():
+            tensor.mapped.release_pages()
+        return stored
 
     def floats(self, *tensors: FileTensor) -> torch.Tensor:
         """The rows of small tensors, one after the other."""
@@ -66,10 +66,11 @@ class MixtureOfExperts:
             shared, (self._down,) = [gate, up, replace(share, data=strip)], target.matrices(down)
         self._project = Linear(target, *shared, tensors.router)
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, sequencer: Sequencer) -> torch.Tensor:
         backend, projected = self._target.backend, self._project(x)
         logits = projected[:, -self._config.experts :] if self._down else projected
-        routed = self._experts(x, *backend.choose_experts(logits, self._config.experts_used))
+        ids, shares = backend.choose_experts(logits, self._config.experts_used)
+        routed = self._experts(x, ids, shares, sequencer)
         if self._down is None:
             return routed
         phases.begin("shared expert")

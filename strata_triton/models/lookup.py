@@ -50,7 +50,7 @@ class Lookup:
         self._heads = len(config.ngrams.sizes) if config.ngrams else 0
         self._row_bytes = tensors.ngrams.table.data.shape[2] if tensors.ngrams else 0
         if tensors.ngrams:
-            tensors.ngrams.mapped.expect_scattered_reads()
+            tensors.ngrams.table.mapped.expect_scattered_reads()
 
     def packet_bytes(self, tokens: int) -> int:
         return 2 * _ALIGNMENT + tokens * (self._embedding.shape[1] + self._heads * self._row_bytes)
@@ -77,5 +77,5 @@ class Lookup:
             return waiting
         rows = self._hasher.rows(ids, first, end)
         if end - first <= WINDOW:  # too few for threads, yet each may be a read from the disk
-            self._ngrams.mapped.prefetch(rows.tolist())
+            self._ngrams.table.mapped.prefetch(rows.tolist())
         return waiting + copying.gather(packet.ngrams.numpy()[: len(rows)], self._ngrams.table.data[0], rows)

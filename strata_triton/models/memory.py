@@ -121,14 +121,17 @@ class Mark(NamedTuple):
     kept: torch.Tensor  # shaped like all the state
 
 
-# Looks at other tokens than each row's own: [tokens, columns] and their span -> [tokens, other columns].
-Operation = Callable[[torch.Tensor, "Span"], torch.Tensor]
+# Needs the real tokens: [tokens, columns], their span, and any further rows of theirs -> [tokens, other columns].
+Operation = Callable[..., torch.Tensor]
 
 
 class Sequencer(Protocol):
-    """Layers run every `Operation` through it. All else that they do treats each token by itself."""
+    """Layers run through it whatever looks at other tokens. All else that they do treats each token by itself."""
 
-    def apply(self, operation: Operation, x: torch.Tensor, columns: int) -> torch.Tensor: ...
+    def apply(self, operation: Operation, x: torch.Tensor, columns: int, *more: torch.Tensor) -> torch.Tensor: ...
+
+    def pause(self, work: Callable[[Span], None]) -> None:
+        """For work of the host's, which no graph can hold."""
 
 
 class Span(NamedTuple):
@@ -139,8 +142,11 @@ class Span(NamedTuple):
     end: int
     marks: Sequence[Mark] = ()
 
-    def apply(self, operation: Operation, x: torch.Tensor, columns: int) -> torch.Tensor:
-        return operation(x, self)
+    def apply(self, operation: Operation, x: torch.Tensor, columns: int, *more: torch.Tensor) -> torch.Tensor:
+        return operation(x, self, *more)
+
+    def pause(self, work: Callable[[Span], None]) -> None:
+        work(self)
 
     def carry(
         self, state: Carried, operation: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], x: torch.Tensor

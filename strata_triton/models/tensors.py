@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass
 
-from ..modelfile import MappedTensor, ModelFile
+from ..modelfile import ModelFile
 from .config import Config, DeltaSizes, NgramHashing
 from .finder import FileTensor, Finder
 
@@ -47,7 +47,6 @@ class NgramTensors:
     taps: FileTensor
     scale: FileTensor | None
     table: FileTensor
-    mapped: MappedTensor  # the table's place in the file
 
 
 @dataclass(frozen=True)
@@ -160,14 +159,12 @@ def _ngrams(finder: Finder, config: Config, hashing: NgramHashing) -> NgramTenso
     if mapped := finder.unused.get(f"{_NGRAM_TABLE}.weight"):
         rows = max(rows, mapped.shape[0])  # it may be padded
     table = finder.one(_NGRAM_TABLE, rows, hashing.row_width)
-    assert mapped
     return NgramTensors(
         projections=[finder.one(f"{block}key", wide, columns), finder.one(f"{block}value", config.width, columns)],
         norms=[finder.one(f"{block}norm_{part}", wide) for part in ("key", "query", "conv")],
         taps=finder.one(f"{block}conv1d", wide, hashing.taps),
         scale=finder.one(_NGRAM_TABLE, 1, suffix=".scale") if f"{_NGRAM_TABLE}.scale" in finder.unused else None,
         table=table,
-        mapped=mapped,
     )
 
 

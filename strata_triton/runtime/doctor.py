@@ -22,6 +22,7 @@ _log = logging.getLogger(__name__)
 _SWITCHES = (
     "STRATA_PF_",
     "STRATA_PREFILL_",
+    "STRATA_RESIDENT_",
     "TRITON_INTERPRET",
     "SYCL_",
     "CUDA_VISIBLE_DEVICES",

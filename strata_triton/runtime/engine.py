@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import traceback
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,67 +23,111 @@ from ..models.decoder import Decoder
 from ..models.layers import Target
 from ..models.lookup import Ids, Lookup, Packet
 from ..models.memory import Footprint, Mark, Memory, Span
-from ..models.tensors import find_tensors
+from ..models.tensors import ModelTensors, find_tensors
 from ..progress import progress
-from .experts import ResidentExperts
+from .cache import CachedExperts
+from .experts import AllResident, Placement
 from .history import History
+from .machine import Machine
+from .needs import LOGIT_ROWS, Needs
 from .options import LoadOptions
 from .plan import make_plan
+from .profile import Profiles, Tally
 from .segments import LENGTHS, SegmentedChunks
 from .step import DecodeStep, Logits
 
 _log = logging.getLogger(__name__)
 
-_LOGIT_ROWS = 256  # computed at a time: a whole chunk's could take gigabytes
+
+class Counts(NamedTuple):
+    """Since the load."""
+
+    expert_hits: int
+    expert_misses: int
+    file_bytes: int
 
 
 class Engine:
     """Holds one sequence, and checkpoints of earlier ones. It is not thread-safe."""
 
     def __init__(self, file: ModelFile, config: Config, options: LoadOptions) -> None:
-        self.config = config
+        self.config, self._file = config, file
         tensors = find_tensors(file, config)
+        profiles = Profiles(config, tensors)
+        self._ranking = profiles.read(options.expert_profile) if options.expert_profile else np.zeros(0, np.int64)
         self.device = device = devices.resolve(options.device)
-        self._path, self._threads = file.metadata.path, options.threads
+        self._threads, self._routes, self._longest_chunk = options.threads, 0, 0
         self._shows_progress = _log.isEnabledFor(logging.INFO)
         self._timing = settings.current().prefill_timing if options.prefill_timing is None else options.prefill_timing
         rules = PathRules.given(options.prompt_path, options.gate_up_max)
-        target = Target(backend_for(device), device, options.precision == "exact")
+        target, machine = Target(backend_for(device), device, options.precision == "exact"), Machine.of(device)
+        needs = Needs.of(Footprint(config, target.exact, options.kv == "int8"), tensors, machine.repacked)
+        self.plan = plan = make_plan(needs, options, machine)
 
-        weight_bytes, on_gpu = sum(map(target.bytes_for, tensors.on_device)), device.type != "cpu"
-        footprint = Footprint(config, target.exact, options.kv == "int8")
-        self.plan = make_plan(footprint, options, weight_bytes, on_gpu, devices.largest_allocation(device))
-        self.plan.check_fits(devices.free_bytes(device), str(device))
+        with self._running(), contextlib.ExitStack() as failure:
+            saved = options.save_expert_profile
+            self._tally = Tally(profiles, saved, config, device) if saved else None
+            cache = CachedExperts(target, plan, tensors, rules) if plan.pools else None
+            if cache:
+                failure.callback(cache.close)
+            devices.reserve(needs.dense_bytes + plan.cache_bytes + (0 if cache else plan.expert_bytes), device)
+            with progress("Loading", config.layers, self._shows_progress) as advance:
+                self._experts: Placement = cache or AllResident(target, tensors, config.experts_used, rules, advance)
+                self._load_dense(target, tensors)
+            self._get_ready(target)
+            failure.pop_all()
 
-        with self._running(), progress("Loading", config.layers, self._shows_progress) as advance:
-            devices.reserve(weight_bytes + self.plan.cache_bytes, device)
-            experts = []
-            for layer in tensors.layers:
-                experts.append(ResidentExperts(target, layer, rules))
-                advance(1)
-            memory = Memory(footprint, self.plan.context, device)
-            self._model, self._lookup = Decoder(target, config, tensors, experts, memory), Lookup(config, tensors)
-            self._history = History(memory, device)
-        with self._running():
-            target.backend.prepare(
-                self._rehearse, self.plan.prefill, config.experts, config.experts_used, device, self._shows_progress
+    def _load_dense(self, target: Target, tensors: ModelTensors) -> None:
+        experts = [self._experts.routed(layer) for layer in range(self.config.layers)]
+        if self._tally:
+            experts = [self._tally.around(layer, routed) for layer, routed in enumerate(experts)]
+        memory = Memory(self.plan.needs.footprint, self.plan.context, self.device)
+        self._model, self._lookup = Decoder(target, self.config, tensors, experts, memory), Lookup(self.config, tensors)
+        self._history = History(memory, self.device)
+
+    def _get_ready(self, target: Target) -> None:
+        """Compile, capture the graphs, and forget what their trial runs did to the cache."""
+        config, plan, experts, show = self.config, self.plan, self._experts, self._shows_progress
+        target.backend.prepare(self._rehearse, plan.prefill, config.experts, config.experts_used, self.device, show)
+        experts.open(show)
+        lengths = [
+            length
+            for length in sorted({min(length, plan.prefill) for length in LENGTHS})
+            if length > WINDOW and not self._timing and not experts.waits_for_host(length)  # graphs hide the phases
+        ]
+        with experts.working():
+            self._step = DecodeStep(
+                self._model, self._lookup, config.vocabulary, plan.context, self.device, experts.pauses
             )
-            self._step = DecodeStep(self._model, self._lookup, config.vocabulary, self.plan.context, device)
-            lengths = [
-                length
-                for length in sorted({min(length, self.plan.prefill) for length in LENGTHS})
-                if length > WINDOW and not any(layer.waits_for_host(length, config.experts_used) for layer in experts)
-            ]
-            # Graphs hide the phases from the timer.
-            self._short = SegmentedChunks(self._model, self._lookup, [] if self._timing else lengths, device)
-        self._longest_chunk = 0
+            self._short = SegmentedChunks(self._model, self._lookup, lengths, self.device)
+            if lengths and self._short.padded(lengths[0]):
+                experts.make_room(lengths[0], all_logits=False)
+                self._short.verify()
+        experts.fill(self._ranking, show)
+        if self._tally:
+            self._tally.clear()
+
+    def close(self) -> None:
+        with devices.using(self.device):
+            try:
+                if self._tally:
+                    self._tally.save(self._ranking)
+            finally:
+                self._experts.close()
+
+    def counts(self) -> Counts:
+        misses, file_bytes = self._experts.traffic()
+        return Counts(self._routes - misses, misses, file_bytes)
+
+    def _count(self, tokens: int) -> None:
+        self._routes += tokens * self.config.layers * self.config.experts_used
 
     def _rehearse(self, tokens: int) -> None:
         """The launches of a chunk and its logits."""
         buffer = torch.empty(self._lookup.packet_bytes(tokens), dtype=torch.uint8, device=self.device)
         packet, late = self._lookup.view(buffer, tokens), self.config.indexer and tokens in (1, self.plan.prefill)
         for first in (0, self.plan.context - tokens) if late else (0,):  # attention turns sparse further on
-            self._model.logits(self._model.hidden(packet, Span(packet.start, first, first + tokens))[:_LOGIT_ROWS])
+            self._model.logits(self._model.hidden(packet, Span(packet.start, first, first + tokens))[:LOGIT_ROWS])
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -95,9 +141,12 @@ class Engine:
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            with self._running():
+            self._file.check()
+            with self._running(), self._experts.working():
                 yield
         except BaseException as error:
+            if self.plan.borrowed_bytes:  # the buffers in those frames stand where slots must go again
+                traceback.clear_frames(error.__traceback__)
             self._history.abandon(poisoned=isinstance(error, NumericalError))
             raise
 
@@ -116,7 +165,8 @@ class Engine:
 
     def _fetch(self, first: int, end: int) -> Callable[[], Packet]:
         """Start looking up a chunk's rows. The result waits for them, and sends them to the device."""
-        tokens = min(self.plan.prefill, end - first)
+        self._file.check()
+        tokens = end - first
         padded = self._short.padded(tokens)
         buffer = devices.host_buffer((self._lookup.packet_bytes(padded or tokens),), torch.uint8, self.device)
         if padded:
@@ -133,18 +183,23 @@ class Engine:
 
         return packet
 
-    def _chunks(self, end: int, stops: Sequence[int] = ()) -> Iterator[tuple[int, torch.Tensor]]:
+    def _chunks(
+        self, end: int, stops: Sequence[int] = (), all_logits: bool = False
+    ) -> Iterator[tuple[int, torch.Tensor]]:
         """Read the history's ids up to `end`, with checkpoints at `stops`. Yields each chunk's start and states."""
-        history, prefill = self._history, self.plan.prefill
-        if (longest := min(end - history.length, prefill)) > self._longest_chunk:
+        history, plan = self._history, self.plan
+        size = min(plan.prefill, WINDOW) if end - history.length <= plan.short_read else plan.prefill
+        if (longest := min(end - history.length, size)) > self._longest_chunk:
             self._longest_chunk = longest
             devices.release_cached(self.device)  # or the buffers of ever longer prompts would pile up
-        ahead = self._fetch(history.length, end)
+        ahead = self._fetch(history.length, min(history.length + size, end))
         with progress("Reading the prompt", end - history.length, self._shows_progress) as advance:
-            for first in range(history.length, end, prefill):
-                packet, last = ahead(), min(first + prefill, end)
+            for first in range(history.length, end, size):
+                last = min(first + size, end)
+                self._experts.make_room(last - first, all_logits)
+                packet = ahead()
                 if last < end:
-                    ahead = self._fetch(last, end)
+                    ahead = self._fetch(last, min(last + size, end))
                 inside = [stop - first for stop in stops if first < stop < last]
                 states = history.reserve(len(inside))
                 marks = [Mark(at, packet.start + at, state) for at, state in zip(inside, states, strict=True)]
@@ -152,18 +207,19 @@ class Engine:
                     span, is_short = Span(packet.start, first, last, marks), self._short.padded(last - first)
                     hidden = self._short.hidden(span) if is_short else self._model.hidden(packet, span)
                 history.length = last
+                self._count(last - first)
                 for mark in marks:
                     history.add(first + mark.tokens, mark.kept, None)
                 if last in stops:
                     history.keep(None, at_turn=False)
                 yield first, hidden
-                del hidden
+                del hidden, packet, span, marks  # before the next chunk needs the room
                 advance(last - first)
 
     def _last_state(self, end: int, stops: Sequence[int] = ()) -> torch.Tensor:
         for _, hidden in self._chunks(end, stops):
             last = hidden[-1:].clone()
-            del hidden  # before the next chunk needs the room
+            del hidden
         return last
 
     def _logits(self, hidden: torch.Tensor) -> Logits:
@@ -193,9 +249,10 @@ class Engine:
         checked = self._checked_ids(ids)
         with self._writing():
             self._history.restart(checked)
-            for position, hidden in self._chunks(len(ids)):
-                for first in range(0, len(hidden), _LOGIT_ROWS):
-                    use(position + first, self._logits(hidden[first : first + _LOGIT_ROWS]))
+            for position, hidden in self._chunks(len(ids), all_logits=True):
+                for first in range(0, len(hidden), LOGIT_ROWS):
+                    use(position + first, self._logits(hidden[first : first + LOGIT_ROWS]))
+                del hidden
 
     def all_logits(self, ids: Sequence[int]) -> torch.Tensor:
         self.check_length(len(ids))
@@ -214,12 +271,13 @@ class Engine:
             logits, total = self._step(history.ids, position)
             self._checked(total)
             history.stepped()
+            self._count(1)
         return logits
 
     def _checked(self, logits: Logits) -> Logits:
         if not np.isfinite(logits).all():
             raise NumericalError(
-                f"{self._path} gave non-finite logits (NaN or infinity); "
+                f"{self._file.metadata.path} gave non-finite logits (NaN or infinity); "
                 "if it does so with precision 'exact' too, the file is damaged: download it again"
             )
         return logits

@@ -1,12 +1,51 @@
-"""Routed experts that are all where the kernels can read them: in VRAM, or for the CPU in the mapped file."""
+"""What the engine asks of the routed experts, and the plain case: all are in VRAM, or mapped for the CPU."""
 
 from __future__ import annotations
 
+import contextlib
+from typing import NamedTuple, Protocol
+
 import torch
 
+from ..kernels.directory import Integers
 from ..kernels.paths import PathRules
-from ..models.layers import Target
-from ..models.tensors import LayerTensors
+from ..models.layers import RoutedExperts, Target
+from ..models.memory import Sequencer
+from ..models.tensors import LayerTensors, ModelTensors
+from ..progress import Advance
+
+
+class Traffic(NamedTuple):
+    """Since the load."""
+
+    misses: int = 0  # routes whose expert was not on the device
+    file_bytes: int = 0
+
+
+class Placement(Protocol):
+    @property
+    def pauses(self) -> bool:
+        """Whether the host must step in during a decode window."""
+
+    def routed(self, layer: int) -> RoutedExperts: ...
+
+    def open(self, show: bool) -> None:
+        """Once the kernels are compiled, and before any runs."""
+
+    def fill(self, ranking: Integers, show: bool) -> None: ...
+
+    def waits_for_host(self, tokens: int) -> bool:
+        """If so, a chunk of this length is not made into graphs."""
+
+    def working(self) -> contextlib.AbstractContextManager[None]:
+        """Around every use of the layers."""
+
+    def make_room(self, tokens: int, all_logits: bool) -> None:
+        """Before each chunk."""
+
+    def traffic(self) -> Traffic: ...
+
+    def close(self) -> None: ...
 
 
 class ResidentExperts:
@@ -15,10 +54,41 @@ class ResidentExperts:
         (self._gate,), (self._up,), (self._down,) = map(target.matrices, layer.experts)
 
     def waits_for_host(self, tokens: int, used: int) -> bool:
-        """If so, a chunk of this length cannot be a graph."""
         weights = self._gate, self._up, self._down
         return self._target.backend.experts_wait_for_host(*weights, tokens * used, self._target.exact, self._rules)
 
-    def __call__(self, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer) -> torch.Tensor:
         backend, exact = self._target.backend, self._target.exact
         return backend.expert_ffn(x, self._gate, self._up, self._down, ids, shares, exact, self._rules)
+
+
+class AllResident:
+    """The placement in which nothing ever moves."""
+
+    pauses = False
+
+    def __init__(self, target: Target, tensors: ModelTensors, used: int, rules: PathRules, advance: Advance) -> None:
+        self._used, self._layers = used, []
+        for layer in tensors.layers:
+            self._layers.append(ResidentExperts(target, layer, rules))
+            advance(1)
+
+    def routed(self, layer: int) -> RoutedExperts:
+        return self._layers[layer]
+
+    def waits_for_host(self, tokens: int) -> bool:
+        return any(layer.waits_for_host(tokens, self._used) for layer in self._layers)
+
+    def working(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def traffic(self) -> Traffic:
+        return Traffic()
+
+    def open(self, show: bool) -> None: ...
+
+    def fill(self, ranking: Integers, show: bool) -> None: ...
+
+    def make_room(self, tokens: int, all_logits: bool) -> None: ...
+
+    def close(self) -> None: ...

@@ -34,13 +34,18 @@ def benchmark(
 
         feed(0, max(prompts))  # warm-up
         feed(0, depth)
-        steps = [feed(i, i + 1) for i in range(depth, depth + settle + decode)][settle:]
+        for position in range(depth, depth + settle):
+            feed(position, position + 1)
+        before = engine.counts()
+        steps = [feed(position, position + 1) for position in range(depth + settle, depth + settle + decode)]
+        hits, misses, _ = (now - then for now, then in zip(engine.counts(), before, strict=True))
         speeds = {n: round(n / statistics.median(feed(0, n) for _ in range(_PROMPT_RUNS)), 1) for n in prompts}
     vram = devices.used_vram_bytes(engine.device)
     return {
         "device": devices.describe(engine.device),
         "prompt_tok_s": speeds,
         "decode_tok_s": round(len(steps) / sum(steps), 2) if steps else None,
+        "decode_hits": round(hits / (hits + misses), 4) if steps else None,
         "vram_mib": None if vram is None else vram >> 20,
     }
 

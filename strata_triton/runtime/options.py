@@ -6,12 +6,17 @@ import dataclasses
 import difflib
 import math
 import numbers
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, TypeVar
 
 from .. import settings
 from ..errors import ArgumentError
+from ..files import is_path
+from ..sizes import parse_size
+
+SIZES = ("vram", "expert_cache", "ram")  # options that may be given as text
 
 
 class LoadKeywords(TypedDict, total=False):
@@ -24,6 +29,15 @@ class LoadKeywords(TypedDict, total=False):
     gate_up_max: int | None
     prefill_timing: bool | None
     kv: Literal["f16", "int8"]
+    vram: int | str | None
+    expert_cache: int | str | None
+    ram: int | str | None
+    vram_reserve_mib: int | None
+    resident_experts: bool
+    resident_headroom_gib: float | None
+    short_read: int | None
+    expert_profile: str | os.PathLike[str] | None
+    save_expert_profile: str | os.PathLike[str] | None
 
 
 class SamplingKeywords(TypedDict, total=False):
@@ -68,6 +82,15 @@ class LoadOptions:
     gate_up_max: int | None = None
     prefill_timing: bool | None = None
     kv: str = "f16"
+    vram: int | None = None
+    expert_cache: int | None = None
+    ram: int | None = None
+    vram_reserve_mib: int | None = None
+    resident_experts: bool = False
+    resident_headroom_gib: float | None = None
+    short_read: int | None = None
+    expert_profile: str | None = None
+    save_expert_profile: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("context", "prefill", "threads"):
@@ -78,9 +101,18 @@ class LoadOptions:
             raise ArgumentError(f"kv must be 'f16' or 'int8', not {self.kv!r}")
         if self.prompt_path is not None:
             settings.check_path("prompt_path", self.prompt_path)
-        _check_number(self, "gate_up_max", int, 0)
-        if not isinstance(self.prefill_timing, bool | None):
-            raise ArgumentError(f"prefill_timing must be True or False, not {self.prefill_timing!r}")
+        for name in ("gate_up_max", "vram_reserve_mib", "short_read"):
+            _check_number(self, name, int, 0)
+        _check_number(self, "resident_headroom_gib", float, 0)
+        for name in ("prefill_timing", "resident_experts"):
+            if not isinstance(value := getattr(self, name), bool | None):
+                raise ArgumentError(f"{name} must be True or False, not {value!r}")
+        for name in SIZES:
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, parse_size(name, value))
+        for name in ("expert_profile", "save_expert_profile"):
+            if (value := getattr(self, name)) is not None and not is_path(value):
+                raise ArgumentError(f"{name} must be the path of a file, not {value!r}")
         settings.current()  # a wrong switch is reported before a download or a long load
 
 

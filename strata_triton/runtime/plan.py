@@ -1,95 +1,263 @@
-"""What a model will need, worked out before anything is allocated: on Arc, too much hangs the host."""
+"""Where everything goes, worked out from byte counts before anything is allocated: on Arc, too much hangs the host."""
 
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from ..errors import DeviceError
-from ..kernels.paths import SCORE_BYTES, STAGING_BYTES, route_bytes
-from ..models.config import Config
-from ..models.memory import Footprint
-from .checkpoints import CHECKPOINTS
+from .. import settings
+from ..errors import ArgumentError, DeviceError
+from ..sizes import GIB, MIB, size_text
+from .machine import Machine
+from .needs import BATCH_BYTES, LONGEST_GRAPH, RING_ENTRIES, Needs
 from .options import LoadOptions
-from .pages import SHELF_BYTES
 
 _log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 8192
-_GPU_PREFILL, _CPU_PREFILL = 4096, 512
-_RESERVE = 256 << 20  # for compiled kernels, the graph and uploads
-_GIB = 1 << 30
+SHORT_READ = 16  # tokens; see docs/placement.md
+_GPU_PREFILL, _CPU_PREFILL, _LEAST_PREFILL = 4096, 512, 64
+_WINDOW_BYTES = 64 * MIB  # for decode's activations, and the rounding of torch's allocator
+_LEAST_HEADROOM, _HEADROOM_SHARE = 4 * GIB, 0.1
+
+
+class Pool(NamedTuple):
+    """Layers whose experts have one size share their slots, so no slot has room to spare."""
+
+    slot_bytes: int
+    layers: tuple[int, ...]
+    slots: int
 
 
 @dataclass(frozen=True)
 class Plan:
+    needs: Needs
+    machine: Machine
     context: int
     prefill: int
-    weight_bytes: int
-    cache_bytes: int
-    buffer_bytes: int
+    budget: int  # on the device
+    reserve: int  # left free beside it
+    short_read: int = 0
+    pools: tuple[Pool, ...] = ()  # none if all the experts are resident
+    borrowed_bytes: int = 0  # the most of the slots that a prompt takes for its buffers
+    pinned_experts: int = 0  # counted through the layers
+    headroom: int = 0  # of RAM
 
-    def check_fits(self, free: int, where: str) -> None:
-        needed = self.weight_bytes + self.cache_bytes + self.buffer_bytes
-        if needed > free:
-            remedy = (
-                "use a smaller quantization or device 'cpu'" if self.weight_bytes > free else "lower context or prefill"
-            )
-            raise DeviceError(
-                f"the model needs {needed / _GIB:.1f} GiB on {where}, but {free / _GIB:.1f} GiB are free "
-                f"(weights {self.weight_bytes / _GIB:.1f}, a context of {self.context} {self.cache_bytes / _GIB:.1f}, "
-                f"chunks of {self.prefill} {self.buffer_bytes / _GIB:.1f}); {remedy}"
-            )
+    @property
+    def cache_bytes(self) -> int:
+        return self.needs.cache_bytes(self.context)
+
+    @property
+    def expert_bytes(self) -> int:
+        """On the device."""
+        if self.pools:
+            return sum(pool.slots * pool.slot_bytes for pool in self.pools)
+        return self.needs.config.experts * sum(shape.slot_bytes for shape in self.needs.shapes)
+
+    @property
+    def spare_slots(self) -> int:
+        """For the experts of a window that a very small pool has no room for."""
+        return max([0, *(self.needs.window_experts - pool.slots for pool in self.pools)])
+
+    def prompt_bytes(self, tokens: int, all_logits: bool = True) -> int:
+        size = self.needs.chunk_bytes(tokens, self.context, self.machine.on_gpu)
+        return size + self.needs.logit_bytes(tokens) * all_logits + self.needs.ring_bytes(tokens) * bool(self.pools)
+
+    def loan_for(self, tokens: int, all_logits: bool) -> int:
+        return max(self.prompt_bytes(tokens, all_logits) - self.prompt_bytes(self.prefill) + self.borrowed_bytes, 0)
+
+    @property
+    def buffer_bytes(self) -> int:
+        """Without what is borrowed."""
+        needs, size = self.needs, self.prompt_bytes(self.prefill) - self.borrowed_bytes
+        if self.machine.on_gpu:
+            size += _WINDOW_BYTES + needs.chunk_bytes(min(self.prefill, LONGEST_GRAPH), 0, on_gpu=False)
+        return size + (self.spare_slots + needs.config.experts_used) * needs.largest_expert * bool(self.pools)
+
+    @property
+    def device_parts(self) -> dict[str, int]:
+        return {
+            "dense weights": self.needs.dense_bytes,
+            "KV cache and state": self.cache_bytes,
+            "draft head": self.needs.draft_bytes,
+            "driver": self.machine.driver_bytes,
+            "buffers": self.buffer_bytes,
+            "experts": self.expert_bytes,
+        }
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(self.device_parts.values())
+
+    @property
+    def mapped_bytes(self) -> int:
+        """Of those, the ones that the CPU uses where they lie in the file."""
+        return 0 if self.machine.repacked else self.needs.dense_bytes + (0 if self.pools else self.expert_bytes)
+
+    def raw_bytes(self, experts: int) -> int:
+        """Of the first so many, on the host."""
+        each = self.needs.config.experts
+        shapes = enumerate(self.needs.shapes)
+        return sum(shape.raw_bytes * min(max(experts - layer * each, 0), each) for layer, shape in shapes)
+
+    @property
+    def all_experts(self) -> int:
+        return self.needs.config.layers * self.needs.config.experts
+
+    @property
+    def file_experts(self) -> int:
+        return self.all_experts - self.pinned_experts if self.pools else 0
+
+    @property
+    def host_parts(self) -> dict[str, int]:
+        staging = RING_ENTRIES * min(BATCH_BYTES, self.needs.config.experts * self.needs.largest_expert)
+        return {
+            "state checkpoints": self.needs.checkpoint_bytes(self.context),
+            "read buffers": staging * bool(self.file_experts),
+            "pinned experts": self.raw_bytes(self.pinned_experts),
+        }
 
 
-def make_plan(
-    footprint: Footprint, options: LoadOptions, weight_bytes: int, on_gpu: bool, largest_allocation: int
-) -> Plan:
-    config = footprint.config
-    context = options.context or min(DEFAULT_CONTEXT, config.trained_context)
-    if context > config.trained_context:
-        _log.warning("the model was trained on %d tokens, so text may be poor past that", config.trained_context)
-    prefill = min(options.prefill or (_GPU_PREFILL if on_gpu else _CPU_PREFILL), context)
-    prefill = _within(largest_allocation, footprint, context, prefill)
-    cache_bytes = footprint.bytes_for(context) + context * 4 * config.rope_dimensions
-    buffer_bytes = prefill * 4 * _floats_per_token(config) + SCORE_BYTES * bool(config.indexer)
-    if on_gpu:
-        buffer_bytes += _RESERVE + STAGING_BYTES
-    else:  # where checkpoints share the memory
-        cache_bytes += CHECKPOINTS * 4 * footprint.recurrent_floats() + min(SHELF_BYTES, 4 * cache_bytes)
-    return Plan(context, prefill, weight_bytes, cache_bytes, buffer_bytes)
-
-
-def _projected_columns(config: Config) -> int:
-    """Of the widest mixer."""
-    delta, indexer = config.delta, config.indexer
-    attention = ((1 + config.gated_attention) * config.heads + 2 * config.kv_heads) * config.head_size
-    attention += (indexer.heads + 1) * indexer.size if indexer else 0
-    return max(attention, delta.channels + delta.heads * (delta.size + 2) if delta else 0)
-
-
-def _stream_columns(config: Config) -> int:
-    return config.streams.count * config.width if config.streams else 0
-
-
-def _floats_per_token(config: Config) -> int:
-    """Torch keeps what it has freed, so the experts' buffers and a mixer's count side by side."""
-    experts = config.experts_used * (config.width + 2 * config.expert_width) + 3 * config.shared_width
-    return experts + 3 * _projected_columns(config) + 5 * config.width + 2 * _stream_columns(config)
-
-
-def _within(limit: int, footprint: Footprint, context: int, prefill: int) -> int:
-    """The prefill at which no single buffer passes `limit`. A context cannot be cut unasked, so that raises."""
-    config, (size, dtype) = footprint.config, footprint.key_value_rows[0]
-    longest = limit // max(config.kv_heads * size * dtype.itemsize, 4 * config.rope_dimensions)
-    if context > longest:
+def make_plan(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
+    """Raises if the model cannot fit."""
+    context = options.context or min(DEFAULT_CONTEXT, needs.config.trained_context)
+    if context > needs.config.trained_context:
+        _log.warning("the model was trained on %d tokens, so text may be poor past that", needs.config.trained_context)
+    if context > (longest := needs.longest_context(machine.largest_allocation)):
         raise DeviceError(
             f"a layer's cache for {context} tokens passes the card's limit for one allocation; "
             f"lower context to {longest}"
         )
-    router = config.experts + 3 * config.shared_width
-    dense_bytes = 4 * max(_projected_columns(config), _stream_columns(config) + config.width, router)
-    most = max(limit // max(dense_bytes, config.experts_used * route_bytes(config.width, config.expert_width)), 1)
-    if prefill > most:
+    prefill = min(options.prefill or (_GPU_PREFILL if machine.on_gpu else _CPU_PREFILL), context)
+    if prefill > (most := needs.longest_chunk(machine.largest_allocation)):
         _log.warning("prefill is lowered to %d, or a buffer would pass the card's limit for one allocation", most)
-    return min(prefill, most)
+        prefill = most
+
+    plan = _place(Plan(needs, machine, context, prefill, *_budget(options, machine)), options)
+    while _shortfall(plan, options) and options.prefill is None and plan.prefill > _LEAST_PREFILL:
+        plan = _place(replace(plan, prefill=plan.prefill // 2), options)
+    if _shortfall(plan, options):
+        raise _refusal(plan, options)
+    if plan.prefill < prefill:
+        _log.warning(
+            "prefill is lowered to %d to fit, so prompts are slower; a shorter context leaves more", plan.prefill
+        )
+    usual = SHORT_READ if plan.pools and machine.on_gpu else 0
+    return _pin(replace(plan, short_read=usual if options.short_read is None else options.short_read), options)
+
+
+def _budget(options: LoadOptions, machine: Machine) -> tuple[int, int]:
+    """And the reserve. One that is asked for comes out of `vram` too; the usual one only out of what is free."""
+    limit = machine.vram if options.vram is None else min(options.vram, machine.vram)
+    if options.vram_reserve_mib is not None:
+        return max(limit - options.vram_reserve_mib * MIB, 0), options.vram_reserve_mib * MIB
+    return max(min(limit, machine.vram - machine.usual_reserve), 0), machine.usual_reserve
+
+
+def _shortfall(plan: Plan, options: LoadOptions) -> int:
+    """With `vram`, the CPU stands in for a card, and its mapped weights count."""
+    return max(plan.device_bytes - (plan.mapped_bytes if options.vram is None else 0) - plan.budget, 0)
+
+
+def _place(plan: Plan, options: LoadOptions) -> Plan:
+    """All resident if that fits. Otherwise a cache, whose slots lend a prompt what the card lacks."""
+    resident, wanted = replace(plan, pools=(), borrowed_bytes=0), options.expert_cache
+    if (wanted is None or wanted >= resident.expert_bytes) and not _shortfall(resident, options):
+        return resident
+    if wanted is not None and wanted < (least := min(shape.file_bytes for shape in plan.needs.shapes)):
+        raise ArgumentError(f"expert_cache is {wanted} bytes, which holds no expert; raise it to {least} or more")
+
+    def with_slots(size: int) -> Plan:
+        cached = replace(resident, pools=_allot(plan.needs, size))
+        lent = min(_shortfall(cached, options), cached.expert_bytes, cached.prompt_bytes(plan.prefill))
+        return replace(cached, borrowed_bytes=lent)
+
+    if wanted is not None:
+        return with_slots(wanted)
+    low, high = 0, resident.expert_bytes  # spare slots make the total uneven, so the largest size is searched for
+    while high - low > 1:
+        middle = (low + high + 1) // 2
+        low, high = (low, middle) if _shortfall(with_slots(middle), options) else (middle, high)
+    return with_slots(low)
+
+
+def _allot(needs: Needs, size: int) -> tuple[Pool, ...]:
+    """Each pool gets the same share of its experts, and what is left goes to those that rounding took most from."""
+    layers = defaultdict(list)
+    for layer, shape in enumerate(needs.shapes):
+        layers[shape.slot_bytes].append(layer)
+    experts = {slot: len(own) * needs.config.experts for slot, own in layers.items()}
+    whole = sum(slot * count for slot, count in experts.items())
+    slots = {slot: min(count * size // whole, count) for slot, count in experts.items()}
+    left = size - sum(slot * count for slot, count in slots.items())
+    for slot in sorted(slots, key=lambda slot: -(experts[slot] * size % whole)):
+        if slot <= left and slots[slot] < experts[slot]:
+            slots[slot], left = slots[slot] + 1, left - slot
+    return tuple(Pool(slot, tuple(own), slots[slot]) for slot, own in layers.items())
+
+
+def _refusal(plan: Plan, options: LoadOptions) -> DeviceError:
+    short, machine, parts = _shortfall(plan, options), plan.machine, plan.device_parts
+    remedies = []
+    if limited := options.vram is not None and options.vram <= machine.vram - plan.reserve:
+        remedies.append(f"raise vram to {-(-((options.vram or 0) + short) // MIB)}MiB")
+    elif machine.on_gpu:
+        remedies.append("close what else uses the card")
+    if plan.reserve >= short and (options.vram_reserve_mib or not limited):
+        remedies.append(f"lower vram_reserve_mib to {(plan.reserve - short) // MIB}")
+    if options.expert_cache is not None and plan.expert_bytes > short:
+        remedies.append("lower expert_cache")
+    if plan.cache_bytes > short:
+        remedies.append("lower context")
+    if options.prefill and plan.prompt_bytes(plan.prefill) > short:
+        remedies.append("lower prefill")
+    remedies.append("use a smaller quantization" + " or device 'cpu'" * machine.on_gpu)
+    listed = ", ".join(f"{name} {size_text(size)}" for name, size in parts.items() if size)
+    have = f"vram allows {size_text(plan.budget)}" if limited else f"{size_text(plan.budget)} are free"
+    return DeviceError(
+        f"the model needs {size_text(plan.budget + short)} on {machine.name} with a context of {plan.context}, "
+        f"but {have}, which is {size_text(short)} short ({listed}); {', or '.join(remedies)}"
+    )
+
+
+def _pin(plan: Plan, options: LoadOptions) -> Plan:
+    """Whole layers come first: the host must step in at each layer that has an expert only in the file."""
+    machine, given = plan.machine, options.resident_headroom_gib
+    given = settings.current().resident_headroom_gib if given is None else given
+    usual = max(_LEAST_HEADROOM, int(_HEADROOM_SHARE * machine.ram.total))
+    plan = replace(plan, headroom=usual if given is None else int(given * GIB))
+    free = machine.ram.free if machine.on_gpu else machine.vram
+    taken = sum(plan.host_parts.values()) + (plan.device_bytes - plan.mapped_bytes) * machine.shares_ram
+    if taken > free and machine.present:
+        raise DeviceError(
+            f"the model needs {size_text(taken)} of RAM before any expert is pinned, but {size_text(free)} are free, "
+            f"which is {size_text(taken - free)} short; lower context, close other programs, or raise the "
+            "container's memory limit"
+        )
+    if not plan.pools:
+        return plan
+
+    room, whole = max(machine.ram.free - taken - plan.headroom, 0), plan.raw_bytes(plan.all_experts)
+    wanted = options.ram if options.ram is not None else whole * (machine.on_gpu or options.resident_experts)
+    if options.resident_experts and min(room, wanted) < whole:
+        limit, remedy = ("ram allows", "raise ram") if wanted < room else ("RAM has room for", "free some")
+        raise DeviceError(
+            f"resident_experts pins {size_text(whole)}, but {limit} {size_text(min(room, wanted))}, which is "
+            f"{size_text(whole - min(room, wanted))} short; {remedy}, lower STRATA_RESIDENT_HEADROOM_GIB "
+            f"(now {plan.headroom / GIB:.1f}), or leave out resident_experts to read the rest from the file"
+        )
+    if room < min(wanted, whole) and machine.present:
+        _log.warning(
+            "RAM has room for %s of the experts' %s, so the rest are read from the file, which is slower; "
+            "STRATA_RESIDENT_HEADROOM_GIB leaves %.1f free",
+            *(size_text(room), size_text(whole), plan.headroom / GIB),
+        )
+    left, pinned = min(room, wanted), 0
+    for shape in plan.needs.shapes:
+        count = min(left // shape.raw_bytes, plan.needs.config.experts)
+        pinned, left = pinned + count, left - count * shape.raw_bytes
+        if count < plan.needs.config.experts:
+            break
+    return replace(plan, pinned_experts=pinned)

@@ -25,18 +25,18 @@ def reply(
     sample, stream, identity = Sampler(options, prompt), TextStream(options.stop), object()
     tokens: list[int] = []
     seconds: list[float] = []  # the prompt's, then each step's
-    cached = 0
+    cached, counts = 0, [0, 0, 0]
 
     def last_chunk(text: str, new: list[int], reason: FinishReason) -> Chunk:
         prompt_speed = (len(prompt) - cached) / seconds[0] if seconds else 0.0
         decode_speed = (len(seconds) - 1) / sum(seconds[1:]) if seconds[1:] else 0.0
-        return Chunk(text, new, reason, Stats(len(prompt), len(tokens), prompt_speed, decode_speed, cached))
+        return Chunk(text, new, reason, Stats(len(prompt), len(tokens), prompt_speed, decode_speed, cached, *counts))
 
     if limit == 0:
         yield last_chunk("", [], "length")
     while len(tokens) < limit:
         with shared.turn(identity) as intact:
-            began = time.perf_counter()
+            before, began = shared.engine.counts(), time.perf_counter()
             if intact:
                 logits = shared.engine.step(tokens[-1])
             else:
@@ -44,6 +44,7 @@ def reply(
                 cached = cached if tokens else saved
             token = sample(logits)
             seconds.append(time.perf_counter() - began)
+            counts = [own + now - then for own, now, then in zip(counts, shared.engine.counts(), before, strict=True)]
         if token in tokenizer.end_tokens:
             yield last_chunk(stream.push(b"", last=True), [], "stop")
             return

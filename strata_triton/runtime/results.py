@@ -17,6 +17,9 @@ class Stats:
     prompt_tok_s: float  # of the tokens that were not cached
     decode_tok_s: float  # 0 if the reply took no step after the prompt
     cached_tokens: int = 0  # of the prompt, which an earlier request had read
+    expert_hits: int = 0  # of the routes, a token's in a layer, those whose expert was on the device
+    expert_misses: int = 0
+    file_bytes: int = 0  # of experts
 
 
 @dataclass(frozen=True)

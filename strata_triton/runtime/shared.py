@@ -35,6 +35,12 @@ class SharedEngine:
 
     def close(self) -> None:
         with self.lock:
-            if self._engine is not None:
-                device, self._engine = self._engine.device, None
+            if self._engine is None:
+                return
+            device = self._engine.device
+            try:
+                self._engine.close()
+            finally:
+                self._engine = None
                 devices.release_cached(device)
+                devices.release_pinned(device)

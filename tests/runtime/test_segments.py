@@ -1,7 +1,4 @@
-"""Short chunks as padded graphs. Without a GPU, a thread that pauses at each cut stands in for the graphs."""
-
-import queue
-import threading
+"""Short chunks as padded graphs."""
 
 import numpy as np
 import pytest
@@ -9,34 +6,14 @@ import torch
 
 import strata_triton as st
 from strata_triton import device as devices
-from strata_triton.runtime.experts import ResidentExperts
+from tests.support.graphs import pretend_graphs
 
 IDS = np.random.default_rng(2).integers(300, size=120).tolist()
 
 
-class Recorder:
-    def __init__(self, device):
-        self.cut, self._on_cut = lambda: self._on_cut(), None
-
-    def record(self, work):
-        cuts, go, paused = [], queue.Queue(), queue.Queue()
-        self._on_cut = lambda: cuts.append(1)
-        work()
-
-        def first():
-            self._on_cut = lambda: (paused.put(1), go.get(timeout=60))
-            threading.Thread(target=lambda: (work(), paused.put(1)), daemon=True).start()
-            paused.get(timeout=60)
-
-        return [first] + [lambda: (go.put(1), paused.get(timeout=60))] * len(cuts), ""
-
-
 @pytest.fixture
 def flash(tiny_models, monkeypatch):
-    if not devices.gpus():
-        monkeypatch.setattr(devices, "has_graphs", lambda device: True)
-        monkeypatch.setattr(devices, "SegmentRecorder", Recorder)
-        monkeypatch.setattr(ResidentExperts, "waits_for_host", lambda *arguments: False)
+    pretend_graphs(monkeypatch)
     return tiny_models("qwen4exp")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numba
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ... import phases
 from ...ggml_types import GgmlType
+from ..expert_shape import Pass
 from ..matrices import Bytes, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
 from . import workers
@@ -24,11 +25,6 @@ Operand = tuple[int, int, int, int, int, int]
 Indices = NDArray[np.intp]
 
 
-def stored_bytes(kind: GgmlType, rows: int, columns: int) -> int:
-    """Weights stay in the mapped file, so they need no memory of their own."""
-    return 0
-
-
 def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.device) -> list[Matrices]:
     """Point to arrays of [matrices, rows, row bytes], where they are."""
     tables = [
@@ -38,7 +34,8 @@ def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.de
 
 
 def _geometry(weights: Matrices) -> tuple[int, int, int, int]:
-    return weights.table.data_ptr(), weights.rows, padded_columns(weights.columns), weights.memory[0].shape[2]
+    columns, kind = padded_columns(weights.columns), weights.kind
+    return weights.table.data_ptr(), weights.rows, columns, columns // kind.block_weights * kind.block_bytes
 
 
 def _operand(weights: Matrices, exact: bool) -> Operand:
@@ -131,8 +128,11 @@ def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Ten
 
 
 @kernel()
-def _sort_routes(ids: int, routes: int, experts: int) -> tuple[Indices, Indices]:
-    """The busy experts as rows of (expert, begin, end), and the routes in the order that those count in."""
+def _sort_routes(ids: int, routes: int, experts: int, table: int) -> tuple[Indices, Indices]:
+    """The busy experts as rows of (expert, begin, end), and the routes in the order that those count in.
+
+    An expert with no address is left out of the rows.
+    """
     chosen = at(ids, np.int32)
     places = np.zeros(experts, np.intp)
     for route in range(routes):
@@ -144,7 +144,7 @@ def _sort_routes(ids: int, routes: int, experts: int) -> tuple[Indices, Indices]
             begin, end = end, end + places[expert]
             spans[busy, 0], spans[busy, 1], spans[busy, 2] = expert, begin, end
             places[expert] = begin
-            busy += 1
+            busy += at(table, np.intp)[expert] != 0
     order = np.empty(routes, np.intp)
     for route in range(routes):
         order[places[chosen[route]]] = route
@@ -153,24 +153,28 @@ def _sort_routes(ids: int, routes: int, experts: int) -> tuple[Indices, Indices]
 
 
 @kernel()
-def _expert_ffn(
-    threads: int, gate: Operand, up: Operand, down: Operand, experts: int, x: int, ids: int, shares: int, tokens: int,
-    used: int, out: int,
+def _expert_products(
+    threads: int, gate: Operand, up: Operand, down: Operand, experts: int, x: int, ids: int, tokens: int, used: int,
+    results: int,
 ) -> None:  # fmt: skip
     routes, inner, width = tokens * used, down[4], down[3]
-    spans, order = _sort_routes(ids, routes, experts)
+    spans, order = _sort_routes(ids, routes, experts, gate[2])
     hidden, lifted = np.zeros(routes * inner, np.float32), np.zeros(routes * inner, np.float32)
-    results = np.empty((routes, width), np.float32)
     _multiply(threads, gate, spans, order, x, tokens, np.intp(hidden.ctypes.data), 4 * inner)
     _multiply(threads, up, spans, order, x, tokens, np.intp(lifted.ctypes.data), 4 * inner)
     for i in range(len(hidden)):
         lifted[i] *= hidden[i] / (np.float32(1) + exp(-hidden[i]))
-    _multiply(threads, down, spans, order, np.intp(lifted.ctypes.data), routes, np.intp(results.ctypes.data), 4 * width)
+    _multiply(threads, down, spans, order, np.intp(lifted.ctypes.data), routes, results, 4 * width)
     keep_alive(lifted)
+
+
+@kernel()
+def _combine(results: int, shares: int, tokens: int, used: int, width: int, out: int) -> None:
+    rows = numba.carray(at(results, np.float32), (tokens * used, width))
     totals = numba.carray(at(out, np.float32), (tokens, width))
     totals[:] = 0
-    for route in range(routes):
-        share, total, result = at(shares, np.float32)[route], totals[route // used], results[route]
+    for route in range(tokens * used):
+        share, total, result = at(shares, np.float32)[route], totals[route // used], rows[route]
         for column in range(width):
             total[column] += share * result[column]
 
@@ -184,16 +188,32 @@ def expert_ffn(
     shares: torch.Tensor,
     exact: bool,
     rules: PathRules,
+    before_down: Callable[[], None] = lambda: None,
 ) -> torch.Tensor:
-    """One loop serves any number of tokens, so `rules` change nothing here."""
-    phases.begin("experts")
-    x, ids, (tokens, used) = pad_to_groups(x), ids.int(), ids.shape
-    out = x.new_empty(tokens, down.rows)
-    with workers.turn:
-        _expert_ffn(
-            workers.count(), _operand(gate, exact), _operand(up, exact), _operand(down, exact), gate.table.shape[0],
-            x.data_ptr(), ids.data_ptr(), shares.data_ptr(), tokens, used, out.data_ptr(),
-        )  # fmt: skip
+    before_down()
+    return expert_ffn_in_passes(x, [Pass(gate, up, down)], ids, shares, exact, rules, len(x))
+
+
+def expert_ffn_in_passes(
+    x: torch.Tensor,
+    passes: Iterable[Pass],
+    ids: torch.Tensor,
+    shares: torch.Tensor,
+    exact: bool,
+    rules: PathRules,
+    chunk: int,
+) -> torch.Tensor:
+    """One loop serves any number of tokens, so `rules` and `chunk` change nothing here."""
+    (tokens, width), used = x.shape, ids.shape[1]
+    x, ids, results, out = pad_to_groups(x), ids.int(), x.new_empty(tokens * used, width), x.new_empty(tokens, width)
+    for gate, up, down, _ in passes:
+        phases.begin("experts")
+        with workers.turn:
+            _expert_products(
+                workers.count(), _operand(gate, exact), _operand(up, exact), _operand(down, exact),
+                gate.table.shape[0], x.data_ptr(), ids.data_ptr(), tokens, used, results.data_ptr(),
+            )  # fmt: skip
+    _combine(results.data_ptr(), shares.data_ptr(), tokens, used, width, out.data_ptr())
     return out
 
 

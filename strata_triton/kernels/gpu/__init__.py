@@ -1,14 +1,16 @@
 """The Triton backend: one source for XPU, CUDA and Triton's interpreter. Twins are beside them, or in `plain`."""
 
+from .admission import admit
 from .attention import attend
 from .convolution import convolve
 from .delta import delta_rule
 from .dequantize import dequantize_rows, expand
+from .fetching import fetch
 from .indexer import choose_blocks, index_tokens
 from .norm import add_norm
-from .preparing import prepare
-from .products import expert_ffn, experts_wait_for_host, linear
-from .repack import store, stored_bytes
+from .preparing import prepare, reads_host_memory
+from .products import expert_ffn, expert_ffn_in_passes, experts_wait_for_host, linear
+from .repack import store
 from .rope import rotate_and_cache
 from .routing import choose_experts
 from .shared_expert import add_shared_expert
@@ -17,6 +19,7 @@ from .streams import gate_ngrams, read_streams
 __all__ = [
     "add_norm",
     "add_shared_expert",
+    "admit",
     "attend",
     "choose_blocks",
     "choose_experts",
@@ -25,13 +28,15 @@ __all__ = [
     "dequantize_rows",
     "expand",
     "expert_ffn",
+    "expert_ffn_in_passes",
     "experts_wait_for_host",
+    "fetch",
     "gate_ngrams",
     "index_tokens",
     "linear",
     "prepare",
     "read_streams",
+    "reads_host_memory",
     "rotate_and_cache",
     "store",
-    "stored_bytes",
 ]

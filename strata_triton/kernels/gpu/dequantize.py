@@ -8,11 +8,11 @@ import triton.language as tl
 
 from ...ggml_types import GgmlType
 from ..formats.planes import load_cells
-from ..matrices import Matrices, padded_columns
+from ..matrices import Matrices, padded_columns, stored_bytes
 from ..tiles import ceil_div, interpreted, power_of_two
 from .launching import launch
 from .operands import format_of, uses_ptx
-from .repack import repack, stored_bytes
+from .repack import repack
 from .watching import watched
 
 

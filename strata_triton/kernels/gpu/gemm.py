@@ -83,6 +83,9 @@ def _gemm_kernel(
     if begin >= end:
         return
     first_matrix = locate(first, expert, ROUTED)
+    if ROUTED:  # noqa: SIM102 - the first test is the compiler's
+        if first_matrix.to(tl.int64) == 0:  # another pass has this expert
+            return
     second_matrix = locate(second, expert, ROUTED)
     routes: tl.tuple = ()
     live: tl.tuple = ()

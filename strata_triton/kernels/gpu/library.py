@@ -10,12 +10,11 @@ import triton
 import triton.language as tl
 
 from ..formats.layouts import STRIP
-from ..matrices import Matrices
+from ..matrices import Matrices, stored_bytes
 from ..paths import STAGING_BYTES
 from ..tiles import Tile, ceil_div
 from .launching import launch, rehearsing
 from .narrow import Activations, Narrowed
-from .repack import stored_bytes
 from .results import GAIN, Results, finish
 from .routing import SortedRoutes
 from .staging import stage, staging_slots
@@ -53,12 +52,14 @@ def _scatter_kernel(
     )
 
 
-def plan_batches(bounds: np.ndarray, slots: int) -> tuple[np.ndarray, list[np.ndarray]]:
+def plan_batches(bounds: np.ndarray, slots: int, only: np.ndarray | None = None) -> tuple[np.ndarray, list[np.ndarray]]:
     """The routed experts, busiest first, and for each batch of them [experts, height] places in the sorted routes.
 
     A batch has one height, so its experts have like loads. A place of -1 is padding.
     """
     loads = np.diff(bounds)
+    if only is not None:
+        loads[~np.isin(np.arange(len(loads)), only)] = 0
     experts = np.argsort(-loads, kind="stable")[: np.count_nonzero(loads)]
     heights = loads[experts] + -loads[experts] % _ROUNDING
     batches, first = [], 0
@@ -77,8 +78,9 @@ def library_gemm(
     narrowed, scales, _ = x.narrowed(torch.float32 if exact else torch.float16, 1, 32)
     parts, fan_out = [weights, up] if up else [weights], len(routes.order) // len(narrowed)
     if rehearsing():  # the sort has not run, so make up one route
-        routes = routes._replace(order=routes.order.new_zeros(1), bounds=routes.bounds.new_tensor([0, 1]))
-    experts, batches = plan_batches(routes.bounds.cpu().numpy(), staging_slots(parts, narrowed.dtype))
+        routes = SortedRoutes(routes.order.new_zeros(1), routes.bounds.new_tensor([0, 1]), {})
+    only = None if routes.experts is None else routes.experts.cpu().numpy()
+    experts, batches = plan_batches(routes.bounds.cpu().numpy(), staging_slots(parts, narrowed.dtype), only)
     places = torch.from_numpy(np.concatenate(batches, axis=None)).to(scales.device)
     padded = torch.where(places < 0, -1, routes.order[places])
     sources = padded.clamp_min(0) // fan_out

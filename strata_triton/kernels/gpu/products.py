@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
 from ... import phases
+from ..expert_shape import Pass
 from ..matrices import WINDOW, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
 from ..tuning.choosing import choose, choose_dense
@@ -104,20 +105,41 @@ def expert_ffn(
     shares: torch.Tensor,
     exact: bool,
     rules: PathRules,
+    before_down: Callable[[], None] = lambda: None,
 ) -> torch.Tensor:
-    experts, count = len(gate.table), ids.numel()
-    load = None if len(x) <= WINDOW and not rules.windows_too else count / experts
-    first, second = choose((gate, up), load, exact, rules), choose((down,), load, exact, rules)
+    return expert_ffn_in_passes(x, [Pass(gate, up, down)], ids, shares, exact, rules, len(x), before_down)
+
+
+def expert_ffn_in_passes(
+    x: torch.Tensor,
+    passes: Iterable[Pass],
+    ids: torch.Tensor,
+    shares: torch.Tensor,
+    exact: bool,
+    rules: PathRules,
+    chunk: int,
+    before_down: Callable[[], None] = lambda: None,
+) -> torch.Tensor:
+    x, count, results = pad_to_groups(x), ids.numel(), None
     routes: torch.Tensor | SortedRoutes = ids
-    if load is not None:
-        phases.begin("sort")
-        routes = sort_routes(ids, experts, (first.tile.tokens, second.tile.tokens))
-    phases.begin("gate/up", first.path)
-    hidden = empty_results(count, gate, True, first, exact)
-    multiply(pad_to_groups(x), gate, up, routes, hidden, first, exact)
-    phases.begin("down", second.path)
-    results = empty_results(count, down, False, second, exact)
-    multiply(hidden.values, down, None, routes, results, second, exact)
+    for gate, up, down, only in passes:
+        if results is None:
+            experts = len(gate.table)
+            load = None if chunk <= WINDOW and not rules.windows_too else chunk * ids.shape[1] / experts
+            first, second = choose((gate, up), load, exact, rules), choose((down,), load, exact, rules)
+            if load is not None:
+                phases.begin("sort")
+                routes = sort_routes(ids, experts, (first.tile.tokens, second.tile.tokens))
+            hidden = empty_results(count, gate, True, first, exact)
+            results = empty_results(count, down, False, second, exact)
+        if isinstance(routes, SortedRoutes):
+            routes = routes._replace(experts=only)
+        phases.begin("gate/up", first.path)
+        multiply(x, gate, up, routes, hidden, first, exact)
+        before_down()
+        phases.begin("down", second.path)
+        multiply(hidden.values, down, None, routes, results, second, exact)
+    assert results
     phases.begin("sum")
     return combine(results, ids, shares, experts)
 

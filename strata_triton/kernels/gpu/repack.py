@@ -12,8 +12,9 @@ import triton.language as tl
 
 from ... import device as devices
 from ...ggml_types import GgmlType
+from ..expert_shape import addresses_in
 from ..formats.layouts import GROUP, STRIP, UNUSED, Layout, layout_of
-from ..matrices import Bytes, Matrices, padded_columns
+from ..matrices import Bytes, Matrices, stored_bytes
 from ..tiles import ceil_div, interpreted, power_of_two
 from .launching import launch
 
@@ -129,11 +130,6 @@ def repack(source: torch.Tensor, target: torch.Tensor, kind: GgmlType) -> None:
     )  # fmt: skip
 
 
-def stored_bytes(kind: GgmlType, rows: int, columns: int) -> int:
-    """Device memory for one matrix."""
-    return ceil_div(rows, STRIP) * layout_of(kind.name).strip_bytes(padded_columns(columns) // GROUP)
-
-
 def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.device) -> list[Matrices]:
     """Put arrays of [matrices, rows, row bytes] on the device. Dense ones are joined, to share a launch."""
     count = len(parts[0])
@@ -158,8 +154,7 @@ def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.de
 
 def address_table(slabs: Sequence[torch.Tensor], size: int) -> torch.Tensor:
     """Where each matrix of `size` bytes starts."""
-    addresses = [slab.data_ptr() + offset for slab in slabs for offset in range(0, len(slab), size)]
-    return torch.from_numpy(np.array(addresses, np.uint64).view(np.int64)).to(slabs[0].device)  # XPU sets the top bit
+    return torch.from_numpy(np.concatenate([addresses_in(slab.view(-1, size)) for slab in slabs])).to(slabs[0].device)
 
 
 def _upload_pieces(matrices: Bytes) -> list[Bytes]:

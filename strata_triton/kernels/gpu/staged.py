@@ -68,10 +68,11 @@ def staged_gemm(
     """The products of `gemm`."""
     narrowed, scales, _ = x.narrowed(torch.float32 if exact else torch.float16, 1, 32)
     parts, count = [weights, up] if up else [weights], len(routes.order)
-    experts = (routes.bounds[1:] == routes.bounds[:-1]).to(torch.uint8).argsort(stable=True)  # the idle ones last
+    if (experts := routes.experts) is None:
+        experts = (routes.bounds[1:] == routes.bounds[:-1]).to(torch.uint8).argsort(stable=True)  # the idle ones last
     slots, most_routed = staging_slots(parts, narrowed.dtype), min(len(experts), count)
     sizes = [min(slots, most_routed - first) for first in range(0, most_routed, slots)]
-    turns = min(ceil_div(4 * count, len(experts) * tile.tokens), 256)  # a hot expert has several times the mean load
+    turns = min(ceil_div(4 * count, len(weights.table) * tile.tokens), 256)  # a hot expert has several mean loads
     for first, staging in stage(parts, experts, sizes, routes, narrowed.dtype):
         launch(
             _staged_kernel, (ceil_div(weights.rows, tile.rows), turns, len(staging)),

@@ -11,11 +11,13 @@ import torch
 from ...ggml_types import BY_NAME
 from ...settings import PATHS
 from ..gpu import (
+    admission,
     attention,
     convolution,
     delta,
     dense_rows,
     dequantize,
+    fetching,
     indexer,
     norm,
     products,
@@ -35,6 +37,7 @@ from . import hybrids
 from .activations import Choose, Combine, Norm, Sort
 from .attention import Attend, ChooseBlocks, IndexTokens, Rope
 from .check import Check
+from .placement import Admit, Fetch
 from .weights import Dense, Dequantize, Expand, Experts, Stacked
 
 CHECK_OF: dict[object, type[Check]] = {
@@ -59,6 +62,8 @@ CHECK_OF: dict[object, type[Check]] = {
     streams.mix_streams: hybrids.MixStreams,
     streams.gate_ngrams: hybrids.GateNgrams,
     streams_window.read_in_window: hybrids.ReadStreams,
+    admission.admit: Admit,
+    fetching.fetch: Fetch,
 }
 
 
@@ -120,6 +125,8 @@ def other_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Che
         *(Attend(*heads, window) for window in (True, False)),
         Choose(shapes.experts, shapes.used),
         Sort(shapes.experts),
+        Admit(shapes.experts, shapes.used),
+        Fetch("IQ3_XXS", shapes.width),
         *(Combine(shapes.width, span, shapes.experts, shapes.used) for span in (0, 128)),
     ]
 

@@ -1,0 +1,86 @@
+"""Where an expert's three matrices lie in its bytes: on the host, in the file's layout, and in a slot of the cache."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..ggml_types import GgmlType
+from .formats.layouts import STRIP
+from .matrices import Matrices, padded_columns, stored_bytes
+
+_LINE = 128  # bytes that a card reads from the bus at once
+
+
+class Part(NamedTuple):
+    kind: GgmlType
+    rows: int
+    columns: int
+    raw_offset: int
+    slot_offset: int
+
+    @property
+    def row_bytes(self) -> int:
+        return self.kind.size_of([padded_columns(self.columns)])
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    parts: tuple[Part, ...]  # gate, up, down
+    file_bytes: int
+    raw_bytes: int
+    slot_bytes: int
+
+    @classmethod
+    def of(cls, matrices: Sequence[tuple[GgmlType, int, int]], repacked: bool) -> ExpertShape:
+        """From types, rows and columns. If the slots hold strips, the raw form is padded to whole ones too."""
+        parts, raw, slot = [], 0, 0
+        for kind, rows, columns in matrices:
+            parts.append(Part(kind, rows, columns, raw, slot))
+            raw += (rows + -rows % STRIP * repacked) * parts[-1].row_bytes
+            slot = slot + stored_bytes(kind, rows, columns) if repacked else raw
+        in_file = sum(kind.size_of([rows, columns]) for kind, rows, columns in matrices)
+        return cls(tuple(parts), in_file, raw + -raw % _LINE * repacked, slot + -slot % _LINE * repacked)
+
+    @functools.cached_property
+    def halves(self) -> tuple[tuple[Part, ...], tuple[Part, ...]]:
+        """What the layer's first and second product read. Gate and up of one type count as one matrix."""
+        gate, up, down = self.parts
+        joined = gate._replace(rows=gate.rows + up.rows)
+        return (joined,) if gate.kind == up.kind and gate.rows % STRIP == 0 else (gate, up), (down,)
+
+    def matrices(self, tables: Sequence[torch.Tensor]) -> list[Matrices]:
+        return [Matrices(*part[:3], table, ()) for part, table in zip(self.parts, tables, strict=True)]
+
+
+class Orders(NamedTuple):
+    """Experts to fetch, all as int64 on the device."""
+
+    number: torch.Tensor  # its first element
+    sources: torch.Tensor  # addresses of their raw forms
+    targets: torch.Tensor  # addresses of their slots
+
+
+class Pass(NamedTuple):
+    """Some of a layer's experts. The tables hold 0 for the others."""
+
+    gate: Matrices
+    up: Matrices
+    down: Matrices
+    experts: torch.Tensor | None = None  # int64; None stands for all
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """As an int64 holds it: XPU sets the top bit."""
+    return (tensor.data_ptr() + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+def addresses_in(rows: torch.Tensor) -> NDArray[np.int64]:
+    """Of each row of bytes."""
+    return address_of(rows) + np.arange(len(rows), dtype=np.int64) * rows.stride(0)

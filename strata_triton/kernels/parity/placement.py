@@ -1,0 +1,104 @@
+"""Checks of the expert cache's kernels."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from ... import device as devices
+from ...ggml_types import BY_NAME
+from ..directory import ABSENT, FIRST_TICK, HALF_LIFE, Directory, Place, slot_keys
+from ..expert_shape import ExpertShape, Orders, Part, addresses_in
+from ..formats.layouts import GROUP, layout_of
+from ..gpu.admission import admit
+from ..gpu.fetching import fetch
+from ..gpu.repack import repack_twin
+from ..matrices import WINDOW
+from ..plain import admission
+from .check import Case, Check, paired
+
+
+@dataclass(frozen=True)
+class Fetch(Check):
+    kind: str
+    columns: int
+    pinned: bool = False  # the source; a model's own binaries are checked without that risk
+
+    @classmethod
+    def of(cls, orders: Orders, part: Part, from_host: bool) -> Check:
+        return cls(part.kind.name, part.columns)
+
+    def __str__(self) -> str:
+        return f"fetch {self.kind}"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        kind, layout = BY_NAME[self.kind], layout_of(self.kind)
+        shape = ExpertShape.of([(kind, rows, self.columns) for rows in (8, 24, 8)], repacked=True)
+        raw, (_, part, after) = (
+            torch.from_numpy(rng.integers(256, size=(3, shape.raw_bytes), dtype=np.uint8)),
+            shape.parts,
+        )
+
+        def kernels() -> list[torch.Tensor]:
+            slots = torch.zeros(3, shape.slot_bytes, dtype=torch.uint8, device=device)
+            source = devices.HostPages(raw.numel(), device) if self.pinned else None
+            held = source.lock().view_as(raw).copy_(raw) if source else raw.to(device)
+            orders = (np.array([2]), addresses_in(held)[[2, 0, 1]], addresses_in(slots))
+            fetch(Orders(*(torch.from_numpy(numbers).to(device) for numbers in orders)), part, self.pinned)
+            return [slots.cpu()]
+
+        def twin() -> list[torch.Tensor]:
+            rows = raw[[2, 0], part.raw_offset : after.raw_offset].unflatten(1, (part.rows, -1))
+            strips = repack_twin(rows, layout, kind.size_of([GROUP * layout.block_groups]))
+            slots = torch.zeros(3, shape.slot_bytes, dtype=torch.uint8)
+            slots[:2, part.slot_offset : after.slot_offset] = strips.view(2, -1)
+            return [slots]
+
+        return Case(kernels, twin)
+
+
+@dataclass(frozen=True)
+class Admit(Check):
+    """Windows of each length on two layers: one pool outlasts a scan of the kernel, and one overflows."""
+
+    experts: int
+    used: int
+
+    @classmethod
+    def of(cls, ids: torch.Tensor, directory: Directory, place: Place) -> Check:
+        return cls(len(directory.slots) // len(directory.tables), ids.shape[1])
+
+    def __str__(self) -> str:
+        return "cache admission"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        experts, pools, routes = self.experts, (self.used + 1, 2100), WINDOW * self.used
+        layers = 2 + -(-pools[1] // experts)
+        heats = FIRST_TICK + rng.integers(-9 * HALF_LIFE, 4 * HALF_LIFE, layers * experts)
+        owners, slots = np.full(sum(pools), ABSENT), np.full(layers * experts, ABSENT)
+        owners[pools[0] + 2 :] = experts + rng.permutation((layers - 1) * experts)[: pools[1] - 2]
+        slots[owners[owners != ABSENT]] = np.flatnonzero(owners != ABSENT)
+
+        def addresses(*shape: int) -> np.ndarray:
+            return rng.integers(-(1 << 62), 1 << 62, shape)
+
+        keys = slot_keys(np.where(owners == ABSENT, ABSENT, heats[owners]), np.arange(len(owners)))
+        fields = (
+            addresses(layers, 3, experts + experts % 2), addresses(len(slots)), slots, heats, addresses(len(owners)),
+            owners, keys, addresses(routes), np.array([FIRST_TICK, 0]), *np.zeros((3, routes + 2), np.int64),
+        )  # fmt: skip
+        places = Place(0, 0, pools[0], 16, 48, False), Place(1, pools[0], sum(pools), 32, 64, True)
+        chosen = rng.random((2 * WINDOW, experts)).argsort(1)[:, : self.used].astype(np.int32)
+
+        def windows(step: Callable[..., None], ids: torch.Tensor, directory: Directory) -> None:
+            for (first, end), place in itertools.product([(0, 1), (1, 1 + WINDOW), (0, 3), (2, 3), (12, 16)], places):
+                step(ids[first:end].clone(), directory, place)
+
+        given = [torch.from_numpy(chosen), Directory(*map(torch.from_numpy, fields))]
+        kernel, twin = partial(windows, admit), partial(windows, admission.admit)
+        return paired(kernel, twin, device, given, lambda result, own: list(vars(own[1]).values()))

@@ -1,0 +1,71 @@
+"""Reads that fail with an error, where a mapped page of a shrunken file would kill the process."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import ModelFileError
+
+_SAMPLES, _SAMPLE_BYTES = 32, 256
+_MOST_BUFFERS = 1024  # in one call of the system
+
+
+class OpenFile:
+    """It stays the same file if its name is removed or given to another. Threads may share it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._seeking = path, threading.Lock()
+        self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        weakref.finalize(self, os.close, self.descriptor)
+        status = os.fstat(self.descriptor)
+        self.size, self._written = status.st_size, status.st_mtime_ns
+        self._sample = self._take_sample()
+
+    def _take_sample(self) -> bytearray:
+        size = min(self.size, _SAMPLE_BYTES)
+        sample = bytearray(_SAMPLES * size)
+        for index in range(_SAMPLES if size else 0):
+            self.read_into((self.size - size) * index // (_SAMPLES - 1), [memoryview(sample)[index * size :][:size]])
+        return sample
+
+    def _error(self, cause: str) -> ModelFileError:
+        return ModelFileError(f"{self.path} {cause}; check the file and its disk, and load the model again")
+
+    def check(self) -> None:
+        """Raise if the file has shrunk, or has been written and no longer matches a sample of its bytes."""
+        try:
+            status = os.fstat(self.descriptor)
+        except OSError as error:
+            raise self._error(f"cannot be read ({error.strerror})") from error
+        if status.st_size < self.size:
+            raise self._error(f"has shrunk from {self.size} to {status.st_size} bytes while in use")
+        if status.st_mtime_ns != self._written and self._take_sample() != self._sample:
+            raise self._error("has been overwritten while in use")
+        self._written = status.st_mtime_ns
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Fill them all, from consecutive bytes."""
+        waiting = list(buffers)
+        while waiting:
+            try:
+                count = self._read_some(offset, waiting)
+            except OSError as error:
+                raise self._error(f"cannot be read at byte {offset} ({error.strerror})") from error
+            if not count:
+                raise self._error(f"has shrunk while in use, and has no byte {offset}")
+            offset += count
+            while waiting and count >= len(waiting[0]):
+                count -= len(waiting.pop(0))
+            if count:
+                waiting[0] = waiting[0][count:]
+
+    def _read_some(self, offset: int, buffers: list[memoryview]) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.descriptor, buffers[:_MOST_BUFFERS], offset)
+        with self._seeking, open(self.descriptor, "rb", buffering=0, closefd=False) as file:  # Windows
+            file.seek(offset)
+            return file.readinto(buffers[0])

@@ -1,0 +1,180 @@
+"""The routed experts of a model that has a cache of them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from ... import device as devices
+from ... import phases
+from ...kernels.directory import ABSENT, FIRST_TICK, Integers
+from ...kernels.expert_shape import Part, Pass
+from ...kernels.matrices import WINDOW
+from ...kernels.paths import PathRules
+from ...models.layers import RoutedExperts, Target
+from ...models.memory import Sequencer
+from ...models.tensors import ModelTensors
+from ...progress import progress
+from ..experts import Traffic
+from ..needs import RING_ENTRIES
+from ..plan import Plan
+from .ring import Ring
+from .slots import Slots
+from .sources import FileSource, PinnedSource
+from .streaming import Streaming
+
+
+class CachedExperts:
+    """Until `open` it has no slots and can only be rehearsed. Meanwhile it pins experts in the background."""
+
+    def __init__(self, target: Target, plan: Plan, tensors: ModelTensors, rules: PathRules) -> None:
+        self._target, self._plan, self._needs, self._rules = target, plan, plan.needs, rules
+        config, device = plan.needs.config, target.device
+        self._slots, self._side = Slots(plan, device), devices.SideStream(device)
+        self._matrices = [
+            shape.matrices(list(tables[:, : config.experts]))
+            for shape, tables in zip(plan.needs.shapes, self._slots.directory.tables, strict=True)
+        ]
+        self._file = FileSource(plan.needs, tensors, device)
+        self._source = PinnedSource(plan.needs, self._file, device)
+        self._landing = self._ring(1, config.experts_used)
+        self._streaming: Streaming | None = None
+        self._loads = np.zeros((config.layers, config.experts), np.int64)
+        self._fetched_by_device, self._rehearsing, self._busy, self._prompt_misses = (
+            [True] * config.layers,
+            True,
+            False,
+            0,
+        )
+        self._pinner = ThreadPoolExecutor(1, "strata_triton-pin")
+        self._pinning = self._pinner.submit(self._source.pin, plan.pinned_experts)
+
+    def _ring(self, entries: int, experts: int) -> Ring:
+        return Ring(self._target, self._needs, self._source, self._side, entries, experts)
+
+    def open(self, show: bool) -> None:
+        self._source.wait(self._pinning, self._plan.pinned_experts, show)
+        self._pinner.shutdown()
+        pinned, part = self._source.homes.all(1), self._needs.shapes[0].parts[0]
+        readable = pinned.any() and self._target.backend.reads_host_memory(self._target.device, part)
+        self._fetched_by_device, self._rehearsing = (pinned & readable).tolist(), False
+        self._slots.directory.homes.copy_(torch.from_numpy(self._source.homes).flatten())
+        self._slots.hand_over()
+
+    @property
+    def pauses(self) -> bool:
+        return not all(self._fetched_by_device)
+
+    def fill(self, ranking: Integers, show: bool) -> None:
+        """Start afresh with the best of these experts, which are counted through the layers."""
+        self._slots.clear()
+        (slots, heats), each = self._slots.books, self._needs.config.experts
+        heats.flat[ranking] = FIRST_TICK - 1 - np.arange(len(ranking))
+        for pool in self._plan.pools:
+            best = ranking[np.isin(ranking // each, pool.layers)][: pool.slots]
+            slots.flat[best] = self._slots.places[pool.layers[0]].first_slot + np.arange(len(best))
+        with progress("Filling the cache", len(slots), show) as advance:
+            for layer, own in enumerate(slots):
+                experts = np.flatnonzero(own != ABSENT)
+                self._landing.deliver(layer, experts, self._slots.addresses(own[experts]))
+                advance(1)
+        self._slots.hand_over()
+
+    def routed(self, layer: int) -> RoutedExperts:
+        return functools.partial(self._run, layer)
+
+    def waits_for_host(self, tokens: int) -> bool:
+        """As resident experts would, so that the same chunks are padded, and give the same bits."""
+        backend, routes = self._target.backend, tokens * self._needs.config.experts_used
+        return any(
+            backend.experts_wait_for_host(gate, up, down, routes, self._target.exact, self._rules)
+            for gate, up, down in self._matrices
+        )
+
+    def traffic(self) -> Traffic:
+        return Traffic(self._prompt_misses + int(self._slots.directory.counters[1]), self._file.bytes_read)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Work that failed is cleared up by the next, when its buffers are gone."""
+        if self._busy:
+            self._recover()
+        self._busy = True
+        yield
+        self._settle()
+        self._busy = False
+
+    def _recover(self) -> None:
+        self._side.synchronize()
+        self._landing = self._ring(1, self._needs.config.experts_used)
+        self._slots.books.slots.flat[self._slots.last_misses()[0]] = ABSENT  # they may never have arrived
+        self._settle()
+
+    def _settle(self) -> None:
+        if self._streaming:
+            self._side.synchronize()
+            self._streaming = None
+        self._slots.hand_over()
+
+    def make_room(self, tokens: int, all_logits: bool) -> None:
+        if tokens <= WINDOW:
+            self._settle()
+        elif self._streaming is None:  # no later chunk is longer
+            self._slots.lend(self._plan.loan_for(tokens, all_logits))
+            ring = self._ring(RING_ENTRIES, self._needs.batch_experts(tokens))
+            self._streaming = Streaming(self._needs, self._slots, ring, self._loads, self._target.device)
+
+    def _run(
+        self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer
+    ) -> torch.Tensor:
+        if len(x) <= WINDOW:
+            return self._window(layer, x, ids, shares, sequencer)
+        chunk = len(x)
+        return sequencer.apply(lambda x, _, *routes: self._chunk(layer, chunk, x, *routes), x, x.shape[1], ids, shares)
+
+    def _window(
+        self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer
+    ) -> torch.Tensor:
+        """Down's matrices cross the bus while gate and up compute."""
+        backend, exact, (gate, up, down) = self._target.backend, self._target.exact, self._matrices[layer]
+        backend.admit(ids, self._slots.directory, self._slots.places[layer])
+        if not self._fetched_by_device[layer]:
+            sequencer.pause(lambda _: self._serve(layer))
+            return backend.expert_ffn(x, gate, up, down, ids, shares, exact, self._rules)
+        first, second = self._needs.shapes[layer].halves
+        self._fetch(first)
+        fetched = self._side.run(lambda: self._fetch(second), after=devices.Fence(x.device))
+        return backend.expert_ffn(x, gate, up, down, ids, shares, exact, self._rules, fetched.wait)
+
+    def _fetch(self, parts: tuple[Part, ...]) -> None:
+        for part in parts:
+            self._target.backend.fetch(self._slots.directory.orders, part, True)
+
+    def _serve(self, layer: int) -> None:
+        experts, targets = self._slots.last_misses()
+        self._landing.deliver(layer, experts % self._needs.config.experts, targets)
+
+    def _chunk(self, layer: int, chunk: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        """`x` is the real rows of a chunk that may be padded."""
+        if self._rehearsing:
+            gate, up, down = self._matrices[layer]
+            passes = iter([Pass(gate, up, down, gate.table.new_zeros(1))])
+        else:
+            assert self._streaming
+            phases.begin("expert copies")
+            routes = np.bincount(ids.cpu().numpy().reshape(-1), minlength=self._needs.config.experts)
+            self._prompt_misses += int(routes[self._slots.books.slots[layer] == ABSENT].sum())
+            passes = self._streaming.passes(layer, routes, len(x))
+        return self._target.backend.expert_ffn_in_passes(x, passes, ids, shares, self._target.exact, self._rules, chunk)
+
+    def close(self) -> None:
+        self._source.stop.set()
+        self._pinner.shutdown()
+        self._side.synchronize()
+        devices.synchronize(self._target.device)
+        self._source.close()

@@ -1,0 +1,190 @@
+"""Where experts' raw bytes come from: the file, or pinned memory in front of it."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from ... import copying
+from ... import device as devices
+from ...errors import reason_for
+from ...kernels.directory import ABSENT, Integers
+from ...kernels.expert_shape import addresses_in
+from ...kernels.matrices import Bytes
+from ...models.tensors import ModelTensors
+from ...progress import progress
+from ...sizes import MIB, size_text
+from ..needs import RING_ENTRIES, Needs
+
+_log = logging.getLogger(__name__)
+
+_READ_BYTES = 4 * MIB  # neighbours are merged up to this size; more would leave threads idle
+_PIECE_BYTES = 256 * MIB  # pinned at a time: an A750 has refused 8 GB
+
+Finish = Callable[[], None]
+
+
+class ExpertSource(Protocol):
+    def send(self, layer: int, experts: Integers, target: torch.Tensor, rows: Integers) -> Finish | None:
+        """Start target[rows] = the raw bytes of `experts`, which ascend. Copies go on the current stream.
+
+        If some cannot be queued yet, the result waits for them and queues them.
+        """
+
+
+def runs(*series: Integers) -> Iterator[tuple[int, int]]:
+    """The ranges of indices over which all of them count up by one."""
+    breaks = np.flatnonzero(np.any([np.diff(numbers) != 1 for numbers in series], axis=0)) + 1
+    return itertools.pairwise([0, *breaks.tolist(), len(series[0])] if len(series[0]) else [])
+
+
+@dataclass
+class _Staging:
+    bytes: torch.Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.uint8))
+    reads: list[Future[None]] = field(default_factory=list)
+    copied: devices.Fence | None = None
+
+
+class FileSource:
+    """At most RING_ENTRIES sends may be unfinished."""
+
+    def __init__(self, needs: Needs, tensors: ModelTensors, device: torch.device) -> None:
+        self._needs, self._layers, self._device = needs, [layer.experts for layer in tensors.layers], device
+        self._stagings, self._turn = [_Staging() for _ in range(RING_ENTRIES)], 0
+        self.bytes_read = 0
+
+    def read(self, layer: int, experts: Integers, out: Bytes) -> list[Future[None]]:
+        """Start filling the rows of `out`, in the file's order and with neighbours in one read."""
+        reads = []
+        for part, tensor in zip(self._needs.shapes[layer].parts, self._layers[layer], strict=True):
+            size, stride, offset = tensor.data[0].size, tensor.data.strides[0], tensor.offset
+            own = out[:, part.raw_offset : part.raw_offset + size]
+            if offset is None:
+                own[:] = tensor.data[experts].reshape(len(experts), size)
+                continue
+            most = max(_READ_BYTES // size, 1) if stride == size else 1
+            for begin, end in runs(experts):
+                for first in range(begin, end, most):
+                    buffers = [row.data for row in own[first : min(first + most, end)]]
+                    reads.append((tensor.mapped.file, offset + int(experts[first]) * stride, buffers))
+        reads.sort(key=lambda read: (read[0].path, read[1]))
+        return [copying.start(file.read_into, offset, buffers) for file, offset, buffers in reads]
+
+    def send(self, layer: int, experts: Integers, target: torch.Tensor, rows: Integers) -> Finish:
+        shape, staging = self._needs.shapes[layer], self._stagings[self._turn]
+        self._turn = (self._turn + 1) % RING_ENTRIES
+        concurrent.futures.wait(staging.reads)  # of a prompt that was cancelled
+        if staging.copied:
+            staging.copied.synchronize()
+        if len(staging.bytes) < len(experts) * shape.raw_bytes:
+            staging.bytes = self._allocate(len(experts) * shape.raw_bytes)
+        held = staging.bytes[: len(experts) * shape.raw_bytes].view(len(experts), -1)
+        held_bytes, staging.bytes = staging.bytes, staging.bytes[:0].clone()  # dropped, if `read` is interrupted
+        staging.reads = reads = self.read(layer, experts, held.numpy())
+        staging.bytes = held_bytes
+        self.bytes_read += len(experts) * shape.file_bytes
+
+        def finish() -> None:
+            for read in reads:
+                read.result()
+            for begin, end in runs(rows):
+                target[rows[begin] : rows[begin] + end - begin].copy_(held[begin:end], non_blocking=True)
+            staging.copied = devices.Fence(self._device)
+
+        return finish
+
+    def _allocate(self, least: int) -> torch.Tensor:
+        size = max(least, self._needs.batch_experts(self._needs.config.experts) * self._needs.largest_expert)
+        try:
+            return devices.host_buffer((size,), torch.uint8, self._device)
+        except RuntimeError as error:
+            _log.warning("a read buffer cannot be pinned, so copies from it are slower: %s", reason_for(error))
+            return torch.empty(size, dtype=torch.uint8)
+
+
+class PinnedSource:
+    """Holds the first experts, counted through the layers, and asks the file for the rest."""
+
+    def __init__(self, needs: Needs, file: FileSource, device: torch.device) -> None:
+        self._needs, self._file, self._device = needs, file, device
+        self._pages: list[devices.HostPages] = []
+        self._blocks: list[torch.Tensor] = []  # [experts, raw bytes], each of one layer
+        self._block_of, self._row_of = np.full((2, needs.config.layers, needs.config.experts), ABSENT)
+        self.homes = np.zeros_like(self._row_of)  # addresses, or 0
+        self.stop = threading.Event()
+
+    def _pieces(self, count: int) -> Iterator[list[tuple[int, Integers]]]:
+        """Each as layers with some of their experts."""
+        piece, room, each = list[tuple[int, Integers]](), _PIECE_BYTES, self._needs.config.experts
+        for layer, shape in enumerate(self._needs.shapes):
+            first, end = 0, min(count - layer * each, each)
+            while first < end:
+                if piece and room < shape.raw_bytes:
+                    yield piece
+                    piece, room = [], _PIECE_BYTES
+                taken = min(max(room // shape.raw_bytes, 1), end - first)
+                piece.append((layer, np.arange(first, first + taken)))
+                first, room = first + taken, room - taken * shape.raw_bytes
+        if piece:
+            yield piece
+
+    def pin(self, count: int) -> None:
+        """Until `stop` is set, or the system refuses a piece."""
+        for piece in self._pieces(count):
+            if self.stop.is_set():
+                return
+            try:
+                self._pin_piece(piece)
+            except (RuntimeError, MemoryError, OSError) as error:
+                held = size_text(sum(len(pages.bytes) for pages in self._pages))
+                _log.warning(
+                    "pinning failed after %s (%s), so the other experts are read from the file, which is slower; "
+                    "a lower ram avoids the attempt",
+                    *(held, reason_for(error)),
+                )
+                return
+
+    def _pin_piece(self, piece: Sequence[tuple[int, Integers]]) -> None:
+        sizes = [len(experts) * self._needs.shapes[layer].raw_bytes for layer, experts in piece]
+        pages = devices.HostPages(sum(sizes), self._device)
+        blocks = [own.view(len(experts), -1) for own, (_, experts) in zip(pages.bytes.split(sizes), piece, strict=True)]
+        reads = [self._file.read(*held, block.numpy()) for held, block in zip(piece, blocks, strict=True)]
+        for read in itertools.chain(*reads):
+            read.result()
+        pages.lock()
+        self._pages.append(pages)
+        for (layer, experts), block in zip(piece, blocks, strict=True):
+            self._block_of[layer, experts], self._row_of[layer, experts] = len(self._blocks), np.arange(len(experts))
+            self.homes[layer, experts] = addresses_in(block)
+            self._blocks.append(block)
+
+    def wait(self, pinning: Future[None], count: int, show: bool) -> None:
+        with progress("Pinning experts", count, show) as advance:
+            done = 0
+            while concurrent.futures.wait([pinning], 0.2).not_done:
+                advance(-done + (done := int(np.count_nonzero(self.homes))))
+        pinning.result()
+
+    def send(self, layer: int, experts: Integers, target: torch.Tensor, rows: Integers) -> Finish | None:
+        held = self._block_of[layer, experts] != ABSENT
+        finish = None if held.all() else self._file.send(layer, experts[~held], target, rows[~held])
+        experts, rows = experts[held], rows[held]
+        blocks, places = self._block_of[layer, experts].tolist(), self._row_of[layer, experts]
+        for begin, end in runs(experts, places, rows):
+            row, place, count = int(rows[begin]), int(places[begin]), end - begin
+            target[row : row + count].copy_(self._blocks[blocks[begin]][place : place + count], non_blocking=True)
+        return finish
+
+    def close(self) -> None:
+        """The device must be done with the bytes."""
+        self._blocks.clear()
+        self._pages.clear()

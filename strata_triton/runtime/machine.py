@@ -1,0 +1,54 @@
+"""The memory that a plan may count on."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, replace
+
+import torch
+
+from .. import device as devices
+from .. import host
+from ..kernels.backend import runs_triton
+from ..sizes import GIB, MIB
+
+# The driver's own context, with our kernels and graphs. NVIDIA's is an H100's, the largest; Intel's is a guess.
+_DRIVER_BYTES = {"cuda": 704 * MIB, "xpu": 384 * MIB, "cpu": 0}
+# For other programs to grow into. An overfilled Arc hangs the host.
+_RESERVE_BYTES = {"cuda": 512 * MIB, "xpu": 3 * GIB // 2, "cpu": 0}
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    kind: str  # of device
+    vram: int  # that others leave to this model; for the CPU, its memory
+    ram: host.Ram
+    repacked: bool = True  # weights take memory; otherwise they are used in the mapped file
+    shares_ram: bool = False
+    largest_allocation: int = sys.maxsize
+    present: bool = True
+
+    @classmethod
+    def of(cls, device: torch.device) -> Machine:
+        vram = devices.free_bytes(device) + _DRIVER_BYTES[device.type]  # asking has started the driver
+        shares_ram, largest = device.type == "cpu" or devices.is_integrated(device), devices.largest_allocation(device)
+        return cls(str(device), device.type, vram, host.ram(), runs_triton(device), shares_ram, largest)
+
+    @classmethod
+    def imagined(cls, kind: str, vram: int, ram: int | None) -> Machine:
+        """A card that has all of `vram` free, beside this host or one that can pin `ram`."""
+        card = cls("a card that is not here", kind, vram + _RESERVE_BYTES[kind], host.ram(), present=False)
+        return card if ram is None else replace(card, ram=host.Ram(sys.maxsize, card.ram.total))
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.kind != "cpu"
+
+    @property
+    def driver_bytes(self) -> int:
+        return _DRIVER_BYTES[self.kind]
+
+    @property
+    def usual_reserve(self) -> int:
+        return _RESERVE_BYTES[self.kind]

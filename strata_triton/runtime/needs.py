@@ -1,0 +1,107 @@
+"""What a model takes of memory, from its file's header alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..kernels.expert_shape import ExpertShape
+from ..kernels.matrices import WINDOW, stored_bytes
+from ..kernels.paths import SCORE_BYTES, STAGING_BYTES, route_bytes
+from ..models.config import Config
+from ..models.memory import Footprint
+from ..models.tensors import ModelTensors
+from ..sizes import MIB
+from .checkpoints import CHECKPOINTS
+from .pages import SHELF_BYTES
+
+LOGIT_ROWS = 256  # computed at a time: a whole chunk's could take gigabytes
+LONGEST_GRAPH = 512  # tokens of a chunk that is replayed
+RING_ENTRIES = 3
+BATCH_BYTES = 128 * MIB  # of experts that cross the bus together
+_LEAST_BATCHES = 8  # in a layer, so that the first can compute while the others are copied
+
+
+@dataclass(frozen=True)
+class Needs:
+    footprint: Footprint
+    dense_bytes: int
+    shapes: tuple[ExpertShape, ...]  # of each layer's experts
+    draft_bytes: int = 0  # of a head that is loaded for drafting
+
+    @classmethod
+    def of(cls, footprint: Footprint, tensors: ModelTensors, repacked: bool) -> Needs:
+        routed = {part.mapped for layer in tensors.layers for part in layer.experts}
+        dense = sum(
+            stored_bytes(tensor.kind, tensor.data.shape[1], tensor.columns) if repacked else tensor.data.size
+            for tensor in tensors.on_device
+            if tensor.mapped not in routed
+        )
+        shapes = tuple(
+            ExpertShape.of([(part.kind, part.data.shape[1], part.columns) for part in layer.experts], repacked)
+            for layer in tensors.layers
+        )
+        return cls(footprint, dense, shapes)
+
+    @property
+    def config(self) -> Config:
+        return self.footprint.config
+
+    @property
+    def largest_expert(self) -> int:
+        return max(max(shape.slot_bytes, shape.raw_bytes) for shape in self.shapes)
+
+    @property
+    def window_experts(self) -> int:
+        """The most that a layer needs at once in a decode window."""
+        return min(WINDOW * self.config.experts_used, self.config.experts)
+
+    def cache_bytes(self, context: int) -> int:
+        """Keys, values, recurrent state and the table of rotations."""
+        return self.footprint.bytes_for(context) + context * 4 * self.config.rope_dimensions
+
+    def checkpoint_bytes(self, context: int) -> int:
+        return CHECKPOINTS * 4 * self.footprint.recurrent_floats() + min(SHELF_BYTES, 4 * self.cache_bytes(context))
+
+    def chunk_bytes(self, tokens: int, context: int, on_gpu: bool) -> int:
+        """A chunk's activations. Torch keeps what it has freed, so the experts' and a mixer's count side by side."""
+        config = self.config
+        experts = config.experts_used * (config.width + 2 * config.expert_width) + 3 * config.shared_width
+        floats = experts + 3 * self._projected_columns + 5 * config.width + 2 * self._stream_columns
+        scores = min(SCORE_BYTES, 4 * tokens * (context + 128)) if config.indexer else 0
+        return 4 * tokens * floats + scores + STAGING_BYTES * on_gpu
+
+    def logit_bytes(self, tokens: int) -> int:
+        return 4 * min(tokens, LOGIT_ROWS) * self.config.vocabulary
+
+    def batch_experts(self, tokens: int) -> int:
+        """That an entry of the ring holds, for a chunk."""
+        routed = min(tokens * self.config.experts_used, self.config.experts)
+        return max(min(BATCH_BYTES // self.largest_expert, -(-routed // _LEAST_BATCHES)), 1)
+
+    def ring_bytes(self, tokens: int) -> int:
+        """With the slots that a batch is repacked into."""
+        return (RING_ENTRIES + 1) * self.batch_experts(tokens) * self.largest_expert
+
+    def longest_context(self, allocation: int) -> int:
+        """At which no single buffer passes that size."""
+        config, (size, dtype) = self.config, self.footprint.key_value_rows[0]
+        return allocation // max(config.kv_heads * size * dtype.itemsize, 4 * config.rope_dimensions)
+
+    def longest_chunk(self, allocation: int) -> int:
+        """Likewise."""
+        config = self.config
+        router = config.experts + 3 * config.shared_width
+        dense = 4 * max(self._projected_columns, self._stream_columns + config.width, router)
+        return max(allocation // max(dense, config.experts_used * route_bytes(config.width, config.expert_width)), 1)
+
+    @property
+    def _projected_columns(self) -> int:
+        """Of the widest mixer."""
+        config, delta, indexer = self.config, self.config.delta, self.config.indexer
+        attention = ((1 + config.gated_attention) * config.heads + 2 * config.kv_heads) * config.head_size
+        attention += (indexer.heads + 1) * indexer.size if indexer else 0
+        return max(attention, delta.channels + delta.heads * (delta.size + 2) if delta else 0)
+
+    @property
+    def _stream_columns(self) -> int:
+        return self.config.streams.count * self.config.width if self.config.streams else 0

@@ -1,0 +1,69 @@
+"""A model's plan as plain data, without loading it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import device as devices
+from ..errors import DeviceError
+from ..modelfile import ModelFile
+from ..models import read_config
+from ..models.memory import Footprint
+from ..models.tensors import find_tensors
+from .machine import Machine
+from .needs import Needs
+from .options import LoadOptions
+from .plan import make_plan
+from .profile import Profiles
+
+
+def preview(file: ModelFile, options: LoadOptions) -> dict[str, Any]:
+    config = read_config(file)
+    tensors, machine = find_tensors(file, config), _machine(options)
+    if options.expert_profile:
+        Profiles(config, tensors).read(options.expert_profile)
+    needs = Needs.of(Footprint(config, options.precision == "exact", options.kv == "int8"), tensors, machine.repacked)
+    plan = make_plan(needs, options, machine)
+
+    def keyed(parts: dict[str, int]) -> dict[str, int]:
+        return {name.lower().replace(" ", "_"): size for name, size in parts.items()}
+
+    return {
+        "device": machine.name,
+        "present": machine.present,
+        "context": plan.context,
+        "prefill": plan.prefill,
+        "short_read": plan.short_read,
+        "vram_budget": plan.budget,
+        "vram_reserve": plan.reserve,
+        "vram_bytes": plan.device_bytes,
+        "vram": keyed(plan.device_parts),
+        "borrowed_bytes": plan.borrowed_bytes,
+        "ram_headroom": plan.headroom,
+        "ram_bytes": sum(plan.host_parts.values()),
+        "ram": keyed(plan.host_parts),
+        "file_bytes": plan.raw_bytes(plan.all_experts) - plan.raw_bytes(plan.all_experts - plan.file_experts),
+        "experts": plan.all_experts,
+        "expert_slots": sum(pool.slots for pool in plan.pools) if plan.pools else plan.all_experts,
+        "pinned_experts": plan.pinned_experts,
+        "file_experts": plan.file_experts,
+        "pools": [pool._asdict() for pool in plan.pools],
+    }
+
+
+def _machine(options: LoadOptions) -> Machine:
+    """This one, unless `vram` is given for a card that it lacks."""
+    asked = str(options.device).strip().lower()
+    try:
+        device = devices.resolve(options.device)
+    except DeviceError as error:
+        if options.vram is None:
+            raise DeviceError(f"{error}; or give --vram to plan for a card that is not here") from error
+        return Machine.imagined(asked.partition(":")[0], options.vram, options.ram)
+    if options.vram is None or asked.startswith("cpu"):
+        return Machine.of(device)
+    if device.type == "cpu":
+        return Machine.imagined("cuda", options.vram, options.ram)  # whose driver takes more
+    if options.vram > 1.1 * devices.capabilities(device)["vram_mib"] * 2**20:  # a card has a little under its name
+        return Machine.imagined(device.type, options.vram, options.ram)
+    return Machine.of(device)

@@ -1,0 +1,125 @@
+"""The cache by itself: its policy, and its books under random routes and interruptions."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import strata_triton as st
+from strata_triton import device as devices
+from strata_triton.kernels.directory import ABSENT, FIRST_TICK, HALF_LIFE, TICKS, warmed
+from strata_triton.kernels.formats.layouts import SUPPORTED
+from strata_triton.kernels.parity.placement import Admit, Fetch
+from strata_triton.models.memory import Span
+from strata_triton.runtime import cache, plan
+from strata_triton.runtime.cache import streaming
+from tests.support.placement import EXPERTS, LAYERS, USED, WHOLE, cache_of, expert_sizes, resident
+
+OPTIONS = {"context": 64, "prefill": 64}
+_WATCHED = (str(Path(cache.__file__).parent), str(Path(st.__file__).parent / "kernels/plain/admission.py"))
+
+
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_fetch(name, triton_device):
+    assert Fetch(name, 512, pinned=True).run(triton_device) == (0, "")
+
+
+@pytest.mark.parametrize(("experts", "used"), [(512, 10), (7, 7), (33, 1)])
+def test_admit(experts, used, triton_device):
+    assert Admit(experts, used).run(triton_device) == (0, "")
+
+
+def test_heat_follows_the_decayed_sum_of_uses():
+    times = FIRST_TICK + TICKS * np.cumsum(np.random.default_rng(0).geometric(0.1, 200))
+    heat = 0
+    for count, now in enumerate(times, 1):
+        heat = warmed(heat, now)
+        assert (heat - now) / HALF_LIFE == pytest.approx(
+            np.log2(np.exp2((times[:count] - now) / HALF_LIFE).sum()), abs=0.1
+        )
+
+
+def through(llm, x, ids):
+    """Each layer's experts on the same rows, as the engine would call them."""
+    experts, shares = cache_of(llm), torch.full(ids.shape[1:], 1 / USED, device=x.device)
+    with devices.using(x.device), experts.working():
+        experts.make_room(len(x), True)
+        span = Span(None, 0, len(x))
+        return torch.stack([experts.routed(layer)(x, ids[layer].clone(), shares, span) for layer in range(LAYERS)])
+
+
+def test_a_frequent_expert_outlasts_newer_ones_until_it_grows_old(mixed):
+    with st.load(mixed, expert_cache=7 * sum(expert_sizes()), **OPTIONS) as llm:
+        device = llm._shared.engine.device
+
+        def steps(*routes):
+            for own in routes:
+                ids = torch.tensor(own, dtype=torch.int32, device=device).expand(LAYERS, 1, USED)
+                through(llm, torch.ones(1, 256, device=device), ids)
+            return {expert for layer, expert in resident(llm) if layer == 0}
+
+        passing = [[3, 4, 5], [6, 7, 8], [9, 10, 11], [12, 13, 14]]
+        assert steps(*[[0, 1, 2]] * 10, *passing) >= {0, 1, 2, 12, 13, 14}  # LRU would have lost the first three
+        assert not steps(*passing * 10) & {0, 1, 2}
+
+
+@contextlib.contextmanager
+def interrupted_at(line):
+    """Ctrl-C after so many lines of the cache's code."""
+    left = iter(range(line))
+
+    def trace(frame, event, argument):
+        if not frame.f_code.co_filename.startswith(_WATCHED):
+            return None
+        if event == "line" and next(left, None) is None:
+            raise KeyboardInterrupt
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            yield
+    finally:
+        sys.settrace(previous)
+
+
+def check_books(llm):
+    slots, engine = cache_of(llm)._slots, llm._shared.engine
+    of_expert, owners = (tensor.cpu().numpy() for tensor in (slots.directory.slots, slots.directory.owners))
+    held = np.flatnonzero(of_expert != ABSENT)
+    assert (owners[of_expert[held]] == held).all() and np.count_nonzero(owners[:-1] != ABSENT) == len(held)
+    for expert in held:
+        assert (
+            slots.places[expert // EXPERTS].first_slot <= of_expert[expert] < slots.places[expert // EXPERTS].end_slot
+        )
+    assert sum(map(len, slots._slabs)) == engine.plan.expert_bytes
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_routes_and_interruptions(seed, mixed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(streaming, "_GUESSING_TOKENS", 30)
+    monkeypatch.setattr(streaming, "_GUESSING_LOAD", 0)
+    size, ram = int(WHOLE * (0.03, 0.2, 0.4, 0.5, 0.7, 0.95)[seed]), int(WHOLE * (0, 0.6, 2)[seed % 3])
+    with st.load(mixed, **OPTIONS) as whole:
+        place, device = plan._place, whole._shared.engine.device
+        monkeypatch.setattr(plan, "_place", lambda *given: plan.replace(place(*given), borrowed_bytes=size * seed // 5))
+        monkeypatch.setattr(plan.Plan, "loan_for", lambda own, tokens, all_logits: own.borrowed_bytes * tokens // 64)
+        with st.load(mixed, expert_cache=size, ram=ram, **OPTIONS) as llm:
+            finished = 0
+            for _ in range(150):
+                count = int(rng.choice([1, 1, 1, 2, 8, 9, 20, 64]))
+                odds = rng.random((LAYERS, count, EXPERTS)) * np.linspace(1, rng.choice([1, 4]), EXPERTS)
+                ids = torch.from_numpy(odds.argsort(2)[..., :USED].astype(np.int32)).to(device)
+                x, found = torch.from_numpy(rng.standard_normal((count, 256), np.float32)).to(device), None
+                with interrupted_at(int(rng.choice([rng.integers(300), rng.integers(2000), 10**9]))):
+                    found = through(llm, x, ids)
+                if found is not None:
+                    assert torch.equal(found, through(whole, x, ids))
+                    check_books(llm)
+                    finished += 1
+            assert 40 < finished < 130

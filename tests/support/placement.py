@@ -1,0 +1,62 @@
+"""A small quantized model whose experts have three sizes, and ways to look into its cache."""
+
+import struct
+
+import gguf
+import numpy as np
+import torch
+
+from perf import synth_model
+from strata_triton.kernels.directory import ABSENT
+
+LAYERS, EXPERTS, USED = 4, 16, 3
+SPEC = synth_model.MODELS["qwen3-30b"]._replace(
+    layers=LAYERS, width=256, vocab=320, first_special=300, attention=(2, 1, 32), moe=(EXPERTS, USED, 64),
+    gate_up={"IQ3_S": 1, "IQ2_XS": 3}, down={"IQ4_NL": 2, "Q2_0": 2}, dense=("Q8_0",), head="Q8_0",
+)  # fmt: skip
+
+
+def write_mixed(path, seed=0, spec=SPEC):
+    synth_model.write(path, spec, spec.layers, seed=seed)
+    return path
+
+
+def expert_sizes():
+    """Bytes of one expert in each layer, by `gguf`'s table. Q2_0 has 18 for 64 weights."""
+
+    def size(name):
+        weights, size = (64, 18) if name == "Q2_0" else gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+        return 256 * 64 // weights * size
+
+    kinds = zip(synth_model.interleave(SPEC.gate_up), synth_model.interleave(SPEC.down), strict=True)
+    return [2 * size(gate) + size(down) for gate, down in kinds]
+
+
+WHOLE = EXPERTS * sum(expert_sizes())
+
+
+def tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(300, size=count).tolist()
+
+
+def write_strp(path, pairs, layers=LAYERS, experts=EXPERTS, version=1):
+    ranks = np.full((layers, experts), -1, "<i4")
+    head = b"STRP" + struct.pack("<5I", version, layers, experts, len(pairs), len(pairs))
+    path.write_bytes(head + np.array(pairs, "<u2").tobytes() + ranks.tobytes())
+    return path
+
+
+def cache_of(llm):
+    return llm._shared.engine._experts
+
+
+def resident(llm):
+    """The (layer, expert) pairs that have a slot."""
+    slots = cache_of(llm)._slots.directory.slots.cpu().numpy().reshape(llm._shared.engine.config.layers, -1)
+    return set(map(tuple, np.argwhere(slots != ABSENT).tolist()))
+
+
+def read_then_step(llm, ids, steps):
+    """Every position's logits of a prompt, and then those of some decode steps."""
+    engine, rows = llm._shared.engine, llm.logits(ids[:-steps])
+    return torch.cat([rows, *(torch.tensor(engine.step(token))[None] for token in ids[-steps:])])
