@@ -263,9 +263,9 @@ def release_cached(device: torch.device) -> None:
 def reserve(size: int, device: torch.device) -> None:
     """Leave one block in torch's cache, for the next allocations to be cut from without gaps.
 
-    Alone, each is rounded up to 2 or 20 MiB, which can add 1% to a model. On Arc so large a block is the greater risk.
+    Alone, each is rounded up to 2 or 20 MiB, which can add 1% to a model. On Arc a large block is the greater risk.
     """
-    if device.type == "cuda":
+    if device.type == "cuda" or (device.type == "xpu" and size < _ALCHEMIST_ALLOCATION):
         with contextlib.suppress(torch.OutOfMemoryError):  # pieces may still fit
             torch.empty(size, dtype=torch.uint8, device=device)
 

@@ -48,6 +48,10 @@ class ExpertShape:
         in_file = sum(kind.size_of([rows, columns]) for kind, rows, columns in matrices)
         return cls(tuple(parts), in_file, raw + -raw % _LINE * repacked, slot + -slot % _LINE * repacked)
 
+    @property
+    def largest_bytes(self) -> int:
+        return max(self.raw_bytes, self.slot_bytes)
+
     @functools.cached_property
     def halves(self) -> tuple[tuple[Part, ...], tuple[Part, ...]]:
         """What the layer's first and second product read. Gate and up of one type count as one matrix."""

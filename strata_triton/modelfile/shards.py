@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import mmap
 import os
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +23,13 @@ from .header import Header, parse_header
 from .metadata import Metadata
 from .names import models_among, shard_names
 from .reading import OpenFile
+
+_FAULT_BYTES = 64 << 10  # that Linux maps around a touched page
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +50,14 @@ class MappedTensor:
         size = self.data.size // self.shape[0]
         self._advise("MADV_WILLNEED", [row * size for row in rows], size)
 
-    def release_pages(self) -> None:
+    def release_pages(self, part: NDArray[np.uint8] | None = None) -> None:
         """They no longer count as this process's memory. A later read maps them again."""
-        self._advise("MADV_DONTNEED", [0], self.data.size)
+        if sys.platform == "linux" and isinstance(self.mapping, mmap.mmap):
+            own, base = self.data if part is None else part, self.data.ctypes.data - self.offset
+            first = max(own.ctypes.data // _FAULT_BYTES * _FAULT_BYTES, base)
+            end = min(own.ctypes.data + own.size + _FAULT_BYTES, base + len(self.mapping))
+            if base <= own.ctypes.data < end:  # through the C library, since mmap's own method holds the GIL
+                _c_library().madvise(ctypes.c_void_p(first), ctypes.c_size_t(end - first), mmap.MADV_DONTNEED)
 
     def _advise(self, advice: str, starts: list[int], size: int) -> None:
         if isinstance(self.mapping, mmap.mmap) and hasattr(mmap, advice):  # Windows takes none

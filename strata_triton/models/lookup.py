@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from .. import copying
 from ..kernels.matrices import WINDOW, Bytes
 from .config import Config, NgramHashing
+from .finder import FileTensor
 from .tensors import ModelTensors
 
 Ids = NDArray[np.int32]
+_TASK_ROWS = 512
 _ALIGNMENT = 16  # of each part, so that all packets suit the same compiled kernels
 
 
@@ -43,9 +45,30 @@ class NgramHasher:
         return (hashes % self._sizes + self._offsets).astype(np.int64).reshape(-1)
 
 
+def _gather_frugally(target: Bytes, table: FileTensor, rows: NDArray[np.integer[Any]]) -> list[Future[Any]]:
+    """As `copying.gather`, but no page stays mapped: each row would add 64 KiB to the process's memory."""
+    if (offset := table.offset) is None:
+        return copying.gather(target, table.data[0], rows)
+    size = target.shape[1]
+    if len(rows) <= _TASK_ROWS // 4:
+        for row, own in zip(rows.tolist(), target, strict=True):
+            table.mapped.file.read_into(offset + row * size, [own.data])
+        return []
+
+    def take(places: NDArray[np.intp]) -> None:
+        own = rows[places]
+        target[places] = table.data[0].take(own, 0)
+        table.mapped.release_pages(table.data[0, own.min() : own.max() + 1])
+
+    order = np.argsort((rows * (65535 / table.data.shape[1])).astype(np.uint16), kind="stable")  # a radix sort
+    return [copying.start(take, order[first : first + _TASK_ROWS]) for first in range(0, len(rows), _TASK_ROWS)]
+
+
 class Lookup:
-    def __init__(self, config: Config, tensors: ModelTensors) -> None:
-        self._embedding, self._ngrams = tensors.embedding.data[0], tensors.ngrams
+    def __init__(self, config: Config, tensors: ModelTensors, frugal: bool) -> None:
+        """`frugal` is for a host whose memory the experts need."""
+        self._table, self._ngrams, self._frugal = tensors.embedding, tensors.ngrams, frugal
+        self._embedding = tensors.embedding.data[0]
         self._hasher = NgramHasher(config.ngrams) if config.ngrams else None
         self._heads = len(config.ngrams.sizes) if config.ngrams else 0
         self._row_bytes = tensors.ngrams.table.data.shape[2] if tensors.ngrams else 0
@@ -68,14 +91,17 @@ class Lookup:
         """Spread over the vocabulary."""
         return (np.arange(1, tokens + 1) * len(self._embedding) // (tokens + 1)).astype(np.int32)
 
-    def fill(self, packet: Packet, ids: Ids, first: int) -> list[Future[Bytes]]:
+    def _gather(self, target: Bytes, table: FileTensor, rows: NDArray[np.integer[Any]]) -> list[Future[Any]]:
+        return _gather_frugally(target, table, rows) if self._frugal else copying.gather(target, table.data[0], rows)
+
+    def fill(self, packet: Packet, ids: Ids, first: int) -> list[Future[Any]]:
         """Start filling a packet on the host with ids[first:], and return what must be waited for. Spare rows stay."""
         end = min(first + packet.embeddings.shape[0], len(ids))
         packet.start.numpy()[0] = first
-        waiting = copying.gather(packet.embeddings.numpy()[: end - first], self._embedding, ids[first:end])
+        waiting = self._gather(packet.embeddings.numpy()[: end - first], self._table, ids[first:end])
         if not (self._hasher and self._ngrams):
             return waiting
         rows = self._hasher.rows(ids, first, end)
         if end - first <= WINDOW:  # too few for threads, yet each may be a read from the disk
             self._ngrams.table.mapped.prefetch(rows.tolist())
-        return waiting + copying.gather(packet.ngrams.numpy()[: len(rows)], self._ngrams.table.data[0], rows)
+        return waiting + self._gather(packet.ngrams.numpy()[: len(rows)], self._ngrams.table, rows)

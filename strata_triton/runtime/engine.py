@@ -81,8 +81,12 @@ class Engine:
         experts = [self._experts.routed(layer) for layer in range(self.config.layers)]
         if self._tally:
             experts = [self._tally.around(layer, routed) for layer, routed in enumerate(experts)]
+        frugal = self.plan.machine.on_gpu and bool(self.plan.pools)
         memory = Memory(self.plan.needs.footprint, self.plan.context, self.device)
-        self._model, self._lookup = Decoder(target, self.config, tensors, experts, memory), Lookup(self.config, tensors)
+        self._model, self._lookup = (
+            Decoder(target, self.config, tensors, experts, memory),
+            Lookup(self.config, tensors, frugal),
+        )
         self._history = History(memory, self.device)
 
     def _get_ready(self, target: Target) -> None:
@@ -106,6 +110,7 @@ class Engine:
         experts.fill(self._ranking, show)
         if self._tally:
             self._tally.clear()
+        devices.release_pinned(self.device)  # what the weights went through
 
     def close(self) -> None:
         with devices.using(self.device):

@@ -12,8 +12,8 @@ from .. import host
 from ..kernels.backend import runs_triton
 from ..sizes import GIB, MIB
 
-# The driver's own context, with our kernels and graphs. NVIDIA's is an H100's, the largest; Intel's is a guess.
-_DRIVER_BYTES = {"cuda": 704 * MIB, "xpu": 384 * MIB, "cpu": 0}
+# The driver's own context, with our kernels and graphs. NVIDIA's is an H100's 870; Intel's is a guess.
+_DRIVER_BYTES = {"cuda": 896 * MIB, "xpu": 384 * MIB, "cpu": 0}
 # For other programs to grow into. An overfilled Arc hangs the host.
 _RESERVE_BYTES = {"cuda": 512 * MIB, "xpu": 3 * GIB // 2, "cpu": 0}
 

@@ -16,8 +16,8 @@ from .pages import SHELF_BYTES
 
 LOGIT_ROWS = 256  # computed at a time: a whole chunk's could take gigabytes
 LONGEST_GRAPH = 512  # tokens of a chunk that is replayed
-RING_ENTRIES = 3
-BATCH_BYTES = 128 * MIB  # of experts that cross the bus together
+RING_ENTRIES = 5
+BATCH_BYTES = 64 * MIB  # of experts that cross the bus together
 _LEAST_BATCHES = 8  # in a layer, so that the first can compute while the others are copied
 
 
@@ -48,7 +48,7 @@ class Needs:
 
     @property
     def largest_expert(self) -> int:
-        return max(max(shape.slot_bytes, shape.raw_bytes) for shape in self.shapes)
+        return max(shape.largest_bytes for shape in self.shapes)
 
     @property
     def window_experts(self) -> int:
@@ -62,25 +62,36 @@ class Needs:
     def checkpoint_bytes(self, context: int) -> int:
         return CHECKPOINTS * 4 * self.footprint.recurrent_floats() + min(SHELF_BYTES, 4 * self.cache_bytes(context))
 
-    def chunk_bytes(self, tokens: int, context: int, on_gpu: bool) -> int:
-        """A chunk's activations. Torch keeps what it has freed, so the experts' and a mixer's count side by side."""
-        config = self.config
-        experts = config.experts_used * (config.width + 2 * config.expert_width) + 3 * config.shared_width
-        floats = experts + 3 * self._projected_columns + 5 * config.width + 2 * self._stream_columns
+    def chunk_bytes(self, tokens: int, context: int, on_gpu: bool, in_one_block: bool = False) -> int:
+        """A chunk's activations. Unless they are cut from one block, the experts' and a mixer's count side by side."""
+        config, mixer = self.config, self._projected_columns
+        results = config.width // 2 if in_one_block and on_gpu and not self.footprint.exact else config.width
+        experts = config.experts_used * (results + 2 * config.expert_width) + 3 * config.shared_width
+        floats = max(experts, 2 * mixer) if in_one_block else experts + 3 * mixer
         scores = min(SCORE_BYTES, 4 * tokens * (context + 128)) if config.indexer else 0
-        return 4 * tokens * floats + scores + STAGING_BYTES * on_gpu
+        return 4 * tokens * (floats + 5 * config.width + 2 * self._stream_columns) + scores + STAGING_BYTES * on_gpu
 
     def logit_bytes(self, tokens: int) -> int:
         return 4 * min(tokens, LOGIT_ROWS) * self.config.vocabulary
 
-    def batch_experts(self, tokens: int) -> int:
+    def batch_bytes(self, tokens: int) -> int:
         """That an entry of the ring holds, for a chunk."""
         routed = min(tokens * self.config.experts_used, self.config.experts)
-        return max(min(BATCH_BYTES // self.largest_expert, -(-routed // _LEAST_BATCHES)), 1)
+        return max(min(BATCH_BYTES, -(-routed // _LEAST_BATCHES) * self.largest_expert), self.largest_expert)
 
     def ring_bytes(self, tokens: int) -> int:
         """With the slots that a batch is repacked into."""
-        return (RING_ENTRIES + 1) * self.batch_experts(tokens) * self.largest_expert
+        return (RING_ENTRIES + 1) * self.batch_bytes(tokens)
+
+    @property
+    def landing_bytes(self) -> int:
+        """For the misses that the host serves in a decode window."""
+        return max(min(self.config.experts_used * self.largest_expert, BATCH_BYTES), self.largest_expert)
+
+    @property
+    def staging_bytes(self) -> int:
+        """On the host, for one batch from the file."""
+        return max(self.batch_bytes(self.config.experts), self.landing_bytes)
 
     def longest_context(self, allocation: int) -> int:
         """At which no single buffer passes that size."""

@@ -11,13 +11,13 @@ from .. import settings
 from ..errors import ArgumentError, DeviceError
 from ..sizes import GIB, MIB, size_text
 from .machine import Machine
-from .needs import BATCH_BYTES, LONGEST_GRAPH, RING_ENTRIES, Needs
+from .needs import LONGEST_GRAPH, RING_ENTRIES, Needs
 from .options import LoadOptions
 
 _log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 8192
-SHORT_READ = 16  # tokens; see docs/placement.md
+SHORT_READ = 24  # tokens; see docs/placement.md
 _GPU_PREFILL, _CPU_PREFILL, _LEAST_PREFILL = 4096, 512, 64
 _WINDOW_BYTES = 64 * MIB  # for decode's activations, and the rounding of torch's allocator
 _LEAST_HEADROOM, _HEADROOM_SHARE = 4 * GIB, 0.1
@@ -62,7 +62,7 @@ class Plan:
         return max([0, *(self.needs.window_experts - pool.slots for pool in self.pools)])
 
     def prompt_bytes(self, tokens: int, all_logits: bool = True) -> int:
-        size = self.needs.chunk_bytes(tokens, self.context, self.machine.on_gpu)
+        size = self.needs.chunk_bytes(tokens, self.context, self.machine.on_gpu, in_one_block=bool(self.pools))
         return size + self.needs.logit_bytes(tokens) * all_logits + self.needs.ring_bytes(tokens) * bool(self.pools)
 
     def loan_for(self, tokens: int, all_logits: bool) -> int:
@@ -74,7 +74,7 @@ class Plan:
         needs, size = self.needs, self.prompt_bytes(self.prefill) - self.borrowed_bytes
         if self.machine.on_gpu:
             size += _WINDOW_BYTES + needs.chunk_bytes(min(self.prefill, LONGEST_GRAPH), 0, on_gpu=False)
-        return size + (self.spare_slots + needs.config.experts_used) * needs.largest_expert * bool(self.pools)
+        return size + (self.spare_slots * needs.largest_expert + needs.landing_bytes) * bool(self.pools)
 
     @property
     def device_parts(self) -> dict[str, int]:
@@ -112,10 +112,9 @@ class Plan:
 
     @property
     def host_parts(self) -> dict[str, int]:
-        staging = RING_ENTRIES * min(BATCH_BYTES, self.needs.config.experts * self.needs.largest_expert)
         return {
             "state checkpoints": self.needs.checkpoint_bytes(self.context),
-            "read buffers": staging * bool(self.file_experts),
+            "read buffers": RING_ENTRIES * self.needs.staging_bytes * bool(self.file_experts),
             "pinned experts": self.raw_bytes(self.pinned_experts),
         }
 

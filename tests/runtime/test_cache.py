@@ -102,8 +102,8 @@ def check_books(llm):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_routes_and_interruptions(seed, mixed, monkeypatch):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(streaming, "_GUESSING_TOKENS", 30)
-    monkeypatch.setattr(streaming, "_GUESSING_LOAD", 0)
+    for name, tokens in [("_GUESS_PINNED", 10), ("_GUESS_ALL", 30), ("_TOKENS_PER_GUESS", 16)]:
+        monkeypatch.setattr(streaming, name, tokens)
     size, ram = int(WHOLE * (0.03, 0.2, 0.4, 0.5, 0.7, 0.95)[seed]), int(WHOLE * (0, 0.6, 2)[seed % 3])
     with st.load(mixed, **OPTIONS) as whole:
         place, device = plan._place, whole._shared.engine.device

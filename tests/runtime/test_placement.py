@@ -184,8 +184,8 @@ def test_only_long_chunks_send_experts_ahead_of_their_routes(mixed, monkeypatch)
     moved = []
     for ahead in (False, True):
         if ahead:
-            monkeypatch.setattr(streaming, "_GUESSING_TOKENS", 8)
-            monkeypatch.setattr(streaming, "_GUESSING_LOAD", 0)
+            monkeypatch.setattr(streaming, "_GUESS_PINNED", 8)
+            monkeypatch.setattr(streaming, "_GUESS_ALL", 8)
         with st.load(mixed, expert_cache=ONE, ram=0, **SMALL) as llm:
             moved.append(greedy(llm, [7] * 20, 1).stats.file_bytes)
             assert torch.equal(llm.logits([7] * 20 + tokens(60)), expected)

@@ -35,7 +35,7 @@ class _Pointer:
         return self._misalignment
 
 
-def _defaults(kernel: Any, device: torch.device) -> dict[str, Any]:
+def default_options(kernel: Any, device: torch.device) -> dict[str, Any]:
     return compiler_options(device, "OVERLAP" in kernel.arg_names)
 
 
@@ -46,21 +46,21 @@ class Variant(NamedTuple):
     arguments: tuple[Any, ...]  # a tensor is a tuple of its dtype and misalignment
     options: tuple[tuple[str, Any], ...]
 
-    def _binary(self, device: torch.device) -> Any:
+    def binary(self, defaults: dict[str, Any]) -> Any:
         arguments = [_Pointer(*value) if isinstance(value, tuple) else value for value in self.arguments]
-        options = _defaults(self.kernel, device) | dict(self.options)
+        options = defaults | dict(self.options)
         return self.kernel.run(*arguments, grid=(1,), warmup=True, **options)
 
     def build(self, device: torch.device) -> None:
         """The slow part of `compile`, which threads may do side by side."""
         with devices.using(device):
-            binary = self._binary(device)
+            binary = self.binary(default_options(self.kernel, device))
             # Only for the cache on disk. Launchers load into one shared module, so a thread may get another's.
             triton.runtime.driver.active.launcher_cls(binary.src, binary.metadata)
 
     def compile(self, device: torch.device) -> Any:
         with devices.using(device):
-            binary = self._binary(device)
+            binary = self.binary(default_options(self.kernel, device))
             binary[1, 1, 1]  # loads it and its launcher, but runs nothing
         return binary
 
@@ -90,7 +90,7 @@ class _Binaries:
             binary, rest, stream_of = loaded
             binary[(*grid, 1, 1)[:3]](*arguments, *rest, stream=stream_of(index))  # or Triton would ask for the device
             return
-        options = _defaults(self._kernel, arguments[0].device) | options
+        options = default_options(self._kernel, arguments[0].device) | options
         try:
             binary = self._kernel[grid](*arguments, **options)
         except Exception as error:  # Triton, the C++ compiler and the driver each have their own kinds
@@ -153,8 +153,7 @@ def compile_in_parallel(
 
 
 def _build_all(variants: Collection[Variant], device: torch.device, advance: Advance, deadline: float) -> None:
-    for variant in variants:  # Triton's source hashes depend on the order in which they are first taken
-        _hash_sources((variant.kernel, *variant.arguments))
+    hash_sources(variants)
 
     def attempt(variant: Variant) -> None:
         with contextlib.suppress(Exception):
@@ -169,9 +168,11 @@ def _build_all(variants: Collection[Variant], device: torch.device, advance: Adv
         pool.shutdown(cancel_futures=True)
 
 
-def _hash_sources(values: Iterable[Any]) -> None:
-    for value in values:
-        getattr(value, "cache_key", None)
+def hash_sources(variants: Iterable[Variant]) -> None:
+    """Triton's source hashes depend on the order in which they are first taken."""
+    for variant in variants:
+        for value in (variant.kernel, *variant.arguments):
+            getattr(value, "cache_key", None)
 
 
 def advice_for(device: torch.device) -> str:

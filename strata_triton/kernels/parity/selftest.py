@@ -10,6 +10,7 @@ import torch
 from ... import device as devices
 from ...errors import DeviceError
 from ...progress import progress
+from ..gpu.compile_helpers import helping
 from ..gpu.launching import Variant, advice_for, compile_in_parallel, launch_failure
 from ..tuning import choosing
 from .check import Check, Verdict
@@ -19,6 +20,7 @@ from .weights import Expand
 
 _log = logging.getLogger(__name__)
 
+_FEW_CHECKS = 24
 _NORM_WEIGHTS = Expand("F32", 256)  # they are read while loading, outside any rehearsal
 
 
@@ -27,7 +29,8 @@ def run_checks(
 ) -> tuple[dict[Check, Verdict], dict[Variant, Exception]]:
     """Compile their kernels in parallel, and `also` with them. Returns the verdicts, and what did not compile."""
     variants = dict.fromkeys([*also, *(variant for check in checks for variant in check.variants(device))])
-    with progress("Compiling kernels", len(variants), show) as advance:
+    is_new = len(checks) > _FEW_CHECKS  # otherwise most binaries are on disk
+    with progress("Compiling kernels", len(variants), show) as advance, helping(variants if is_new else (), device):
         failures = compile_in_parallel(variants, device, advance)
     verdicts = {}
     with progress("Checking kernels", len(checks), show) as advance:

@@ -24,6 +24,28 @@ from ..tuning.workload import on_device
 from .check import FLOAT32_TOLERANCE, Case, Check, normal
 
 _MOST_ROWS = 8192  # an output layer is checked on fewer rows than it has, with its own tile
+_DISTINCT_ROWS = 256
+
+
+class _RepeatedRows:
+    """Matrices whose rows are drawn from a few, so that the twins need to decode only those."""
+
+    def __init__(self, names: Sequence[str], shape: tuple[int, int, int], rng: np.random.Generator) -> None:
+        count, rows, self._columns = shape
+        self._distinct = [
+            (name, random_weights(name, (count, min(rows, _DISTINCT_ROWS), shape[2]), rng)) for name in names
+        ]
+        self.picks = rng.permutation(rows) % _DISTINCT_ROWS
+
+    def on(self, device: torch.device) -> list[Matrices]:
+        return [on_device(name, raw.take(self.picks, 1), self._columns, device) for name, raw in self._distinct]
+
+    def values(self) -> list[torch.Tensor]:
+        """float64, of the distinct rows. `picks` spreads a product with them over all the rows."""
+        return [values_of(name, raw).double() for name, raw in self._distinct]
+
+    def times(self, x: torch.Tensor) -> torch.Tensor:
+        return products.linear_twin(x.double(), self.values()[0][0])[:, self.picks]
 
 
 @dataclass(frozen=True)
@@ -85,15 +107,15 @@ class Stacked(Check):
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         x = normal(rng, 2, self.columns)
-        raws = [(name, random_weights(name, (1, rows, self.columns), rng)) for name, rows in self.parts]
-        parts = [on_device(name, raw, self.columns, device) for name, raw in raws]
+        drawn = [_RepeatedRows([name], (1, rows, self.columns), rng) for name, rows in self.parts]
+        parts = [own.on(device)[0] for own in drawn]
 
         def kernels() -> Sequence[torch.Tensor]:
             out = torch.full((len(x), self.stride), torch.nan, dtype=torch.float32, device=device)[:, self.offset :]
             project_stacked(pad_to_groups(x).to(device), parts, out)
             return out[:, : sum(part.rows for part in parts)].split([part.rows for part in parts], 1)
 
-        return Case(kernels, lambda: [products.linear_twin(x, values_of(name, raw)[0]) for name, raw in raws])
+        return Case(kernels, lambda: [own.times(x) for own in drawn])
 
 
 @dataclass(frozen=True)
@@ -127,9 +149,9 @@ class Dense(_Multiplication):
         return f"dense {self.product.types[0]} {self.product.rows}x{self.product.columns} ({self.choice.path})"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        (name,), rows, columns = self.product
-        raw, x = random_weights(name, (1, rows, columns), rng), normal(rng, self.choice.tile.tokens + 1, columns)
-        weights = on_device(name, raw, columns, device)
+        names, rows, columns = self.product
+        drawn, x = _RepeatedRows(names, (1, rows, columns), rng), normal(rng, self.choice.tile.tokens + 1, columns)
+        (weights,) = drawn.on(device)
 
         def kernels() -> list[torch.Tensor]:
             out = torch.full((len(x), self.stride), torch.nan, dtype=torch.float32, device=device)[:, self.offset :]
@@ -140,7 +162,7 @@ class Dense(_Multiplication):
             products.project(given, weights, out, self.choice, self.exact)
             return [out[:, :rows]]
 
-        return Case(kernels, lambda: [products.linear_twin(x.double(), values_of(name, raw)[0].double())])
+        return Case(kernels, lambda: [drawn.times(x)])
 
 
 @dataclass(frozen=True)
@@ -173,9 +195,8 @@ class Experts(_Multiplication):
         ids = torch.full((len(x), self.fan_out), self.experts - 1, dtype=torch.int32)
         ids[-1, 0] = 0
         pattern = (torch.arange(self.experts) == self.experts - 1).long()  # all the others share one matrix
-        raws = [random_weights(name, (2, rows, columns), rng) for name in names]
-        pairs = [on_device(name, raw, columns, device) for name, raw in zip(names, raws, strict=True)]
-        parts = [replace(pair, table=pair.table[pattern.to(device)]) for pair in pairs]
+        drawn = _RepeatedRows(names, (2, rows, columns), rng)
+        parts = [replace(pair, table=pair.table[pattern.to(device)]) for pair in drawn.on(device)]
         first, up = parts[0], parts[1] if self.product.gated else None
 
         def kernels() -> list[torch.Tensor]:
@@ -188,7 +209,9 @@ class Experts(_Multiplication):
             return [out.take(torch.arange(ids.numel(), device=device))[:, :rows]]
 
         def twin() -> list[torch.Tensor]:
-            values = [values_of(name, raw).double() for name, raw in zip(names, raws, strict=True)]
-            return [products.multiply_twin(x.double(), values[0], values[1] if up else None, pattern[ids])]
+            values = drawn.values()
+            return [
+                products.multiply_twin(x.double(), values[0], values[1] if up else None, pattern[ids])[:, drawn.picks]
+            ]
 
         return Case(kernels, twin)

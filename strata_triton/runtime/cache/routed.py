@@ -42,7 +42,7 @@ class CachedExperts:
         ]
         self._file = FileSource(plan.needs, tensors, device)
         self._source = PinnedSource(plan.needs, self._file, device)
-        self._landing = self._ring(1, config.experts_used)
+        self._landing = self._ring(1, plan.needs.landing_bytes)
         self._streaming: Streaming | None = None
         self._loads = np.zeros((config.layers, config.experts), np.int64)
         self._fetched_by_device, self._rehearsing, self._busy, self._prompt_misses = (
@@ -54,8 +54,8 @@ class CachedExperts:
         self._pinner = ThreadPoolExecutor(1, "strata_triton-pin")
         self._pinning = self._pinner.submit(self._source.pin, plan.pinned_experts)
 
-    def _ring(self, entries: int, experts: int) -> Ring:
-        return Ring(self._target, self._needs, self._source, self._side, entries, experts)
+    def _ring(self, entries: int, size: int) -> Ring:
+        return Ring(self._target, self._needs, self._source, self._side, entries, size)
 
     def open(self, show: bool) -> None:
         self._source.wait(self._pinning, self._plan.pinned_experts, show)
@@ -111,7 +111,7 @@ class CachedExperts:
 
     def _recover(self) -> None:
         self._side.synchronize()
-        self._landing = self._ring(1, self._needs.config.experts_used)
+        self._landing = self._ring(1, self._needs.landing_bytes)
         self._slots.books.slots.flat[self._slots.last_misses()[0]] = ABSENT  # they may never have arrived
         self._settle()
 
@@ -126,8 +126,10 @@ class CachedExperts:
             self._settle()
         elif self._streaming is None:  # no later chunk is longer
             self._slots.lend(self._plan.loan_for(tokens, all_logits))
-            ring = self._ring(RING_ENTRIES, self._needs.batch_experts(tokens))
-            self._streaming = Streaming(self._needs, self._slots, ring, self._loads, self._target.device)
+            ring = self._ring(RING_ENTRIES, self._needs.batch_bytes(tokens))
+            self._streaming = Streaming(
+                self._needs, self._slots, ring, self._loads, self._source.homes, self._target.device
+            )
 
     def _run(
         self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer

@@ -97,12 +97,6 @@ class Slots:
         starts[: len(self._slabs)] = [address_of(slab) for slab in self._slabs]
         return np.where(self._slab_of[slots] < len(self._slabs), starts[self._slab_of[slots]] + self._offsets[slots], 0)
 
-    def table(self, layer: int, experts: Integers, addresses: Integers) -> Integers:
-        """[3, experts], with 0 for all but these."""
-        table = np.zeros((3, self._shape[1]), np.int64)
-        table[:, experts] = addresses + self._offsets_in_slot[layer][:, None]
-        return table
-
     def _empty(self, pool: int, slabs: int) -> Integers:
         first, end = self._range(pool)
         taken, empty = self.books.slots[list(self._pools[pool].layers)], self._slab_of[first:end] < slabs

@@ -85,8 +85,8 @@ class FileSource:
         concurrent.futures.wait(staging.reads)  # of a prompt that was cancelled
         if staging.copied:
             staging.copied.synchronize()
-        if len(staging.bytes) < len(experts) * shape.raw_bytes:
-            staging.bytes = self._allocate(len(experts) * shape.raw_bytes)
+        if not len(staging.bytes):
+            staging.bytes = self._allocate()
         held = staging.bytes[: len(experts) * shape.raw_bytes].view(len(experts), -1)
         held_bytes, staging.bytes = staging.bytes, staging.bytes[:0].clone()  # dropped, if `read` is interrupted
         staging.reads = reads = self.read(layer, experts, held.numpy())
@@ -102,8 +102,8 @@ class FileSource:
 
         return finish
 
-    def _allocate(self, least: int) -> torch.Tensor:
-        size = max(least, self._needs.batch_experts(self._needs.config.experts) * self._needs.largest_expert)
+    def _allocate(self) -> torch.Tensor:
+        size = self._needs.staging_bytes
         try:
             return devices.host_buffer((size,), torch.uint8, self._device)
         except RuntimeError as error:
