@@ -27,8 +27,8 @@ def start(read: Callable[..., None], *arguments: Any) -> Future[None]:
     return _pool(os.getpid()).submit(read, *arguments)
 
 
-def _shares(count: int, tasks: int) -> list[slice]:
-    step = -(-count // min(max(tasks, 1), _THREADS))
+def shares(count: int, tasks: int) -> list[slice]:
+    step = max(-(-count // min(max(tasks, 1), _THREADS)), 1)
     return [slice(first, first + step) for first in range(0, count, step)]
 
 
@@ -39,8 +39,8 @@ def copy(target: Bytes, source: Bytes) -> None:
         return
     if len(source) == 1:
         target, source = target[0], source[0]
-    shares = _shares(len(source), source.size // _LEAST_BYTES)
-    list(_pool(os.getpid()).map(lambda share: np.copyto(target[share], source[share]), shares))
+    parts = shares(len(source), source.size // _LEAST_BYTES)
+    list(_pool(os.getpid()).map(lambda share: np.copyto(target[share], source[share]), parts))
 
 
 def gather(target: Bytes, table: Bytes, rows: NDArray[np.integer[Any]]) -> list[Future[Bytes]]:
@@ -48,5 +48,5 @@ def gather(target: Bytes, table: Bytes, rows: NDArray[np.integer[Any]]) -> list[
     if len(rows) < 2 * _LEAST_ROWS:
         table.take(rows, 0, target, "clip")  # the default mode would go through a buffer
         return []
-    shares = _shares(len(rows), len(rows) // _LEAST_ROWS)
-    return [_pool(os.getpid()).submit(table.take, rows[share], 0, target[share], "clip") for share in shares]
+    parts = shares(len(rows), len(rows) // _LEAST_ROWS)
+    return [_pool(os.getpid()).submit(table.take, rows[share], 0, target[share], "clip") for share in parts]

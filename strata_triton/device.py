@@ -364,6 +364,13 @@ def upload(array: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
     return staging.to(device)
 
 
+def send(numbers: NDArray[np.int64], device: torch.device, out: torch.Tensor | None = None) -> torch.Tensor:
+    """A copy on the device, which the host does not wait for."""
+    held = host_buffer(numbers.shape, torch.int64, device)
+    np.copyto(held.numpy(), numbers)
+    return held.to(device, non_blocking=True) if out is None else out.copy_(held, non_blocking=True)
+
+
 Work = Callable[[], None]
 
 

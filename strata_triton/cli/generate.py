@@ -60,9 +60,12 @@ def generate(
             print(chunk.text, end="", flush=True)
             if stats := chunk.stats:
                 print(flush=True)
+                hits = f"; expert hits: {stats.expert_hits / (stats.expert_hits + stats.expert_misses or 1):.0%}"
                 print(
                     f"[{chunk.finish_reason}] prompt: {stats.prompt_tokens} tokens, {stats.prompt_tok_s:.1f}/s; "
-                    f"reply: {stats.completion_tokens} tokens, {stats.decode_tok_s:.1f}/s",
+                    f"reply: {stats.completion_tokens} tokens, {stats.decode_tok_s:.1f}/s"
+                    + hits
+                    * bool(stats.expert_misses),
                     file=sys.stderr,
                 )
 

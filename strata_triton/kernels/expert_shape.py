@@ -70,6 +70,13 @@ class Orders(NamedTuple):
     sources: torch.Tensor  # addresses of their raw forms
     targets: torch.Tensor  # addresses of their slots
 
+    @staticmethod
+    def packed(sources: NDArray[np.int64], targets: NDArray[np.int64]) -> NDArray[np.int64]:
+        """As three rows, which stay aligned as the compiled kernels expect."""
+        rows = np.full((3, len(sources) + 2 - len(sources) % 2), len(sources))
+        rows[1:, : len(sources)] = sources, targets
+        return rows
+
 
 class Pass(NamedTuple):
     """Some of a layer's experts. The tables hold 0 for the others."""

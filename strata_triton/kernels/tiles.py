@@ -254,6 +254,7 @@ def rows_per_program(device: torch.device) -> int:
 
 class FetchTile(NamedTuple):
     programs: int
+    copying_programs: int  # without repacking; they run beside a prompt's products, and must leave those the card
     bytes: int  # that one takes at a time, or a strip if that is larger
     lanes: int  # blocks that it repacks at once
     copied: int  # words of 8 bytes that it has on the bus at once
@@ -264,8 +265,8 @@ class FetchTile(NamedTuple):
 def fetch_tile(device: torch.device, from_host: bool) -> FetchTile:
     """A few programs fill the bus. Bytes that are on the card already are worth more of them."""
     if interpreted(device):
-        return FetchTile(1, 1 << 17, 2048, 4096, {})
-    programs = 256 if from_host else 512
+        return FetchTile(1, 1, 1 << 17, 2048, 4096, {})
+    programs = (128, 24) if from_host else (512, 512)
     if devices.is_intel(device):
-        return FetchTile(programs, 8000, 128, 1024, {"num_warps": warps_of(128, device), **_intel_registers(256)})
-    return FetchTile(programs, 8000, 128, 2048, {"num_warps": 4})
+        return FetchTile(*programs, 8000, 128, 1024, {"num_warps": warps_of(128, device), **_intel_registers(256)})
+    return FetchTile(*programs, 8000, 128, 2048, {"num_warps": 4})

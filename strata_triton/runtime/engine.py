@@ -92,8 +92,8 @@ class Engine:
     def _get_ready(self, target: Target) -> None:
         """Compile, capture the graphs, and forget what their trial runs did to the cache."""
         config, plan, experts, show = self.config, self.plan, self._experts, self._shows_progress
-        target.backend.prepare(self._rehearse, plan.prefill, config.experts, config.experts_used, self.device, show)
-        experts.open(show)
+        sizes = plan.prefill, config.experts, config.experts_used
+        experts.open(lambda: target.backend.prepare(self._rehearse, *sizes, self.device, show), show)
         lengths = [
             length
             for length in sorted({min(length, plan.prefill) for length in LENGTHS})

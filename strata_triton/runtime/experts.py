@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -29,8 +30,8 @@ class Placement(Protocol):
 
     def routed(self, layer: int) -> RoutedExperts: ...
 
-    def open(self, show: bool) -> None:
-        """Once the kernels are compiled, and before any runs."""
+    def open(self, prepare: Callable[[], None], show: bool) -> None:
+        """Get ready to run. Meanwhile it calls `prepare`, which may rehearse the layers to compile their kernels."""
 
     def fill(self, ranking: Integers, show: bool) -> None: ...
 
@@ -85,7 +86,8 @@ class AllResident:
     def traffic(self) -> Traffic:
         return Traffic()
 
-    def open(self, show: bool) -> None: ...
+    def open(self, prepare: Callable[[], None], show: bool) -> None:
+        prepare()
 
     def fill(self, ranking: Integers, show: bool) -> None: ...
 

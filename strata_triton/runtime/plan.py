@@ -175,7 +175,9 @@ def _place(plan: Plan, options: LoadOptions) -> Plan:
 
     if wanted is not None:
         return with_slots(wanted)
-    low, high = 0, resident.expert_bytes  # spare slots make the total uneven, so the largest size is searched for
+    # Slots that a prompt borrows cost nothing. Above those, spare slots make the total uneven: hence the search.
+    high = resident.expert_bytes
+    low = min(with_slots(0).prompt_bytes(plan.prefill), high)
     while high - low > 1:
         middle = (low + high + 1) // 2
         low, high = (low, middle) if _shortfall(with_slots(middle), options) else (middle, high)

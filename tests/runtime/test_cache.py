@@ -10,12 +10,14 @@ import torch
 
 import strata_triton as st
 from strata_triton import device as devices
+from strata_triton.kernels.backend import backend_for
 from strata_triton.kernels.directory import ABSENT, FIRST_TICK, HALF_LIFE, TICKS, warmed
 from strata_triton.kernels.formats.layouts import SUPPORTED
-from strata_triton.kernels.parity.placement import Admit, Fetch
+from strata_triton.kernels.parity.placement import Admit, CopyExperts, Fetch
 from strata_triton.models.memory import Span
 from strata_triton.runtime import cache, plan
 from strata_triton.runtime.cache import streaming
+from tests.conftest import BEST
 from tests.support.placement import EXPERTS, LAYERS, USED, WHOLE, cache_of, expert_sizes, resident
 
 OPTIONS = {"context": 64, "prefill": 64}
@@ -25,6 +27,10 @@ _WATCHED = (str(Path(cache.__file__).parent), str(Path(st.__file__).parent / "ke
 @pytest.mark.parametrize("name", SUPPORTED)
 def test_fetch(name, triton_device):
     assert Fetch(name, 512, pinned=True).run(triton_device) == (0, "")
+
+
+def test_copy(triton_device):
+    assert CopyExperts().run(triton_device) == (0, "")
 
 
 @pytest.mark.parametrize(("experts", "used"), [(512, 10), (7, 7), (33, 1)])
@@ -104,6 +110,8 @@ def test_random_routes_and_interruptions(seed, mixed, monkeypatch):
     rng = np.random.default_rng(seed)
     for name, tokens in [("_GUESS_PINNED", 10), ("_GUESS_ALL", 30), ("_TOKENS_PER_GUESS", 16)]:
         monkeypatch.setattr(streaming, name, tokens)
+    if seed > 2:
+        monkeypatch.setattr(backend_for(BEST), "reads_host_memory", lambda *_: False)
     size, ram = int(WHOLE * (0.03, 0.2, 0.4, 0.5, 0.7, 0.95)[seed]), int(WHOLE * (0, 0.6, 2)[seed % 3])
     with st.load(mixed, **OPTIONS) as whole:
         place, device = plan._place, whole._shared.engine.device

@@ -9,13 +9,18 @@ import weakref
 from collections import defaultdict
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.kernels.backend import backend_for
+from strata_triton.modelfile import open_model
 from strata_triton.modelfile.reading import OpenFile
+from strata_triton.models import read_config
+from strata_triton.models.lookup import Lookup
+from strata_triton.models.tensors import find_tensors
 from strata_triton.runtime.cache import routed, sources, streaming
 from tests.conftest import BEST
 from tests.support.graphs import pretend_graphs
@@ -283,3 +288,32 @@ def test_closing_frees_the_slots_and_the_pinned_memory_at_once(mixed):
         assert len(owned) >= 2 and not any(reference() is not None for reference in owned)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("count", [1, 100, 900])
+def test_rows_that_leave_no_page_mapped_are_the_same_rows(count, tiny_models):
+    config = read_config(file := open_model(tiny_models("qwen4exp").gguf))
+    packets = []
+    for frugal in (False, True):
+        lookup = Lookup(config, find_tensors(file, config), frugal)
+        packets.append(torch.zeros(lookup.packet_bytes(count), dtype=torch.uint8))
+        for rows in lookup.fill(lookup.view(packets[-1], count), np.array(tokens(count + 3), np.int32), 3):
+            rows.result()
+    assert torch.equal(*packets) and packets[0][16:].any()
+
+
+def test_merged_and_padded_experts_come_from_the_file_too(contents, tmp_path):
+    """Gate and up in one tensor; and rows of 20 floats, which are padded in a copy."""
+    for layer in range(2):
+        gate, up, down = (
+            contents.tensors.pop(f"blk.{layer}.ffn_{part}_exps.weight") for part in ("gate", "up", "down")
+        )
+        contents.tensors[f"blk.{layer}.ffn_gate_up_exps.weight"] = np.concatenate([gate[:, :20], up[:, :20]], 1)
+        contents.tensors[f"blk.{layer}.ffn_down_exps.weight"] = down[..., :20].copy()
+    contents.keys["qwen3moe.expert_feed_forward_length"] = 20
+    model, results = contents.write(tmp_path / "merged.gguf"), []
+    for options in ({}, {"expert_cache": "40KiB", "ram": "60KiB"}):
+        with st.load(model, **SMALL, **options) as llm:
+            results.append(read_then_step(llm, tokens(20), 4))
+            assert bool(llm._shared.engine.counts().file_bytes) == bool(options)
+    assert torch.equal(*results)

@@ -80,6 +80,7 @@ if __name__ == "__main__":
                 llm.logits([0] * length)
             llm._shared.engine.resume([0] * 14, 11)  # a checkpoint cuts the chunk
             report["after load"] += [binaries[late].name for late in set(binaries) - at_load]
+    st.load(sys.argv[-1], device="cpu", prefill=100, expert_cache="100KiB").close()
     report["unchecked"] = unchecked
     report["kernels"] = [binary.name for binary in binaries.values()]
     report["assembly on nvidia"] = every_type(20)

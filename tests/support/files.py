@@ -1,9 +1,14 @@
 """Take GGUF files apart and write them again, through the `gguf` package alone."""
 
+import itertools
+import os
 from dataclasses import dataclass
 
 import gguf
 import numpy as np
+
+from perf import synth_model
+from strata_triton.modelfile import open_model
 
 
 @dataclass
@@ -34,3 +39,12 @@ class Contents:
         writer.write_tensors_to_file()
         writer.close()
         return path
+
+
+def write_hollow(path, spec, layers):
+    """A benchmark model's header before a hole, for work that reads no weight."""
+    tensors = synth_model.tensors(spec, layers, mtp=False)
+    *offsets, size = itertools.accumulate((synth_model.padded(tensor.size) for tensor in tensors), initial=0)
+    header = synth_model.header(synth_model.metadata(spec, layers, False), tensors, offsets)
+    os.truncate(path, path.write_bytes(header) + size)
+    return open_model(path)

@@ -25,6 +25,7 @@ os.environ |= {
 from strata_triton.kernels import gpu  # noqa: E402 - Triton reads the environment when it is imported
 from strata_triton.kernels.formats.layouts import SUPPORTED  # noqa: E402
 from strata_triton.kernels.parity.suites import MAIN_TYPES  # noqa: E402
+from tests.support.files import write_hollow  # noqa: E402
 
 from . import controls, driver, engine, judge, tasks  # noqa: E402
 from .cards import CARDS  # noqa: E402
@@ -58,7 +59,7 @@ def start(pool, folder, form, names):
     jobs = submit(pool, by_type)
 
     specs = engine.BENCHMARKS | ({} if short else {"demo": engine.DEMO})
-    files = [engine.write_hollow(folder / f"{name}.gguf", spec) for name, spec in specs.items()]
+    files = [write_hollow(folder / f"{name}.gguf", spec, 4 if spec.gdn_heads else 1) for name, spec in specs.items()]
     for card in CARDS.values():
         driver.pretend(card)
         more, kernels = tasks.of_the_engine(files, short, [task for task, own in by_type if own == card])

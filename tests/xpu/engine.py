@@ -1,7 +1,5 @@
 """What the engine launches, on models of real shapes."""
 
-import itertools
-import os
 from unittest import mock
 
 import torch
@@ -12,7 +10,6 @@ from strata_triton import device as devices
 from strata_triton import models
 from strata_triton.kernels.parity import selftest
 from strata_triton.kernels.parity.suites import record
-from strata_triton.modelfile import open_model
 from strata_triton.runtime.engine import Engine
 from strata_triton.runtime.options import LoadOptions
 
@@ -24,17 +21,6 @@ DEMO = synth_model.MODELS["qwen3-30b"]._replace(
     width=1024, attention=(16, 8, 64), moe=(32, 8, 512), gate_up={"IQ4_XS": 48}, down={"IQ4_XS": 48},
     dense=("Q8_0",), head="Q8_0",
 )  # fmt: skip
-
-
-def write_hollow(path, spec):
-    """A header before a hole: no weight is read in a rehearsal."""
-    layers = 4 if spec.gdn_heads else 1
-    tensors = synth_model.tensors(spec, layers, mtp=False)
-    *offsets, size = itertools.accumulate((synth_model.padded(tensor.size) for tensor in tensors), initial=0)
-    os.truncate(
-        path, path.write_bytes(synth_model.header(synth_model.metadata(spec, layers, False), tensors, offsets)) + size
-    )
-    return open_model(path)
 
 
 def launches(file, **options):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from strata_triton.kernels.parity import suites
+from strata_triton.kernels.parity.placement import Fetch
 from strata_triton.kernels.parity.weights import Dequantize
 from strata_triton.kernels.tuning.candidates import candidates
 from strata_triton.kernels.tuning.problems import BUCKETS, PROMPTS, Problem
@@ -21,6 +22,8 @@ def of_type(name, short):
     """The short form takes the role that the type has in real files, and the tallest tiles."""
     loads = [bucket.typical for bucket in PROMPTS[-1 if short else 0 :]]
     tasks = [Task(Dequantize(name, _SHAPES.width), runs=True)]
+    if not short:
+        tasks.append(Task(Fetch(name, _SHAPES.width), runs=True))
     for gated in (True, False):
         usual = gated != (name in _DOWN_TYPES)
         for check in suites.expert_checks(name, _SHAPES, CPU, gated, loads) if usual or not short else ():
@@ -47,7 +50,10 @@ def of_the_engine(files, short, done):
     checks, launched = {}, set()
     for file in files:
         for precision in ("fast",) if short else ("fast", "exact"):
-            for options in [*({"prompt_path": path} for path in PATHS[::-1]), {"kv": "int8"}]:
+            for options in [
+                *({"prompt_path": path} for path in PATHS[::-1]),
+                {"kv": "int8", "expert_cache": "16MiB", "ram": 0},
+            ]:
                 own, names = engine.launches(file, precision=precision, **options)
                 checks |= dict.fromkeys(own)
                 launched |= names

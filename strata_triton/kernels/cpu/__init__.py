@@ -6,7 +6,7 @@ from ..plain.recurrent import convolve
 from ..plain.streams import gate_ngrams
 from .attention import attend, rotate_and_cache
 from .compiling import prepare
-from .fetching import fetch, reads_host_memory
+from .fetching import copy_experts, fetch, reads_host_memory
 from .hybrids import add_shared_expert, delta_rule, read_streams
 from .products import dequantize_rows, expand, expert_ffn, expert_ffn_in_passes, experts_wait_for_host, linear, store
 from .tokenwise import add_norm, choose_experts
@@ -19,6 +19,7 @@ __all__ = [
     "choose_blocks",
     "choose_experts",
     "convolve",
+    "copy_experts",
     "delta_rule",
     "dequantize_rows",
     "expand",

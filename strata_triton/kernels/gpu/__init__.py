@@ -5,7 +5,7 @@ from .attention import attend
 from .convolution import convolve
 from .delta import delta_rule
 from .dequantize import dequantize_rows, expand
-from .fetching import fetch
+from .fetching import copy_experts, fetch
 from .indexer import choose_blocks, index_tokens
 from .norm import add_norm
 from .preparing import prepare, reads_host_memory
@@ -24,6 +24,7 @@ __all__ = [
     "choose_blocks",
     "choose_experts",
     "convolve",
+    "copy_experts",
     "delta_rule",
     "dequantize_rows",
     "expand",

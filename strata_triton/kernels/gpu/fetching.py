@@ -169,3 +169,24 @@ def fetch(orders: Orders, part: Part, from_host: bool) -> None:
         blocks, part.row_bytes // blocks, layout.key, _recipe(part.kind.name), together, tile.lanes, tile.copied,
         **tile.options,
     )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["words"])
+def _copy_kernel(
+    number: tl.tensor, sources: tl.tensor, targets: tl.tensor, words: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    blocks = (words + BLOCK - 1) // BLOCK
+    task, tasks = tl.program_id(0), tl.load(number).to(tl.int32) * blocks
+    while task < tasks:
+        word = task % blocks * BLOCK + tl.arange(0, BLOCK)
+        source = tl.load(sources + task // blocks).to(tl.pointer_type(tl.int64))
+        target = tl.load(targets + task // blocks).to(tl.pointer_type(tl.int64))
+        tl.store(target + word, tl.load(source + word, word < words), word < words)
+        task += tl.num_programs(0)
+
+
+@watched
+def copy_experts(orders: Orders, size: int, from_host: bool) -> None:
+    """Their bytes as they are. On an H100 this moves scattered experts a tenth faster than a transfer for each."""
+    tile = fetch_tile(orders.number.device, from_host)
+    launch(_copy_kernel, (tile.copying_programs,), *orders, size // 8, tile.copied, **tile.options)

@@ -16,11 +16,37 @@ from ..directory import ABSENT, FIRST_TICK, HALF_LIFE, Directory, Place, slot_ke
 from ..expert_shape import ExpertShape, Orders, Part, addresses_in
 from ..formats.layouts import GROUP, layout_of
 from ..gpu.admission import admit
-from ..gpu.fetching import fetch
+from ..gpu.fetching import copy_experts, fetch
 from ..gpu.repack import repack_twin
 from ..matrices import WINDOW
 from ..plain import admission
 from .check import Case, Check, paired
+
+
+def _last_and_first(sources: torch.Tensor, targets: torch.Tensor) -> Orders:
+    """Of three rows, to the first two."""
+    packed = Orders.packed(addresses_in(sources)[[2, 0]], addresses_in(targets)[:2])
+    return Orders(*torch.from_numpy(packed).to(targets.device))
+
+
+@dataclass(frozen=True)
+class CopyExperts(Check):
+    @classmethod
+    def of(cls, orders: Orders, size: int, from_host: bool) -> Check:
+        return cls()
+
+    def __str__(self) -> str:
+        return "copy of experts"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        raw = torch.from_numpy(rng.integers(256, size=(3, 128 * 2001), dtype=np.uint8))
+
+        def kernels() -> list[torch.Tensor]:
+            held, copies = raw.to(device), torch.zeros_like(raw, device=device)
+            copy_experts(_last_and_first(held, copies), raw.shape[1], True)
+            return [copies.cpu()]
+
+        return Case(kernels, lambda: [torch.stack([raw[2], raw[0], torch.zeros_like(raw[0])])])
 
 
 @dataclass(frozen=True)
@@ -48,8 +74,7 @@ class Fetch(Check):
             slots = torch.zeros(3, shape.slot_bytes, dtype=torch.uint8, device=device)
             source = devices.HostPages(raw.numel(), device) if self.pinned else None
             held = source.lock().view_as(raw).copy_(raw) if source else raw.to(device)
-            orders = (np.array([2]), addresses_in(held)[[2, 0, 1]], addresses_in(slots))
-            fetch(Orders(*(torch.from_numpy(numbers).to(device) for numbers in orders)), part, self.pinned)
+            fetch(_last_and_first(held, slots), part, self.pinned)
             return [slots.cpu()]
 
         def twin() -> list[torch.Tensor]:

@@ -28,10 +28,10 @@ def run_checks(
     checks: Sequence[Check], device: torch.device, show: bool, also: Sequence[Variant] = ()
 ) -> tuple[dict[Check, Verdict], dict[Variant, Exception]]:
     """Compile their kernels in parallel, and `also` with them. Returns the verdicts, and what did not compile."""
-    variants = dict.fromkeys([*also, *(variant for check in checks for variant in check.variants(device))])
-    is_new = len(checks) > _FEW_CHECKS  # otherwise most binaries are on disk
-    with progress("Compiling kernels", len(variants), show) as advance, helping(variants if is_new else (), device):
-        failures = compile_in_parallel(variants, device, advance)
+    with helping(also if len(checks) > _FEW_CHECKS else (), device):  # with few, most binaries are on disk
+        variants = dict.fromkeys([*also, *(variant for check in checks for variant in check.variants(device))])
+        with progress("Compiling kernels", len(variants), show) as advance:
+            failures = compile_in_parallel(variants, device, advance)
     verdicts = {}
     with progress("Checking kernels", len(checks), show) as advance:
         for check in checks:

@@ -37,7 +37,7 @@ from . import hybrids
 from .activations import Choose, Combine, Norm, Sort
 from .attention import Attend, ChooseBlocks, IndexTokens, Rope
 from .check import Check
-from .placement import Admit, Fetch
+from .placement import Admit, CopyExperts, Fetch
 from .weights import Dense, Dequantize, Expand, Experts, Stacked
 
 CHECK_OF: dict[object, type[Check]] = {
@@ -64,6 +64,7 @@ CHECK_OF: dict[object, type[Check]] = {
     streams_window.read_in_window: hybrids.ReadStreams,
     admission.admit: Admit,
     fetching.fetch: Fetch,
+    fetching.copy_experts: CopyExperts,
 }
 
 
@@ -126,6 +127,7 @@ def other_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Che
         Choose(shapes.experts, shapes.used),
         Sort(shapes.experts),
         Admit(shapes.experts, shapes.used),
+        CopyExperts(),
         Fetch("IQ3_XXS", shapes.width),
         *(Combine(shapes.width, span, shapes.experts, shapes.used) for span in (0, 128)),
     ]

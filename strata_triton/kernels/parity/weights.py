@@ -23,7 +23,7 @@ from ..tuning.problems import MATVEC, TOLERANCE, Choice, Product
 from ..tuning.workload import on_device
 from .check import FLOAT32_TOLERANCE, Case, Check, normal
 
-_MOST_ROWS = 8192  # an output layer is checked on fewer rows than it has, with its own tile
+_MOST_ROWS = 32768  # an output layer is checked on fewer rows than it has, with its own tile
 _DISTINCT_ROWS = 256
 
 

@@ -51,10 +51,8 @@ class Ring:
     def upload(self, numbers: Integers) -> torch.Tensor:
         """In line with the batches. On the main stream it would wait behind all that are queued, later ones too."""
         device = self._target.device
-        held = devices.host_buffer(numbers.shape, torch.int64, device)
-        np.copyto(held.numpy(), numbers)
-        sent = torch.empty_like(held, device=device)
-        self._stream.run(lambda: sent.copy_(held, non_blocking=True), after=devices.Fence(device)).wait()
+        sent = torch.empty(numbers.shape, dtype=torch.int64, device=device)
+        self._stream.run(lambda: devices.send(numbers, device, sent), after=devices.Fence(device)).wait()
         return sent
 
     def start(self, layer: int, experts: Integers) -> None:
@@ -79,7 +77,5 @@ class Ring:
         """Through an empty ring, to these addresses."""
         for batch, own in zip(self.batches(layer, experts), self.batches(layer, targets), strict=True):
             self.start(layer, batch)
-            orders = np.full((3, len(batch) + len(batch) % 2), len(batch))
-            orders[1] = self.entry_address(0) + np.arange(orders.shape[1]) * self._shapes[layer].raw_bytes
-            orders[2, : len(own)] = own
-            self.land(Orders(*self.upload(orders)))
+            sources = self.entry_address(0) + np.arange(len(batch)) * self._shapes[layer].raw_bytes
+            self.land(Orders(*devices.send(Orders.packed(sources, own), self._target.device)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -30,18 +30,18 @@ from .streaming import Streaming
 
 
 class CachedExperts:
-    """Until `open` it has no slots and can only be rehearsed. Meanwhile it pins experts in the background."""
+    """Until `open` it has no slots and can only be rehearsed."""
 
     def __init__(self, target: Target, plan: Plan, tensors: ModelTensors, rules: PathRules) -> None:
         self._target, self._plan, self._needs, self._rules = target, plan, plan.needs, rules
         config, device = plan.needs.config, target.device
-        self._slots, self._side = Slots(plan, device), devices.SideStream(device)
+        self._slots, self._side = Slots(plan, target), devices.SideStream(device)
         self._matrices = [
             shape.matrices(list(tables[:, : config.experts]))
             for shape, tables in zip(plan.needs.shapes, self._slots.directory.tables, strict=True)
         ]
         self._file = FileSource(plan.needs, tensors, device)
-        self._source = PinnedSource(plan.needs, self._file, device)
+        self._source = PinnedSource(plan.needs, self._file, target)
         self._landing = self._ring(1, plan.needs.landing_bytes)
         self._streaming: Streaming | None = None
         self._loads = np.zeros((config.layers, config.experts), np.int64)
@@ -52,17 +52,19 @@ class CachedExperts:
             0,
         )
         self._pinner = ThreadPoolExecutor(1, "strata_triton-pin")
-        self._pinning = self._pinner.submit(self._source.pin, plan.pinned_experts)
 
     def _ring(self, entries: int, size: int) -> Ring:
         return Ring(self._target, self._needs, self._source, self._side, entries, size)
 
-    def open(self, show: bool) -> None:
-        self._source.wait(self._pinning, self._plan.pinned_experts, show)
+    def open(self, prepare: Callable[[], None], show: bool) -> None:
+        pinning = self._pinner.submit(self._source.pin, self._plan.pinned_experts)
+        prepare()
+        self._source.wait(pinning, self._plan.pinned_experts, show)
         self._pinner.shutdown()
         pinned, part = self._source.homes.all(1), self._needs.shapes[0].parts[0]
         readable = pinned.any() and self._target.backend.reads_host_memory(self._target.device, part)
         self._fetched_by_device, self._rehearsing = (pinned & readable).tolist(), False
+        self._source.kernels_read_it = bool(readable)
         self._slots.directory.homes.copy_(torch.from_numpy(self._source.homes).flatten())
         self._slots.hand_over()
 
@@ -164,6 +166,7 @@ class CachedExperts:
     def _chunk(self, layer: int, chunk: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         """`x` is the real rows of a chunk that may be padded."""
         if self._rehearsing:
+            self._target.backend.copy_experts(self._slots.directory.orders, 0, True)
             gate, up, down = self._matrices[layer]
             passes = iter([Pass(gate, up, down, gate.table.new_zeros(1))])
         else:

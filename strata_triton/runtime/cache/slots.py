@@ -9,7 +9,8 @@ import torch
 
 from ... import device as devices
 from ...kernels.directory import ABSENT, FIRST_TICK, Directory, Integers, Place, slot_keys
-from ...kernels.expert_shape import address_of, addresses_in
+from ...kernels.expert_shape import Orders, address_of, addresses_in
+from ...models.layers import Target
 from ...sizes import GIB, MIB
 from ..plan import Plan
 
@@ -26,7 +27,8 @@ class Books(NamedTuple):
 class Slots:
     """Slabs that each hold slots of all the pools. The last ones are small, and are freed to make room for a prompt."""
 
-    def __init__(self, plan: Plan, device: torch.device) -> None:
+    def __init__(self, plan: Plan, target: Target) -> None:
+        self._backend, device = target.backend, target.device
         config, shapes, counts = plan.needs.config, plan.needs.shapes, [pool.slots for pool in plan.pools]
         self._device, self._pools, self._ends = device, plan.pools, np.cumsum([0, *counts])
         self._sizes = np.repeat([pool.slot_bytes for pool in plan.pools], counts).astype(np.int64)
@@ -109,10 +111,6 @@ class Slots:
         empty, waiting = self._empty(pool, len(self._slabs)), sum(other >= layer for other in self._pools[pool].layers)
         return empty[: -(-len(empty) // waiting)]
 
-    def _bytes_of(self, slot: int) -> torch.Tensor:
-        offset = int(self._offsets[slot])
-        return self._slabs[self._slab_of[slot]][offset : offset + int(self._sizes[slot])]
-
     def lend(self, size: int) -> None:
         """Free slabs for torch to allocate from. The coldest experts leave, and warmer ones move into their slots."""
         slabs = len(self._slabs)
@@ -127,9 +125,10 @@ class Slots:
             held, room = held[np.argsort(-heats[held], kind="stable")], np.sum(self._slab_of[first:end] < slabs)
             slots[held[room:]] = ABSENT
             movers = held[:room][self._slab_of[slots[held[:room]]] >= slabs]
-            for expert, slot in zip(movers.tolist(), self._empty(pool, slabs).tolist(), strict=False):
-                self._bytes_of(slot).copy_(self._bytes_of(slots[expert]))
-                slots[expert] = slot
+            places = self._empty(pool, slabs)[: len(movers)]
+            packed = Orders.packed(self.addresses(slots[movers]), self.addresses(places))
+            self._backend.copy_experts(Orders(*devices.send(packed, self._device)), self._pools[pool].slot_bytes, False)
+            slots[movers] = places
         del self._slabs[slabs:]
         devices.release_cached(self._device)
         devices.reserve(sum(self._slab_sizes[slabs:]), self._device)

@@ -18,8 +18,10 @@ from ... import copying
 from ... import device as devices
 from ...errors import reason_for
 from ...kernels.directory import ABSENT, Integers
-from ...kernels.expert_shape import addresses_in
+from ...kernels.expert_shape import Orders, addresses_in
 from ...kernels.matrices import Bytes
+from ...modelfile.reading import OpenFile
+from ...models.layers import Target
 from ...models.tensors import ModelTensors
 from ...progress import progress
 from ...sizes import MIB, size_text
@@ -45,6 +47,11 @@ def runs(*series: Integers) -> Iterator[tuple[int, int]]:
     """The ranges of indices over which all of them count up by one."""
     breaks = np.flatnonzero(np.any([np.diff(numbers) != 1 for numbers in series], axis=0)) + 1
     return itertools.pairwise([0, *breaks.tolist(), len(series[0])] if len(series[0]) else [])
+
+
+def _read_all(reads: Sequence[tuple[OpenFile, int, list[memoryview]]]) -> None:
+    for file, offset, buffers in reads:
+        file.read_into(offset, buffers)
 
 
 @dataclass
@@ -77,7 +84,7 @@ class FileSource:
                     buffers = [row.data for row in own[first : min(first + most, end)]]
                     reads.append((tensor.mapped.file, offset + int(experts[first]) * stride, buffers))
         reads.sort(key=lambda read: (read[0].path, read[1]))
-        return [copying.start(file.read_into, offset, buffers) for file, offset, buffers in reads]
+        return [copying.start(_read_all, reads[share]) for share in copying.shares(len(reads), out.size // MIB)]
 
     def send(self, layer: int, experts: Integers, target: torch.Tensor, rows: Integers) -> Finish:
         shape, staging = self._needs.shapes[layer], self._stagings[self._turn]
@@ -114,8 +121,9 @@ class FileSource:
 class PinnedSource:
     """Holds the first experts, counted through the layers, and asks the file for the rest."""
 
-    def __init__(self, needs: Needs, file: FileSource, device: torch.device) -> None:
-        self._needs, self._file, self._device = needs, file, device
+    def __init__(self, needs: Needs, file: FileSource, target: Target) -> None:
+        self._needs, self._file, self._backend, self._device = needs, file, target.backend, target.device
+        self.kernels_read_it = False
         self._pages: list[devices.HostPages] = []
         self._blocks: list[torch.Tensor] = []  # [experts, raw bytes], each of one layer
         self._block_of, self._row_of = np.full((2, needs.config.layers, needs.config.experts), ABSENT)
@@ -178,6 +186,10 @@ class PinnedSource:
         held = self._block_of[layer, experts] != ABSENT
         finish = None if held.all() else self._file.send(layer, experts[~held], target, rows[~held])
         experts, rows = experts[held], rows[held]
+        if self.kernels_read_it and len(experts):
+            packed = Orders.packed(self.homes[layer, experts], addresses_in(target)[rows])
+            self._backend.copy_experts(Orders(*devices.send(packed, self._device)), target.shape[1], True)
+            return finish
         blocks, places = self._block_of[layer, experts].tolist(), self._row_of[layer, experts]
         for begin, end in runs(experts, places, rows):
             row, place, count = int(rows[begin]), int(places[begin]), end - begin

@@ -68,14 +68,14 @@ class Streaming:
             unsent[batch] = False
         batches = early + ring.batches(layer, np.flatnonzero(unsent))
         waiting = deque((layer, batch) for batch in batches[len(early) :])
-        if waiting:  # the bus has work while the host prepares the rest
+        if waiting and len(early) < 2:  # the bus has work while the host prepares the rest
             ring.start(*waiting.popleft())
 
         vacancies, homes = self._slots.vacancies(layer)[: len(missing)], slots.copy()
         homes[missing[np.argsort(-routes[missing], kind="stable")[: len(vacancies)]]] = vacancies
         described = self._describe(layer, routes, batches, homes)
         sent, turns = ring.upload(described), list(range(len(batches)))
-        turns.insert(bool(early), len(batches))  # a batch that is here already goes first, to free its entry
+        turns.insert(len(early), len(batches))  # those that are here already go first, to free their entries
         if tokens > _GUESS_PINNED:
             self._loads[layer] = self._loads[layer] // 2 + routes
             if layer + 1 < len(self._loads):
