@@ -114,7 +114,7 @@ def main() -> None:
     parser.add_argument("--lib", type=Path, required=True, help="the folder that llama_build.sh made")
     parser.add_argument("--out", type=Path, default=Path("results"), help="a folder for the three files")
     parser.add_argument("--compared", type=float, nargs="+", default=[11, 22.5], help="GiB, with both of its settings")
-    parser.add_argument("--plotted", type=float, nargs="*", default=[8, 16, 32], help="GiB, with its cache alone")
+    parser.add_argument("--plotted", type=float, nargs="*", default=[8, 16], help="GiB, with its cache alone")
     args = parser.parse_args()
     args.sizes, least = sorted({*args.compared, *args.plotted}), min(args.compared)
     args.out.mkdir(parents=True, exist_ok=True)

@@ -271,8 +271,18 @@ def reserve(size: int, device: torch.device) -> None:
 
 
 def host_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Host memory that `device` can copy to and from without waiting."""
-    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type != "cpu")
+    """Host memory that `device` can copy to and from without waiting, unless the system will pin no more."""
+    try:
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type != "cpu")
+    except RuntimeError:
+        pageable = torch.empty(shape, dtype=dtype, device="cpu")
+        _warn_of_pageable_buffers()
+        return pageable
+
+
+@functools.cache
+def _warn_of_pageable_buffers() -> None:
+    _log.warning("no more memory can be pinned, so some copies are slower; lower ram to leave room for buffers")
 
 
 class HostPages:
@@ -281,7 +291,7 @@ class HostPages:
     def __init__(self, size: int, device: torch.device) -> None:
         self._device = device
         if device.type == "xpu":
-            self.bytes = host_buffer((size,), torch.uint8, device)
+            self.bytes = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
             return
         pages = mmap.mmap(-1, size, **({} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}))
         with contextlib.suppress(AttributeError, OSError):

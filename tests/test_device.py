@@ -65,3 +65,15 @@ def test_a_gpu_decodes_by_replaying_a_graph(tiny, triton_device, monkeypatch):
 def test_families(kind, properties, family, monkeypatch):
     monkeypatch.setattr(getattr(torch, kind), "get_device_properties", lambda device: SimpleNamespace(**properties))
     assert devices.family.__wrapped__(torch.device(kind, 0)) == family
+
+
+def test_a_buffer_that_cannot_be_pinned_is_pageable_with_a_warning(monkeypatch, caplog):
+    def refusing(*shape, pin_memory=False, empty=torch.empty, **options):
+        if pin_memory:
+            raise RuntimeError("out of memory")
+        return empty(*shape, **options)
+
+    monkeypatch.setattr(torch, "empty", refusing)
+    devices._warn_of_pageable_buffers.cache_clear()
+    assert devices.host_buffer((3,), torch.uint8, torch.device("cuda:0")).shape == (3,)
+    assert "no more memory can be pinned" in caplog.text

@@ -266,7 +266,7 @@ def fetch_tile(device: torch.device, from_host: bool) -> FetchTile:
     """A few programs fill the bus. Bytes that are on the card already are worth more of them."""
     if interpreted(device):
         return FetchTile(1, 1, 1 << 17, 2048, 4096, {})
-    programs = (128, 24) if from_host else (512, 512)
+    programs = (128, 16) if from_host else (512, 512)
     if devices.is_intel(device):
         return FetchTile(*programs, 8000, 128, 1024, {"num_warps": warps_of(128, device), **_intel_registers(256)})
     return FetchTile(*programs, 8000, 128, 2048, {"num_warps": 4})

@@ -16,7 +16,7 @@ from .finder import FileTensor
 from .tensors import ModelTensors
 
 Ids = NDArray[np.int32]
-_TASK_ROWS = 512
+_TASK_ROWS = 1024
 _ALIGNMENT = 16  # of each part, so that all packets suit the same compiled kernels
 
 
@@ -50,7 +50,7 @@ def _gather_frugally(target: Bytes, table: FileTensor, rows: NDArray[np.integer[
     if (offset := table.offset) is None:
         return copying.gather(target, table.data[0], rows)
     size = target.shape[1]
-    if len(rows) <= _TASK_ROWS // 4:
+    if len(rows) <= _TASK_ROWS // 8:
         for row, own in zip(rows.tolist(), target, strict=True):
             table.mapped.file.read_into(offset + row * size, [own.data])
         return []

@@ -73,11 +73,12 @@ class Engine:
             devices.reserve(needs.dense_bytes + plan.cache_bytes + (0 if cache else plan.expert_bytes), device)
             with progress("Loading", config.layers, self._shows_progress) as advance:
                 self._experts: Placement = cache or AllResident(target, tensors, config.experts_used, rules, advance)
-                self._load_dense(target, tensors)
+                memory = self._load_dense(target, tensors)
             self._get_ready(target)
+            self._history = History(memory, device)  # its host memory comes once the compilers have gone
             failure.pop_all()
 
-    def _load_dense(self, target: Target, tensors: ModelTensors) -> None:
+    def _load_dense(self, target: Target, tensors: ModelTensors) -> Memory:
         experts = [self._experts.routed(layer) for layer in range(self.config.layers)]
         if self._tally:
             experts = [self._tally.around(layer, routed) for layer, routed in enumerate(experts)]
@@ -87,7 +88,7 @@ class Engine:
             Decoder(target, self.config, tensors, experts, memory),
             Lookup(self.config, tensors, frugal),
         )
-        self._history = History(memory, self.device)
+        return memory
 
     def _get_ready(self, target: Target) -> None:
         """Compile, capture the graphs, and forget what their trial runs did to the cache."""

@@ -18,7 +18,13 @@ LOGIT_ROWS = 256  # computed at a time: a whole chunk's could take gigabytes
 LONGEST_GRAPH = 512  # tokens of a chunk that is replayed
 RING_ENTRIES = 5
 BATCH_BYTES = 64 * MIB  # of experts that cross the bus together
+_TOKENS_PER_BATCH = 1024  # on an H100, a layer's other work on so many takes as long as a batch's copy
 _LEAST_BATCHES = 8  # in a layer, so that the first can compute while the others are copied
+
+
+def batches_at_once(tokens: int) -> int:
+    """That a chunk sends ahead of a layer's routes, and that it multiplies in one pass."""
+    return min(-(-tokens // _TOKENS_PER_BATCH), RING_ENTRIES - 1)
 
 
 @dataclass(frozen=True)
@@ -80,8 +86,8 @@ class Needs:
         return max(min(BATCH_BYTES, -(-routed // _LEAST_BATCHES) * self.largest_expert), self.largest_expert)
 
     def ring_bytes(self, tokens: int) -> int:
-        """With the slots that a batch is repacked into."""
-        return (RING_ENTRIES + 1) * self.batch_bytes(tokens)
+        """With the slots that a pass is repacked into."""
+        return (RING_ENTRIES + batches_at_once(tokens)) * self.batch_bytes(tokens)
 
     @property
     def landing_bytes(self) -> int:

@@ -17,7 +17,7 @@ from .options import LoadOptions
 _log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 8192
-SHORT_READ = 24  # tokens; see docs/placement.md
+SHORT_READ = 16  # tokens; on an H100 two windows beat a chunk, and three lose to it
 _GPU_PREFILL, _CPU_PREFILL, _LEAST_PREFILL = 4096, 512, 64
 _WINDOW_BYTES = 64 * MIB  # for decode's activations, and the rounding of torch's allocator
 _LEAST_HEADROOM, _HEADROOM_SHARE = 4 * GIB, 0.1

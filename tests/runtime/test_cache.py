@@ -15,7 +15,7 @@ from strata_triton.kernels.directory import ABSENT, FIRST_TICK, HALF_LIFE, TICKS
 from strata_triton.kernels.formats.layouts import SUPPORTED
 from strata_triton.kernels.parity.placement import Admit, CopyExperts, Fetch
 from strata_triton.models.memory import Span
-from strata_triton.runtime import cache, plan
+from strata_triton.runtime import cache, needs, plan
 from strata_triton.runtime.cache import streaming
 from tests.conftest import BEST
 from tests.support.placement import EXPERTS, LAYERS, USED, WHOLE, cache_of, expert_sizes, resident
@@ -108,8 +108,9 @@ def check_books(llm):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_routes_and_interruptions(seed, mixed, monkeypatch):
     rng = np.random.default_rng(seed)
-    for name, tokens in [("_GUESS_PINNED", 10), ("_GUESS_ALL", 30), ("_TOKENS_PER_GUESS", 16)]:
-        monkeypatch.setattr(streaming, name, tokens)
+    monkeypatch.setattr(streaming, "_GUESS_PINNED", 10)
+    monkeypatch.setattr(streaming, "_GUESS_ALL", 30)
+    monkeypatch.setattr(needs, "_TOKENS_PER_BATCH", 16)
     if seed > 2:
         monkeypatch.setattr(backend_for(BEST), "reads_host_memory", lambda *_: False)
     size, ram = int(WHOLE * (0.03, 0.2, 0.4, 0.5, 0.7, 0.95)[seed]), int(WHOLE * (0, 0.6, 2)[seed % 3])

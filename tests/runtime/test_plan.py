@@ -192,7 +192,12 @@ def test_a_chunks_buffers_fit_the_block_that_it_borrows(name, precision, hollow,
     def measure(engine, target):
         tokens, start = 2048, engine.plan.context - 2048
         packet = engine._lookup.view(torch.empty(engine._lookup.packet_bytes(tokens), dtype=torch.uint8), tokens)
-        span = Span(packet.start, start, start + tokens, [Mark(700, packet.start, engine._history._state)])
+        span = Span(
+            packet.start,
+            start,
+            start + tokens,
+            [Mark(700, packet.start, torch.empty(engine.plan.needs.footprint.recurrent_floats()))],
+        )
         with BestFit() as allocator:
             engine._model.hidden(packet, span)
         estimate = engine.plan.needs.chunk_bytes(tokens, engine.plan.context, True, in_one_block=True)

@@ -21,12 +21,15 @@ from ...models.memory import Sequencer
 from ...models.tensors import ModelTensors
 from ...progress import progress
 from ..experts import Traffic
-from ..needs import RING_ENTRIES
+from ..needs import RING_ENTRIES, batches_at_once
 from ..plan import Plan
 from .ring import Ring
 from .slots import Slots
 from .sources import FileSource, PinnedSource
 from .streaming import Streaming
+
+# A kernel copies a tenth faster than the copy engine, but it slows the products beside it, and long chunks have more.
+_KERNEL_COPY_TOKENS = 1024
 
 
 class CachedExperts:
@@ -64,7 +67,7 @@ class CachedExperts:
         pinned, part = self._source.homes.all(1), self._needs.shapes[0].parts[0]
         readable = pinned.any() and self._target.backend.reads_host_memory(self._target.device, part)
         self._fetched_by_device, self._rehearsing = (pinned & readable).tolist(), False
-        self._source.kernels_read_it = bool(readable)
+        self._kernels_read_host = self._source.copies_by_kernel = bool(readable)
         self._slots.directory.homes.copy_(torch.from_numpy(self._source.homes).flatten())
         self._slots.hand_over()
 
@@ -128,10 +131,12 @@ class CachedExperts:
             self._settle()
         elif self._streaming is None:  # no later chunk is longer
             self._slots.lend(self._plan.loan_for(tokens, all_logits))
+            self._source.copies_by_kernel = self._kernels_read_host and tokens <= _KERNEL_COPY_TOKENS
             ring = self._ring(RING_ENTRIES, self._needs.batch_bytes(tokens))
-            self._streaming = Streaming(
-                self._needs, self._slots, ring, self._loads, self._source.homes, self._target.device
+            passing = torch.empty(
+                batches_at_once(tokens), ring.entry_bytes, dtype=torch.uint8, device=self._target.device
             )
+            self._streaming = Streaming(self._needs, self._slots, ring, self._loads, self._source.homes, passing)
 
     def _run(
         self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer

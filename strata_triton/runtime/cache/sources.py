@@ -93,7 +93,7 @@ class FileSource:
         if staging.copied:
             staging.copied.synchronize()
         if not len(staging.bytes):
-            staging.bytes = self._allocate()
+            staging.bytes = devices.host_buffer((self._needs.staging_bytes,), torch.uint8, self._device)
         held = staging.bytes[: len(experts) * shape.raw_bytes].view(len(experts), -1)
         held_bytes, staging.bytes = staging.bytes, staging.bytes[:0].clone()  # dropped, if `read` is interrupted
         staging.reads = reads = self.read(layer, experts, held.numpy())
@@ -109,21 +109,13 @@ class FileSource:
 
         return finish
 
-    def _allocate(self) -> torch.Tensor:
-        size = self._needs.staging_bytes
-        try:
-            return devices.host_buffer((size,), torch.uint8, self._device)
-        except RuntimeError as error:
-            _log.warning("a read buffer cannot be pinned, so copies from it are slower: %s", reason_for(error))
-            return torch.empty(size, dtype=torch.uint8)
-
 
 class PinnedSource:
     """Holds the first experts, counted through the layers, and asks the file for the rest."""
 
     def __init__(self, needs: Needs, file: FileSource, target: Target) -> None:
         self._needs, self._file, self._backend, self._device = needs, file, target.backend, target.device
-        self.kernels_read_it = False
+        self.copies_by_kernel = False
         self._pages: list[devices.HostPages] = []
         self._blocks: list[torch.Tensor] = []  # [experts, raw bytes], each of one layer
         self._block_of, self._row_of = np.full((2, needs.config.layers, needs.config.experts), ABSENT)
@@ -186,14 +178,19 @@ class PinnedSource:
         held = self._block_of[layer, experts] != ABSENT
         finish = None if held.all() else self._file.send(layer, experts[~held], target, rows[~held])
         experts, rows = experts[held], rows[held]
-        if self.kernels_read_it and len(experts):
+        if self.copies_by_kernel and len(experts):
             packed = Orders.packed(self.homes[layer, experts], addresses_in(target)[rows])
             self._backend.copy_experts(Orders(*devices.send(packed, self._device)), target.shape[1], True)
             return finish
         blocks, places = self._block_of[layer, experts].tolist(), self._row_of[layer, experts]
-        for begin, end in runs(experts, places, rows):
-            row, place, count = int(rows[begin]), int(places[begin]), end - begin
-            target[row : row + count].copy_(self._blocks[blocks[begin]][place : place + count], non_blocking=True)
+        spans = [
+            (int(rows[begin]), int(places[begin]), end - begin, blocks[begin])
+            for begin, end in runs(experts, places, rows)
+        ]
+        if spans:  # in one call, which takes the host under half the time
+            targets = [target[row : row + count] for row, _, count, _ in spans]
+            sources = [self._blocks[block][place : place + count] for _, place, count, block in spans]
+            torch._foreach_copy_(targets, sources, non_blocking=True)
         return finish
 
     def close(self) -> None:
