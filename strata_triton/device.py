@@ -136,6 +136,11 @@ def family(device: torch.device) -> str:
     return "hopper" if is_nvidia(device) and properties.major == 9 else "cuda"
 
 
+@functools.cache
+def _cuda_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 def name_and_driver(device: torch.device) -> tuple[str, str]:
     if device.type == "cpu":
         return "interpreter", "none"
@@ -145,7 +150,7 @@ def name_and_driver(device: torch.device) -> tuple[str, str]:
     if not is_nvidia(device):
         return properties.name, f"HIP {torch.version.hip}"
     version = ctypes.c_int()  # torch does not tell
-    ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    _cuda_driver().cuDriverGetVersion(ctypes.byref(version))
     return properties.name, f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"
 
 
@@ -255,9 +260,14 @@ def check_allocation(size: int, device: torch.device, what: str, remedy: str) ->
         )
 
 
-def release_cached(device: torch.device) -> None:
-    if device.type != "cpu":
-        _api(device.type).empty_cache()
+def release_cached(device: torch.device) -> int:
+    """Returns the bytes that went back to the driver."""
+    if device.type == "cpu":
+        return 0
+    api = _api(device.type)
+    before = api.memory_reserved(device)
+    api.empty_cache()
+    return int(before - api.memory_reserved(device))
 
 
 def reserve(size: int, device: torch.device) -> None:
@@ -285,12 +295,20 @@ def _warn_of_pageable_buffers() -> None:
     _log.warning("no more memory can be pinned, so some copies are slower; lower ram to leave room for buffers")
 
 
+def _pins_in_place(device: torch.device) -> bool:
+    """Whether memory that is pinned afterwards has the same address on the card. Under Windows it may not."""
+    answer, attribute = ctypes.c_int(), 91  # CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
+    if device.type == "cuda" and is_nvidia(device):
+        _cuda_driver().cuDeviceGetAttribute(ctypes.byref(answer), attribute, device.index)
+    return bool(answer.value)
+
+
 class HostPages:
-    """Host memory to fill and then pin. Unlike torch's own, on CUDA it is not rounded up, and not kept once freed."""
+    """Host memory to fill and then pin. Where it can, it avoids torch's, which is rounded up to a power of two."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self._device = device
-        if device.type == "xpu":
+        self._device, self._in_place = device, _pins_in_place(device)
+        if device.type != "cpu" and not self._in_place:
             self.bytes = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
             return
         pages = mmap.mmap(-1, size, **({} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}))
@@ -300,7 +318,7 @@ class HostPages:
 
     def lock(self) -> torch.Tensor:
         """The bytes, which stay pinned while this object lives. Raises RuntimeError if the driver refuses."""
-        if self._device.type == "cuda":
+        if self._in_place:
             with using(self._device):
                 if error := int(torch.cuda.cudart().cudaHostRegister(self.bytes.data_ptr(), len(self.bytes), 3)):
                     with contextlib.suppress(RuntimeError):

@@ -151,3 +151,30 @@ def test_decoding_uses_a_graph_only_if_it_matches_an_eager_step(behaviour, warni
     assert state.stream is stream
     assert state.calls.count("replay") == (0 if warning else len(expected) - 1)
     assert ("runs eagerly" in caplog.text and warning in caplog.text) if warning else not caplog.text
+
+
+def test_a_side_stream_waits_and_is_waited_for(xpu):
+    state = xpu(B580)
+    main, side, inside = state.stream, devices.SideStream(XPU), []
+    done = side.run(lambda: inside.append(state.stream), after=devices.Fence(XPU))
+    done.wait()
+    done.synchronize()
+    assert state.calls == [(*inside, "waits for", main), *((who, "waits for", *inside) for who in (main, "the host"))]
+    with pytest.raises(KeyError):
+        side.run(lambda: {}[0])
+    assert inside != [main] and state.stream is main
+
+
+@pytest.mark.parametrize("version", [(3, 6), (3, 7)])
+def test_kernels_are_kept_from_pinned_memory_unless_they_can_read_it(version, xpu, monkeypatch, caplog):
+    from strata_triton.ggml_types import BY_NAME
+    from strata_triton.kernels.expert_shape import Part
+    from strata_triton.kernels.gpu import preparing
+    from strata_triton.kernels.parity.check import Verdict
+    from strata_triton.kernels.parity.placement import Fetch
+
+    xpu(B580)
+    monkeypatch.setattr(preparing, "triton_version", lambda: version)
+    monkeypatch.setattr(Fetch, "run", lambda check, device: Verdict(1.0, "differs from its twin"))
+    assert not preparing.reads_host_memory(XPU, Part(BY_NAME["Q8_0"], 8, 32, 0, 0))
+    assert "the host serves misses" in caplog.text and ("from 3.7 on" in caplog.text) == (version < (3, 7))

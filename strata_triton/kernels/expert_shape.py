@@ -17,6 +17,8 @@ from .matrices import Matrices, padded_columns, stored_bytes
 
 _LINE = 128  # bytes that a card reads from the bus at once
 
+Pass = Sequence[Matrices]  # gate, up and down, with some of a layer's experts present
+
 
 class Part(NamedTuple):
     kind: GgmlType
@@ -59,8 +61,8 @@ class ExpertShape:
         joined = gate._replace(rows=gate.rows + up.rows)
         return (joined,) if gate.kind == up.kind and gate.rows % STRIP == 0 else (gate, up), (down,)
 
-    def matrices(self, tables: Sequence[torch.Tensor]) -> list[Matrices]:
-        return [Matrices(*part[:3], table, ()) for part, table in zip(self.parts, tables, strict=True)]
+    def matrices(self, tables: torch.Tensor, present: torch.Tensor | None = None) -> Pass:
+        return [Matrices(*part[:3], table, (), present) for part, table in zip(self.parts, tables, strict=True)]
 
 
 class Orders(NamedTuple):
@@ -76,15 +78,6 @@ class Orders(NamedTuple):
         rows = np.full((3, len(sources) + 2 - len(sources) % 2), len(sources))
         rows[1:, : len(sources)] = sources, targets
         return rows
-
-
-class Pass(NamedTuple):
-    """Some of a layer's experts. The tables hold 0 for the others."""
-
-    gate: Matrices
-    up: Matrices
-    down: Matrices
-    experts: torch.Tensor | None = None  # int64; None stands for all
 
 
 def address_of(tensor: torch.Tensor) -> int:

@@ -41,6 +41,7 @@ class Matrices:
     columns: int
     table: torch.Tensor  # int64 [matrices] on the device: where each one starts
     memory: tuple[Any, ...]  # what those addresses point into
+    present: torch.Tensor | None = None  # int64: the only ones to multiply, if not all; the others' addresses are 0
 
     @property
     def groups(self) -> int:

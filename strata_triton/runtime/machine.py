@@ -14,6 +14,7 @@ from ..sizes import GIB, MIB
 
 # The driver's own context, with our kernels and graphs. NVIDIA's is an H100's 870; Intel's is a guess.
 _DRIVER_BYTES = {"cuda": 896 * MIB, "xpu": 384 * MIB, "cpu": 0}
+_STARTED_BYTES = {"cuda": 512 * MIB, "xpu": 256 * MIB, "cpu": 0}  # of that, before any kernel is loaded
 # For other programs to grow into. An overfilled Arc hangs the host.
 _RESERVE_BYTES = {"cuda": 512 * MIB, "xpu": 3 * GIB // 2, "cpu": 0}
 
@@ -31,7 +32,7 @@ class Machine:
 
     @classmethod
     def of(cls, device: torch.device) -> Machine:
-        vram = devices.free_bytes(device) + _DRIVER_BYTES[device.type]  # asking has started the driver
+        vram = devices.free_bytes(device) + _STARTED_BYTES[device.type]  # asking has started the driver
         shares_ram, largest = device.type == "cpu" or devices.is_integrated(device), devices.largest_allocation(device)
         return cls(str(device), device.type, vram, host.ram(), runs_triton(device), shares_ram, largest)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from .. import settings
 from ..errors import ArgumentError, DeviceError
+from ..kernels.paths import PathRules
 from ..sizes import GIB, MIB, size_text
 from .machine import Machine
 from .needs import LONGEST_GRAPH, RING_ENTRIES, Needs
@@ -20,6 +21,7 @@ DEFAULT_CONTEXT = 8192
 SHORT_READ = 16  # tokens; on an H100 two windows beat a chunk, and three lose to it
 _GPU_PREFILL, _CPU_PREFILL, _LEAST_PREFILL = 4096, 512, 64
 _WINDOW_BYTES = 64 * MIB  # for decode's activations, and the rounding of torch's allocator
+_LIBRARY_BYTES = 256 * MIB  # an allowance for the vendor's GEMM, with its code and workspace
 _LEAST_HEADROOM, _HEADROOM_SHARE = 4 * GIB, 0.1
 
 
@@ -39,6 +41,7 @@ class Plan:
     prefill: int
     budget: int  # on the device
     reserve: int  # left free beside it
+    library_bytes: int = 0
     short_read: int = 0
     pools: tuple[Pool, ...] = ()  # none if all the experts are resident
     borrowed_bytes: int = 0  # the most of the slots that a prompt takes for its buffers
@@ -82,7 +85,7 @@ class Plan:
             "dense weights": self.needs.dense_bytes,
             "KV cache and state": self.cache_bytes,
             "draft head": self.needs.draft_bytes,
-            "driver": self.machine.driver_bytes,
+            "driver": self.machine.driver_bytes + self.library_bytes,
             "buffers": self.buffer_bytes,
             "experts": self.expert_bytes,
         }
@@ -134,7 +137,9 @@ def make_plan(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
         _log.warning("prefill is lowered to %d, or a buffer would pass the card's limit for one allocation", most)
         prefill = most
 
-    plan = _place(Plan(needs, machine, context, prefill, *_budget(options, machine)), options)
+    budget, reserve = _budget(options, machine)
+    may_use_library = machine.on_gpu and PathRules.given(options.prompt_path).path in ("onemkl", "xmx-staged")
+    plan = _place(Plan(needs, machine, context, prefill, budget, reserve, _LIBRARY_BYTES * may_use_library), options)
     while _shortfall(plan, options) and options.prefill is None and plan.prefill > _LEAST_PREFILL:
         plan = _place(replace(plan, prefill=plan.prefill // 2), options)
     if _shortfall(plan, options):

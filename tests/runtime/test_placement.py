@@ -170,7 +170,9 @@ def test_buffers_borrow_the_coldest_slots_and_give_them_back(mixed, monkeypatch)
         assert torch.equal(read_then_step(llm, tokens(60), 30), expected)
         slots, held, lend = cache_of(llm)._slots, [], type(cache_of(llm)._slots).lend
         before, heats = resident(llm), slots.directory.heats.cpu().view(LAYERS, -1).clone()
-        monkeypatch.setattr(slots, "lend", lambda size: (lend(slots, size), held.append(sum(map(len, slots._slabs)))))
+        monkeypatch.setattr(
+            slots, "lend", lambda size: (lend(slots, size), held.append(sum(map(len, slots._slabs))))[0]
+        )
         llm.logits(tokens(40, seed=5))
         assert 0 < held[0] <= plan.expert_bytes - WHOLE // 5 and sum(map(len, slots._slabs)) == plan.expert_bytes
         after = resident(llm)

@@ -38,13 +38,21 @@ def stand_in(*cards):
 
     class Event:
         def __new__(cls, enable_timing=False):
-            assert enable_timing
-            return super().__new__(cls)
+            event = super().__new__(cls)
+            event._timed = enable_timing
+            return event
 
         def record(self, stream=None):
-            self._at = state.clock
+            self._at, self._stream = state.clock, state.stream
+
+        def wait(self, stream=None):
+            state.calls.append((state.stream, "waits for", self._stream))
+
+        def synchronize(self):
+            state.calls.append(("the host", "waits for", self._stream))
 
         def elapsed_time(self, end_event):
+            assert self._timed and end_event._timed
             return end_event._at - self._at
 
     class XPUGraph:

@@ -191,7 +191,7 @@ def expert_ffn(
     before_down: Callable[[], None] = lambda: None,
 ) -> torch.Tensor:
     before_down()
-    return expert_ffn_in_passes(x, [Pass(gate, up, down)], ids, shares, exact, rules, len(x))
+    return expert_ffn_in_passes(x, [(gate, up, down)], ids, shares, exact, rules, len(x))
 
 
 def expert_ffn_in_passes(
@@ -206,7 +206,7 @@ def expert_ffn_in_passes(
     """One loop serves any number of tokens, so `rules` and `chunk` change nothing here."""
     (tokens, width), used = x.shape, ids.shape[1]
     x, ids, results, out = pad_to_groups(x), ids.int(), x.new_empty(tokens * used, width), x.new_empty(tokens, width)
-    for gate, up, down, _ in passes:
+    for gate, up, down in passes:
         phases.begin("experts")
         with workers.turn:
             _expert_products(

@@ -79,7 +79,7 @@ def library_gemm(
     parts, fan_out = [weights, up] if up else [weights], len(routes.order) // len(narrowed)
     if rehearsing():  # the sort has not run, so make up one route
         routes = SortedRoutes(routes.order.new_zeros(1), routes.bounds.new_tensor([0, 1]), {})
-    only = None if routes.experts is None else routes.experts.cpu().numpy()
+    only = None if weights.present is None or rehearsing() else weights.present.cpu().numpy()
     experts, batches = plan_batches(routes.bounds.cpu().numpy(), staging_slots(parts, narrowed.dtype), only)
     places = torch.from_numpy(np.concatenate(batches, axis=None)).to(scales.device)
     padded = torch.where(places < 0, -1, routes.order[places])

@@ -107,7 +107,7 @@ def expert_ffn(
     rules: PathRules,
     before_down: Callable[[], None] = lambda: None,
 ) -> torch.Tensor:
-    return expert_ffn_in_passes(x, [Pass(gate, up, down)], ids, shares, exact, rules, len(x), before_down)
+    return expert_ffn_in_passes(x, [(gate, up, down)], ids, shares, exact, rules, len(x), before_down)
 
 
 def expert_ffn_in_passes(
@@ -122,7 +122,7 @@ def expert_ffn_in_passes(
 ) -> torch.Tensor:
     x, count, results = pad_to_groups(x), ids.numel(), None
     routes: torch.Tensor | SortedRoutes = ids
-    for gate, up, down, only in passes:
+    for gate, up, down in passes:
         if results is None:
             experts = len(gate.table)
             load = None if chunk <= WINDOW and not rules.windows_too else chunk * ids.shape[1] / experts
@@ -132,8 +132,6 @@ def expert_ffn_in_passes(
                 routes = sort_routes(ids, experts, (first.tile.tokens, second.tile.tokens))
             hidden = empty_results(count, gate, True, first, exact)
             results = empty_results(count, down, False, second, exact)
-        if isinstance(routes, SortedRoutes):
-            routes = routes._replace(experts=only)
         phases.begin("gate/up", first.path)
         multiply(x, gate, up, routes, hidden, first, exact)
         before_down()

@@ -80,7 +80,6 @@ class SortedRoutes(NamedTuple):
     order: torch.Tensor  # [routes]: the routes, by expert
     bounds: torch.Tensor  # [experts + 1]: where each expert's routes start in `order`
     spans: dict[int, torch.Tensor]  # by tile height, [tiles, 3]: a tile's expert, its start and the expert's end
-    experts: torch.Tensor | None = None  # int64: the only ones to multiply, if not all
 
 
 @triton.jit

@@ -68,7 +68,7 @@ def staged_gemm(
     """The products of `gemm`."""
     narrowed, scales, _ = x.narrowed(torch.float32 if exact else torch.float16, 1, 32)
     parts, count = [weights, up] if up else [weights], len(routes.order)
-    if (experts := routes.experts) is None:
+    if (experts := weights.present) is None:
         experts = (routes.bounds[1:] == routes.bounds[:-1]).to(torch.uint8).argsort(stable=True)  # the idle ones last
     slots, most_routed = staging_slots(parts, narrowed.dtype), min(len(experts), count)
     sizes = [min(slots, most_routed - first) for first in range(0, most_routed, slots)]

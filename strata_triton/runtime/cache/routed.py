@@ -13,7 +13,7 @@ import torch
 from ... import device as devices
 from ... import phases
 from ...kernels.directory import ABSENT, FIRST_TICK, Integers
-from ...kernels.expert_shape import Part, Pass
+from ...kernels.expert_shape import Part
 from ...kernels.matrices import WINDOW
 from ...kernels.paths import PathRules
 from ...models.layers import RoutedExperts, Target
@@ -40,7 +40,7 @@ class CachedExperts:
         config, device = plan.needs.config, target.device
         self._slots, self._side = Slots(plan, target), devices.SideStream(device)
         self._matrices = [
-            shape.matrices(list(tables[:, : config.experts]))
+            shape.matrices(tables[:, : config.experts])
             for shape, tables in zip(plan.needs.shapes, self._slots.directory.tables, strict=True)
         ]
         self._file = FileSource(plan.needs, tensors, device)
@@ -130,12 +130,12 @@ class CachedExperts:
         if tokens <= WINDOW:
             self._settle()
         elif self._streaming is None:  # no later chunk is longer
-            self._slots.lend(self._plan.loan_for(tokens, all_logits))
+            lent, device = self._slots.lend(self._plan.loan_for(tokens, all_logits)), self._target.device
+            stuck = max(lent - devices.release_cached(device), 0)  # in a block that torch shares with something else
+            devices.reserve(max(self._plan.prompt_bytes(tokens, all_logits) - stuck, 0), device)
             self._source.copies_by_kernel = self._kernels_read_host and tokens <= _KERNEL_COPY_TOKENS
             ring = self._ring(RING_ENTRIES, self._needs.batch_bytes(tokens))
-            passing = torch.empty(
-                batches_at_once(tokens), ring.entry_bytes, dtype=torch.uint8, device=self._target.device
-            )
+            passing = torch.empty(batches_at_once(tokens), ring.entry_bytes, dtype=torch.uint8, device=device)
             self._streaming = Streaming(self._needs, self._slots, ring, self._loads, self._source.homes, passing)
 
     def _run(
@@ -172,8 +172,8 @@ class CachedExperts:
         """`x` is the real rows of a chunk that may be padded."""
         if self._rehearsing:
             self._target.backend.copy_experts(self._slots.directory.orders, 0, True)
-            gate, up, down = self._matrices[layer]
-            passes = iter([Pass(gate, up, down, gate.table.new_zeros(1))])
+            tables = self._slots.directory.tables[layer, :, : self._needs.config.experts]
+            passes = iter([self._needs.shapes[layer].matrices(tables, tables.new_zeros(1))])
         else:
             assert self._streaming
             phases.begin("expert copies")

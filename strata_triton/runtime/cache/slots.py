@@ -111,13 +111,13 @@ class Slots:
         empty, waiting = self._empty(pool, len(self._slabs)), sum(other >= layer for other in self._pools[pool].layers)
         return empty[: -(-len(empty) // waiting)]
 
-    def lend(self, size: int) -> None:
-        """Free slabs for torch to allocate from. The coldest experts leave, and warmer ones move into their slots."""
+    def lend(self, size: int) -> int:
+        """Free slabs of at least `size`, and return their bytes. The coldest experts leave, and warmer ones move."""
         slabs = len(self._slabs)
         while slabs and sum(self._slab_sizes[slabs:]) < size:
             slabs -= 1
-        if slabs == len(self._slabs):
-            return
+        if not (lent := sum(self._slab_sizes[slabs : len(self._slabs)])):
+            return 0
         slots, heats = (numbers.reshape(-1) for numbers in self.books)
         for pool in range(len(self._pools)):
             first, end = self._range(pool)
@@ -130,8 +130,7 @@ class Slots:
             self._backend.copy_experts(Orders(*devices.send(packed, self._device)), self._pools[pool].slot_bytes, False)
             slots[movers] = places
         del self._slabs[slabs:]
-        devices.release_cached(self._device)
-        devices.reserve(sum(self._slab_sizes[slabs:]), self._device)
+        return lent
 
     def take_back(self) -> None:
         """Allocate the slabs that are lent, or that have not been made yet. Their slots are empty."""

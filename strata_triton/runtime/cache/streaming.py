@@ -107,5 +107,4 @@ class Streaming:
                 heats[staying] = np.maximum(heats[staying], _WARMEST_NEWCOMER * routes[staying] // tokens)
                 fill_ring()
             if count := int(described[index, 0, 0]):
-                gate, up, down = self._needs.shapes[layer].matrices(list(sent[index, 2:, : len(routes)]))
-                yield Pass(gate, up, down, sent[index, 1, :count])
+                yield self._needs.shapes[layer].matrices(sent[index, 2:, : len(routes)], sent[index, 1, :count])
