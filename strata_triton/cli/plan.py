@@ -32,10 +32,10 @@ def _table(report: dict[str, Any]) -> str:
     if report["borrowed_bytes"]:
         notes["experts"] += f"; a prompt borrows up to {size_text(report['borrowed_bytes'])}"
     lines = [f"{report['device']}, a context of {report['context']:,}, chunks of {report['prefill']:,}", ""]
-    for memory, note in [
-        ("vram", f"of {size_text(report['vram_budget'])}, with a reserve of {size_text(report['vram_reserve'])}"),
-        ("ram", f"with a headroom of {size_text(report['ram_headroom'])}"),
-    ]:
+    budget = f"of {size_text(report['vram_budget'])}, and a reserve of {size_text(report['vram_reserve'])} stays free"
+    if report["mapped_bytes"]:
+        budget = f"of which {size_text(report['mapped_bytes'])} are used in the mapped file"
+    for memory, note in [("vram", budget), ("ram", f"with a headroom of {size_text(report['ram_headroom'])}")]:
         lines.append(row("Device" if memory == "vram" else "Host", report[f"{memory}_bytes"], note))
         lines += [row(f"  {name}", size, notes.get(name, "")) for name, size in report[memory].items()]
     return "\n".join([*lines, row("Only in the file", report["file_bytes"], share("file_experts"))])

@@ -38,6 +38,7 @@ def preview(file: ModelFile, options: LoadOptions) -> dict[str, Any]:
         "vram_reserve": plan.reserve,
         "vram_bytes": plan.device_bytes,
         "vram": keyed(plan.device_parts),
+        "mapped_bytes": plan.mapped_bytes,
         "borrowed_bytes": plan.borrowed_bytes,
         "ram_headroom": plan.headroom,
         "ram_bytes": sum(plan.host_parts.values()),

@@ -42,3 +42,26 @@ def test_the_triton_kernels_compile_for_a_gpu(tiny, tiny_models):
     assert report["after load"] == [], "a prompt's length must not need a new kernel"
     assert report["unchecked"] == [], "the first load must check the very binaries that the model runs"
     assert report["assembly on nvidia"] and not report["assembly elsewhere"]
+
+
+_HELPED = """
+import os, pathlib, torch
+from tests.support import compile_only
+from strata_triton.kernels.gpu import compile_helpers, launching
+from strata_triton.kernels.parity.placement import Fetch
+from strata_triton.kernels.parity.weights import Expand
+
+compile_only.pretend(nvidia=True)
+cpu, cache = torch.device("cpu"), pathlib.Path(os.environ["TRITON_CACHE_DIR"])
+variants = [*Fetch("Q4_0", 64).variants(cpu), *Expand("IQ4_NL", 64).variants(cpu)]
+launching.hash_sources(variants)
+print(compile_helpers._start(variants, cpu).wait(), len(list(cache.rglob("*.cubin"))))
+assert not launching.compile_in_parallel(variants, cpu, lambda count: None)
+print(len(list(cache.rglob("*.cubin"))))
+"""
+
+
+def test_a_helper_process_compiles_the_very_binaries_that_the_load_needs(tmp_path):
+    if not any(Path(triton.__file__).parent.glob("backends/nvidia/bin/ptxas*")):
+        pytest.skip("this Triton has no NVIDIA compiler")
+    assert run(["-c", _HELPED], TRITON_CACHE_DIR=str(tmp_path)).split() == ["0", "3", "3"]

@@ -18,7 +18,7 @@ from strata_triton.models.memory import Span
 from strata_triton.runtime import cache, needs, plan
 from strata_triton.runtime.cache import streaming
 from tests.conftest import BEST
-from tests.support.placement import EXPERTS, LAYERS, USED, WHOLE, cache_of, expert_sizes, resident
+from tests.support.placement import EXPERTS, LAYERS, USED, WHOLE, cache_of, expert_sizes, resident, tokens
 
 OPTIONS = {"context": 64, "prefill": 64}
 _WATCHED = (str(Path(cache.__file__).parent), str(Path(st.__file__).parent / "kernels/plain/admission.py"))
@@ -132,3 +132,16 @@ def test_random_routes_and_interruptions(seed, mixed, monkeypatch):
                     check_books(llm)
                     finished += 1
             assert 40 < finished < 130
+
+
+def test_a_cancelled_request_changes_no_later_reply(mixed):
+    prompts = [tokens(50, seed) for seed in range(8)]
+    with st.load(mixed, context=64, prefill=20, short_read=0) as llm:
+        expected = [llm.logits(prompt) for prompt in prompts]
+    with st.load(mixed, context=64, prefill=20, short_read=0, expert_cache=WHOLE // 2, ram=WHOLE // 2) as llm:
+        for index, (prompt, logits) in enumerate(zip(prompts, expected, strict=True)):
+            reply = None
+            with interrupted_at(100 + 311 * index):
+                reply = llm.generate(prompt, temperature=0, max_tokens=10)
+            assert reply is None and torch.equal(llm.logits(prompt), logits)
+            check_books(llm)
