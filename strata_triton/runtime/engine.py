@@ -84,10 +84,8 @@ class Engine:
             experts = [self._tally.around(layer, routed) for layer, routed in enumerate(experts)]
         frugal = self.plan.machine.on_gpu and bool(self.plan.pools)
         memory = Memory(self.plan.needs.footprint, self.plan.context, self.device)
-        self._model, self._lookup = (
-            Decoder(target, self.config, tensors, experts, memory),
-            Lookup(self.config, tensors, frugal),
-        )
+        self._model = Decoder(target, self.config, tensors, experts, memory)
+        self._lookup = Lookup(self.config, tensors, frugal)
         return memory
 
     def _get_ready(self, target: Target) -> None:

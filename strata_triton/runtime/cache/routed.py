@@ -48,12 +48,8 @@ class CachedExperts:
         self._landing = self._ring(1, plan.needs.landing_bytes)
         self._streaming: Streaming | None = None
         self._loads = np.zeros((config.layers, config.experts), np.int64)
-        self._fetched_by_device, self._rehearsing, self._busy, self._prompt_misses = (
-            [True] * config.layers,
-            True,
-            False,
-            0,
-        )
+        self._kernels_read_host, self._fetched_by_device = True, [True] * config.layers
+        self._rehearsing, self._busy, self._prompt_misses = True, False, 0
         self._pinner = ThreadPoolExecutor(1, "strata_triton-pin")
 
     def _ring(self, entries: int, size: int) -> Ring:

@@ -171,7 +171,8 @@ class PinnedSource:
         with progress("Pinning experts", count, show) as advance:
             done = 0
             while concurrent.futures.wait([pinning], 0.2).not_done:
-                advance(-done + (done := int(np.count_nonzero(self.homes))))
+                before, done = done, int(np.count_nonzero(self.homes))
+                advance(done - before)
         pinning.result()
 
     def send(self, layer: int, experts: Integers, target: torch.Tensor, rows: Integers) -> Finish | None:
