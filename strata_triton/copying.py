@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import host
+
 _THREADS = 16  # more than the cores do no harm, since they mostly wait
 _LEAST_BYTES, _LEAST_ROWS = 4 << 20, 128  # of a task; less is not worth waking a thread
 
@@ -19,8 +21,8 @@ Bytes = NDArray[np.uint8]
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process: a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(_THREADS, "strata_triton-copy")
+    """One for each process: a forked child has none of its parent's threads. A pinned thread may start them."""
+    return ThreadPoolExecutor(_THREADS, "strata_triton-copy", host.confine, (set(),))
 
 
 def start(read: Callable[..., None], *arguments: Any) -> Future[None]:

@@ -344,6 +344,10 @@ class Fence:
 
     def __init__(self, device: torch.device) -> None:
         self._event = None if device.type == "cpu" else _api(device.type).Event()
+        self.renew()
+
+    def renew(self) -> None:
+        """Move it to the stream's present end."""
         if self._event is not None:
             self._event.record()
 
@@ -355,6 +359,13 @@ class Fence:
     def synchronize(self) -> None:
         if self._event is not None:
             self._event.synchronize()
+
+
+def stream_adopter(device: torch.device) -> Callable[[], None]:
+    """For another thread to call, after which it queues its work on this thread's device and stream."""
+    if device.type == "cpu":
+        return lambda: None
+    return functools.partial(_api(device.type).set_stream, _api(device.type).current_stream(device))
 
 
 class SideStream:

@@ -1,8 +1,12 @@
-"""The host's memory, as far as a container lets this process use it."""
+"""The host's memory and processors, as far as a container lets this process use them."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
+import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +14,7 @@ from typing import NamedTuple
 import psutil
 
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 
 
 class Ram(NamedTuple):
@@ -43,3 +48,31 @@ def _limits() -> Iterator[Ram]:
                 counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
                 cached = sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
                 yield Ram(most - used + cached, most)
+
+
+def siblings() -> set[int]:
+    """The other hardware threads of the core that runs this thread, as far as it may use them. Linux alone tells."""
+    return _siblings_of(_c_library().sched_getcpu()) & os.sched_getaffinity(0) if sys.platform == "linux" else set()
+
+
+@functools.cache
+def _c_library() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)  # keeps the GIL
+
+
+@functools.cache
+def _siblings_of(cpu: int) -> set[int]:
+    try:
+        ranges = [
+            part.split("-") for part in (_CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text().split(",")
+        ]
+        return {other for ends in ranges for other in range(int(ends[0]), int(ends[-1]) + 1)} - {cpu}
+    except (OSError, ValueError):
+        return set()
+
+
+def confine(cpus: set[int], thread: int = 0) -> None:
+    """Keep a thread, by default this one, to these processors. None at all gives it the process's own again."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a container may have lost them
+            os.sched_setaffinity(thread, cpus or os.sched_getaffinity(os.getpid()))

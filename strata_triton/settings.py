@@ -22,6 +22,10 @@ class Settings:
     prefill_timing: bool = False
     print_autotuning: bool = False
     resident_headroom_gib: float | None = None
+    verify_stepped: bool = True
+    verify_pipe: bool = True
+    pipe_helper_sibling: bool = True
+    host_uncached: bool = False  # only for a notice
 
 
 def check_path(name: str, value: object) -> None:
@@ -43,6 +47,11 @@ def _number(name: str, limit: int, expected: str) -> int | None:
     return int(text)
 
 
+def _switch(name: str, default: bool) -> bool:
+    value = _number(name, 2, "0 (off) or 1 (on)")
+    return default if value is None else bool(value)
+
+
 def _gibibytes(name: str) -> float | None:
     if not (text := os.environ.get(name, "").strip()):
         return None
@@ -58,9 +67,13 @@ def read() -> Settings:
         cache=Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "strata_triton",
         prompt_path="auto" if path is None else PATHS[path],
         gate_up_max=_number("STRATA_PF_XMX_GU_MAX", 2**63, "a whole number of tokens per expert, 0 or more"),
-        prefill_timing=bool(_number("STRATA_PREFILL_TIMING", 2, "0 (off) or 1 (on)")),
+        prefill_timing=_switch("STRATA_PREFILL_TIMING", False),
         print_autotuning=_triton_flag("TRITON_PRINT_AUTOTUNING"),
         resident_headroom_gib=_gibibytes("STRATA_RESIDENT_HEADROOM_GIB"),
+        verify_stepped=_switch("STRATA_VERIFY_STEPPED", True),
+        verify_pipe=_switch("STRATA_VERIFY_PIPE", True),
+        pipe_helper_sibling=_switch("STRATA_PIPE_HELPER_SIBLING", True),
+        host_uncached=bool(os.environ.get("STRATA_VERIFY_HOST_UNCACHED", "").strip()),
     )
 
 

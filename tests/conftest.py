@@ -118,3 +118,22 @@ def mixed(tmp_path_factory):
     from tests.support.placement import write_mixed
 
     return write_mixed(tmp_path_factory.mktemp("mixed") / "mixed.gguf")
+
+
+class Headed(NamedTuple):
+    gguf: Path  # the tiny hybrid with an MTP block
+    tiny: Tiny
+    head: object
+
+
+@pytest.fixture(scope="session")
+def headed_models(tiny_models, tmp_path_factory):
+    from tests.support.hybrids import Head
+
+    @functools.cache
+    def build(architecture):
+        tiny = tiny_models(architecture)
+        head, path = Head.beside(tiny.reference, architecture), tmp_path_factory.mktemp("headed") / "headed.gguf"
+        return Headed(head.contents(Contents.read(tiny.gguf)).write(path), tiny, head)
+
+    return build

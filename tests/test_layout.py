@@ -15,7 +15,7 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 ROOMS = [
     *["__main__", "cli", "__init__", "api", "runtime", "models", "kernels", "text", "modelfile"],
     *["phases", "device", "installation", "ipex", "pci"],
-    *["host", "copying", "progress", "files", "sizes", "settings", "ggml_types", "errors"],
+    *["copying", "host", "progress", "files", "sizes", "settings", "ggml_types", "errors"],
 ]
 STRANGERS = {
     "cli": {"kernels", "models", "torch"},

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,6 +18,7 @@ from ..runtime.options import SIZES, LoadOptions
 ModelName = Annotated[str, typer.Argument(help="A GGUF file (any shard), its folder, or hf:owner/repo:quant.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
+_TEXTS = (*SIZES, "cpu_share")  # which `LoadOptions` parses
 _LOADING_HELP = {
     "device": "auto, cpu, xpu:N or cuda:N.",
     "context": "Tokens of context.",
@@ -36,24 +38,42 @@ _LOADING_HELP = {
     "short_read": "Prompts up to this many tokens go through decode windows.",
     "expert_profile": "A file that ranks experts, to fill the cache at the start.",
     "save_expert_profile": "Write such a file at the end.",
+    "draft": "auto, mtp, ngram, none, or the path of an MTP GGUF: what guesses the next tokens.",
+    "spec": "Most tokens in a verify window.",
+    "cpu_share": "Share of decode's missing experts that the CPU computes: auto, or 0 to 1.",
+    "verify_stepped": "Off fetches every miss, whatever the CPU's share.",
+    "verify_pipe": "A helper thread starts the card's experts in a stepped window.",
+    "pipe_helper_sibling": "Pin that thread to the SMT sibling of the main one.",
 }
 _LOADING_FLAGS = [
     field.replace(
         annotation=Annotated[
-            str | None if name in SIZES else field.annotation,
+            str | None if name in _TEXTS else field.annotation,
             typer.Option(help=_LOADING_HELP[name], rich_help_panel="Loading"),
         ]
     )
     for name, field in inspect.signature(LoadOptions, eval_str=True).parameters.items()
 ]
+_MTP_FLAG = _LOADING_FLAGS[-1].replace(
+    name="mtp",
+    default=False,
+    annotation=Annotated[bool, typer.Option("--mtp", help="As --draft mtp.", rich_help_panel="Loading")],
+)
 
 
 def with_loading_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer a flag for each field of `LoadOptions`, in place of the command's closing `**loading`."""
+
+    @functools.wraps(command)
+    def run(*arguments: Any, mtp: bool = False, **flags: Any) -> None:
+        if mtp and flags["draft"] in ("ngram", "none"):
+            raise ArgumentError(f"--mtp contradicts --draft {flags['draft']}; leave one of them out")
+        command(*arguments, **flags | ({"draft": "mtp"} if mtp and flags["draft"] == "auto" else {}))
+
     signature = inspect.signature(command, eval_str=True)
     *own, _ = signature.parameters.values()
-    command.__signature__ = signature.replace(parameters=[*own, *_LOADING_FLAGS])  # type: ignore[attr-defined]
-    return command
+    run.__signature__ = signature.replace(parameters=[*own, *_LOADING_FLAGS, _MTP_FLAG])  # type: ignore[attr-defined]
+    return run
 
 
 def read_text(name: str) -> str:

@@ -61,11 +61,12 @@ def generate(
             if stats := chunk.stats:
                 print(flush=True)
                 hits = f"; expert hits: {stats.expert_hits / (stats.expert_hits + stats.expert_misses or 1):.0%}"
+                drafts = f"; drafts accepted: {stats.accepted} of {stats.drafted}"
                 print(
                     f"[{chunk.finish_reason}] prompt: {stats.prompt_tokens} tokens, {stats.prompt_tok_s:.1f}/s; "
                     f"reply: {stats.completion_tokens} tokens, {stats.decode_tok_s:.1f}/s"
-                    + hits
-                    * bool(stats.expert_misses),
+                    + hits * bool(stats.expert_misses)
+                    + drafts * bool(stats.drafted),
                     file=sys.stderr,
                 )
 

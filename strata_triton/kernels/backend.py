@@ -10,10 +10,10 @@ import torch
 from .. import installation, ipex, settings
 from ..errors import DeviceError, reason_for
 from ..ggml_types import GgmlType
-from .directory import Directory, Place
+from .directory import Directory, Place, Split
 from .expert_shape import Orders, Part, Pass
 from .heads import HeadNorms, KeyValueCache, Rotation
-from .hybrids import Connection, Convolution, DeltaRule, Indexer, Selection, Streams
+from .hybrids import Connection, Convolution, DeltaRule, Drafted, Indexer, Joining, Selection, Streams
 from .matrices import Bytes, Matrices
 from .paths import PathRules
 
@@ -62,9 +62,22 @@ class Backend(Protocol):
         Each routed expert is in one pass. A pass's work is queued before the next is asked for.
         """
 
-    def admit(self, ids: torch.Tensor, directory: Directory, place: Place) -> None: ...
+    def admit(self, ids: torch.Tensor, directory: Directory, place: Place, split: Split) -> None: ...
 
-    def fetch(self, orders: Orders, part: Part, from_host: bool) -> None: ...
+    def publish(
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        shares: torch.Tensor,
+        directory: Directory,
+        layer: int,
+        mailbox: torch.Tensor,
+    ) -> None: ...
+
+    def collect(self, routed: torch.Tensor, sums: torch.Tensor) -> None: ...
+
+    def fetch(self, orders: Orders, part: Part, from_host: bool, background: bool = False) -> None:
+        """In the `background` it leaves most of the card to other work."""
 
     def copy_experts(self, orders: Orders, size: int, from_host: bool) -> None: ...
 
@@ -116,7 +129,14 @@ class Backend(Protocol):
     def convolve(self, x: torch.Tensor, convolution: Convolution, start: torch.Tensor) -> torch.Tensor: ...
 
     def delta_rule(
-        self, projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool
+        self, projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool, drafts: int = 0
+    ) -> torch.Tensor:
+        """The last `drafts` tokens of a window leave the state as it is, until `accept_drafts`."""
+
+    def accept_drafts(self, drafted: Drafted, count: int) -> None: ...
+
+    def join_states(
+        self, embedded: torch.Tensor, states: torch.Tensor | None, joining: Joining, start: torch.Tensor
     ) -> torch.Tensor: ...
 
     def add_shared_expert(

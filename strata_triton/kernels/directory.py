@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from .expert_shape import Orders
+from .matrices import WINDOW
 
 Integers = NDArray[np.int64]
 
@@ -22,12 +23,21 @@ HALF_LIFE = 16 * TICKS
 FIRST_TICK = 1 << 24  # heats below it rank experts that no decode step has used
 SLOT_BITS = 20
 ABSENT = -1
+BUSY = 1 << 62  # the key of a slot that must not be taken
+WHOLE = 1 << 10  # one expert, where shares of them are counted
+MOST_SAVED = 8  # of an allowance, in experts; so no layer keeps more slots than this busy
 
 
 def warmed(heat: Any, now: Any, half_life: int = HALF_LIFE) -> Any:
     """After one more use. The quartic is within 0.03 of log2(1 + 2**-x), and integers come out alike on any device."""
     reach = 8 * half_life
     return np.maximum(heat, now) + np.maximum(reach - np.abs(heat - now), 0) ** 4 // (reach**4 // half_life)
+
+
+def order_length(experts: int, used: int) -> int:
+    """Of each part of a window's orders. It is even, to keep them aligned."""
+    most = min(WINDOW * used, experts)
+    return 2 + most + most % 2
 
 
 def slot_keys(heats: Integers, slots: Integers) -> Integers:
@@ -39,7 +49,7 @@ def slot_keys(heats: Integers, slots: Integers) -> Integers:
 class Directory:
     """All int64. Experts are numbered through the layers, and slots through the pools."""
 
-    tables: torch.Tensor  # [layers, 3, experts or one more]: what the products read; stale for an absent expert
+    tables: torch.Tensor  # [layers, 3, experts or one more]: what the products read; see `admit`
     homes: torch.Tensor  # each expert's raw bytes, if the device can read them
     slots: torch.Tensor  # each expert's, or ABSENT
     heats: torch.Tensor
@@ -47,10 +57,11 @@ class Directory:
     owners: torch.Tensor  # its expert, or ABSENT
     keys: torch.Tensor
     spares: torch.Tensor  # addresses for a window's experts that find every slot taken by the others
-    counters: torch.Tensor  # the clock, and the routes that have missed
+    counters: torch.Tensor  # the clock, the routes that have missed, and what is left over of each part of a `Split`
     missed: torch.Tensor  # of the last window: how many experts, a gap, and which
     sources: torch.Tensor  # their homes
     targets: torch.Tensor  # and where they must be put
+    later: torch.Tensor  # [layers, 3, ...]: the same three, of the experts that the CPU computed but that get a slot
 
     @property
     def orders(self) -> Orders:
@@ -66,3 +77,10 @@ class Place(NamedTuple):
     up_offset: int  # in a slot
     down_offset: int
     is_last: bool  # it winds the clock
+
+
+class Split(NamedTuple):
+    """Of a layer's misses, in parts of WHOLE. The hottest are fetched, and the next ones follow in the background."""
+
+    share: int = 0  # that the CPU computes
+    allowance: int = 0  # experts that may follow, for each layer that has gone by

@@ -15,6 +15,11 @@ def ring_slots(reach: int) -> int:
     return reach + WINDOW
 
 
+def updates_shape(heads: int, size: int) -> tuple[int, int, int]:
+    """A row is key | correction | fade, and turns a head's state into state * fade + outer(key, correction)."""
+    return WINDOW - 1, heads, 2 * size + 4
+
+
 @dataclass(frozen=True, eq=False)
 class Convolution:
     """Causal, and each channel by itself. Rows before position 0 are zeros, whatever the ring holds."""
@@ -34,11 +39,30 @@ class DeltaRule:
     epsilon: float
     silu_gate: bool  # otherwise a sigmoid
     state: torch.Tensor  # [value heads, key size, value size]; it counts as zeros at position 0
+    updates: torch.Tensor  # of `updates_shape`: what the last window's drafts would do to the state
 
     @property
     def key_heads(self) -> int:
         heads, size, _ = self.state.shape
         return (self.convolution.taps.shape[1] // size - heads) // 2
+
+
+@dataclass(frozen=True, eq=False)
+class Drafted:
+    """All of a model's delta nets, for the drafts that turn out to be accepted."""
+
+    states: torch.Tensor  # flat, with other things between them
+    offsets: torch.Tensor  # int64 [layers]: of each one's state
+    updates: torch.Tensor  # [layers, *updates_shape]
+
+
+@dataclass(frozen=True, eq=False)
+class Joining:
+    """Pairs each token's embedding with the state of the token before it, for a draft head."""
+
+    norms: torch.Tensor  # [1 + streams, width]: the embedding's, then each stream's
+    epsilon: float
+    ring: torch.Tensor  # [slots, streams * width]: the latest states
 
 
 @dataclass(frozen=True, eq=False)

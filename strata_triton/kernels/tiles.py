@@ -21,7 +21,7 @@ from .matrices import WINDOW
 class Tile(NamedTuple):
     """What one program of a product computes, and with what."""
 
-    tokens: int  # a power of two, which the fused GEMM lets grow by half; 1 for the mat-vec
+    tokens: int  # a power of two, which the fused GEMM lets grow by half; 1 for the experts' mat-vec
     rows: int
     groups: int  # per step along a row
     warps: int
@@ -114,27 +114,40 @@ def lanes_of(tile: Tile, device: torch.device) -> int:
     return max(min(warp_lanes(device) * tile.warps, tile.rows * tile.groups), 8 * tile.groups)
 
 
-def matvec_tile(device: torch.device, rows: int, groups: int, roomy: bool = False) -> Tile:
-    """For a dense layer. Few rows need more threads on each to fill the card. `roomy` asks Intel for more registers."""
+def window_tokens(device: torch.device, tokens: int) -> int:
+    """That share a decoding of dense weights. Each further value would be compiled too, and on Intel more spill."""
+    return 1 if tokens == 1 or devices.is_intel(device) else 4
+
+
+def matvec_tile(device: torch.device, rows: int, groups: int, tokens: int = 1, roomy: bool = False) -> Tile:
+    """For a dense layer. Few rows need more threads on each to fill the card. `roomy` asks Intel for more registers.
+
+    The step and the warps fix the order of the sums, so they ignore `tokens`.
+    """
+    together = window_tokens(device, tokens)
     if interpreted(device):
-        return Tile(1, 256, min(power_of_two(groups), 32), 4)
+        return Tile(together, 256, min(power_of_two(groups), 32), 4)
     if devices.is_intel(device):  # one cell a thread; more spill
         step = min(max(power_of_two(groups), 4), 32 if rows <= 2048 else 16)
-        return Tile(1, 8, step, warps_of(8 * step, device), 1, 256 * roomy)
+        return Tile(together, 8, step, warps_of(8 * step, device), 1, 256 * roomy)
     step = min(max(power_of_two(groups), 4), 16 if rows > 4096 else 32 if groups % 64 else 64)
-    return Tile(1, 32 if rows > 32768 else 16 if rows > 8192 else 8, step, step // 4)
+    return Tile(together, 32 if rows > 32768 else 16 if rows > 8192 else 8, step, step // 4)
+
+
+def shared_expert_tile(device: torch.device, rows: int, groups: int, tokens: int) -> Tile:
+    return matvec_tile(device, rows, groups, tokens, roomy=True)
 
 
 @functools.cache
-def stream_tiles(device: torch.device, count: int, width: int, rank: int) -> tuple[Tile, Tile]:
+def stream_tiles(device: torch.device, count: int, width: int, rank: int, tokens: int) -> tuple[Tile, Tile]:
     """For a window's hyper-connection: down, a stream at a time, and up, with a strip of every stream."""
     down, up = (max(min(power_of_two(ceil_div(size, GROUP)), most), 4) for size, most in ((width, 32), (rank, 8)))
-    strips = power_of_two(count)
+    strips, together = power_of_two(count), window_tokens(device, tokens)
     if interpreted(device):
-        return Tile(1, 64, down, 4), Tile(1, 32 * strips, up, 4)
+        return Tile(together, 64, down, 4), Tile(together, 32 * strips, up, 4)
     if devices.is_intel(device):
-        return Tile(1, 8, 32, 16, 1, 256), Tile(1, 8 * strips, 2, strips, 1, 256)
-    return Tile(1, 8, down, down // 4), Tile(1, 8 * strips, up, max(strips * up // 8, up // 4))
+        return Tile(together, 8, 32, 16, 1, 256), Tile(together, 8 * strips, 2, strips, 1, 256)
+    return Tile(together, 8, down, down // 4), Tile(together, 8 * strips, up, max(strips * up // 8, up // 4))
 
 
 def gemm_tile(device: torch.device, exact: bool, outputs: int = 0) -> Tile:
@@ -160,7 +173,7 @@ def dense_splits(device: torch.device, tile: Tile, rows: int, groups: int, token
 
 def dense_tile(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Tile:
     if tokens <= WINDOW:
-        return matvec_tile(device, rows, ceil_div(columns, GROUP))
+        return matvec_tile(device, rows, ceil_div(columns, GROUP), tokens)
     stays_small = kind.is_float and devices.is_intel(device)  # their cells take many registers
     return gemm_tile(device, exact, 0 if stays_small else tokens * rows)
 
@@ -254,7 +267,7 @@ def rows_per_program(device: torch.device) -> int:
 
 class FetchTile(NamedTuple):
     programs: int
-    copying_programs: int  # without repacking; they run beside a prompt's products, and must leave those the card
+    copying_programs: int  # that run beside products, and must leave those the card
     bytes: int  # that one takes at a time, or a strip if that is larger
     lanes: int  # blocks that it repacks at once
     copied: int  # words of 8 bytes that it has on the bus at once

@@ -71,10 +71,16 @@ class Config:
     gated_attention: bool = False
     shared_width: int = 0  # of the expert that every token uses
     draft_layers: int = 0  # MTP blocks, which follow the layers in the file
+    has_head: bool = False  # the first of them is loaded
     delta: DeltaSizes | None = None
     streams: StreamSizes | None = None
     indexer: IndexerSizes | None = None
     ngrams: NgramHashing | None = None
+
+    @property
+    def blocks(self) -> int:
+        """The layers, and the draft head."""
+        return self.layers + self.has_head
 
     def is_recurrent(self, layer: int) -> bool:
         return self.delta is not None and layer in self.delta.layers

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 
 from .. import phases
 from ..kernels.heads import Rotation
 from .config import Config
+from .head import DraftHead
 from .layers import Linear, MixtureOfExperts, RoutedExperts, Target
 from .lookup import Packet
 from .memory import Memory, Sequencer
 from .mixers import Attention, DeltaNet
-from .residual import AddNorm, HyperConnection, NgramEmbedding, empty_residual
+from .residual import AddNorm, HyperConnection, NgramEmbedding, carried_state, empty_residual, reader
 from .tensors import AttentionTensors, DeltaTensors, ModelTensors, ReadTensors
 
 
 class Decoder:
     def __init__(
-        self, target: Target, config: Config, tensors: ModelTensors, experts: Iterable[RoutedExperts], memory: Memory
+        self, target: Target, config: Config, tensors: ModelTensors, experts: Sequence[RoutedExperts], memory: Memory
     ) -> None:
         self._backend, self._config, self._embedding = target.backend, config, tensors.embedding
         rotation = Rotation.build(
@@ -27,7 +28,7 @@ class Decoder:
         )
 
         def read(own: ReadTensors, scale: float = config.residual_scale) -> AddNorm | HyperConnection:
-            return HyperConnection(target, config, own) if config.streams else AddNorm(target, config, own, scale)
+            return reader(target, config, own, scale)
 
         def mixer(own: AttentionTensors | DeltaTensors, index: int) -> Attention | DeltaNet:
             if isinstance(own, DeltaTensors):
@@ -41,12 +42,16 @@ class Decoder:
                 read(layer.expert_read),
                 MixtureOfExperts(target, config, layer, routed),
             )
-            for index, (layer, routed) in enumerate(zip(tensors.layers, experts, strict=True))
+            for index, (layer, routed) in enumerate(zip(tensors.layers, experts[: config.layers], strict=True))
         ]
         self._ngrams = {}
         if config.ngrams and tensors.ngrams:
             self._ngrams[config.ngrams.layer] = NgramEmbedding(target, config, tensors.ngrams, memory)
         self._output_read, self._output = read(tensors.output_read), Linear(target, tensors.output)
+        self.head = None
+        if head := tensors.head:
+            output = self._output if head.output is tensors.output else Linear(target, head.output)
+            self.head = DraftHead(target, config, head, experts[-1], memory, rotation, output)
 
     def hidden(self, packet: Packet, sequencer: Sequencer) -> torch.Tensor:
         """Read tokens into the memory, and return their final states."""
@@ -60,7 +65,10 @@ class Decoder:
             residual, x = expert_read(residual, mixer(x, sequencer))
             phases.begin("router")
             x = experts(x, sequencer)
-        return self._output_read(residual, x)[1]
+        residual, x = self._output_read(residual, x)
+        if self.head:
+            self.head.follow(packet, carried_state(residual, x), sequencer)
+        return x
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         logits = self._output(hidden)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ class Packet(NamedTuple):
     start: torch.Tensor  # int32 [1]: the first one's position
     embeddings: torch.Tensor  # uint8 [tokens, row bytes], in the file's layout
     ngrams: torch.Tensor  # uint8 [tokens * heads, row bytes]; there may be no heads
+    head_embeddings: torch.Tensor  # the draft head's own, or else the same
 
 
 class NgramHasher:
@@ -68,24 +70,34 @@ class Lookup:
     def __init__(self, config: Config, tensors: ModelTensors, frugal: bool) -> None:
         """`frugal` is for a host whose memory the experts need."""
         self._table, self._ngrams, self._frugal = tensors.embedding, tensors.ngrams, frugal
-        self._embedding = tensors.embedding.data[0]
+        self._config, self._tensors, self._embedding = config, tensors, tensors.embedding.data[0]
+        self._head_table = head.embedding if (head := tensors.head) and head.embedding is not self._table else None
+        self._head_bytes = self._head_table.data.shape[2] if self._head_table else 0
         self._hasher = NgramHasher(config.ngrams) if config.ngrams else None
         self._heads = len(config.ngrams.sizes) if config.ngrams else 0
         self._row_bytes = tensors.ngrams.table.data.shape[2] if tensors.ngrams else 0
         if tensors.ngrams:
             tensors.ngrams.table.mapped.expect_scattered_reads()
 
+    def of_table(self, embedding: FileTensor) -> Lookup:
+        """One that looks up nothing else."""
+        alone = replace(self._tensors, embedding=embedding, ngrams=None, head=None)
+        return Lookup(replace(self._config, ngrams=None), alone, self._frugal)
+
     def packet_bytes(self, tokens: int) -> int:
-        return 2 * _ALIGNMENT + tokens * (self._embedding.shape[1] + self._heads * self._row_bytes)
+        return 3 * _ALIGNMENT + tokens * (self._embedding.shape[1] + self._heads * self._row_bytes + self._head_bytes)
 
     def view(self, buffer: torch.Tensor, tokens: int) -> Packet:
-        size, rows = tokens * self._embedding.shape[1], tokens * self._heads
-        second = _ALIGNMENT + size + -size % _ALIGNMENT
-        return Packet(
-            buffer[:4].view(torch.int32),
-            buffer[_ALIGNMENT : _ALIGNMENT + size].view(tokens, -1),
-            buffer[second : second + rows * self._row_bytes].view(rows, self._row_bytes),
-        )
+        parts, end = [], _ALIGNMENT
+        shapes = (tokens, self._embedding.shape[1]), (tokens * self._heads, self._row_bytes), (tokens, self._head_bytes)
+        for rows, size in shapes:
+            first = end + -end % _ALIGNMENT
+            parts.append(buffer[first : (end := first + rows * size)].view(rows, size))
+        return Packet(buffer[:4].view(torch.int32), parts[0], parts[1], parts[2 if self._head_table else 0])
+
+    def blank(self, tokens: int, device: torch.device) -> Packet:
+        """For a rehearsal."""
+        return self.view(torch.empty(self.packet_bytes(tokens), dtype=torch.uint8, device=device), tokens)
 
     def sample_ids(self, tokens: int) -> Ids:
         """Spread over the vocabulary."""
@@ -99,6 +111,8 @@ class Lookup:
         end = min(first + packet.embeddings.shape[0], len(ids))
         packet.start.numpy()[0] = first
         waiting = self._gather(packet.embeddings.numpy()[: end - first], self._table, ids[first:end])
+        if self._head_table:
+            waiting += self._gather(packet.head_embeddings.numpy()[: end - first], self._head_table, ids[first:end])
         if not (self._hasher and self._ngrams):
             return waiting
         rows = self._hasher.rows(ids, first, end)

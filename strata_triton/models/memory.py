@@ -11,7 +11,7 @@ import torch
 
 from ..errors import ArgumentError
 from ..kernels.heads import CACHE_GROUP, KeyValueCache
-from ..kernels.hybrids import ring_slots
+from ..kernels.hybrids import Drafted, ring_slots, updates_shape
 from .config import Config
 
 Shape = tuple[int, ...]
@@ -72,13 +72,22 @@ class Footprint:
             return []
         return [(ring_slots((hashing.taps - 1) * len(hashing.multipliers)), streams.count * self.config.width)]
 
+    def head_state(self) -> list[Shape]:
+        config = self.config
+        return [(ring_slots(1), config.width * (config.streams.count if config.streams else 1))] * config.has_head
+
     def recurrent_floats(self) -> int:
-        shapes = [shape for layer in range(self.config.layers) for shape in self.mixer_state(layer)]
-        return sum(map(_aligned, shapes + self.ngram_state()))
+        shapes = [shape for layer in range(self.config.blocks) for shape in self.mixer_state(layer)]
+        return sum(map(_aligned, shapes + self.ngram_state() + self.head_state()))
+
+    def drafts_shape(self) -> Shape:
+        """Of what the delta nets put aside for a window's drafts."""
+        delta = self.config.delta
+        return (len(delta.layers), *updates_shape(delta.heads, delta.size)) if delta else (0,)
 
     def bytes_for(self, context: int) -> int:
         config, indexer = self.config, self.config.indexer
-        attending = sum(not config.is_recurrent(layer) for layer in range(config.layers))
+        attending = sum(not config.is_recurrent(layer) for layer in range(config.blocks))
         per_token = attending * config.kv_heads * sum(size * dtype.itemsize for size, dtype in self.key_value_rows)
         block_keys = sum(context // ratio * indexer.size for ratio in indexer.ratios.values()) if indexer else 0
         return context * per_token + block_keys * self.dtype.itemsize + 4 * self.recurrent_floats()
@@ -95,6 +104,11 @@ class Memory:
         self.footprint, self.context, self._taken = footprint, context, 0
         self.recurrent = torch.zeros(footprint.recurrent_floats(), dtype=torch.float32, device=device)
         self.rows: list[Rows] = []
+        updates = self.recurrent.new_zeros(footprint.drafts_shape())
+        self.drafted, self._nets = (
+            Drafted(self.recurrent, updates.new_zeros(len(updates), dtype=torch.int64), updates),
+            0,
+        )
 
     def take_rows(self, heads: int, size: int, dtype: torch.dtype, ratio: int = 1) -> torch.Tensor:
         tensor = self.recurrent.new_empty(heads, max(self.context // ratio, 1), size, dtype=dtype)
@@ -112,6 +126,11 @@ class Memory:
             self._taken += _aligned(shape)
         return Carried(tensors, self.recurrent[first : self._taken], slice(first, self._taken))
 
+    def take_updates(self, state: torch.Tensor) -> torch.Tensor:
+        """Room for the drafts of the delta net that has this state."""
+        self.drafted.offsets[self._nets], self._nets = state.storage_offset(), self._nets + 1
+        return self.drafted.updates[self._nets - 1]
+
 
 class Mark(NamedTuple):
     """A place inside a span at which the recurrent state is to be kept."""
@@ -121,6 +140,7 @@ class Mark(NamedTuple):
     kept: torch.Tensor  # shaped like all the state
 
 
+Work = Callable[[], None]
 # Needs the real tokens: [tokens, columns], their span, and any further rows of theirs -> [tokens, other columns].
 Operation = Callable[..., torch.Tensor]
 
@@ -128,10 +148,17 @@ Operation = Callable[..., torch.Tensor]
 class Sequencer(Protocol):
     """Layers run through it whatever looks at other tokens. All else that they do treats each token by itself."""
 
+    @property
+    def decodes(self) -> bool:
+        """Whether the tokens are a reply's: one that is certain, and then any drafts."""
+
     def apply(self, operation: Operation, x: torch.Tensor, columns: int, *more: torch.Tensor) -> torch.Tensor: ...
 
     def pause(self, work: Callable[[Span], None]) -> None:
         """For work of the host's, which no graph can hold."""
+
+    def beside(self, queued: Work, host: Callable[[Work], None]) -> None:
+        """A pause in which the device has work too. `host` gets that, to start when it sees fit."""
 
 
 class Span(NamedTuple):
@@ -141,12 +168,16 @@ class Span(NamedTuple):
     first: int  # no token is before this position, and none at or past `end`; a graph knows no more than that
     end: int
     marks: Sequence[Mark] = ()
+    decodes: bool = False
 
     def apply(self, operation: Operation, x: torch.Tensor, columns: int, *more: torch.Tensor) -> torch.Tensor:
         return operation(x, self, *more)
 
     def pause(self, work: Callable[[Span], None]) -> None:
         work(self)
+
+    def beside(self, queued: Work, host: Callable[[Work], None]) -> None:
+        host(queued)
 
     def carry(
         self, state: Carried, operation: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], x: torch.Tensor

@@ -29,9 +29,12 @@ class _BlockChooser:
     def _index(self, projected: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
         return self._backend.index_tokens(projected, self._indexer, self._rotation, start)
 
+    def index(self, projected: torch.Tensor, span: Span) -> torch.Tensor:
+        return span.carry(self._state, self._index, projected)
+
     def __call__(self, projected: torch.Tensor, span: Span) -> Selection | None:
         """None while every token reads every position."""
-        queries, dense = span.carry(self._state, self._index, projected), self._indexer.dense_positions
+        queries, dense = self.index(projected, span), self._indexer.dense_positions
         if span.end <= dense:
             return None
         skipped = max(dense - span.first, 0) if len(queries) > WINDOW else 0
@@ -49,15 +52,26 @@ class Attention:
         sparse = config.block_ratio(layer)
         self._choose = _BlockChooser(target, config, tensors, layer, memory, rotation) if sparse else None
 
+    def _cache_keys(self, projected: torch.Tensor, span: Span) -> torch.Tensor:
+        gated = self._config.gated_attention
+        return self._backend.rotate_and_cache(projected, self._norms, self._rotation, self._cache, span.start, gated)
+
+    def remember(self, x: torch.Tensor, span: Span) -> None:
+        """Only what later tokens need of these."""
+        projected = self._project(x)
+        if self._choose:
+            self._choose.index(projected[:, self._columns :], span)
+        self._cache_keys(projected[:, : self._columns], span)
+
     def _attend(self, projected: torch.Tensor, span: Span) -> torch.Tensor:
         config, gates, selection = self._config, None, None
         if self._choose:
             phases.begin("indexer")
             selection, projected = self._choose(projected[:, self._columns :], span), projected[:, : self._columns]
             phases.begin("attention")
-        if gated := config.gated_attention:
+        if config.gated_attention:
             gates = projected.unflatten(1, (-1, config.head_size))[:, 1 : 2 * config.heads : 2]
-        queries = self._backend.rotate_and_cache(projected, self._norms, self._rotation, self._cache, span.start, gated)
+        queries = self._cache_keys(projected, span)
         return self._backend.attend(queries, self._cache, span.start, config.attention_scale, gates, selection)
 
     def __call__(self, x: torch.Tensor, sequencer: Sequencer) -> torch.Tensor:
@@ -73,13 +87,14 @@ class DeltaNet:
         ring, state = self._state.tensors
         convolution = Convolution(target.floats(tensors.taps).T.contiguous(), ring)
         rates, norm = target.floats(*tensors.rates), target.floats(tensors.norm)[0]
-        self._rule = DeltaRule(convolution, rates, norm, config.epsilon, config.delta.silu_gate, state)
-
-    def _recur(self, projected: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
-        return self._target.backend.delta_rule(projected, self._rule, start, self._target.exact)
+        updates = memory.take_updates(state)
+        self._rule = DeltaRule(convolution, rates, norm, config.epsilon, config.delta.silu_gate, state, updates)
 
     def _mix(self, projected: torch.Tensor, span: Span) -> torch.Tensor:
-        return span.carry(self._state, self._recur, projected)
+        backend, exact, drafts = self._target.backend, self._target.exact, (len(projected) - 1) * span.decodes
+        return span.carry(
+            self._state, lambda rows, start: backend.delta_rule(rows, self._rule, start, exact, drafts), projected
+        )
 
     def __call__(self, x: torch.Tensor, sequencer: Sequencer) -> torch.Tensor:
         phases.begin("delta net")

@@ -19,12 +19,12 @@ def read_config(file: ModelFile) -> Config:
         count=keys.integer("qwen4exp.hyper_connection.count", most=16),
         rank=keys.integer("qwen4exp.hyper_connection.low_rank"),
     )
-    return replace(hybrid, streams=streams, indexer=_indexer(keys, hybrid), ngrams=_ngrams(keys, hybrid))
+    return replace(hybrid, streams=streams, indexer=read_indexer(keys, hybrid), ngrams=_ngrams(keys, hybrid))
 
 
-def _indexer(keys: Metadata, config: Config) -> IndexerSizes | None:
+def read_indexer(keys: Metadata, config: Config) -> IndexerSizes | None:
     prefix = "qwen4exp.attention."
-    listed = keys.per_layer(prefix + "compress_ratios", config.layers, most=32)
+    listed = keys.per_layer(prefix + "compress_ratios", config.blocks, most=32)
     ratios = {index: ratio for index, ratio in enumerate(listed) if ratio and not config.is_recurrent(index)}
     if not ratios:
         return None

@@ -44,6 +44,15 @@ class HyperConnection:
         return self._target.backend.read_streams(residual, branch, self._connection, self._target.exact)
 
 
+def reader(target: Target, config: Config, tensors: ReadTensors, scale: float) -> AddNorm | HyperConnection:
+    return HyperConnection(target, config, tensors) if config.streams else AddNorm(target, config, tensors, scale)
+
+
+def carried_state(residual: Residual, read: torch.Tensor) -> torch.Tensor:
+    """What a draft head takes from the last read: the streams before it, or else its result."""
+    return residual.values.flatten(1) if isinstance(residual, Streams) else read
+
+
 class NgramEmbedding:
     """Adds the hashed n-grams' rows to the streams, as far as each stream asks for them."""
 

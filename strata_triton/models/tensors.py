@@ -60,6 +60,20 @@ class LayerTensors:
 
 
 @dataclass(frozen=True)
+class HeadTensors:
+    """Of a multi-token prediction head. Its embedding and output may be the model's."""
+
+    file: ModelFile
+    embedding: FileTensor
+    norms: list[FileTensor]  # of the embedding, and of the model's state
+    projection: FileTensor
+    layer: LayerTensors
+    output_read: ReadTensors
+    output: FileTensor
+    on_device: list[FileTensor]  # without what it borrows
+
+
+@dataclass(frozen=True)
 class ModelTensors:
     embedding: FileTensor
     ngrams: NgramTensors | None
@@ -67,14 +81,19 @@ class ModelTensors:
     output_read: ReadTensors
     output: FileTensor
     on_device: list[FileTensor]  # the tables that rows are looked up in stay in the file
+    head: HeadTensors | None = None
+
+    @property
+    def blocks(self) -> list[LayerTensors]:
+        return self.layers + ([self.head.layer] if self.head else [])
 
 
 def find_tensors(file: ModelFile, config: Config) -> ModelTensors:
     finder = Finder(file)
     embedding = finder.one("token_embd", config.vocabulary, config.width)
-    layers = [_layer(finder, config, index) for index in range(config.layers)]
+    layers = [find_layer(finder, config, index) for index in range(config.layers)]
     ngrams = _ngrams(finder, config, config.ngrams) if config.ngrams else None
-    output_read = _read(finder, config, "output_norm", "output_hc", injects=False)
+    output_read = find_read(finder, config, "output_norm", "output_hc", injects=False)
     output = finder.one("output", config.vocabulary, config.width) if finder.has("output") else embedding
     finder.pass_over(*(f"blk.{config.layers + index}." for index in range(config.draft_layers)))
     if config.streams and (idle := finder.pass_over(*(f"blk.{index}.indexer." for index in range(config.layers)))):
@@ -92,22 +111,22 @@ def find_tensors(file: ModelFile, config: Config) -> ModelTensors:
     return ModelTensors(embedding, ngrams, layers, output_read, output, on_device)
 
 
-def _layer(finder: Finder, config: Config, index: int) -> LayerTensors:
+def find_layer(finder: Finder, config: Config, index: int) -> LayerTensors:
     block, width, inner, delta = f"blk.{index}.", config.width, config.shared_width, config.delta
     shared = {"gate": (inner, width), "up": (inner, width), "gate_inp": (width,), "down": (width, inner)}
     return LayerTensors(
-        mixer_read=_read(finder, config, f"{block}attn_norm", f"{block}hc_attn"),
+        mixer_read=find_read(finder, config, f"{block}attn_norm", f"{block}hc_attn"),
         mixer=_delta(finder, delta, block, width)
         if delta and config.is_recurrent(index)
         else _attention(finder, config, index),
-        expert_read=_read(finder, config, block + config.expert_norm, f"{block}hc_ffn"),
+        expert_read=find_read(finder, config, block + config.expert_norm, f"{block}hc_ffn"),
         router=finder.one(f"{block}ffn_gate_inp", config.experts, width),
         experts=_experts(finder, block, config.experts, width, config.expert_width),
         shared=[finder.one(f"{block}ffn_{part}_shexp", *shape) for part, shape in shared.items() if inner],
     )
 
 
-def _read(finder: Finder, config: Config, norm: str, connection: str, injects: bool = True) -> ReadTensors:
+def find_read(finder: Finder, config: Config, norm: str, connection: str, injects: bool = True) -> ReadTensors:
     if config.streams is None:
         return ReadTensors(finder.one(norm, config.width), [], None)
     rank, width = config.streams.rank, config.streams.count * config.width

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .. import device as devices
-from .. import phases, settings
+from .. import phases
 from ..errors import ArgumentError, NumericalError
 from ..kernels.backend import backend_for
 from ..kernels.matrices import WINDOW
@@ -22,19 +22,22 @@ from ..models.config import Config
 from ..models.decoder import Decoder
 from ..models.layers import Target
 from ..models.lookup import Ids, Lookup, Packet
-from ..models.memory import Footprint, Mark, Memory, Span
+from ..models.memory import Mark, Memory, Span
 from ..models.tensors import ModelTensors, find_tensors
 from ..progress import progress
 from .cache import CachedExperts
+from .drafting import Speculator, Take
+from .drafting.drafters import Drafter, HeadDrafter, NgramDrafter
 from .experts import AllResident, Placement
 from .history import History
+from .layout import lay_out
 from .machine import Machine
-from .needs import LOGIT_ROWS, Needs
+from .needs import LOGIT_ROWS
 from .options import LoadOptions
-from .plan import make_plan
 from .profile import Profiles, Tally
 from .segments import LENGTHS, SegmentedChunks
-from .step import DecodeStep, Logits
+from .step import Logits
+from .windows import Windows
 
 _log = logging.getLogger(__name__)
 
@@ -45,48 +48,57 @@ class Counts(NamedTuple):
     expert_hits: int
     expert_misses: int
     file_bytes: int
+    drafted: int
+    accepted: int
 
 
 class Engine:
     """Holds one sequence, and checkpoints of earlier ones. It is not thread-safe."""
 
     def __init__(self, file: ModelFile, config: Config, options: LoadOptions) -> None:
-        self.config, self._file = config, file
         tensors = find_tensors(file, config)
         profiles = Profiles(config, tensors)
         self._ranking = profiles.read(options.expert_profile) if options.expert_profile else np.zeros(0, np.int64)
         self.device = device = devices.resolve(options.device)
         self._threads, self._routes, self._longest_chunk = options.threads, 0, 0
+        self._drafted = self._accepted = 0
         self._shows_progress = _log.isEnabledFor(logging.INFO)
-        self._timing = settings.current().prefill_timing if options.prefill_timing is None else options.prefill_timing
+        self._timing = options.switch("prefill_timing")
         rules = PathRules.given(options.prompt_path, options.gate_up_max)
         target, machine = Target(backend_for(device), device, options.precision == "exact"), Machine.of(device)
-        needs = Needs.of(Footprint(config, target.exact, options.kv == "int8"), tensors, machine.repacked)
-        self.plan = plan = make_plan(needs, options, machine)
+        tensors, plan = lay_out(file, config, tensors, options, machine)
+        self.plan, self.config, self._file = plan, plan.needs.config, file
+        self._head_file = tensors.head.file if tensors.head and tensors.head.file is not file else None
 
         with self._running(), contextlib.ExitStack() as failure:
             saved = options.save_expert_profile
             self._tally = Tally(profiles, saved, config, device) if saved else None
-            cache = CachedExperts(target, plan, tensors, rules) if plan.pools else None
+            cache = CachedExperts(target, plan, tensors, rules, options) if plan.pools else None
             if cache:
                 failure.callback(cache.close)
-            devices.reserve(needs.dense_bytes + plan.cache_bytes + (0 if cache else plan.expert_bytes), device)
-            with progress("Loading", config.layers, self._shows_progress) as advance:
+            devices.reserve(plan.weight_bytes + plan.cache_bytes + (0 if cache else plan.expert_bytes), device)
+            with progress("Loading", self.config.blocks, self._shows_progress) as advance:
                 self._experts: Placement = cache or AllResident(target, tensors, config.experts_used, rules, advance)
                 memory = self._load_dense(target, tensors)
             self._get_ready(target)
+            self._speculator = Speculator(self._drafters(options.draft), plan.spec, options.draft == "auto")
             self._history = History(memory, device)  # its host memory comes once the compilers have gone
             failure.pop_all()
 
     def _load_dense(self, target: Target, tensors: ModelTensors) -> Memory:
-        experts = [self._experts.routed(layer) for layer in range(self.config.layers)]
+        experts = [self._experts.routed(layer) for layer in range(self.config.blocks)]
         if self._tally:
-            experts = [self._tally.around(layer, routed) for layer, routed in enumerate(experts)]
+            experts[: self.config.layers] = map(self._tally.around, range(self.config.layers), experts)
         frugal = self.plan.machine.on_gpu and bool(self.plan.pools)
         memory = Memory(self.plan.needs.footprint, self.plan.context, self.device)
         self._model = Decoder(target, self.config, tensors, experts, memory)
         self._lookup = Lookup(self.config, tensors, frugal)
+        self._windows = Windows(target, self.plan, tensors, self._model, memory, self._lookup)
         return memory
+
+    def _drafters(self, draft: str | None) -> list[Drafter]:
+        heads: list[Drafter] = [HeadDrafter(self._windows.guess)] if self._model.head else []
+        return heads + [NgramDrafter()] * (draft in ("auto", "ngram") and self.plan.spec > 1)
 
     def _get_ready(self, target: Target) -> None:
         """Compile, capture the graphs, and forget what their trial runs did to the cache."""
@@ -99,9 +111,7 @@ class Engine:
             if length > WINDOW and not self._timing and not experts.waits_for_host(length)  # graphs hide the phases
         ]
         with experts.working():
-            self._step = DecodeStep(
-                self._model, self._lookup, config.vocabulary, plan.context, self.device, experts.pauses
-            )
+            self._windows.capture(experts)
             self._short = SegmentedChunks(self._model, self._lookup, lengths, self.device)
             if lengths and self._short.padded(lengths[0]):
                 experts.make_room(lengths[0], all_logits=False)
@@ -121,15 +131,17 @@ class Engine:
 
     def counts(self) -> Counts:
         misses, file_bytes = self._experts.traffic()
-        return Counts(self._routes - misses, misses, file_bytes)
+        routes = self._routes + self._windows.guesses * self.config.experts_used
+        return Counts(routes - misses, misses, file_bytes, self._drafted, self._accepted)
 
     def _count(self, tokens: int) -> None:
         self._routes += tokens * self.config.layers * self.config.experts_used
 
     def _rehearse(self, tokens: int) -> None:
         """The launches of a chunk and its logits."""
-        buffer = torch.empty(self._lookup.packet_bytes(tokens), dtype=torch.uint8, device=self.device)
-        packet, late = self._lookup.view(buffer, tokens), self.config.indexer and tokens in (1, self.plan.prefill)
+        if tokens == 1:
+            self._windows.rehearse()
+        packet, late = self._lookup.blank(tokens, self.device), self.config.indexer and tokens in (1, self.plan.prefill)
         for first in (0, self.plan.context - tokens) if late else (0,):  # attention turns sparse further on
             self._model.logits(self._model.hidden(packet, Span(packet.start, first, first + tokens))[:LOGIT_ROWS])
 
@@ -146,6 +158,8 @@ class Engine:
     def _writing(self) -> Iterator[None]:
         try:
             self._file.check()
+            if self._head_file:
+                self._head_file.check()
             with self._running(), self._experts.working():
                 yield
         except BaseException as error:
@@ -267,16 +281,32 @@ class Engine:
 
     def step(self, token: int) -> Logits:
         """Append one token. The result is overwritten by the next step."""
+        rows: list[Logits] = []
+        self.advance(token, 1, rows.append)
+        return rows[0]
+
+    def advance(self, token: int, room: int, take: Take) -> None:
+        """Append a token, and the drafts after it that `take` draws too. It is asked for at most `room` tokens."""
         history, position = self._history, self._history.length
         self.check_length(position + 1)
+
+        def verify(tokens: int) -> Callable[[int], Logits]:
+            logits, totals = self._windows.verify(history.ids, position, tokens)
+
+            def row(index: int) -> Logits:
+                self._checked(totals[index])  # only now: a rejected draft's logits may be anything
+                return logits[index]
+
+            return row
+
         with self._writing():
-            history.make_way(position, position + 1)
+            history.make_way(position, min(position + min(room, self.plan.spec), self.plan.context))
             history.ids[position] = token
-            logits, total = self._step(history.ids, position)
-            self._checked(total)
-            history.stepped()
-            self._count(1)
-        return logits
+            drafts, accepted = self._speculator.run(history.ids, position, room, verify, take)
+            self._windows.accept(accepted)
+            history.stepped(1 + accepted)
+            self._count(1 + drafts)
+            self._drafted, self._accepted = self._drafted + drafts, self._accepted + accepted
 
     def _checked(self, logits: Logits) -> Logits:
         if not np.isfinite(logits).all():

@@ -24,9 +24,8 @@ class Traffic(NamedTuple):
 
 
 class Placement(Protocol):
-    @property
-    def pauses(self) -> bool:
-        """Whether the host must step in during a decode window."""
+    def pauses_in(self, tokens: int) -> bool:
+        """Whether the host must step in during a decode window of this length."""
 
     def routed(self, layer: int) -> RoutedExperts: ...
 
@@ -43,6 +42,15 @@ class Placement(Protocol):
 
     def make_room(self, tokens: int, all_logits: bool) -> None:
         """Before each chunk."""
+
+    def catch_up(self) -> None:
+        """Before each decode step."""
+
+    def send_off(self) -> None:
+        """Once a decode step is queued."""
+
+    def forget(self) -> None:
+        """Empty the cache, between decode steps."""
 
     def traffic(self) -> Traffic: ...
 
@@ -66,13 +74,14 @@ class ResidentExperts:
 class AllResident:
     """The placement in which nothing ever moves."""
 
-    pauses = False
-
     def __init__(self, target: Target, tensors: ModelTensors, used: int, rules: PathRules, advance: Advance) -> None:
         self._used, self._layers = used, []
-        for layer in tensors.layers:
+        for layer in tensors.blocks:
             self._layers.append(ResidentExperts(target, layer, rules))
             advance(1)
+
+    def pauses_in(self, tokens: int) -> bool:
+        return False
 
     def routed(self, layer: int) -> RoutedExperts:
         return self._layers[layer]
@@ -92,5 +101,11 @@ class AllResident:
     def fill(self, ranking: Integers, show: bool) -> None: ...
 
     def make_room(self, tokens: int, all_logits: bool) -> None: ...
+
+    def catch_up(self) -> None: ...
+
+    def send_off(self) -> None: ...
+
+    def forget(self) -> None: ...
 
     def close(self) -> None: ...

@@ -158,10 +158,10 @@ class History:
         (state,) = self._checkpoints.reserve(1, spare)
         self._tip = self.add(self.length, state.copy_(self._state, non_blocking=True), hidden, at_turn)
 
-    def stepped(self) -> None:
-        """The memory holds one more token."""
-        self.length += 1
-        if self._reusable and self._recurrent and self.length % self._interval == 0:
+    def stepped(self, tokens: int) -> None:
+        """The memory holds so many more."""
+        self.length += tokens
+        if self._reusable and self._recurrent and self.length % self._interval < tokens:
             self.keep(None, at_turn=False)
 
     def abandon(self, poisoned: bool) -> None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from ..kernels.expert_shape import ExpertShape
 from ..kernels.matrices import WINDOW, stored_bytes
 from ..kernels.paths import SCORE_BYTES, STAGING_BYTES, route_bytes
 from ..models.config import Config
+from ..models.finder import FileTensor
 from ..models.memory import Footprint
 from ..models.tensors import ModelTensors
 from ..sizes import MIB
@@ -19,6 +21,7 @@ LONGEST_GRAPH = 512  # tokens of a chunk that is replayed
 RING_ENTRIES = 5
 BATCH_BYTES = 64 * MIB  # of experts that cross the bus together
 _TOKENS_PER_BATCH = 1024  # on an H100, a layer's other work on so many takes as long as a batch's copy
+_GRAPH_BYTES = 32 * MIB  # of one more window's activations, as torch rounds them, and its nodes
 _LEAST_BATCHES = 8  # in a layer, so that the first can compute while the others are copied
 
 
@@ -31,22 +34,26 @@ def batches_at_once(tokens: int) -> int:
 class Needs:
     footprint: Footprint
     dense_bytes: int
-    shapes: tuple[ExpertShape, ...]  # of each layer's experts
-    draft_bytes: int = 0  # of a head that is loaded for drafting
+    shapes: tuple[ExpertShape, ...]  # of each layer's experts, and last the draft head's
+    draft_bytes: int = 0  # of that head, without its routed experts
 
     @classmethod
     def of(cls, footprint: Footprint, tensors: ModelTensors, repacked: bool) -> Needs:
-        routed = {part.mapped for layer in tensors.layers for part in layer.experts}
-        dense = sum(
-            stored_bytes(tensor.kind, tensor.data.shape[1], tensor.columns) if repacked else tensor.data.size
-            for tensor in tensors.on_device
-            if tensor.mapped not in routed
-        )
+        routed = {part.mapped for layer in tensors.blocks for part in layer.experts}
+
+        def dense_bytes(held: list[FileTensor]) -> int:
+            return sum(
+                stored_bytes(tensor.kind, tensor.data.shape[1], tensor.columns) if repacked else tensor.data.size
+                for tensor in held
+                if tensor.mapped not in routed
+            )
+
         shapes = tuple(
             ExpertShape.of([(part.kind, part.data.shape[1], part.columns) for part in layer.experts], repacked)
-            for layer in tensors.layers
+            for layer in tensors.blocks
         )
-        return cls(footprint, dense, shapes)
+        head = tensors.head.on_device if tensors.head else []
+        return cls(footprint, dense_bytes(tensors.on_device), shapes, dense_bytes(head))
 
     @property
     def config(self) -> Config:
@@ -64,6 +71,11 @@ class Needs:
     def cache_bytes(self, context: int) -> int:
         """Keys, values, recurrent state and the table of rotations."""
         return self.footprint.bytes_for(context) + context * 4 * self.config.rope_dimensions
+
+    def window_bytes(self, tokens: int) -> int:
+        """What drafting adds, for windows of up to so many."""
+        logits = 4 * self.config.vocabulary * tokens * (tokens + 1)  # each length's, and its graph's
+        return 4 * math.prod(self.footprint.drafts_shape()) + logits + _GRAPH_BYTES * (tokens - 1)
 
     def checkpoint_bytes(self, context: int) -> int:
         return CHECKPOINTS * 4 * self.footprint.recurrent_floats() + min(SHELF_BYTES, 4 * self.cache_bytes(context))

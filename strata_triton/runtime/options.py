@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import logging
 import math
 import numbers
 import os
@@ -13,9 +14,14 @@ from typing import Any, Literal, TypedDict, TypeVar
 
 from .. import settings
 from ..errors import ArgumentError
-from ..files import is_path
+from ..files import is_path, user_path
+from ..modelfile import hub
 from ..sizes import parse_size
 
+_log = logging.getLogger(__name__)
+
+DRAFTERS = ("auto", "mtp", "ngram")
+LONGEST_SPEC = 8  # as many tokens as the decode kernels take
 SIZES = ("vram", "expert_cache", "ram")  # options that may be given as text
 
 
@@ -38,6 +44,12 @@ class LoadKeywords(TypedDict, total=False):
     short_read: int | None
     expert_profile: str | os.PathLike[str] | None
     save_expert_profile: str | os.PathLike[str] | None
+    draft: str | os.PathLike[str] | None
+    spec: int
+    cpu_share: float | Literal["auto"]
+    verify_stepped: bool | None
+    verify_pipe: bool | None
+    pipe_helper_sibling: bool | None
 
 
 class SamplingKeywords(TypedDict, total=False):
@@ -91,6 +103,12 @@ class LoadOptions:
     short_read: int | None = None
     expert_profile: str | None = None
     save_expert_profile: str | None = None
+    draft: str | None = "auto"
+    spec: int = 4
+    cpu_share: float | str = "auto"
+    verify_stepped: bool | None = None
+    verify_pipe: bool | None = None
+    pipe_helper_sibling: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("context", "prefill", "threads"):
@@ -104,7 +122,7 @@ class LoadOptions:
         for name in ("gate_up_max", "vram_reserve_mib", "short_read"):
             _check_number(self, name, int, 0)
         _check_number(self, "resident_headroom_gib", float, 0)
-        for name in ("prefill_timing", "resident_experts"):
+        for name in ("prefill_timing", "resident_experts", "verify_stepped", "verify_pipe", "pipe_helper_sibling"):
             if not isinstance(value := getattr(self, name), bool | None):
                 raise ArgumentError(f"{name} must be True or False, not {value!r}")
         for name in SIZES:
@@ -113,7 +131,35 @@ class LoadOptions:
         for name in ("expert_profile", "save_expert_profile"):
             if (value := getattr(self, name)) is not None and not is_path(value):
                 raise ArgumentError(f"{name} must be the path of a file, not {value!r}")
-        settings.current()  # a wrong switch is reported before a download or a long load
+        self._check_decoding()
+        if settings.current().host_uncached:  # a wrong switch is reported here too, before a download or a long load
+            _log.warning("STRATA_VERIFY_HOST_UNCACHED is ignored: no kernel here polls host memory")
+
+    def _check_decoding(self) -> None:
+        _check_number(self, "spec", int, 1, LONGEST_SPEC)
+        if not (isinstance(self.cpu_share, str) and self.cpu_share == "auto"):
+            try:
+                if isinstance(self.cpu_share, str):
+                    object.__setattr__(self, "cpu_share", float(self.cpu_share))
+                _check_number(self, "cpu_share", float, 0, 1)
+            except ValueError:
+                raise ArgumentError(
+                    f"cpu_share must be 'auto' or a number from 0 to 1, not {self.cpu_share!r}"
+                ) from None
+        if self.draft == "none":
+            object.__setattr__(self, "draft", None)
+        if self.draft not in (None, *DRAFTERS) and not _names_a_file(self.draft):
+            raise ArgumentError(
+                f"draft must be 'auto', 'mtp', 'ngram', None, or the path of an existing MTP GGUF, not {self.draft!r}"
+            )
+
+    def switch(self, name: str) -> Any:
+        """The keyword, or else the environment's switch."""
+        return getattr(settings.current(), name) if (value := getattr(self, name)) is None else value
+
+
+def _names_a_file(name: Any) -> bool:
+    return is_path(name) and (hub.is_hub_name(name) or os.path.exists(user_path(name)))  # noqa: PTH110 - Path's may raise
 
 
 @dataclass(frozen=True)
@@ -166,6 +212,6 @@ def refuse_unknown(keywords: Mapping[str, Any], known: list[str]) -> None:
 
 
 def parse(kind: type[Options], keywords: Mapping[str, Any]) -> Options:
-    """A keyword that is None keeps its default."""
+    """A keyword that is None keeps its default, except that `draft` is then off."""
     refuse_unknown(keywords, names_of(kind))
-    return kind(**{name: value for name, value in keywords.items() if value is not None})
+    return kind(**{name: value for name, value in keywords.items() if value is not None or name == "draft"})

@@ -7,8 +7,8 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .. import settings
 from ..errors import ArgumentError, DeviceError
+from ..kernels.directory import MOST_SAVED
 from ..kernels.paths import PathRules
 from ..sizes import GIB, MIB, size_text
 from .machine import Machine
@@ -47,10 +47,17 @@ class Plan:
     borrowed_bytes: int = 0  # the most of the slots that a prompt takes for its buffers
     pinned_experts: int = 0  # counted through the layers
     headroom: int = 0  # of RAM
+    spec: int = 1  # tokens in the longest window
+    may_share: bool = False  # misses, with the CPU
 
     @property
     def cache_bytes(self) -> int:
         return self.needs.cache_bytes(self.context)
+
+    @property
+    def weight_bytes(self) -> int:
+        """Besides the routed experts."""
+        return self.needs.dense_bytes + self.needs.draft_bytes
 
     @property
     def expert_bytes(self) -> int:
@@ -61,8 +68,9 @@ class Plan:
 
     @property
     def spare_slots(self) -> int:
-        """For the experts of a window that a very small pool has no room for."""
-        return max([0, *(self.needs.window_experts - pool.slots for pool in self.pools)])
+        """For the experts of a window that a very small pool has no room for, beside other layers' copies."""
+        free = [max(pool.slots - MOST_SAVED * (len(pool.layers) - 1) * self.may_share, 0) for pool in self.pools]
+        return max([0, *(self.needs.window_experts - slots for slots in free)])
 
     def prompt_bytes(self, tokens: int, all_logits: bool = True) -> int:
         size = self.needs.chunk_bytes(tokens, self.context, self.machine.on_gpu, in_one_block=bool(self.pools))
@@ -76,8 +84,10 @@ class Plan:
         """Without what is borrowed."""
         needs, size = self.needs, self.prompt_bytes(self.prefill) - self.borrowed_bytes
         if self.machine.on_gpu:
-            size += _WINDOW_BYTES + needs.chunk_bytes(min(self.prefill, LONGEST_GRAPH), 0, on_gpu=False)
-        return size + (self.spare_slots * needs.largest_expert + needs.landing_bytes) * bool(self.pools)
+            size += _WINDOW_BYTES + needs.window_bytes(self.spec)
+            size += needs.chunk_bytes(min(self.prefill, LONGEST_GRAPH), 0, on_gpu=False)
+        sharing = (needs.landing_bytes + needs.largest_expert) * self.may_share  # a ring for each further thread
+        return size + (self.spare_slots * needs.largest_expert + needs.landing_bytes + sharing) * bool(self.pools)
 
     @property
     def device_parts(self) -> dict[str, int]:
@@ -97,7 +107,7 @@ class Plan:
     @property
     def mapped_bytes(self) -> int:
         """Of those, the ones that the CPU uses where they lie in the file."""
-        return 0 if self.machine.repacked else self.needs.dense_bytes + (0 if self.pools else self.expert_bytes)
+        return 0 if self.machine.repacked else self.weight_bytes + (0 if self.pools else self.expert_bytes)
 
     def raw_bytes(self, experts: int) -> int:
         """Of the first so many, on the host."""
@@ -107,7 +117,7 @@ class Plan:
 
     @property
     def all_experts(self) -> int:
-        return self.needs.config.layers * self.needs.config.experts
+        return self.needs.config.blocks * self.needs.config.experts
 
     @property
     def file_experts(self) -> int:
@@ -139,7 +149,12 @@ def make_plan(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
 
     budget, reserve = _budget(options, machine)
     may_use_library = machine.on_gpu and PathRules.given(options.prompt_path).path in ("onemkl", "xmx-staged")
-    plan = _place(Plan(needs, machine, context, prefill, budget, reserve, _LIBRARY_BYTES * may_use_library), options)
+    spec = min(options.spec, context) if options.draft else 1
+    plan = Plan(needs, machine, context, prefill, budget, reserve, _LIBRARY_BYTES * may_use_library, spec=spec)
+    may_share = options.switch("verify_stepped") and (
+        machine.on_gpu if options.cpu_share == "auto" else options.cpu_share
+    )
+    plan = _place(replace(plan, may_share=bool(may_share)), options)
     while _shortfall(plan, options) and options.prefill is None and plan.prefill > _LEAST_PREFILL:
         plan = _place(replace(plan, prefill=plan.prefill // 2), options)
     if _shortfall(plan, options):
@@ -215,6 +230,8 @@ def _refusal(plan: Plan, options: LoadOptions) -> DeviceError:
         remedies.append(f"lower vram_reserve_mib to {(plan.reserve - short) // MIB}")
     if options.expert_cache is not None and plan.expert_bytes > short:
         remedies.append("lower expert_cache")
+    if plan.needs.draft_bytes:
+        remedies.append("use draft None")
     if plan.cache_bytes > short:
         remedies.append("lower context")
     if options.prefill and plan.prompt_bytes(plan.prefill) > short:
@@ -230,8 +247,7 @@ def _refusal(plan: Plan, options: LoadOptions) -> DeviceError:
 
 def _pin(plan: Plan, options: LoadOptions) -> Plan:
     """Whole layers come first: the host must step in at each layer that has an expert only in the file."""
-    machine, given = plan.machine, options.resident_headroom_gib
-    given = settings.current().resident_headroom_gib if given is None else given
+    machine, given = plan.machine, options.switch("resident_headroom_gib")
     usual = max(_LEAST_HEADROOM, int(_HEADROOM_SHARE * machine.ram.total))
     plan = replace(plan, headroom=usual if given is None else int(given * GIB))
     free = machine.ram.free if machine.on_gpu else machine.vram

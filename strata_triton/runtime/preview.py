@@ -8,12 +8,10 @@ from .. import device as devices
 from ..errors import DeviceError
 from ..modelfile import ModelFile
 from ..models import read_config
-from ..models.memory import Footprint
 from ..models.tensors import find_tensors
+from .layout import lay_out
 from .machine import Machine
-from .needs import Needs
 from .options import LoadOptions
-from .plan import make_plan
 from .profile import Profiles
 
 
@@ -22,8 +20,7 @@ def preview(file: ModelFile, options: LoadOptions) -> dict[str, Any]:
     tensors, machine = find_tensors(file, config), _machine(options)
     if options.expert_profile:
         Profiles(config, tensors).read(options.expert_profile)
-    needs = Needs.of(Footprint(config, options.precision == "exact", options.kv == "int8"), tensors, machine.repacked)
-    plan = make_plan(needs, options, machine)
+    _, plan = lay_out(file, config, tensors, options, machine)
 
     def keyed(parts: dict[str, int]) -> dict[str, int]:
         return {name.lower().replace(" ", "_"): size for name, size in parts.items()}

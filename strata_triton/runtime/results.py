@@ -20,6 +20,8 @@ class Stats:
     expert_hits: int = 0  # of the routes, a token's in a layer, those whose expert was on the device
     expert_misses: int = 0
     file_bytes: int = 0  # of experts
+    drafted: int = 0  # tokens that were verified; their routes count above, accepted or not
+    accepted: int = 0
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -22,22 +22,34 @@ LENGTHS = (32, 64, 128, 256, 384, LONGEST_GRAPH)
 _Room = Callable[[str, int, torch.dtype], torch.Tensor]
 
 
+Gap = Callable[[Span, Iterator[devices.Work]], None]  # it may start the next graph itself
+
+
 class Pauses:
     """Stands in for a span while graphs are recorded: each pause ends one, and its work is noted for later."""
 
+    decodes = False
+
     def __init__(self, cut: Callable[[], None]) -> None:
-        self._cut, self.gaps = cut, list[Callable[[Span], None]]()
+        self._cut, self.gaps = cut, list[Gap]()
 
     def pause(self, work: Callable[[Span], None]) -> None:
-        self.gaps.append(work)
+        self.gaps.append(lambda span, graphs: work(span))
+        self._cut()
+
+    def beside(self, queued: devices.Work, host: Callable[[devices.Work], None]) -> None:
+        self.gaps.append(lambda span, graphs: host(next(graphs)))
+        self._cut()
+        queued()
         self._cut()
 
 
-def replay(graphs: Sequence[devices.Work], gaps: Sequence[Callable[[Span], None]], span: Span) -> None:
-    for graph, gap in zip(graphs, gaps, strict=False):
-        graph()
-        gap(span)
-    graphs[-1]()
+def replay(graphs: Sequence[devices.Work], gaps: Sequence[Gap], span: Span) -> None:
+    left = iter(graphs)
+    for gap in gaps:
+        next(left)()
+        gap(span, left)
+    next(left)()
 
 
 class _Recording(Pauses):

@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType, quants
 from strata_triton.kernels.backend import backend_for
 from strata_triton.kernels.gpu import attention, indexer
 from strata_triton.kernels.heads import HeadNorms, KeyValueCache, Rotation
-from strata_triton.kernels.hybrids import Convolution, DeltaRule, Indexer, Selection, ring_slots
+from strata_triton.kernels.hybrids import Convolution, DeltaRule, Indexer, Selection, ring_slots, updates_shape
 from strata_triton.kernels.parity.check import moved, position
 from strata_triton.kernels.parity.weights import Dense
 from strata_triton.kernels.plain import indexer as plain_indexer
@@ -40,7 +40,15 @@ def test_delta_rule_from_the_start_over_stale_state(rate, repeated, exact, toler
         projected[:, size : 2 * size], projected[:, -2] = projected[0, size : 2 * size], 9
     convolution = Convolution(torch.randn(4, channels), torch.full((ring_slots(3), channels), torch.nan))
     stale = torch.full((1, size, size), torch.nan)
-    rule = DeltaRule(convolution, torch.tensor([[rate], [0.0]]), torch.randn(size), 1e-6, True, stale)
+    rule = DeltaRule(
+        convolution,
+        torch.tensor([[rate], [0.0]]),
+        torch.randn(size),
+        1e-6,
+        True,
+        stale,
+        torch.zeros(updates_shape(1, size)),
+    )
     given = on(device, projected, rule, position(0), exact)
     found = backend_for(device).delta_rule(*given)
     assert relative_error(found, recurrent.delta_rule(projected, rule, position(0), exact)) < tolerance

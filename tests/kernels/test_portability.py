@@ -32,11 +32,11 @@ def test_cpu_kernels_on_other_instruction_sets(name, features):
     assert " passed" in output
 
 
-def test_the_triton_kernels_compile_for_a_gpu(tiny, tiny_models):
+def test_the_triton_kernels_compile_for_a_gpu(tiny, headed_models):
     """The interpreter accepts much that the compiler does not."""
     if not any(Path(triton.__file__).parent.glob("backends/nvidia/bin/ptxas*")):
         pytest.skip("this Triton has no NVIDIA compiler")
-    report = json.loads(run(["-m", "tests.support.compile_only", str(tiny_models("qwen4exp").gguf), str(tiny.gguf)]))
+    report = json.loads(run(["-m", "tests.support.compile_only", str(headed_models("qwen4exp").gguf), str(tiny.gguf)]))
     sources = "".join(path.read_text() for path in (ROOT / "strata_triton/kernels/gpu").glob("*.py"))
     assert set(report["kernels"]) == set(re.findall(r"def (_\w+_kernel)\(", sources))
     assert report["after load"] == [], "a prompt's length must not need a new kernel"

@@ -1,9 +1,5 @@
 """The cache by itself: its policy, and its books under random routes and interruptions."""
 
-import contextlib
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -11,17 +7,27 @@ import torch
 import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.kernels.backend import backend_for
-from strata_triton.kernels.directory import ABSENT, FIRST_TICK, HALF_LIFE, TICKS, warmed
+from strata_triton.kernels.directory import FIRST_TICK, HALF_LIFE, TICKS, warmed
 from strata_triton.kernels.formats.layouts import SUPPORTED
 from strata_triton.kernels.parity.placement import Admit, CopyExperts, Fetch
 from strata_triton.models.memory import Span
-from strata_triton.runtime import cache, needs, plan
+from strata_triton.runtime import needs, plan
 from strata_triton.runtime.cache import streaming
 from tests.conftest import BEST
-from tests.support.placement import EXPERTS, LAYERS, USED, WHOLE, cache_of, expert_sizes, resident, tokens
+from tests.support.placement import (
+    EXPERTS,
+    LAYERS,
+    USED,
+    WHOLE,
+    cache_of,
+    check_books,
+    expert_sizes,
+    interrupted_at,
+    resident,
+    tokens,
+)
 
-OPTIONS = {"context": 64, "prefill": 64}
-_WATCHED = (str(Path(cache.__file__).parent), str(Path(st.__file__).parent / "kernels/plain/admission.py"))
+OPTIONS = {"context": 64, "prefill": 64, "cpu_share": 0}
 
 
 @pytest.mark.parametrize("name", SUPPORTED)
@@ -70,39 +76,6 @@ def test_a_frequent_expert_outlasts_newer_ones_until_it_grows_old(mixed):
         passing = [[3, 4, 5], [6, 7, 8], [9, 10, 11], [12, 13, 14]]
         assert steps(*[[0, 1, 2]] * 10, *passing) >= {0, 1, 2, 12, 13, 14}  # LRU would have lost the first three
         assert not steps(*passing * 10) & {0, 1, 2}
-
-
-@contextlib.contextmanager
-def interrupted_at(line):
-    """Ctrl-C after so many lines of the cache's code."""
-    left = iter(range(line))
-
-    def trace(frame, event, argument):
-        if not frame.f_code.co_filename.startswith(_WATCHED):
-            return None
-        if event == "line" and next(left, None) is None:
-            raise KeyboardInterrupt
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        with contextlib.suppress(KeyboardInterrupt):
-            yield
-    finally:
-        sys.settrace(previous)
-
-
-def check_books(llm):
-    slots, engine = cache_of(llm)._slots, llm._shared.engine
-    of_expert, owners = (tensor.cpu().numpy() for tensor in (slots.directory.slots, slots.directory.owners))
-    held = np.flatnonzero(of_expert != ABSENT)
-    assert (owners[of_expert[held]] == held).all() and np.count_nonzero(owners[:-1] != ABSENT) == len(held)
-    for expert in held:
-        assert (
-            slots.places[expert // EXPERTS].first_slot <= of_expert[expert] < slots.places[expert // EXPERTS].end_slot
-        )
-    assert sum(map(len, slots._slabs)) == engine.plan.expert_bytes
 
 
 @pytest.mark.parametrize("seed", range(6))

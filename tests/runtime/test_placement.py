@@ -39,7 +39,7 @@ from tests.support.placement import (
 )
 
 ONE = max(expert_sizes()) * 11 // 10
-SMALL = {"context": 128, "prefill": 40, "short_read": 0}
+SMALL = {"context": 128, "prefill": 40, "short_read": 0, "cpu_share": 0}
 
 
 def greedy(llm, ids, count):
@@ -70,7 +70,7 @@ def test_every_cache_size_and_source_gives_the_same_bits(short_read, mixed, capl
     for size in (ONE, 5 * ONE, WHOLE // 2, WHOLE - 1):
         for ram in (0, WHOLE * 6 // 10, 2 * WHOLE):
             with st.load(mixed, expert_cache=size, ram=ram, **options) as llm:
-                assert cache_of(llm).pauses == (ram < WHOLE)
+                assert cache_of(llm).pauses_in(1) == (ram < WHOLE)
                 assert torch.equal(read_then_step(llm, ids, 6), expected), (size, ram)
                 assert torch.equal(read_then_step(llm, ids, 6), expected), (size, ram)
     assert "slower" not in caplog.text
@@ -102,7 +102,7 @@ def test_the_host_serves_pinned_experts_that_kernels_cannot_read(mixed, monkeypa
     for readable in (True, False):
         monkeypatch.setattr(backend_for(BEST), "reads_host_memory", lambda *_, answer=readable: answer)
         with st.load(mixed, expert_cache=WHOLE // 4, resident_experts=True, **SMALL) as llm:
-            assert cache_of(llm).pauses != readable
+            assert cache_of(llm).pauses_in(1) != readable
             results.append((read_then_step(llm, tokens(40), 20), llm._shared.engine.counts()[1:], resident(llm)))
     assert torch.equal(results[0][0], results[1][0]) and results[0][1:] == results[1][1:]
 
@@ -114,7 +114,7 @@ def test_graphs_are_cut_where_the_host_steps_in(mixed, monkeypatch, caplog):
         with st.load(mixed, **SMALL, **options) as llm:
             assert llm._shared.engine._short.padded(20) == 32
             results.append(read_then_step(llm, tokens(24), 4))
-            step = llm._shared.engine._step._run
+            step = llm._shared.engine._windows._steps[0]._run
     assert torch.equal(*results) and "eagerly" not in caplog.text
     assert len(step.args[0]) == 2, "one layer is in the file, so the step is two graphs"
 

@@ -1,6 +1,7 @@
 """Tiny hybrids from a seed, with transformers as the oracle, and their GGUF as llama.cpp's converter writes it."""
 
 import re
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -44,25 +45,25 @@ _NAMES = {
 }  # fmt: skip
 
 
-def _model(architecture):
+def _model(architecture, layers=("linear_attention", "full_attention"), seed=0):
     rope = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
     sizes = {
-        "vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 3,
+        "vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": len(layers), "num_attention_heads": 3,
         "num_key_value_heads": 1, "head_dim": 32, "linear_key_head_dim": _SIZE, "linear_value_head_dim": _SIZE,
         "linear_num_key_heads": _KEY_HEADS, "linear_num_value_heads": _HEADS, "moe_intermediate_size": 32,
         "shared_expert_intermediate_size": 40, "num_experts": 3, "num_experts_per_tok": 2, "rope_parameters": rope,
-        "layer_types": ["linear_attention", "full_attention"],
+        "layer_types": list(layers),
     }  # fmt: skip
     if architecture == "qwen35moe":
         config = transformers.Qwen3_5MoeTextConfig(**sizes)
     else:  # with so many of the indexer's heads, no two scores are both zero
         config = transformers.Qwen4ExpTextConfig(
             **sizes, hc_count=_STREAMS, hc_lowrank=8, output_gate_type="sigmoid", eos_token_id=NGRAM_END,
-            ple_layer_ids=[1], heads_per_ngram=2, ngram_vocab_size_base=50, split_ngram_parts=1,
+            ple_layer_ids=[1] * (len(layers) > 1), heads_per_ngram=2, ngram_vocab_size_base=50, split_ngram_parts=1,
             indexer_n_heads=_INDEXER_HEADS, indexer_kv_heads=1, indexer_head_dim=16, indexer_budget=7 * _RATIO,
             indexer_compress_ratio=_RATIO,
         )  # fmt: skip
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for name, weight in model.named_parameters():
         noise = torch.randn_like(weight)
@@ -138,3 +139,61 @@ def write_hybrid(folder, architecture):
     tensors = {name: np.ascontiguousarray(weight.numpy()) for name, weight in _tensors(model)}
     Contents(_keys(model, architecture) | tokenizer_keys(folder, VOCABULARY), tensors).write(folder / "tiny.gguf")
     return model
+
+
+class Head(NamedTuple):
+    """An MTP head as a one-layer model of transformers, whose input is replaced."""
+
+    model: torch.nn.Module
+    enorm: torch.Tensor
+    hnorm: torch.Tensor  # [streams, width]
+    projection: torch.Tensor
+
+    @classmethod
+    def beside(cls, trunk, architecture):
+        model, streams = _model(architecture, ["full_attention"], seed=1), _STREAMS if architecture == "qwen4exp" else 1
+        model.lm_head.weight.copy_(trunk.lm_head.weight)
+        model.model.embed_tokens.weight.copy_(trunk.model.embed_tokens.weight)
+        return cls(model, 1 + torch.randn(64) / 5, 1 + torch.randn(streams, 64) / 5, torch.randn(64, 128) / 11)
+
+    def contents(self, trunk):
+        """Those of the trunk's file with this head in it."""
+        prefix, block = trunk.keys["general.architecture"], "blk.2."
+        keys = {"block_count": 3, "nextn_predict_layers": 1}
+        keys |= {"attention.compress_ratios": [0, _RATIO, _RATIO]} if prefix == "qwen4exp" else {}
+        tensors = {"enorm": self.enorm, "hnorm": self.hnorm.flatten(), "eh_proj": self.projection}
+        tensors = {f"{block}nextn.{stem}.weight": weight for stem, weight in tensors.items()}
+        renamed = {
+            "blk.0.": block,
+            "output_norm": f"{block}nextn.shared_head_norm",
+            "output_hc": f"{block}nextn.hc_head",
+        }
+        for name, weight in _tensors(self.model):
+            tensors |= {name.replace(old, new): weight for old, new in renamed.items() if name.startswith(old)}
+        return Contents(
+            trunk.keys | {f"{prefix}.{key}": value for key, value in keys.items()},
+            trunk.tensors | {name: np.ascontiguousarray(weight.numpy()) for name, weight in tensors.items()},
+        )
+
+    def run(self, ids, earlier):
+        """Logits and states for tokens, each with the state of the one before it."""
+
+        def norm(x, weight):
+            return torch.nn.functional.rms_norm(x, [64], eps=self.model.config.rms_norm_eps) * weight
+
+        states = norm(earlier.unflatten(1, self.hnorm.shape), self.hnorm)
+        embedded = norm(self.model.model.embed_tokens.weight[ids], self.enorm)[:, None].expand_as(states)
+        x = torch.cat([embedded, states], 2) @ self.projection.T
+        with self.model.model.layers[0].register_forward_pre_hook(lambda _, own: (x.view(own[0].shape), *own[1:])):
+            return logits_and_states(self.model, ids)
+
+
+def logits_and_states(model, ids):
+    """The states are what an MTP head takes."""
+    seen, inner = [], model.model
+    if hasattr(inner, "hyper_connection_mixer"):
+        hook = inner.hyper_connection_mixer.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    else:
+        hook = inner.norm.register_forward_hook(lambda _, given, result: seen.append(result))
+    with hook:
+        return model(torch.tensor([ids])).logits[0], seen[0].reshape(len(ids), -1)

@@ -1,14 +1,22 @@
 """A small quantized model whose experts have three sizes, and ways to look into its cache."""
 
+import contextlib
 import struct
+import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
 import torch
 
+import strata_triton
 from perf import synth_model
 from strata_triton.kernels.directory import ABSENT
 
+_WATCHED = tuple(
+    str(Path(strata_triton.__file__).parent / part)
+    for part in ("runtime/cache", "runtime/stepped", "kernels/plain/admission.py")
+)
 LAYERS, EXPERTS, USED = 4, 16, 3
 SPEC = synth_model.MODELS["qwen3-30b"]._replace(
     layers=LAYERS, width=256, vocab=320, first_special=300, attention=(2, 1, 32), moe=(EXPERTS, USED, 64),
@@ -60,3 +68,36 @@ def read_then_step(llm, ids, steps):
     """Every position's logits of a prompt, and then those of some decode steps."""
     engine, rows = llm._shared.engine, llm.logits(ids[:-steps])
     return torch.cat([rows, *(torch.tensor(engine.step(token))[None] for token in ids[-steps:])])
+
+
+@contextlib.contextmanager
+def interrupted_at(line):
+    """Ctrl-C after so many lines of the cache's code."""
+    left = iter(range(line))
+
+    def trace(frame, event, argument):
+        if not frame.f_code.co_filename.startswith(_WATCHED):
+            return None
+        if event == "line" and next(left, None) is None:
+            raise KeyboardInterrupt
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            yield
+    finally:
+        sys.settrace(previous)
+
+
+def check_books(llm):
+    slots, engine = cache_of(llm)._slots, llm._shared.engine
+    of_expert, owners = (tensor.cpu().numpy() for tensor in (slots.directory.slots, slots.directory.owners))
+    held = np.flatnonzero(of_expert != ABSENT)
+    assert (owners[of_expert[held]] == held).all() and np.count_nonzero(owners[:-1] != ABSENT) == len(held)
+    for expert in held:
+        assert (
+            slots.places[expert // EXPERTS].first_slot <= of_expert[expert] < slots.places[expert // EXPERTS].end_slot
+        )
+    assert sum(map(len, slots._slabs)) == engine.plan.expert_bytes

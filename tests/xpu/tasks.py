@@ -52,7 +52,7 @@ def of_the_engine(files, short, done):
         for precision in ("fast",) if short else ("fast", "exact"):
             for options in [
                 *({"prompt_path": path} for path in PATHS[::-1]),
-                {"kv": "int8", "expert_cache": "16MiB", "ram": 0},
+                {"kv": "int8", "expert_cache": "16MiB", "ram": 0, "cpu_share": 0.5},
             ]:
                 own, names = engine.launches(file, precision=precision, **options)
                 checks |= dict.fromkeys(own)

@@ -1,23 +1,33 @@
 """The CPU backend: numba with explicit SIMD, on weights in the file's layout. It shares the twins in `gpu`."""
 
 from ..plain.admission import admit
-from ..plain.indexer import choose_blocks, index_tokens
-from ..plain.recurrent import convolve
-from ..plain.streams import gate_ngrams
+from ..plain.exchange import collect, publish
+from ..plain.recurrent import join_states
 from .attention import attend, rotate_and_cache
 from .compiling import prepare
 from .fetching import copy_experts, fetch, reads_host_memory
-from .hybrids import add_shared_expert, delta_rule, read_streams
+from .hybrids import (
+    accept_drafts,
+    add_shared_expert,
+    choose_blocks,
+    convolve,
+    delta_rule,
+    gate_ngrams,
+    index_tokens,
+    read_streams,
+)
 from .products import dequantize_rows, expand, expert_ffn, expert_ffn_in_passes, experts_wait_for_host, linear, store
 from .tokenwise import add_norm, choose_experts
 
 __all__ = [
+    "accept_drafts",
     "add_norm",
     "add_shared_expert",
     "admit",
     "attend",
     "choose_blocks",
     "choose_experts",
+    "collect",
     "convolve",
     "copy_experts",
     "delta_rule",
@@ -29,8 +39,10 @@ __all__ = [
     "fetch",
     "gate_ngrams",
     "index_tokens",
+    "join_states",
     "linear",
     "prepare",
+    "publish",
     "read_streams",
     "reads_host_memory",
     "rotate_and_cache",

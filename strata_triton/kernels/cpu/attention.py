@@ -20,7 +20,7 @@ from ..plain.indexer import positions_read
 from . import workers
 from .compiling import at, bits_of_float, exp, kernel
 from .simd import F32, I8, I16, I64, Simd, Vector
-from .tokenwise import normalize
+from .tokenwise import each_token, normalize
 
 
 @kernel()
@@ -221,4 +221,4 @@ def attend(
                 queries.data_ptr() + offset, heads, heads // kv_heads, *addresses, context,
                 rows.data_ptr(), rows.shape[0], scale, scores.data_ptr(), out.data_ptr() + offset,
             )  # fmt: skip
-    return (out if gates is None else out.mul_(gates.sigmoid())).flatten(1)
+    return (out if gates is None else out.mul_(each_token(lambda own: gates[own].sigmoid(), tokens))).flatten(1)

@@ -72,6 +72,18 @@ def take_ticket(typing_context: Any, counter: Any) -> Any:
 
 
 @intrinsic
+def multiply_add(typing_context: Any, first: Any, second: Any, addend: Any) -> Any:
+    """Rounded alike wherever it stands, which a product and a sum need not be."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        return builder.call(
+            builder.module.declare_intrinsic("llvm.fmuladd", [F32], ir.FunctionType(F32, [F32] * 3)), arguments
+        )
+
+    return types.float32(types.float32, types.float32, types.float32), emit
+
+
+@intrinsic
 def float_from_bits(typing_context: Any, bits: Any) -> Any:
     return types.float32(types.int32), lambda context, builder, signature, arguments: builder.bitcast(arguments[0], F32)
 

@@ -15,7 +15,7 @@ def _copy(orders: Orders, source_offset: int, target_offset: int, size: int) -> 
         ctypes.memmove(target + target_offset, source + source_offset, size)
 
 
-def fetch(orders: Orders, part: Part, from_host: bool) -> None:
+def fetch(orders: Orders, part: Part, from_host: bool, background: bool = False) -> None:
     _copy(orders, part.raw_offset, part.slot_offset, part.rows * part.row_bytes)
 
 

@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn import functional
 
-from ..hybrids import Connection, DeltaRule, Streams
+from ..heads import Rotation
+from ..hybrids import Connection, Convolution, DeltaRule, Drafted, Indexer, Selection, Streams
 from ..matrices import Matrices
+from ..plain import indexer as plain_indexer
 from ..plain import recurrent
 from ..plain import streams as plain_streams
 from ..plain.shared_expert import shared_hidden
 from . import workers
-from .compiling import kernel
+from .compiling import kernel, multiply_add
 from .products import linear
+from .tokenwise import each_token, token_ranges
 
 Floats = NDArray[np.float32]
 
 
 @kernel(parallel=True)
 def _recur(
-    states: Floats, queries: Floats, keys: Floats, values: Floats, fades: Floats, strengths: Floats, out: Floats
-) -> None:
+    states: Floats, queries: Floats, keys: Floats, values: Floats, fades: Floats, strengths: Floats, out: Floats,
+    updates: Floats,
+) -> None:  # fmt: skip
+    """`updates` [heads, columns] is left with the last token's."""
     tokens, heads, size = values.shape
     for task in numba.prange(heads):
         head = np.intp(task)
@@ -36,34 +44,101 @@ def _recur(
                 key = keys[token, shared, k] * fade
                 for v in range(size):
                     correction[v] -= state[k, v] * key
+            for v in range(size):
+                correction[v] *= strengths[token, head]
             for k in range(size):
-                key, query = keys[token, shared, k] * strengths[token, head], queries[token, shared, k]
+                key, query = keys[token, shared, k], queries[token, shared, k]
                 for v in range(size):
-                    moved = state[k, v] * fade + key * correction[v]
+                    moved = multiply_add(key, correction[v], state[k, v] * fade)
                     state[k, v] = moved
                     read[v] += moved * query
             for v in range(size):
                 out[token, head, v] = read[v]
+                updates[head, v], updates[head, size + v] = keys[token, shared, v], correction[v]
+            updates[head, 2 * size] = fade
 
 
-def delta_rule(projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool) -> torch.Tensor:
+def delta_rule(
+    projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool, drafts: int = 0
+) -> torch.Tensor:
     """Token by token for prompts too: without a matrix unit, chunks would only add arithmetic."""
-    updates = recurrent.updates_of(projected, rule, start)
-    read = projected.new_empty(updates.values.shape)
+    results = []
+    for own in token_ranges(len(projected)):
+        if (draft := own.start + drafts - len(projected)) == 0:
+            rule = replace(rule, state=rule.state.clone())
+        updates = recurrent.updates_of(projected[own], rule, start + own.start)
+        read = projected.new_empty(updates.values.shape)
+        with workers.turn:
+            workers.count()  # sets this thread's count, if nothing has yet
+            parts = (part.contiguous().numpy() for part in (rule.state, *updates, read, rule.updates[max(draft, 0)]))
+            _recur(*parts)
+        results.append(recurrent.gated_norm(read, projected[own], rule))
+    return torch.cat(results)
+
+
+@kernel(parallel=True)
+def _accept(states: Floats, offsets: NDArray[np.int64], updates: Floats, count: int) -> None:
+    layers, _, heads, columns = updates.shape
+    size = columns // 2 - 2
+    for task in numba.prange(layers * heads):
+        layer, head = divmod(np.intp(task), heads)
+        for draft in range(count):
+            update = updates[layer, draft, head]
+            correction, fade = update[size : 2 * size], update[2 * size]
+            for k in range(size):
+                row = states[offsets[layer] + (head * size + k) * size :]
+                for v in range(size):
+                    row[v] = multiply_add(update[k], correction[v], row[v] * fade)
+
+
+def accept_drafts(drafted: Drafted, count: int) -> None:
     with workers.turn:
-        workers.count()  # sets this thread's count, if nothing has yet
-        _recur(rule.state.numpy(), *(part.contiguous().numpy() for part in updates), read.numpy())
-    return recurrent.gated_norm(read, projected, rule)
+        workers.count()
+        _accept(drafted.states.numpy(), drafted.offsets.numpy(), drafted.updates.numpy(), count)
+
+
+def convolve(x: torch.Tensor, convolution: Convolution, start: torch.Tensor) -> torch.Tensor:
+    return each_token(lambda own: recurrent.convolve(x[own], convolution, start + own.start), len(x))
+
+
+def index_tokens(projected: torch.Tensor, indexer: Indexer, rotation: Rotation, start: torch.Tensor) -> torch.Tensor:
+    return each_token(
+        lambda own: plain_indexer.index_tokens(projected[own], indexer, rotation, start + own.start), len(projected)
+    )
+
+
+def choose_blocks(queries: torch.Tensor, indexer: Indexer, start: torch.Tensor, skipped: int, end: int) -> Selection:
+    def blocks(own: slice) -> torch.Tensor:
+        return plain_indexer.choose_blocks(queries[own], indexer, start + own.start, skipped, end).blocks
+
+    return Selection(each_token(blocks, len(queries)), indexer.ratio)
+
+
+def _part_of(streams: Streams, own: slice) -> Streams:
+    return Streams(streams.values[own], streams.injections[own])
+
+
+def gate_ngrams(
+    streams: Streams, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
+) -> torch.Tensor:
+    return each_token(
+        lambda own: plain_streams.gate_ngrams(_part_of(streams, own), branch[own], projected[own], norms, epsilon),
+        len(branch),
+    )
 
 
 def read_streams(
     streams: Streams, branch: torch.Tensor, connection: Connection, exact: bool
 ) -> tuple[Streams, torch.Tensor]:
-    return plain_streams.read_streams(
-        streams, branch, connection.norm, connection.epsilon,
-        lambda x: linear(x, connection.down, exact), lambda x: linear(x, [connection.up], exact), connection.up.columns,
-    )  # fmt: skip
+    tokens, norm, rank = len(branch), connection.norm, connection.up.columns
+    values = each_token(lambda own: plain_streams.written(_part_of(streams, own), branch[own]), tokens)
+    normed = each_token(lambda own: plain_streams.normalize(values[own], norm, connection.epsilon), tokens)
+    low = linear(normed.flatten(1), connection.down, exact)
+    gates = linear(each_token(lambda own: functional.silu(low[own, :rank] / len(norm)), tokens), [connection.up], exact)
+    mixed = each_token(lambda own: plain_streams.mix(gates[own], normed[own]), tokens)
+    return Streams(values, low[:, None, rank:]), mixed
 
 
 def add_shared_expert(routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool) -> torch.Tensor:
-    return linear(shared_hidden(projected, down.columns), [down], exact).add_(routed)
+    hidden = each_token(lambda own: shared_hidden(projected[own], down.columns), len(routed))
+    return linear(hidden, [down], exact).add_(routed)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ... import phases
 from ...ggml_types import GgmlType
 from ..expert_shape import Pass
-from ..matrices import Bytes, Matrices, pad_to_groups, padded_columns
+from ..matrices import WINDOW, Bytes, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
 from . import workers
 from .compiling import at, exp, keep_alive, kernel, take_ticket
@@ -38,7 +38,7 @@ def _geometry(weights: Matrices) -> tuple[int, int, int, int]:
     return weights.table.data_ptr(), weights.rows, columns, columns // kind.block_weights * kind.block_bytes
 
 
-def _operand(weights: Matrices, exact: bool) -> Operand:
+def operand_of(weights: Matrices, exact: bool) -> Operand:
     quantized = not (exact or weights.kind.is_float)
     return multiplier(weights.kind.number, quantized).address, int(quantized), *_geometry(weights)
 
@@ -122,13 +122,13 @@ def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Ten
     target = out.data_ptr()
     for part in parts:
         with workers.turn:
-            _linear(workers.count(), _operand(part, exact), x.data_ptr(), tokens, target, 4 * rows)
+            _linear(workers.count(), operand_of(part, exact), x.data_ptr(), tokens, target, 4 * rows)
         target += 4 * part.rows
     return out
 
 
 @kernel()
-def _sort_routes(ids: int, routes: int, experts: int, table: int) -> tuple[Indices, Indices]:
+def sort_routes(ids: int, routes: int, experts: int, table: int) -> tuple[Indices, Indices]:
     """The busy experts as rows of (expert, begin, end), and the routes in the order that those count in.
 
     An expert with no address is left out of the rows.
@@ -158,7 +158,7 @@ def _expert_products(
     results: int,
 ) -> None:  # fmt: skip
     routes, inner, width = tokens * used, down[4], down[3]
-    spans, order = _sort_routes(ids, routes, experts, gate[2])
+    spans, order = sort_routes(ids, routes, experts, gate[2])
     hidden, lifted = np.zeros(routes * inner, np.float32), np.zeros(routes * inner, np.float32)
     _multiply(threads, gate, spans, order, x, tokens, np.intp(hidden.ctypes.data), 4 * inner)
     _multiply(threads, up, spans, order, x, tokens, np.intp(lifted.ctypes.data), 4 * inner)
@@ -205,12 +205,13 @@ def expert_ffn_in_passes(
 ) -> torch.Tensor:
     """One loop serves any number of tokens, so `rules` and `chunk` change nothing here."""
     (tokens, width), used = x.shape, ids.shape[1]
-    x, ids, results, out = pad_to_groups(x), ids.int(), x.new_empty(tokens * used, width), x.new_empty(tokens, width)
+    results = (x.new_zeros if tokens <= WINDOW else x.new_empty)(tokens * used, width)  # a window may lack experts
+    x, ids, out = pad_to_groups(x), ids.int(), x.new_empty(tokens, width)
     for gate, up, down in passes:
         phases.begin("experts")
         with workers.turn:
             _expert_products(
-                workers.count(), _operand(gate, exact), _operand(up, exact), _operand(down, exact),
+                workers.count(), operand_of(gate, exact), operand_of(up, exact), operand_of(down, exact),
                 gate.table.shape[0], x.data_ptr(), ids.data_ptr(), tokens, used, results.data_ptr(),
             )  # fmt: skip
     _combine(results.data_ptr(), shares.data_ptr(), tokens, used, width, out.data_ptr())

@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..matrices import WINDOW
 from .compiling import at, exp, kernel
+
+
+def token_ranges(tokens: int) -> list[slice]:
+    """A window's tokens go one by one: how torch rounds an element depends on its place in a tensor."""
+    return [slice(token, token + 1) for token in range(tokens)] if tokens <= WINDOW else [slice(0, tokens)]
+
+
+def each_token(function: Callable[[slice], torch.Tensor], tokens: int) -> torch.Tensor:
+    results = list(map(function, token_ranges(tokens)))
+    return torch.cat(results) if len(results) > 1 else results[0]
 
 
 @kernel()

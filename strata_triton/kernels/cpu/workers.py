@@ -39,14 +39,14 @@ def _container_cores() -> float:
 
 
 @functools.cache
-def _default() -> int:
+def physical_cores() -> int:
     """One per physical core that this process may use. More would spin against each other."""
     return int(min(psutil.cpu_count(logical=False) or math.inf, _container_cores(), _start_pool()))
 
 
 def use(threads: int | None) -> None:
     """Set the workers for kernels that this thread launches, up to one per logical core."""
-    wanted = min(threads or _default(), _start_pool())
+    wanted = min(threads or physical_cores(), _start_pool())
     if getattr(_chosen, "count", None) != wanted:
         numba.set_num_threads(wanted)
         _chosen.count = wanted

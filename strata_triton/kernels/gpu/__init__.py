@@ -3,10 +3,12 @@
 from .admission import admit
 from .attention import attend
 from .convolution import convolve
-from .delta import delta_rule
+from .delta import accept_drafts, delta_rule
 from .dequantize import dequantize_rows, expand
+from .exchange import collect, publish
 from .fetching import copy_experts, fetch
 from .indexer import choose_blocks, index_tokens
+from .joining import join_states
 from .norm import add_norm
 from .preparing import prepare, reads_host_memory
 from .products import expert_ffn, expert_ffn_in_passes, experts_wait_for_host, linear
@@ -17,12 +19,14 @@ from .shared_expert import add_shared_expert
 from .streams import gate_ngrams, read_streams
 
 __all__ = [
+    "accept_drafts",
     "add_norm",
     "add_shared_expert",
     "admit",
     "attend",
     "choose_blocks",
     "choose_experts",
+    "collect",
     "convolve",
     "copy_experts",
     "delta_rule",
@@ -34,8 +38,10 @@ __all__ = [
     "fetch",
     "gate_ngrams",
     "index_tokens",
+    "join_states",
     "linear",
     "prepare",
+    "publish",
     "read_streams",
     "reads_host_memory",
     "rotate_and_cache",

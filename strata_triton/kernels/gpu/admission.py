@@ -1,4 +1,4 @@
-"""Look a window's experts up in the cache, and give each miss a slot, with no host read. The twin is in `plain`."""
+"""Look a window's experts up in the cache, and give each miss a slot or leave it to the CPU. The twin is in `plain`."""
 
 from __future__ import annotations
 
@@ -6,16 +6,20 @@ import torch
 import triton
 import triton.language as tl
 
-from ..directory import HALF_LIFE, SLOT_BITS, TICKS, Directory, Place
+from .. import directory as books
+from ..directory import TICKS, Directory, Place, Split
 from ..formats.intrinsics import await_inputs
 from ..tiles import power_of_two, warps_of
 from .launching import launch
 from .watching import watched
 
 _SCANNED = 2048  # slots at a time
+BUSY, HALF_LIFE, SLOT_BITS, WHOLE, MOST_SAVED = map(
+    tl.constexpr, (books.BUSY, books.HALF_LIFE, books.SLOT_BITS, books.WHOLE, books.MOST_SAVED)
+)
 
 
-@triton.jit(do_not_specialize=range(13, 20))
+@triton.jit(do_not_specialize=range(14, 23))
 def _admit_kernel(
     ids: tl.tensor,
     tables: tl.tensor,
@@ -30,6 +34,7 @@ def _admit_kernel(
     missed: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
+    later: tl.tensor,
     tokens: tl.tensor,
     layer: tl.tensor,
     first_slot: tl.tensor,
@@ -37,41 +42,57 @@ def _admit_kernel(
     up_offset: tl.tensor,
     down_offset: tl.tensor,
     ticks: tl.tensor,
+    share: tl.tensor,
+    allowance: tl.tensor,
     EXPERTS: tl.constexpr,
     STRIDE: tl.constexpr,
     USED: tl.constexpr,
-    HALF_LIFE: tl.constexpr,
-    SLOT_BITS: tl.constexpr,
+    ORDERS: tl.constexpr,
     BLOCK: tl.constexpr,
     SCANNED: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
     """One program, with a lane for each of the layer's experts."""
     await_inputs(OVERLAP)
-    BUSY: tl.constexpr = 1 << 62
     REACH: tl.constexpr = 8 * HALF_LIFE
     own = tl.arange(0, BLOCK)
-    expert = layer * EXPERTS + own
+    expert, table = layer * EXPERTS + own, tables + layer * (3 * STRIDE) + own
     slot = tl.load(slots + expert, own < EXPERTS, other=-1).to(tl.int32)
     heat, home = tl.load(heats + expert, own < EXPERTS, other=0), tl.load(homes + expert, own < EXPERTS, other=0)
-    now, earlier = tl.load(counters), tl.load(counters + 1)
+    entry, now, earlier = tl.load(table, own < EXPERTS, other=0), tl.load(counters), tl.load(counters + 1)
+    owed, saved = tl.load(counters + 2).to(tl.int32), tl.load(counters + 3).to(tl.int32)
     routes = tl.zeros((BLOCK,), tl.int32)
     token = 0
     while token < tokens:
         for turn in tl.static_range(USED):
             routes += (own == tl.load(ids + token * USED + turn)).to(tl.int32)
         token += 1
-    absent = (routes > 0) & (slot < 0)
+    absent, arrived = (routes > 0) & (slot < 0), (routes > 0) & (slot >= 0) & (entry == 0)
+    entry = tl.load(addresses + slot, arrived, other=0)
     totals = tl.sum(tl.where(absent, routes << 16 | 1, 0), 0)
     misses = totals & 0xFFFF
+    owed, saved = owed + share * misses, tl.minimum(saved + allowance, MOST_SAVED * WHOLE)
+    urgent, following = misses - owed // WHOLE, tl.minimum(owed // WHOLE, saved // WHOLE)
+    turns = tl.where(absent, tl.where(urgent == misses, 0, BLOCK), BLOCK)  # by heat, as far as that matters
+    follows = own < 0
+    later += layer * (3 * ORDERS)
     tl.debug_barrier()
 
     if misses > 0:
-        tl.store(keys + slot, BUSY, (routes > 0) & (slot >= 0))
-        rank = tl.cumsum(absent.to(tl.int32), 0) - 1
+        # The layer's earlier copies have landed, so their slots are no longer busy.
+        tl.store(keys + slot, tl.where(routes > 0, BUSY, (heat + 1) << SLOT_BITS | slot), slot >= 0)
+        if urgent < misses:
+            standing, place = tl.where(absent, heat * BLOCK + (BLOCK - 1 - own), -1), 0
+            while place < urgent + following:
+                hottest = standing == tl.max(standing, 0)
+                turns, standing = tl.where(hottest, place, turns), tl.where(hottest, -1, standing)
+                place += 1
+        fetched, follows = turns < urgent, (turns >= urgent) & (turns < urgent + following)
+        ranks = tl.cumsum(fetched.to(tl.int32) | follows.to(tl.int32) << 16, 0)
+        rank = tl.where(fetched, (ranks & 0xFFFF) - 1, tl.where(follows, urgent + (ranks >> 16) - 1, -1))
         tl.debug_barrier()
         least, found, done = tl.full((), -1, tl.int64), 0, 0
-        while done < misses:
+        while done < urgent + following:
             lanes = tl.full((SCANNED,), BUSY, tl.int64)
             start = first_slot
             while start < end_slot:
@@ -80,42 +101,54 @@ def _admit_kernel(
                 lanes = tl.minimum(lanes, tl.where(key > least, key, lanes))
                 start += SCANNED
             least = tl.min(lanes, 0)
-            slot = tl.where(absent & (rank == done) & (least < BUSY), (least & (1 << SLOT_BITS) - 1).to(tl.int32), slot)
+            slot = tl.where(
+                (rank == done) & (least < BUSY), (least - (least >> SLOT_BITS << SLOT_BITS)).to(tl.int32), slot
+            )
             found += (least < BUSY).to(tl.int32)
             done += 1
         kept = absent & (slot >= 0)
+        follows, following = follows & kept, tl.maximum(found - urgent, 0)
         evicted = tl.load(owners + slot, kept, other=-1)
         address = tl.load(addresses + slot, kept, other=0)
-        address += tl.load(spares + (rank - found), absent & (slot < 0), other=0)
+        address += tl.load(spares + (rank - found), fetched & (slot < 0), other=0)
         tl.debug_barrier()
-        tl.store(missed + 2 + rank, expert, absent)
-        tl.store(sources + rank, home, absent)
-        tl.store(targets + rank, address, absent)
+        tl.store(missed + 2 + rank, expert, fetched)
+        tl.store(sources + rank, home, fetched)
+        tl.store(targets + rank, address, fetched)
+        tl.store(later + 2 + (rank - urgent), expert, follows)
+        tl.store(later + ORDERS + (rank - urgent), home, follows)
+        tl.store(later + 2 * ORDERS + (rank - urgent), address, follows)
         tl.store(slots + evicted, -1, evicted >= 0)
         tl.store(slots + expert, slot, kept)
         tl.store(owners + slot, expert, kept)
-        table = tables + layer * (3 * STRIDE) + own
-        tl.store(table, address, absent)
-        tl.store(table + STRIDE, address + up_offset, absent)
-        tl.store(table + 2 * STRIDE, address + down_offset, absent)
+        entry = tl.where(fetched, address, entry)
 
+    tl.store(table, entry, absent | arrived)
+    tl.store(table + STRIDE, tl.where(entry == 0, 0, entry + up_offset), absent | arrived)
+    tl.store(table + 2 * STRIDE, tl.where(entry == 0, 0, entry + down_offset), absent | arrived)
     near = tl.maximum(REACH - tl.abs(heat - now), 0)
     heat = tl.maximum(heat, now) + near * near * near * near // (REACH * REACH * REACH * REACH // HALF_LIFE)
     tl.store(heats + expert, heat, routes > 0)
-    tl.store(keys + slot, (heat + 1) << SLOT_BITS | slot, (routes > 0) & (slot >= 0))
-    tl.store(missed, misses)
+    tl.store(keys + slot, tl.where(follows, BUSY, (heat + 1) << SLOT_BITS | slot), (routes > 0) & (slot >= 0))
+    tl.store(missed, urgent)
+    tl.store(later, following)
     tl.store(counters, now + ticks)
     tl.store(counters + 1, earlier + (totals >> 16))
+    tl.store(counters + 2, owed % WHOLE)
+    tl.store(counters + 3, saved - following * WHOLE)
 
 
 @watched
-def admit(ids: torch.Tensor, directory: Directory, place: Place) -> None:
-    """Afterwards the directory's orders say what to fetch, and its tables point to where that will be."""
+def admit(ids: torch.Tensor, directory: Directory, place: Place, split: Split) -> None:
+    """Afterwards the directory's orders say what to fetch, and its tables point to where that will be.
+
+    They hold 0 for the experts that the CPU is to compute, and anything for those that the window does not use.
+    """
     (tokens, used), (layers, _, stride) = ids.shape, directory.tables.shape
     experts = len(directory.slots) // layers
     launch(
         _admit_kernel, (1,),
-        ids, *vars(directory).values(), tokens, *place[:-1], TICKS * tokens * place.is_last,
-        experts, stride, used, HALF_LIFE, SLOT_BITS, power_of_two(experts), _SCANNED,
+        ids, *vars(directory).values(), tokens, *place[:-1], TICKS * tokens * place.is_last, *split,
+        experts, stride, used, directory.later.shape[2], power_of_two(experts), _SCANNED,
         num_warps=warps_of(256, ids.device),
     )  # fmt: skip

@@ -7,16 +7,16 @@ import triton
 import triton.language as tl
 
 from ..formats.intrinsics import await_inputs, prefetch
-from ..hybrids import DeltaRule
+from ..hybrids import DeltaRule, Drafted
 from ..matrices import WINDOW
-from ..tiles import delta_window_options, power_of_two
+from ..tiles import ceil_div, delta_window_options, interpreted, power_of_two
 from .convolution import convolved
 from .delta_chunks import gated_norm, rates_of, read_in_chunks
 from .launching import launch
 from .watching import watched
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "certain"])
 def _delta_window_kernel(
     projected: tl.tensor,
     taps: tl.tensor,
@@ -24,10 +24,12 @@ def _delta_window_kernel(
     rates: tl.tensor,
     norm: tl.tensor,
     states: tl.tensor,
+    updates: tl.tensor,
     start: tl.tensor,
     out: tl.tensor,
     epsilon: tl.tensor,
     tokens: tl.tensor,
+    certain: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -70,8 +72,17 @@ def _delta_window_kernel(
         query, value = tl.split(even)
         key, _ = tl.split(odd)
 
-        state *= tl.exp(log_fade)
-        state += key[:, None] * (strength * (value - tl.sum(state * key[:, None], 0)))[None, :]
+        fade = tl.exp(log_fade)
+        state *= fade
+        correction = strength * (value - tl.sum(state * key[:, None], 0))
+        state = tl.fma(key[:, None], correction[None, :], state)  # explicit, so that `_accept_kernel` rounds alike
+        if token == certain - 1:
+            tl.store(at, state, within[:, None] & within[None, :])
+        if token >= certain:
+            update = updates + ((token - certain) * HEADS + head) * (2 * SIZE + 4)
+            tl.store(update + column, key, within)
+            tl.store(update + SIZE + column, correction, within)
+            tl.store(update + 2 * SIZE, fade)
         read = tl.sum(state * query[:, None], 0)
         tl.store(out + (token * HEADS + head) * SIZE + column, gated_norm(read, z, gain, epsilon, SIZE, SILU), within)
         tl.store(
@@ -80,20 +91,57 @@ def _delta_window_kernel(
             live & ((part == 2) | (head + 0 * part < KEY_HEADS)),
         )
         token += 1
-    tl.store(at, state, within[:, None] & within[None, :])
 
 
 @watched
-def delta_rule(projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool) -> torch.Tensor:
-    """[tokens, value heads * size] for tokens from position `start`. The state and the ring move on."""
+def delta_rule(
+    projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool, drafts: int = 0
+) -> torch.Tensor:
+    """[tokens, value heads * size] for tokens from position `start`. The state moves on, but not over the `drafts`."""
     if len(projected) > WINDOW:
         return read_in_chunks(projected, rule, start, exact)
     (heads, size, _), tokens, own = rule.state.shape, len(projected), rule.convolution
     out = torch.empty(tokens, heads * size, dtype=torch.float32, device=projected.device)
     launch(
         _delta_window_kernel, (heads,),
-        projected, own.taps, own.ring, rule.rates, rule.norm, rule.state, start, out, rule.epsilon, tokens,
-        rule.key_heads, heads, size, len(own.ring), len(own.taps), rule.silu_gate, power_of_two(size),
-        **delta_window_options(projected.device),
+        projected, own.taps, own.ring, rule.rates, rule.norm, rule.state, rule.updates, start, out, rule.epsilon,
+        tokens, tokens - drafts, rule.key_heads, heads, size, len(own.ring), len(own.taps), rule.silu_gate,
+        power_of_two(size), **delta_window_options(projected.device),
     )  # fmt: skip
     return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _accept_kernel(
+    states: tl.tensor,
+    offsets: tl.tensor,
+    updates: tl.tensor,
+    count: tl.tensor,
+    DRAFTS: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    head, layer = tl.program_id(1), tl.program_id(2)
+    row, column = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, BLOCK)[None, :]
+    at = states + tl.multiple_of(tl.load(offsets + layer), 16) + (head * SIZE + row) * SIZE + column
+    state, draft = tl.load(at, (row < SIZE) & (column < SIZE)), 0
+    while draft < count:
+        update = updates + ((layer * DRAFTS + draft) * HEADS + head) * (2 * SIZE + 4)
+        key, correction = tl.load(update + row, row < SIZE), tl.load(update + SIZE + column, column < SIZE)
+        state = tl.fma(key, correction, state * tl.load(update + 2 * SIZE))
+        draft += 1
+    tl.store(at, state, (row < SIZE) & (column < SIZE))
+
+
+@watched
+def accept_drafts(drafted: Drafted, count: int) -> None:
+    """Move every state on over the first `count` drafts of the last window."""
+    layers, drafts, heads, columns = drafted.updates.shape
+    size = columns // 2 - 2
+    rows = power_of_two(size) if interpreted(drafted.states.device) else 16
+    launch(
+        _accept_kernel, (ceil_div(size, rows), heads, layers),
+        drafted.states, drafted.offsets, drafted.updates, count, drafts, heads, size, rows, power_of_two(size),
+    )  # fmt: skip

@@ -156,15 +156,16 @@ def _recipe(name: str) -> _Recipe:
 
 
 @watched
-def fetch(orders: Orders, part: Part, from_host: bool) -> None:
+def fetch(orders: Orders, part: Part, from_host: bool, background: bool = False) -> None:
     """One matrix of each expert. Its twin is `repack_twin`, and it is compiled per type to keep up with the bus."""
     device, layout = orders.number.device, layout_of(part.kind.name)
     blocks = padded_columns(part.columns) // (GROUP * layout.block_groups)
     tile = fetch_tile(device, from_host)
     together = max(tile.bytes // (STRIP * part.row_bytes), 1)
-    scratch = torch.empty(tile.programs * together * part.row_bytes, dtype=torch.int64, device=device)
+    programs = tile.copying_programs if background else tile.programs
+    scratch = torch.empty(programs * together * part.row_bytes, dtype=torch.int64, device=device)
     launch(
-        _fetch_kernel, (tile.programs,),
+        _fetch_kernel, (programs,),
         *orders, scratch, part.raw_offset, part.slot_offset, ceil_div(part.rows, STRIP),
         blocks, part.row_bytes // blocks, layout.key, _recipe(part.kind.name), together, tile.lanes, tile.copied,
         **tile.options,

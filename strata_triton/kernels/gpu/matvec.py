@@ -1,4 +1,4 @@
-"""Products for few tokens: no `tl.dot`, and threads split the row."""
+"""Experts' products for few tokens: no `tl.dot`, and threads split the row."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..formats.decoders import WITH_OFFSETS
 from ..formats.intrinsics import await_inputs, dot_pairs
-from ..formats.planes import load_cells, prefetch_rows
+from ..formats.planes import load_cells
 from ..matrices import Matrices
 from ..tiles import Tile, ceil_div, lanes_of, launch_options
 from .launching import launch
@@ -90,15 +90,14 @@ def _matvec_kernel(
     tl.static_assert(TILE_TOKENS == 1)
     LAYERS: tl.constexpr = TILE_ROWS * STEP // LANES
     STRIPS: tl.constexpr = TILE_ROWS // 8
-    if EXPERTS == 0:
-        prefetch_rows(first, tl.program_id(0) * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, FIRST_LAYOUT, OVERLAP)
     await_inputs(OVERLAP)
     route = tl.program_id(1)
-    expert = 0
-    if EXPERTS > 0:  # `combine` turns the result of an id out of range into NaN
-        expert = tl.minimum(tl.maximum(tl.load(ids + route), 0), EXPERTS - 1)
-    first_matrix = locate(first, expert, EXPERTS > 0)
-    second_matrix = locate(second, expert, EXPERTS > 0)
+    expert = tl.minimum(tl.maximum(tl.load(ids + route), 0), EXPERTS - 1)  # `combine` turns any other id into NaN
+    first_matrix, second_matrix = locate(first, expert, True), locate(second, expert, True)
+    column = tl.program_id(0) * TILE_ROWS + tl.arange(0, STRIPS)[:, None] * 8 + tl.arange(0, 8)[None, :]
+    if first_matrix.to(tl.int64) == 0:  # the CPU computes this expert
+        tl.store(out + route * OUT_STRIDE + column, 0.0, column < ROWS)
+        return
     x += route // FAN_OUT * (GROUPS * 32)
     scale = 1.0
     if x.dtype.element_ty == tl.float16:
@@ -135,7 +134,6 @@ def _matvec_kernel(
         result = gate * tl.sigmoid(gate) * up
     else:
         result = tl.sum(tl.reshape(first_sums, (STRIPS, STEP, 8)), 1) * scale
-    column = tl.program_id(0) * TILE_ROWS + tl.arange(0, STRIPS)[:, None] * 8 + tl.arange(0, 8)[None, :]
     tl.store(out + route * OUT_STRIDE + column, result, column < ROWS)
 
 
@@ -145,21 +143,21 @@ def matvec(
     out: torch.Tensor,
     tile: Tile,
     exact: bool,
-    ids: torch.Tensor | None = None,
-    up: Matrices | None = None,
+    ids: torch.Tensor,
+    up: Matrices | None,
 ) -> None:
     """Fill `out` [routes, rows]. Consecutive routes share a row of `x` when it has fewer.
 
     `ids` names each route's expert. With `up`, the result is silu(weights @ x) * (up @ x).
     """
-    routed, second, scales, totals = ids is not None, up or weights, None, None
+    second, scales, totals = up or weights, None, None
     if not (exact or weights.kind.is_float or second.kind.is_float):  # codes are small, so float16 sums are safe
         if weights.kind.name in WITH_OFFSETS or second.kind.name in WITH_OFFSETS:
             totals = x.new_empty(len(x), 2 * weights.groups)
         x, scales = narrow(x, torch.float16, totals=totals)
     launch(
         _matvec_kernel, (ceil_div(weights.rows, tile.rows), len(out)),
-        *operand(weights, routed), *operand(second, routed), uses_ptx(x.device), x, scales, totals, ids, out,
-        weights.rows, weights.groups, out.stride(0), len(weights.table) if routed else 0, len(out) // len(x),
+        *operand(weights, True), *operand(second, True), uses_ptx(x.device), x, scales, totals, ids, out,
+        weights.rows, weights.groups, out.stride(0), len(weights.table), len(out) // len(x),
         up is not None, lanes_of(tile, x.device), **launch_options(tile, x.device),
     )  # fmt: skip

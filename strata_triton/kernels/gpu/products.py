@@ -12,7 +12,7 @@ from ..matrices import WINDOW, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
 from ..tuning.choosing import choose, choose_dense
 from ..tuning.problems import MATVEC, Choice
-from .dense_rows import MOST_PARTS, project_stacked
+from .dense_rows import MOST_PARTS, multiply_rows, project_stacked
 from .gemm import gemm
 from .library import library_gemm, library_linear
 from .matvec import matvec
@@ -45,7 +45,7 @@ def linear(x: torch.Tensor | Narrowed, parts: Sequence[Matrices], exact: bool) -
 def project(x: Activations | Narrowed, weights: Matrices, out: torch.Tensor, choice: Choice, exact: bool) -> None:
     """One dense matrix, into the first columns of `out`."""
     if choice.path == MATVEC:  # in float32: one matrix is too little work to repay the launch that narrows `x`
-        matvec(x.values, weights, out, choice.tile, exact=True)
+        multiply_rows(x.values, [weights], out, choice.tile)
     elif choice.path != "xmx":
         library_linear(x, weights, out, exact)
     elif choice.splits == 1:

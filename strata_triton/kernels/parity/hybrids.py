@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from ..formats.samples import random_weights, values_of
-from ..gpu import convolution, delta, shared_expert, streams, streams_window, swiglu
+from ..gpu import convolution, delta, joining, shared_expert, streams, streams_window, swiglu
 from ..gpu.narrow import Narrowed
-from ..hybrids import Connection, Convolution, DeltaRule, Streams, ring_slots
+from ..hybrids import Connection, Convolution, DeltaRule, Drafted, Joining, Streams, ring_slots, updates_shape
 from ..matrices import WINDOW, Matrices
 from ..plain import recurrent
 from ..plain import streams as plain
@@ -18,7 +18,7 @@ from ..plain.shared_expert import shared_hidden
 from ..tiles import delta_tiles
 from ..tuning.problems import TOLERANCE
 from ..tuning.workload import on_device
-from .check import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Case, Check, moved, normal, paired, position
+from .check import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Case, Check, like_window, moved, normal, paired, position
 
 _TOKENS = 3
 
@@ -35,10 +35,10 @@ def _matrix(
     return on_device(name, raw, columns, device), values_of(name, raw)[0]
 
 
-def _streams(rng: np.random.Generator, count: int, width: int) -> tuple[Streams, torch.Tensor]:
+def _streams(rng: np.random.Generator, count: int, width: int, tokens: int = _TOKENS) -> tuple[Streams, torch.Tensor]:
     """And a branch."""
-    injections = normal(rng, _TOKENS, count, count + 4)[:, :, 4:]
-    return Streams(normal(rng, _TOKENS, count, width), injections), normal(rng, _TOKENS, width)
+    injections = normal(rng, tokens, count, count + 4)[:, :, 4:]
+    return Streams(normal(rng, tokens, count, width), injections), normal(rng, tokens, width)
 
 
 def _widened(rows: Narrowed, width: int) -> torch.Tensor:
@@ -77,7 +77,7 @@ class Delta(Check):
     exact: bool
 
     @classmethod
-    def of(cls, projected: torch.Tensor, rule: DeltaRule, start: object, exact: bool) -> Check:
+    def of(cls, projected: torch.Tensor, rule: DeltaRule, start: object, exact: bool, drafts: int = 0) -> Check:
         (heads, size, _), window = rule.state.shape, len(projected) <= WINDOW
         return cls(rule.key_heads, heads, size, len(rule.convolution.taps), rule.silu_gate, window, exact or window)
 
@@ -93,12 +93,60 @@ class Delta(Check):
         tokens = _TOKENS if self.window else delta_tiles(device, self.exact)[0].keys + 11
         rates = torch.stack([-torch.logspace(-3, 0, heads), normal(rng, heads)])
         state = normal(rng, heads, size, size)
-        rule = DeltaRule(_convolution(rng, self.taps, channels), rates, normal(rng, size), 1e-4, self.silu_gate, state)
-        arguments = normal(rng, tokens, channels + heads * (size + 2)), rule, position(2), self.exact
+        rule = DeltaRule(
+            _convolution(rng, self.taps, channels),
+            rates,
+            normal(rng, size),
+            1e-4,
+            self.silu_gate,
+            state,
+            normal(rng, *updates_shape(heads, size)),
+        )
+        arguments = normal(rng, tokens, channels + heads * (size + 2)), rule, position(2), self.exact, int(self.window)
         return paired(
             delta.delta_rule, recurrent.delta_rule, device, arguments,
-            lambda out, given: [out, given[1].state, given[1].convolution.ring],
+            lambda out, given: [out, given[1].state, given[1].convolution.ring, given[1].updates[0]],
         )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class AcceptDrafts(Check):
+    heads: int
+    size: int
+
+    @classmethod
+    def of(cls, drafted: Drafted, count: int) -> Check:
+        return cls(drafted.updates.shape[2], drafted.updates.shape[3] // 2 - 2)
+
+    def __str__(self) -> str:
+        return "acceptance of drafts"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        stride = 16 * (self.heads * self.size**2 // 16 + 2)
+        updates = normal(rng, 2, *updates_shape(self.heads, self.size))
+        arguments = Drafted(normal(rng, 2 * stride), torch.tensor([16, stride]), updates), 3
+        return paired(delta.accept_drafts, recurrent.accept_drafts, device, arguments, lambda _, own: [own[0].states])
+
+
+@dataclass(frozen=True)
+class JoinStates(Check):
+    count: int
+    width: int
+
+    @classmethod
+    def of(cls, embedded: torch.Tensor, states: object, own: Joining, start: object) -> Check:
+        return cls(len(own.norms) - 1, embedded.shape[1])
+
+    def __str__(self) -> str:
+        return "input of the draft head"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        wide, tokens = self.count * self.width, ring_slots(1) + 2
+        own = Joining(normal(rng, 1 + self.count, self.width), 0.01, normal(rng, ring_slots(1), wide))
+        arguments = normal(rng, tokens, self.width), normal(rng, tokens, wide), own, position(2)
+        return paired(
+            joining.join_states, recurrent.join_states, device, arguments, lambda out, given: [out, given[2].ring]
+        )
 
 
 @dataclass(frozen=True)
@@ -137,16 +185,17 @@ class SharedExpert(Check):
     width: int
     inner: int
     stride: int
+    tokens: int = _TOKENS
 
     @classmethod
     def of(cls, routed: torch.Tensor, projected: torch.Tensor, down: Matrices) -> Check:
-        return cls(down.kind.name, down.rows, down.columns, projected.stride(0))
+        return cls(down.kind.name, down.rows, down.columns, projected.stride(0), like_window(routed))
 
     def __str__(self) -> str:
         return f"shared expert {self.kind}"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        routed, projected = 0.1 * normal(rng, _TOKENS, self.width), normal(rng, _TOKENS, self.stride)
+        routed, projected = 0.1 * normal(rng, self.tokens, self.width), normal(rng, self.tokens, self.stride)
         down, values = _matrix(rng, self.kind, self.width, self.inner, device)
         return Case(
             lambda: [shared_expert.add_in_window(routed.to(device), projected.to(device), down)],
@@ -207,19 +256,25 @@ class ReadStreams(Check):
     rank: int
     down: tuple[tuple[str, int], ...]  # each part's type and rows
     up: str
+    tokens: int = _TOKENS
 
     @classmethod
-    def of(cls, own: Streams, branch: object, connection: Connection) -> Check:
+    def of(cls, own: Streams, branch: torch.Tensor, connection: Connection) -> Check:
         (count, width), up = connection.norm.shape, connection.up
         return cls(
-            count, width, up.columns, tuple((part.kind.name, part.rows) for part in connection.down), up.kind.name
+            count,
+            width,
+            up.columns,
+            tuple((part.kind.name, part.rows) for part in connection.down),
+            up.kind.name,
+            like_window(branch),
         )
 
     def __str__(self) -> str:
         return "hyper-connection in a window"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        (own, branch), norm = _streams(rng, self.count, self.width), normal(rng, self.count, self.width)
+        (own, branch), norm = _streams(rng, self.count, self.width, self.tokens), normal(rng, self.count, self.width)
         down, down_values = zip(*(_matrix(rng, *part, norm.numel(), device) for part in self.down), strict=True)
         up, up_values = _matrix(rng, self.up, norm.numel(), self.rank, device)
 

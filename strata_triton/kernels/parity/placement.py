@@ -12,15 +12,23 @@ import torch
 
 from ... import device as devices
 from ...ggml_types import BY_NAME
-from ..directory import ABSENT, FIRST_TICK, HALF_LIFE, Directory, Place, slot_keys
-from ..expert_shape import ExpertShape, Orders, Part, addresses_in
+from ..directory import ABSENT, FIRST_TICK, HALF_LIFE, WHOLE, Directory, Place, Split, order_length, slot_keys
+from ..expert_shape import ExpertShape, Orders, Part, address_of, addresses_in
 from ..formats.layouts import GROUP, layout_of
+from ..gpu import exchange
 from ..gpu.admission import admit
 from ..gpu.fetching import copy_experts, fetch
 from ..gpu.repack import repack_twin
+from ..mailbox import MailboxShape
 from ..matrices import WINDOW
 from ..plain import admission
-from .check import Case, Check, paired
+from ..plain import exchange as plain_exchange
+from .check import Case, Check, normal, paired
+
+_WINDOWS = [
+    (0, 1, Split()), (1, 1 + WINDOW, Split(WHOLE // 3, 2 * WHOLE)), (0, 3, Split()), (9, 11, Split(WHOLE, WHOLE // 2)),
+    (9, 10, Split(WHOLE // 2, 9 * WHOLE)), (8, 16, Split()), (12, 16, Split(WHOLE, WHOLE)),
+]  # fmt: skip
 
 
 def _last_and_first(sources: torch.Tensor, targets: torch.Tensor) -> Orders:
@@ -56,7 +64,7 @@ class Fetch(Check):
     pinned: bool = False  # the source; a model's own binaries are checked without that risk
 
     @classmethod
-    def of(cls, orders: Orders, part: Part, from_host: bool) -> Check:
+    def of(cls, orders: Orders, part: Part, from_host: bool, background: bool = False) -> Check:
         return cls(part.kind.name, part.columns)
 
     def __str__(self) -> str:
@@ -95,7 +103,7 @@ class Admit(Check):
     used: int
 
     @classmethod
-    def of(cls, ids: torch.Tensor, directory: Directory, place: Place) -> Check:
+    def of(cls, ids: torch.Tensor, directory: Directory, place: Place, split: Split) -> Check:
         return cls(len(directory.slots) // len(directory.tables), ids.shape[1])
 
     def __str__(self) -> str:
@@ -103,7 +111,7 @@ class Admit(Check):
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         experts, pools, routes = self.experts, (self.used + 1, 2100), WINDOW * self.used
-        layers = 2 + -(-pools[1] // experts)
+        layers, orders = 2 + -(-pools[1] // experts), order_length(experts, self.used)
         heats = FIRST_TICK + rng.integers(-9 * HALF_LIFE, 4 * HALF_LIFE, layers * experts)
         owners, slots = np.full(sum(pools), ABSENT), np.full(layers * experts, ABSENT)
         owners[pools[0] + 2 :] = experts + rng.permutation((layers - 1) * experts)[: pools[1] - 2]
@@ -115,15 +123,64 @@ class Admit(Check):
         keys = slot_keys(np.where(owners == ABSENT, ABSENT, heats[owners]), np.arange(len(owners)))
         fields = (
             addresses(layers, 3, experts + experts % 2), addresses(len(slots)), slots, heats, addresses(len(owners)),
-            owners, keys, addresses(routes), np.array([FIRST_TICK, 0]), *np.zeros((3, routes + 2), np.int64),
+            owners, keys, addresses(routes), np.array([FIRST_TICK, 0, 0, 0]), *np.zeros((3, orders), np.int64),
+            np.zeros((layers, 3, orders), np.int64),
         )  # fmt: skip
         places = Place(0, 0, pools[0], 16, 48, False), Place(1, pools[0], sum(pools), 32, 64, True)
         chosen = rng.random((2 * WINDOW, experts)).argsort(1)[:, : self.used].astype(np.int32)
 
         def windows(step: Callable[..., None], ids: torch.Tensor, directory: Directory) -> None:
-            for (first, end), place in itertools.product([(0, 1), (1, 1 + WINDOW), (0, 3), (2, 3), (12, 16)], places):
-                step(ids[first:end].clone(), directory, place)
+            for (first, end, split), place in itertools.product(_WINDOWS, places):
+                step(ids[first:end].clone(), directory, place, split)
 
         given = [torch.from_numpy(chosen), Directory(*map(torch.from_numpy, fields))]
         kernel, twin = partial(windows, admit), partial(windows, admission.admit)
         return paired(kernel, twin, device, given, lambda result, own: list(vars(own[1]).values()))
+
+
+def _by_address(operation: Callable[..., None]) -> Callable[..., None]:
+    """Its last argument is the buffer itself."""
+    return lambda *own: operation(*own[:-1], torch.tensor([address_of(own[-1])], device=own[-1].device))
+
+
+@dataclass(frozen=True)
+class Publish(Check):
+    experts: int
+    used: int
+    width: int
+
+    @classmethod
+    def of(cls, x: torch.Tensor, ids: torch.Tensor, shares: object, directory: Directory, *rest: object) -> Check:
+        return cls(len(directory.slots) // len(directory.tables), ids.shape[1], x.shape[1])
+
+    def __str__(self) -> str:
+        return "routes for the CPU"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        experts, shape = self.experts, MailboxShape(self.used, self.width, order_length(self.experts, self.used))
+        tables, unused = rng.integers(2, size=(2, 3, experts + experts % 2)), np.zeros((8, 2 * experts), np.int64)
+        now, *later = rng.integers(1 << 62, size=(3, 3, shape.orders))
+        directory = Directory(*map(torch.from_numpy, (tables, *unused, *now, np.stack(later))))
+        ids = torch.from_numpy(rng.integers(experts, size=(3, self.used), dtype=np.int32))
+        mailbox = torch.zeros(shape.rows, dtype=torch.int32)
+        arguments = normal(rng, 3, self.width), ids, normal(rng, 3, self.used), directory, 1, mailbox
+        return paired(
+            _by_address(exchange.publish), _by_address(plain_exchange.publish),
+            device, arguments, lambda _, own: [own[-1]],
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Collect(Check):
+    @classmethod
+    def of(cls, routed: torch.Tensor, sums: torch.Tensor) -> Check:
+        return cls()
+
+    def __str__(self) -> str:
+        return "results of the CPU"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        return paired(
+            _by_address(exchange.collect), _by_address(plain_exchange.collect),
+            device, tuple(normal(rng, 2, 3, 300)), lambda _, own: [own[0]],
+        )  # fmt: skip

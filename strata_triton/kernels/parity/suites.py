@@ -17,8 +17,10 @@ from ..gpu import (
     delta,
     dense_rows,
     dequantize,
+    exchange,
     fetching,
     indexer,
+    joining,
     norm,
     products,
     rope,
@@ -37,7 +39,7 @@ from . import hybrids
 from .activations import Choose, Combine, Norm, Sort
 from .attention import Attend, ChooseBlocks, IndexTokens, Rope
 from .check import Check
-from .placement import Admit, CopyExperts, Fetch
+from .placement import Admit, Collect, CopyExperts, Fetch, Publish
 from .weights import Dense, Dequantize, Expand, Experts, Stacked
 
 CHECK_OF: dict[object, type[Check]] = {
@@ -56,6 +58,8 @@ CHECK_OF: dict[object, type[Check]] = {
     indexer.choose_blocks: ChooseBlocks,
     convolution.convolve: hybrids.Convolve,
     delta.delta_rule: hybrids.Delta,
+    delta.accept_drafts: hybrids.AcceptDrafts,
+    joining.join_states: hybrids.JoinStates,
     swiglu.activate: hybrids.Activate,
     shared_expert.add_in_window: hybrids.SharedExpert,
     streams.write_streams: hybrids.WriteStreams,
@@ -63,6 +67,8 @@ CHECK_OF: dict[object, type[Check]] = {
     streams.gate_ngrams: hybrids.GateNgrams,
     streams_window.read_in_window: hybrids.ReadStreams,
     admission.admit: Admit,
+    exchange.publish: Publish,
+    exchange.collect: Collect,
     fetching.fetch: Fetch,
     fetching.copy_experts: CopyExperts,
 }
@@ -127,6 +133,8 @@ def other_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Che
         Choose(shapes.experts, shapes.used),
         Sort(shapes.experts),
         Admit(shapes.experts, shapes.used),
+        Publish(shapes.experts, shapes.used, shapes.width),
+        Collect(),
         CopyExperts(),
         Fetch("IQ3_XXS", shapes.width),
         *(Combine(shapes.width, span, shapes.experts, shapes.used) for span in (0, 128)),
@@ -149,6 +157,8 @@ def hybrid_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Ch
         hybrids.MixStreams(4, width, 4 * width, dtype),
         hybrids.ReadStreams(4, width, width // 8, (("BF16", width // 8 + 4),), "BF16"),
         hybrids.GateNgrams(4, width),
+        hybrids.AcceptDrafts(*shapes.delta[1:]),
+        hybrids.JoinStates(4, width),
     ]
     for window in (True, False):
         checks += [

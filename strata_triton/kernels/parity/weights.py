@@ -21,7 +21,7 @@ from ..quant_tensor import as_matrices
 from ..tiles import ceil_div
 from ..tuning.problems import MATVEC, TOLERANCE, Choice, Product
 from ..tuning.workload import on_device
-from .check import FLOAT32_TOLERANCE, Case, Check, normal
+from .check import FLOAT32_TOLERANCE, Case, Check, like_window, normal
 
 _MOST_ROWS = 32768  # an output layer is checked on fewer rows than it has, with its own tile
 _DISTINCT_ROWS = 256
@@ -96,17 +96,18 @@ class Stacked(Check):
     columns: int
     stride: int
     offset: int = 0
+    tokens: int = 2
 
     @classmethod
     def of(cls, x: torch.Tensor, parts: Sequence[Matrices], out: torch.Tensor) -> Check:
         own = tuple((part.kind.name, part.rows) for part in parts)
-        return cls(own, parts[0].columns, out.stride(0), int(out.storage_offset()) % 4)
+        return cls(own, parts[0].columns, out.stride(0), int(out.storage_offset()) % 4, like_window(x))
 
     def __str__(self) -> str:
         return f"dense {' + '.join(f'{name} {rows}' for name, rows in self.parts)} x {self.columns}"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        x = normal(rng, 2, self.columns)
+        x = normal(rng, self.tokens, self.columns)
         drawn = [_RepeatedRows([name], (1, rows, self.columns), rng) for name, rows in self.parts]
         parts = [own.on(device)[0] for own in drawn]
 

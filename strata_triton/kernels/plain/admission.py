@@ -1,33 +1,56 @@
-"""Look a window's experts up in the cache, and give each miss a slot."""
+"""Look a window's experts up in the cache, and give each miss a slot or leave it to the CPU."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 
-from ..directory import ABSENT, TICKS, Directory, Place, slot_keys, warmed
+from ..directory import ABSENT, BUSY, MOST_SAVED, TICKS, WHOLE, Directory, Integers, Place, Split, slot_keys, warmed
 
 
-def admit(ids: torch.Tensor, directory: Directory, place: Place) -> None:
+def _write_orders(orders: Iterable[Integers], experts: Integers, homes: Integers, addresses: Integers) -> None:
+    (missed, sources, targets), count = orders, len(experts)
+    missed[2 : 2 + count], sources[:count], targets[:count] = experts, homes[experts], addresses
+    missed[0] = count
+
+
+def admit(ids: torch.Tensor, directory: Directory, place: Place, split: Split) -> None:
     """The misses are listed before they are entered, so that an interrupt at any line can be undone."""
-    tables, homes, slots, heats, addresses, owners, keys, spares, counters, missed, sources, targets = (
+    tables, homes, slots, heats, addresses, owners, keys, spares, counters, missed, sources, targets, later = (
         tensor.numpy() for tensor in vars(directory).values()
     )
-    first = place.layer * (len(slots) // len(tables))
+    each = len(slots) // len(tables)
+    first, table = place.layer * each, tables[place.layer]
     experts, routes = np.unique(ids.numpy().astype(np.int64) + first, return_counts=True)
-    absent = slots[experts] == ABSENT
-    misses, pool = experts[absent], np.arange(place.first_slot, place.end_slot)
-    free = pool[~np.isin(pool, slots[experts])] if len(misses) else pool[:0]
-    victims = free[np.argsort(keys[free])[: len(misses)]]
-    found = np.concatenate([addresses[victims], spares[: len(misses) - len(victims)]])
+    absent, offsets = slots[experts] == ABSENT, np.array([[0], [place.up_offset], [place.down_offset]])
+    arrived = experts[~absent & (table[0, experts - first] == 0)]
+    table[:, arrived - first] = addresses[slots[arrived]] + offsets
 
-    missed[2 : 2 + len(misses)], sources[: len(misses)], targets[: len(misses)] = misses, homes[misses], found
-    missed[0] = len(misses)
+    hottest = experts[absent][np.argsort(-heats[experts[absent]], kind="stable")]
+    computed, remainder = divmod(counters[2] + split.share * len(hottest), WHOLE)
+    saved, urgent = min(counters[3] + split.allowance, MOST_SAVED * WHOLE), len(hottest) - computed
+    misses, following = np.sort(hottest[:urgent]), np.sort(hottest[urgent:][: saved // WHOLE])
+    pool = np.arange(place.first_slot, place.end_slot) if len(hottest) else slots[:0]
+    if len(hottest):  # the layer's earlier copies have landed
+        held = first + np.flatnonzero(slots[first : first + each] != ABSENT)
+        keys[slots[held]] = np.where(np.isin(held, experts), BUSY, slot_keys(heats[held], slots[held]))
+    free = pool[keys[pool] < BUSY]
+    victims = free[np.argsort(keys[free])[: len(misses) + len(following)]]
+    following, found = following[: max(len(victims) - len(misses), 0)], addresses[victims]
+    found = np.concatenate([found, spares[: max(len(misses) - len(victims), 0)]])
+
+    _write_orders((missed, sources, targets), misses, homes, found[: len(misses)])
+    _write_orders(later[place.layer], following, homes, found[len(misses) :])
+    admitted = np.concatenate([misses, following])[: len(victims)]
     slots[owners[victims][owners[victims] != ABSENT]] = ABSENT
-    slots[misses[: len(victims)]], owners[victims] = victims, misses[: len(victims)]
-    tables[place.layer][:, misses - first] = found + np.array([[0], [place.up_offset], [place.down_offset]])
+    slots[admitted], owners[victims] = victims, admitted
+    table[:, hottest - first] = 0
+    table[:, misses - first] = found[: len(misses)] + offsets
 
     heats[experts] = warmed(heats[experts], counters[0])
     kept = experts[slots[experts] != ABSENT]
-    keys[slots[kept]] = slot_keys(heats[kept], slots[kept])
-    counters += (TICKS * len(ids) * place.is_last, routes[absent].sum())
+    keys[slots[kept]] = np.where(np.isin(kept, following), BUSY, slot_keys(heats[kept], slots[kept]))
+    counters[:2] += (TICKS * len(ids) * place.is_last, routes[absent].sum())
+    counters[2:] = remainder, saved - WHOLE * len(following)

@@ -1,4 +1,4 @@
-"""The causal convolution and the gated delta rule."""
+"""The causal convolution, the gated delta rule, and a draft head's input."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from ..hybrids import Convolution, DeltaRule
+from ..hybrids import Convolution, DeltaRule, Drafted, Joining
 
 
 def with_earlier(x: torch.Tensor, ring: torch.Tensor, start: int, reach: int) -> torch.Tensor:
@@ -56,12 +56,40 @@ def gated_norm(read: torch.Tensor, projected: torch.Tensor, rule: DeltaRule) -> 
     return normed * (functional.silu(z) if rule.silu_gate else z.sigmoid())
 
 
-def delta_rule(projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool) -> torch.Tensor:
+def delta_rule(
+    projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool, drafts: int = 0
+) -> torch.Tensor:
     """[tokens, value heads * size], token by token."""
-    state, shared, read = rule.state, torch.arange(len(rule.state)) % rule.key_heads, []
-    for query, key, value, fade, strength in zip(*updates_of(projected, rule, start), strict=True):
-        state *= fade[:, None, None]
-        error = value - torch.einsum("hkv,hk->hv", state, key[shared])
-        state += key[shared, :, None] * (strength[:, None] * error)[:, None]
+    updates, shared, read = updates_of(projected, rule, start), torch.arange(len(rule.state)) % rule.key_heads, []
+    state = rule.state
+    for draft, (query, key, value, fade, strength) in enumerate(zip(*updates, strict=True), drafts - len(projected)):
+        state = state * fade[:, None, None]
+        correction = strength[:, None] * (value - torch.einsum("hkv,hk->hv", state, key[shared]))
+        state += key[shared, :, None] * correction[:, None]
         read.append(torch.einsum("hkv,hk->hv", state, query[shared]))
+        if draft == -1:
+            rule.state.copy_(state)
+        elif draft >= 0:
+            rule.updates[draft, :, :-3] = torch.cat([key[shared], correction, fade[:, None]], 1)
     return gated_norm(torch.stack(read), projected, rule)
+
+
+def accept_drafts(drafted: Drafted, count: int) -> None:
+    _, _, heads, columns = drafted.updates.shape
+    size = columns // 2 - 2
+    for offset, updates in zip(drafted.offsets.tolist(), drafted.updates, strict=True):
+        state = drafted.states[offset : offset + heads * size * size].view(heads, size, size)
+        for update in updates[:count]:
+            key, correction, fade, _ = update.split([size, size, 1, 3], 1)
+            state.mul_(fade[:, :, None]).add_(key[:, :, None] * correction[:, None])
+
+
+def join_states(
+    embedded: torch.Tensor, states: torch.Tensor | None, joining: Joining, start: torch.Tensor
+) -> torch.Tensor:
+    """[tokens * streams, 2 * width]. The `states` of these tokens go into the ring; a single one's may be unknown."""
+    own = joining.ring.new_zeros(1, joining.ring.shape[1]) if states is None else states
+    earlier = with_earlier(own, joining.ring.clone() if states is None else joining.ring, int(start), 1)[:-1]
+    rows = torch.cat([embedded, earlier], 1).unflatten(1, joining.norms.shape)
+    normed = functional.rms_norm(rows, rows.shape[2:], eps=joining.epsilon) * joining.norms
+    return torch.cat([normed[:, :1].expand_as(normed[:, 1:]), normed[:, 1:]], 2).flatten(0, 1)

@@ -25,15 +25,20 @@ class Batch(NamedTuple):
 
 
 class Ring:
-    """First in, first out. After a failure it must be replaced, once its stream has drained."""
+    """First in, first out. After a failure it must be renewed."""
 
     def __init__(
         self, target: Target, needs: Needs, source: ExpertSource, stream: devices.SideStream, entries: int, size: int
     ) -> None:
         self._target, self._shapes, self._source, self._stream = target, needs.shapes, source, stream
-        self.entry_bytes, self.queue = size, deque[Batch]()
+        self._needs, self._entries, self.entry_bytes, self.queue = needs, entries, size, deque[Batch]()
         room = [torch.empty(size, dtype=torch.uint8, device=target.device) for _ in range(entries)]
         self._free = deque((entry, devices.Fence(target.device)) for entry in room)
+
+    def renewed(self) -> Ring:
+        """An empty one of its kind."""
+        self._stream.synchronize()
+        return Ring(self._target, self._needs, self._source, self._stream, self._entries, self.entry_bytes)
 
     @property
     def has_room(self) -> bool:

@@ -6,13 +6,14 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from ... import device as devices
 from ... import phases
-from ...kernels.directory import ABSENT, FIRST_TICK, Integers
+from ...kernels.directory import ABSENT, FIRST_TICK, Integers, Split
 from ...kernels.expert_shape import Part
 from ...kernels.matrices import WINDOW
 from ...kernels.paths import PathRules
@@ -22,11 +23,16 @@ from ...models.tensors import ModelTensors
 from ...progress import progress
 from ..experts import Traffic
 from ..needs import RING_ENTRIES, batches_at_once
+from ..options import LoadOptions
 from ..plan import Plan
 from .ring import Ring
+from .sharing import Splits, share_out
 from .slots import Slots
 from .sources import FileSource, PinnedSource
 from .streaming import Streaming
+
+if TYPE_CHECKING:
+    from ..stepped import SteppedWindow
 
 # A kernel copies a tenth faster than the copy engine, but it slows the products beside it, and long chunks have more.
 _KERNEL_COPY_TOKENS = 1024
@@ -35,7 +41,10 @@ _KERNEL_COPY_TOKENS = 1024
 class CachedExperts:
     """Until `open` it has no slots and can only be rehearsed."""
 
-    def __init__(self, target: Target, plan: Plan, tensors: ModelTensors, rules: PathRules) -> None:
+    def __init__(
+        self, target: Target, plan: Plan, tensors: ModelTensors, rules: PathRules, options: LoadOptions
+    ) -> None:
+        self._tensors, self._options = tensors, options
         self._target, self._plan, self._needs, self._rules = target, plan, plan.needs, rules
         config, device = plan.needs.config, target.device
         self._slots, self._side = Slots(plan, target), devices.SideStream(device)
@@ -43,12 +52,15 @@ class CachedExperts:
             shape.matrices(tables[:, : config.experts])
             for shape, tables in zip(plan.needs.shapes, self._slots.directory.tables, strict=True)
         ]
-        self._file = FileSource(plan.needs, tensors, device)
+        self._file = FileSource(plan.needs, tensors, device, plan.needs.staging_bytes)
+        self._background_file = FileSource(plan.needs, tensors, device, plan.needs.largest_expert)
         self._source = PinnedSource(plan.needs, self._file, target)
         self._landing = self._ring(1, plan.needs.landing_bytes)
         self._streaming: Streaming | None = None
         self._loads = np.zeros((config.layers, config.experts), np.int64)
-        self._kernels_read_host, self._fetched_by_device = True, [True] * config.layers
+        self._kernels_read_host, self._fetched_by_device = True, [True] * config.blocks
+        self._splits = Splits()
+        self._stepped: SteppedWindow | None = None
         self._rehearsing, self._busy, self._prompt_misses = True, False, 0
         self._pinner = ThreadPoolExecutor(1, "strata_triton-pin")
 
@@ -66,13 +78,54 @@ class CachedExperts:
         self._kernels_read_host = self._source.copies_by_kernel = bool(readable)
         self._slots.directory.homes.copy_(torch.from_numpy(self._source.homes).flatten())
         self._slots.hand_over()
+        if self._plan.may_share:
+            share = None if isinstance(self._options.cpu_share, str) else self._options.cpu_share
+            self._splits = share_out(
+                self._target,
+                self._plan,
+                share,
+                self._source.homes,
+                self._fetched_by_device,
+                self._landing,
+                self._window_steps,
+            )
+        if self._splits:
+            self._window_steps()
+        elif self._stepped:
+            self._stepped.close()
+            self._stepped = None
 
-    @property
-    def pauses(self) -> bool:
-        return not all(self._fetched_by_device)
+    def _window_steps(self) -> SteppedWindow:
+        from ..stepped import SteppedWindow
+
+        if self._stepped is None:
+            target, needs, behind = self._target, self._needs, self._source.before(self._background_file)
+            rings = self._ring(1, needs.landing_bytes), Ring(target, needs, behind, self._side, 1, needs.largest_expert)
+            self._stepped = SteppedWindow(
+                target, needs, self._tensors, self._options, self._slots.directory, self._source.homes,
+                self._fetched_by_device, rings,
+            )  # fmt: skip
+        return self._stepped
+
+    def pauses_in(self, tokens: int) -> bool:
+        return not all(self._fetched_by_device) or (True, tokens) in self._splits
+
+    def catch_up(self) -> None:
+        if self._stepped:
+            self._stepped.catch_up()
+
+    def send_off(self) -> None:
+        if self._stepped:
+            self._stepped.send_off()
+
+    def forget(self) -> None:
+        self.catch_up()
+        self._slots.clear()
+        self._slots.hand_over()
 
     def fill(self, ranking: Integers, show: bool) -> None:
         """Start afresh with the best of these experts, which are counted through the layers."""
+        self.catch_up()
         self._slots.clear()
         (slots, heats), each = self._slots.books, self._needs.config.experts
         heats.flat[ranking] = FIRST_TICK - 1 - np.arange(len(ranking))
@@ -98,7 +151,12 @@ class CachedExperts:
         )
 
     def traffic(self) -> Traffic:
-        return Traffic(self._prompt_misses + int(self._slots.directory.counters[1]), self._file.bytes_read)
+        read = (
+            self._file.bytes_read
+            + self._background_file.bytes_read
+            + (self._stepped.file_bytes if self._stepped else 0)
+        )
+        return Traffic(self._prompt_misses + int(self._slots.directory.counters[1]), read)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -111,9 +169,10 @@ class CachedExperts:
         self._busy = False
 
     def _recover(self) -> None:
-        self._side.synchronize()
-        self._landing = self._ring(1, self._needs.landing_bytes)
-        self._slots.books.slots.flat[self._slots.last_misses()[0]] = ABSENT  # they may never have arrived
+        if self._stepped:
+            self._stepped.abandon()
+        self._landing = self._landing.renewed()
+        self._slots.drop_unsure()
         self._settle()
 
     def _settle(self) -> None:
@@ -123,6 +182,7 @@ class CachedExperts:
         self._slots.hand_over()
 
     def make_room(self, tokens: int, all_logits: bool) -> None:
+        self.catch_up()
         if tokens <= WINDOW:
             self._settle()
         elif self._streaming is None:  # no later chunk is longer
@@ -145,11 +205,23 @@ class CachedExperts:
     def _window(
         self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer
     ) -> torch.Tensor:
+        backend, directory, by_kernel = self._target.backend, self._slots.directory, self._fetched_by_device[layer]
+        split = self._splits.get((by_kernel, len(x)), Split()) if sequencer.decodes else Split()
+        backend.admit(ids, directory, self._slots.places[layer], split)
+        on_card = functools.partial(self._on_card, layer, x, ids, shares)
+        if self._stepped and split.share:
+            return self._stepped.run(layer, x, ids, shares, sequencer, on_card)
+        if self._rehearsing and self._plan.may_share:
+            backend.publish(x, ids, shares, directory, layer, directory.homes)
+            backend.collect(x, directory.homes)
+        if not by_kernel:
+            sequencer.pause(lambda _: self._serve(layer))
+        return on_card()
+
+    def _on_card(self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         """Down's matrices cross the bus while gate and up compute."""
         backend, exact, (gate, up, down) = self._target.backend, self._target.exact, self._matrices[layer]
-        backend.admit(ids, self._slots.directory, self._slots.places[layer])
         if not self._fetched_by_device[layer]:
-            sequencer.pause(lambda _: self._serve(layer))
             return backend.expert_ffn(x, gate, up, down, ids, shares, exact, self._rules)
         first, second = self._needs.shapes[layer].halves
         self._fetch(first)
@@ -181,6 +253,8 @@ class CachedExperts:
     def close(self) -> None:
         self._source.stop.set()
         self._pinner.shutdown()
+        if self._stepped:
+            self._stepped.close()
         self._side.synchronize()
         devices.synchronize(self._target.device)
         self._source.close()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ... import device as devices
-from ...kernels.directory import ABSENT, FIRST_TICK, Directory, Integers, Place, slot_keys
+from ...kernels.directory import ABSENT, FIRST_TICK, Directory, Integers, Place, order_length, slot_keys
 from ...kernels.expert_shape import Orders, address_of, addresses_in
 from ...models.layers import Target
 from ...sizes import GIB, MIB
@@ -22,6 +22,12 @@ class Books(NamedTuple):
 
     slots: Integers
     heats: Integers
+
+
+def listed(orders: Integers) -> tuple[Integers, Integers]:
+    """The experts and the targets in a copy of a window's orders."""
+    missed, _, targets = orders
+    return missed[2 : 2 + missed[0]], targets[: missed[0]]
 
 
 class Slots:
@@ -46,17 +52,18 @@ class Slots:
             return torch.zeros(shape, dtype=torch.int64, device=device)
 
         # An array without elements would have no address to hand to a kernel.
-        experts, slots, window = config.layers * config.experts, len(self._sizes) + 1, plan.needs.window_experts
-        self._last_window = zeros(3, 2 + window + window % 2)
+        experts, slots = config.blocks * config.experts, len(self._sizes) + 1
+        self._last_window = zeros(3, order_length(config.experts, config.experts_used))
         missed, sources, targets = self._last_window
         self.directory = Directory(
-            tables=zeros(config.layers, 3, config.experts + config.experts % 2),
+            tables=zeros(config.blocks, 3, config.experts + config.experts % 2),
             homes=zeros(experts), slots=zeros(experts), heats=zeros(experts),
             addresses=zeros(slots), owners=zeros(slots), keys=zeros(slots),
-            spares=zeros(plan.spare_slots + 1), counters=zeros(2), missed=missed, sources=sources, targets=targets,
+            spares=zeros(plan.spare_slots + 1), counters=zeros(4), missed=missed, sources=sources, targets=targets,
+            later=zeros(config.blocks, *self._last_window.shape),
         )  # fmt: skip
         self.directory.spares[:-1] = torch.from_numpy(addresses_in(self._spares))
-        self._shape = config.layers, config.experts
+        self._shape, self._layers = (config.blocks, config.experts), config.layers
         self.clear()
 
     def _range(self, pool: int) -> tuple[int, int]:
@@ -78,7 +85,7 @@ class Slots:
 
     def clear(self) -> None:
         self._books: Books | None = Books(np.full(self._shape, ABSENT), np.zeros(self._shape, np.int64))
-        self.directory.counters.copy_(torch.tensor([FIRST_TICK, 0]))
+        self.directory.counters.copy_(torch.tensor([FIRST_TICK, 0, 0, 0]))
 
     @property
     def books(self) -> Books:
@@ -90,8 +97,12 @@ class Slots:
 
     def last_misses(self) -> tuple[Integers, Integers]:
         """The experts that the last window lacked, counted through the layers, and the addresses given to them."""
-        missed, _, targets = self._last_window.to("cpu", copy=True).numpy()
-        return missed[2 : 2 + missed[0]], targets[: missed[0]]
+        return listed(self._last_window.to("cpu", copy=True).numpy())
+
+    def drop_unsure(self) -> None:
+        """After a failure, the experts that were last given slots may never have arrived."""
+        for orders in torch.cat([self._last_window[None], self.directory.later]).cpu().numpy():
+            self.books.slots.flat[listed(orders)[0]] = ABSENT
 
     def addresses(self, slots: Integers) -> Integers:
         """0 for one that is lent."""
@@ -108,7 +119,10 @@ class Slots:
     def vacancies(self, layer: int) -> Integers:
         """The layer's share of the empty slots, if the pool's later layers are still to have theirs."""
         pool = self._pool_of[layer]
-        empty, waiting = self._empty(pool, len(self._slabs)), sum(other >= layer for other in self._pools[pool].layers)
+        empty, waiting = (
+            self._empty(pool, len(self._slabs)),
+            sum(layer <= other < self._layers for other in self._pools[pool].layers),
+        )
         return empty[: -(-len(empty) // waiting)]
 
     def lend(self, size: int) -> int:
@@ -156,4 +170,5 @@ class Slots:
         ]:  # fmt: skip
             tensor[: len(numbers)].copy_(torch.from_numpy(numbers))
         own.missed.zero_()
+        own.later.zero_()
         self._books = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import copy
 import itertools
 import logging
 import threading
@@ -64,10 +65,10 @@ class _Staging:
 class FileSource:
     """At most RING_ENTRIES sends may be unfinished."""
 
-    def __init__(self, needs: Needs, tensors: ModelTensors, device: torch.device) -> None:
-        self._needs, self._layers, self._device = needs, [layer.experts for layer in tensors.layers], device
+    def __init__(self, needs: Needs, tensors: ModelTensors, device: torch.device, batch_bytes: int) -> None:
+        self._needs, self._layers, self._device = needs, [layer.experts for layer in tensors.blocks], device
         self._stagings, self._turn = [_Staging() for _ in range(RING_ENTRIES)], 0
-        self.bytes_read = 0
+        self._batch_bytes, self.bytes_read = batch_bytes, 0
 
     def read(self, layer: int, experts: Integers, out: Bytes) -> list[Future[None]]:
         """Start filling the rows of `out`, in the file's order and with neighbours in one read."""
@@ -93,7 +94,7 @@ class FileSource:
         if staging.copied:
             staging.copied.synchronize()
         if not len(staging.bytes):
-            staging.bytes = devices.host_buffer((self._needs.staging_bytes,), torch.uint8, self._device)
+            staging.bytes = devices.host_buffer((self._batch_bytes,), torch.uint8, self._device)
         held = staging.bytes[: len(experts) * shape.raw_bytes].view(len(experts), -1)
         held_bytes, staging.bytes = staging.bytes, staging.bytes[:0].clone()  # dropped, if `read` is interrupted
         staging.reads = reads = self.read(layer, experts, held.numpy())
@@ -118,9 +119,15 @@ class PinnedSource:
         self.copies_by_kernel = False
         self._pages: list[devices.HostPages] = []
         self._blocks: list[torch.Tensor] = []  # [experts, raw bytes], each of one layer
-        self._block_of, self._row_of = np.full((2, needs.config.layers, needs.config.experts), ABSENT)
+        self._block_of, self._row_of = np.full((2, needs.config.blocks, needs.config.experts), ABSENT)
         self.homes = np.zeros_like(self._row_of)  # addresses, or 0
         self.stop = threading.Event()
+
+    def before(self, file: FileSource) -> PinnedSource:
+        """The same pinned memory, for another thread."""
+        other = copy.copy(self)
+        other._file, other.copies_by_kernel = file, False
+        return other
 
     def _pieces(self, count: int) -> Iterator[list[tuple[int, Integers]]]:
         """Each as layers with some of their experts."""

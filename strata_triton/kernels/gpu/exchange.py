@@ -1,0 +1,110 @@
+"""A stepped window's exchange with the host, through buffers given by their addresses. The twins are in `plain`."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from ..directory import Directory
+from ..formats.intrinsics import await_inputs
+from ..mailbox import HEAD_WORDS, ORDER_ROWS, MailboxShape
+from ..tiles import ceil_div, power_of_two, warps_of
+from .launching import launch
+from .watching import watched
+
+_HEAD, _ORDER_ROWS = tl.constexpr(HEAD_WORDS), tl.constexpr(ORDER_ROWS)
+
+
+@triton.jit
+def _put(row: tl.tensor, words: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """Returns their part of the checksum. Those past COUNT must be zeros."""
+    index = tl.arange(0, words.shape[0])
+    tl.store(row + (_HEAD + FIRST) + index, words, index < COUNT)
+    return tl.sum(words * (2 * (FIRST + index) + 1), 0)
+
+
+@triton.jit
+def _words(start: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    index = tl.arange(0, BLOCK)
+    return tl.load(start.to(tl.pointer_type(tl.int32)) + index, index < COUNT, other=0)
+
+
+@triton.jit
+def _put_orders(
+    row: tl.tensor, missed: tl.tensor, sources: tl.tensor, targets: tl.tensor, WORDS: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    total = _put(row, _words(missed, WORDS, BLOCK), 0, WORDS) + _put(row, _words(sources, WORDS, BLOCK), WORDS, WORDS)
+    return total + _put(row, _words(targets, WORDS, BLOCK), 2 * WORDS, WORDS)
+
+
+@triton.jit(do_not_specialize=["layer"])
+def _publish_kernel(
+    x: tl.tensor,
+    ids: tl.tensor,
+    shares: tl.tensor,
+    tables: tl.tensor,
+    missed: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    later: tl.tensor,
+    mailbox: tl.tensor,
+    layer: tl.tensor,
+    EXPERTS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    USED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ORDERS: tl.constexpr,
+    ROUTE_WORDS: tl.constexpr,
+    ROW_WORDS: tl.constexpr,
+    ROUTE_BLOCK: tl.constexpr,
+    WIDTH_BLOCK: tl.constexpr,
+    ORDER_BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
+) -> None:
+    """A program fills one row."""
+    row = tl.multiple_of(tl.load(mailbox).to(tl.pointer_type(tl.int32)), 16) + tl.program_id(0) * ROW_WORDS
+    await_inputs(OVERLAP)
+    token = tl.program_id(0) - _ORDER_ROWS
+    if token >= 0:
+        live, chosen = tl.arange(0, ROUTE_BLOCK) < USED, _words(ids + token * USED, USED, ROUTE_BLOCK)
+        left = tl.where(tl.load(tables + layer * (3 * STRIDE) + chosen, live, other=0) == 0, chosen, EXPERTS)
+        total = _put(row, _words(x + token * WIDTH, WIDTH, WIDTH_BLOCK), 2 * ROUTE_WORDS, WIDTH)
+        total += _put(row, _words(shares + token * USED, USED, ROUTE_BLOCK), ROUTE_WORDS, ROUTE_WORDS)
+        total += _put(row, left, 0, ROUTE_WORDS)
+    elif token == -_ORDER_ROWS:
+        total = _put_orders(row, missed, sources, targets, 2 * ORDERS, ORDER_BLOCK)
+    else:
+        own = later + layer * (3 * ORDERS)
+        total = _put_orders(row, own, own + ORDERS, own + 2 * ORDERS, 2 * ORDERS, ORDER_BLOCK)
+    tl.store(row, total + layer + 1)
+
+
+@watched
+def publish(
+    x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, directory: Directory, layer: int, mailbox: torch.Tensor
+) -> None:
+    """After `admit`. `mailbox` holds the address of rows that `mailbox.py` describes."""
+    shape, (layers, _, stride) = MailboxShape(ids.shape[1], x.shape[1], len(directory.missed)), directory.tables.shape
+    launch(
+        _publish_kernel, (ORDER_ROWS + len(x),),
+        x, ids, shares, directory.tables, *directory.orders, directory.later, mailbox, layer,
+        len(directory.slots) // layers, stride, *shape, shape.route_words, shape.rows[1],
+        *map(power_of_two, (shape.route_words, shape.width, 2 * shape.orders)), num_warps=warps_of(256, x.device),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["count"])
+def _collect_kernel(
+    routed: tl.tensor, sums: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, OVERLAP: tl.constexpr = False
+) -> None:
+    await_inputs(OVERLAP)
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    added = tl.load(tl.load(sums).to(tl.pointer_type(tl.float32)) + index, index < count)
+    tl.store(routed + index, tl.load(routed + index, index < count) + added, index < count)
+
+
+@watched
+def collect(routed: torch.Tensor, sums: torch.Tensor) -> None:
+    """Add the rows whose address `sums` holds."""
+    launch(_collect_kernel, (ceil_div(routed.numel(), 512),), routed, sums, routed.numel(), 512)

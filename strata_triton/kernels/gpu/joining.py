@@ -1,0 +1,76 @@
+"""A draft head's input. The twin is in `plain`."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from ..formats.intrinsics import await_inputs
+from ..hybrids import Joining
+from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
+from .launching import launch
+from .watching import watched
+
+
+@triton.jit
+def _store_normed(
+    out: tl.tensor, values: tl.tensor, norm: tl.tensor, epsilon: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    column = tl.arange(0, values.shape[1])[None, :]
+    inverse = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + epsilon)[:, None]
+    tl.store(out + column, values * inverse * tl.load(norm + column, column < WIDTH, other=0.0), live)
+
+
+@triton.jit(do_not_specialize=["tokens", "known"])
+def _join_kernel(
+    embedded: tl.tensor,
+    states: tl.tensor,
+    ring: tl.tensor,
+    norms: tl.tensor,
+    start: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    tokens: tl.tensor,
+    known: tl.tensor,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SLOTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
+) -> None:
+    """One stream of some tokens. The first program alone touches the ring."""
+    await_inputs(OVERLAP)
+    token, stream = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None], tl.program_id(1)
+    column, first = tl.arange(0, BLOCK)[None, :], tl.load(start)
+    live, channel = (token < tokens) & (column < WIDTH), stream * WIDTH + column
+    kept = ring + (first + token + SLOTS - 1) % SLOTS * (COUNT * WIDTH) + channel
+    earlier = tl.load(kept, live & (token == 0) & (first + token > 0), other=0.0)
+    earlier += tl.load(states + (token - 1) * (COUNT * WIDTH) + channel, live & (token > 0), other=0.0)
+    out += (token * COUNT + stream) * (2 * WIDTH)
+    _store_normed(out, tl.load(embedded + token * WIDTH + column, live, other=0.0), norms, epsilon, live, WIDTH)
+    _store_normed(out + WIDTH, earlier, norms + (1 + stream) * WIDTH, epsilon, live, WIDTH)
+    tl.debug_barrier()
+    if tl.program_id(0) == 0:
+        last = tl.maximum(known - SLOTS, 0)
+        while last < known:
+            row = tl.load(states + last.to(tl.int64) * (COUNT * WIDTH) + channel, column < WIDTH)
+            tl.store(ring + (first + last) % SLOTS * (COUNT * WIDTH) + channel, row, column < WIDTH)
+            last += 1
+
+
+@watched
+def join_states(
+    embedded: torch.Tensor, states: torch.Tensor | None, joining: Joining, start: torch.Tensor
+) -> torch.Tensor:
+    """[tokens * streams, 2 * width]. The `states` of these tokens go into the ring; a single one's may be unknown."""
+    (tokens, width), count, device = embedded.shape, len(joining.norms) - 1, embedded.device
+    out, together = embedded.new_empty(tokens * count, 2 * width), rows_per_program(device)
+    launch(
+        _join_kernel, (ceil_div(tokens, together), count),
+        embedded, joining.ring if states is None else states, joining.ring, joining.norms, start, out, joining.epsilon,
+        tokens, 0 if states is None else tokens, count, width, len(joining.ring), together, power_of_two(width),
+        num_warps=warps_of(256, device),
+    )  # fmt: skip
+    return out

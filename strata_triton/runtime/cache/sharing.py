@@ -1,0 +1,66 @@
+"""Decide the CPU's share of each window's misses, and set up what it needs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from ... import device as devices
+from ...kernels.directory import Integers, Split
+from ...kernels.expert_shape import Orders, address_of
+from ...models.layers import Target
+from ..plan import Plan
+from . import balance
+from .ring import Ring
+
+if TYPE_CHECKING:
+    from ..stepped import SteppedWindow
+
+Splits = dict[tuple[bool, int], Split]  # by whether kernels fetch a layer's misses, and the window's tokens
+
+_FETCHED_BYTES = 32 << 20  # in one trial of the bus
+_COMPUTED = 3  # experts in one trial of the CPU
+_STAND_IN_SECONDS = 100e-6  # for a fetch, where the CPU stands in for the card
+
+
+def _fetch_seconds(target: Target, plan: Plan, layer: int, homes: Integers | None, ring: Ring) -> float:
+    """By kernels from the `homes`, or else through the ring."""
+    device, shape, config = target.device, plan.needs.shapes[layer], plan.needs.config
+    if device.type == "cpu":
+        return _STAND_IN_SECONDS
+    slot = torch.empty(shape.slot_bytes, dtype=torch.uint8, device=device)
+
+    def fetch(experts: Integers) -> None:
+        targets = np.full(len(experts), address_of(slot))
+        if homes is None:
+            ring.deliver(layer, experts, targets)
+        else:
+            orders = Orders(*devices.send(Orders.packed(homes[experts], targets), device))
+            target.backend.copy_experts(orders, min(shape.raw_bytes, shape.slot_bytes), True)
+        devices.synchronize(device)
+
+    count = _COMPUTED if homes is None else max(_FETCHED_BYTES // shape.raw_bytes, 1)
+    return balance.seconds_each(fetch, config.experts, min(count, config.experts))
+
+
+def share_out(
+    target: Target, plan: Plan, share: float | None, homes: Integers, on_device: Sequence[bool], ring: Ring,
+    stepped: Callable[[], SteppedWindow],
+) -> Splits:  # fmt: skip
+    """A `share` of None is measured. `stepped` is not called unless the CPU may get one."""
+    config, splits, lengths = plan.needs.config, Splits(), range(1, plan.spec + 1)
+    cached = sum(pool.slots for pool in plan.pools) / plan.all_experts
+    misses = {tokens: balance.expected_misses(config.experts_used, tokens, cached) for tokens in lengths}
+    for by_kernel, layer in {own: layer for layer, own in enumerate(on_device)}.items():
+        fetch = _fetch_seconds(target, plan, layer, homes[layer] if by_kernel else None, ring)
+        shares = dict.fromkeys(lengths, share or 0.0)
+        if share is None and (not by_kernel or balance.may_gain(fetch, misses[plan.spec])):
+            window, count = stepped(), min(_COMPUTED, config.experts_used)
+            compute = balance.seconds_each(functools.partial(window.compute, layer), config.experts, count)
+            shares = {tokens: balance.best_share(fetch, compute, misses[tokens], not by_kernel) for tokens in lengths}
+        splits |= {(by_kernel, tokens): balance.split_for(own, fetch, tokens) for tokens, own in shares.items()}
+    return {key: split for key, split in splits.items() if split.share}

@@ -1,0 +1,162 @@
+"""Drafts change speed alone: not a bit of the logits, the odds of a token, or where a reply ends."""
+
+import collections
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import strata_triton as st
+from strata_triton.runtime.drafting.drafters import NgramDrafter
+from strata_triton.runtime.drafting.pacing import Pacer
+from tests.support.drafts import forced, rig
+from tests.support.hybrids import HYBRIDS
+from tests.support.placement import WHOLE, tokens
+
+
+def check_windows_against_steps(path, ids, start, **options):
+    with st.load(path, context=len(ids) - 1, draft="ngram", cpu_share=0, **options) as llm:
+        engine = rig(llm, ids, wrong=0.25)._shared.engine
+        found, counts = forced(llm, ids, start), engine.counts()
+        engine._speculator.drafters = []
+        assert np.array_equal(found, forced(llm, ids, start))
+    assert 0 < counts.accepted < counts.drafted
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "exact", "expert_cache": "40KiB"}], ids=str)
+@pytest.mark.parametrize("architecture", ["granitemoe", "qwen3moe", *HYBRIDS])
+def test_windows_with_rejections_give_the_bits_of_single_steps(architecture, options, tiny_models):
+    check_windows_against_steps(tiny_models(architecture).gguf, tokens(90), 1, spec=8, **options)
+
+
+@pytest.mark.parametrize("options", [{"kv": "int8"}, {"expert_cache": WHOLE // 5, "ram": WHOLE // 2}], ids=str)
+def test_quantized_windows_give_them_too(options, mixed):
+    check_windows_against_steps(mixed, tokens(70), 9, spec=8, **options)
+
+
+def test_the_triton_kernels_give_them_too(tiny_models, triton_device):
+    check_windows_against_steps(tiny_models("qwen4exp").gguf, tokens(32), 23, spec=5, device=str(triton_device))
+
+
+@pytest.fixture
+def flash(headed_models):
+    return headed_models("qwen4exp").gguf
+
+
+@pytest.mark.parametrize("draft", ["auto", "mtp", "ngram"])
+def test_each_drafter_gives_the_same_reply(draft, flash):
+    for sampling in ({"temperature": 0}, {"seed": 5, "top_k": 2}):
+        plain, drafted = (st.generate(flash, tokens(300), context=360, draft=own, **sampling) for own in (None, draft))
+        assert (drafted.tokens, drafted.finish_reason) == (plain.tokens, plain.finish_reason)
+        assert plain.stats.drafted == 0 and (drafted.stats.drafted > 0 or draft == "auto")
+
+
+def test_every_way_to_end_holds_inside_a_window(flash):
+    prompt, sampling = tokens(20), {"seed": 3, "repetition_penalty": 1.4, "frequency_penalty": 2, "presence_penalty": 1}
+    with st.load(flash, context=39, draft=None) as plain, st.load(flash, context=39, draft="ngram", spec=8) as llm:
+        plain.tokenizer.end_tokens = llm.tokenizer.end_tokens = set()
+        whole = plain.generate(prompt, **sampling)
+        assert len(whole.tokens) == 19 and whole.finish_reason == "length"
+        rig(llm, prompt + whole.tokens)
+        stops = [llm.tokenizer.decode(whole.tokens[at : at + 2]) for at in range(12)]
+        endings = [{}, *({"max_tokens": count} for count in range(1, 12)), *({"stop": stop} for stop in stops)]
+        for ending in endings:
+            expected, found = (list(own.stream(prompt, **sampling, **ending)) for own in (plain, llm))
+            assert [(c.text, c.tokens, c.finish_reason) for c in found] == [
+                (c.text, c.tokens, c.finish_reason) for c in expected
+            ]
+            assert llm._shared.engine._history.length == len(prompt) + len(found) - 1
+            assert found[-1].stats.accepted == len(found) - 1 - -(-(len(found) - 1) // 8)
+        llm.tokenizer.end_tokens = {whole.tokens[5]}
+        found = llm.generate(prompt, **sampling)
+        assert (found.tokens, found.finish_reason) == (whole.tokens[:5], "stop")
+
+
+def test_a_next_turn_and_an_interrupting_request_go_on_from_a_window(flash):
+    prompt, greedy = tokens(20), {"temperature": 0, "max_tokens": 30}
+    options = {"context": 128, "precision": "exact"}
+    with st.load(flash, draft=None, **options) as plain, st.load(flash, draft="mtp", spec=6, **options) as llm:
+        first = plain.generate(prompt, **greedy).tokens
+        second = plain.generate(prompt + first + [7, 8], **greedy)
+        stream = rig(llm, prompt + first + [7, 8] + second.tokens, wrong=0.2).stream(prompt, **greedy)
+        found = list(itertools.islice(stream, 11))
+        llm.generate(tokens(25, seed=1), max_tokens=9)
+        assert [token for chunk in [*found, *stream] for token in chunk.tokens] == first
+        again = llm.generate(prompt + first + [7, 8], **greedy)
+        assert (again.tokens, again.stats.cached_tokens) == (second.tokens, 49) and again.stats.accepted > 5
+
+
+def test_sampling_keeps_the_distribution(tiny):
+    """Chi-squared on replies of three tokens against transformers' odds, with the likeliest path drafted."""
+    prompt, draws, odds = tokens(5), 1500, {(): 1.0}
+    for _ in range(3):
+        best = {path: tiny.reference(torch.tensor([[*prompt, *path]])).logits[0, -1].topk(3) for path in odds}
+        odds = {
+            (*path, token): odds[path] * share
+            for path, own in best.items()
+            for token, share in zip(own.indices.tolist(), (own.values / 0.5).softmax(0).tolist(), strict=True)
+        }
+    with st.load(tiny.gguf, context=16, draft="ngram", precision="exact") as llm:
+        rig(llm, [*prompt, *max(odds, key=odds.get)]).tokenizer.end_tokens = set()
+        replies = [llm.generate(prompt, max_tokens=3, top_k=3, temperature=0.5, seed=seed) for seed in range(draws)]
+    seen = collections.Counter(tuple(reply.tokens) for reply in replies)
+    assert set(seen) <= set(odds) and draws / 10 < sum(reply.stats.accepted for reply in replies) < draws * 0.9
+    assert sum((seen[path] - draws * share) ** 2 / (draws * share) for path, share in odds.items()) < 54.05  # p = 0.001
+
+
+@pytest.mark.parametrize(
+    ("sequence", "drafts"),
+    [
+        ([1, 2, 3], None),
+        ([5], None),
+        ([4, 9, 8, 4], [9]),
+        ([1, 2, 3, 7, 7, 0, 3, 5, 1, 2, 3], [7, 7, 0]),  # the longest match, not the latest
+        ([1, 2, 8, 1, 2, 9, 0, 1, 2], [9, 0]),  # of equal ones the latest
+        ([6, 7, 6, 7, 6, 7], [6, 7, 6, 7]),
+    ],
+)
+def test_ngram_drafts(sequence, drafts):
+    ids = np.array(sequence + [sequence[-1]] * 8, np.int32)
+    offer = NgramDrafter().offer(ids, len(sequence) - 1)
+    if offer:
+        offer.write(offer.most)
+    assert (offer and ids[len(sequence) :][: offer.most].tolist()) == drafts
+
+
+@pytest.mark.parametrize(
+    ("chance", "growth", "best"), [(0.0, 0.1, {0}), (0.95, 0.1, {3}), (0.75, 1.0, {0}), (0.6, 0.33, {1, 2})]
+)
+def test_the_pacer_finds_the_best_length(chance, growth, best):
+    pacer, rng, chosen = Pacer(4), np.random.default_rng(0), []
+    for step in range(600):
+        _, drafts = pacer.choose({"head": 3})
+        pace = 100 if step == 0 else 1 + 2 * np.exp(-step / 60)  # a compiler, and then a cache that warms up
+        pacer.note_window(drafts, pace * (1 + growth * drafts) * rng.uniform(0.85, 1.15))
+        pacer.judge("head", max(drafts, 1), int(np.cumprod(rng.random(max(drafts, 1)) < chance).sum()))
+        chosen.append(drafts)
+    assert np.isin(chosen[200:], list(best)).mean() > 0.75
+
+
+def test_auto_gives_up_on_a_drafter_and_comes_back(tiny):
+    ids = tokens(400)
+    with st.load(tiny.gguf, context=400) as llm:
+        engine = rig(llm, [token + (at < 200) for at, token in enumerate(ids)])._shared.engine
+        forced(llm, ids[:200], 5)
+        assert engine.counts().drafted == 0
+        forced(llm, ids, 200)
+        assert engine.counts().accepted > 80
+
+
+@pytest.mark.parametrize(
+    ("keyword", "value", "message"),
+    [
+        *[("spec", value, "from 1 to 8") for value in (0, 9, 2.0, True)],
+        *[("draft", value, "'mtp', 'ngram'") for value in ("ngrams", "", 1, False, "absent.gguf")],
+        *[("cpu_share", value, "'auto' or a number from 0 to 1") for value in (-0.1, 2, "half", "nan", True, [1])],
+        ("verify_pipe", 0, "True or False"),
+    ],
+)
+def test_a_wrong_option(keyword, value, message):
+    with pytest.raises(st.StrataError, match=f"{keyword} must be .*{message}"):
+        st.load("absent.gguf", **{keyword: value})
