@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from ...ggml_types import GgmlType
 from ..formats import codebooks
-from .simd import F32, I1, I8, I16, I32, Simd, Vector, concatenate
+from .simd import F32, I1, I8, I16, I32, I64, Simd, Vector, concatenate
 
 
 class Decoded(NamedTuple):
@@ -23,19 +23,20 @@ class Decoded(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """The bytes of one block, or of as many small blocks as fill a vector of `width` weights."""
+    """The bytes of `weights` weights, in whole blocks, to be decoded in vectors of `width`."""
 
     simd: Simd
     kind: GgmlType
     data: ir.Value
+    weights: int
     width: int
 
     def read(self, kind: ir.Type, count: int, offset: int) -> Vector:
         return self.simd.load(kind, count, self.data, offset)
 
     def of_each_block(self, kind: ir.Type, offset: int) -> Vector:
-        blocks = range(max(self.width // self.kind.block_weights, 1))
-        return self.simd.from_scalars([self.read(kind, 1, offset + i * self.kind.block_bytes).lane(0) for i in blocks])
+        offsets = range(offset, self.kind.size_of([self.weights]), self.kind.block_bytes)
+        return self.simd.from_scalars([self.read(kind, 1, at).lane(0) for at in offsets])
 
     def half(self, offset: int, times: int = 1) -> Vector:
         return self.of_each_block(I16, offset).from_halves().repeat(times)
@@ -100,7 +101,7 @@ def bf16(step: Step) -> Decoded:
 
 def q2_0(step: Step) -> Decoded:
     def codes(start: int) -> Vector:
-        words = step.read(I8, step.width // 4, 2 + start // 4).widen()
+        words = step.read(I8, step.width // 4, 2 + start // 64 * 18 + start % 64 // 4).widen()
         words = words | (words << 12)
         return ((words | (words << 6)).view(I8) & 3) - 1
 
@@ -115,17 +116,17 @@ def q4_1(step: Step) -> Decoded:
     return Decoded(lambda start: step.sliced(4, 4, 16, start), step.half(0), step.half(2))
 
 
-def _five_bits(step: Step, offset: int) -> Vector:
-    low = step.sliced(offset + 4, 4, 16, 0)
-    return step.of_each_block(I32, offset).view(I1).where(low | 16, low)
+def _five_bits(step: Step, offset: int, start: int) -> Vector:
+    low, high = step.sliced(offset + 4, 4, 16, start), step.of_each_block(I32, offset)
+    return high[start // 32 : (start + step.width) // 32].view(I1).where(low | 16, low)
 
 
 def q5_0(step: Step) -> Decoded:
-    return Decoded(lambda start: _five_bits(step, 2) - 16, step.half(0))
+    return Decoded(lambda start: _five_bits(step, 2, start) - 16, step.half(0))
 
 
 def q5_1(step: Step) -> Decoded:
-    return Decoded(lambda start: _five_bits(step, 4), step.half(0), step.half(2))
+    return Decoded(lambda start: _five_bits(step, 4, start), step.half(0), step.half(2))
 
 
 def q8_0(step: Step) -> Decoded:
@@ -150,8 +151,8 @@ def _scales_and_offsets(step: Step) -> tuple[Vector, Vector]:
     words = step.read(I32, 4, 4)
     low = (words.pick([0, 2, 1, 2]) >> [0, 0, 0, 4]) & [0x3F3F3F3F, 0x0F0F0F0F] * 2
     high = (words.pick([0, 0, 1, 1]) >> 2) & [0, 0x30303030] * 2
-    steps = (low | high).view(I8).floats()
-    return step.half(0, 8) * steps[:8], -step.half(2, 8) * steps[8:]
+    both = step.read(I16, 2, 0).from_halves().repeat(8) * (low | high).view(I8).floats()
+    return both[:8], -both[8:]
 
 
 def q4_k(step: Step) -> Decoded:
@@ -187,9 +188,11 @@ def iq1_s(step: Step) -> Decoded:
 def iq1_m(step: Step) -> Decoded:
     high, words = step.fields(32, 32, 4), step.read(I16, 4, 48)
     indices = step.read(I8, 32, 0).widen() | ((high & 7) << 8)
-    scale = step.simd.from_scalars([((words >> 12) << [0, 4, 8, 12]).total()]).from_halves().repeat(16)
-    steps = (words.repeat(4) >> [0, 3, 6, 9] * 4) & 7
-    return Decoded(_shifted_grid(step, indices, high >> 3), scale * (steps.floats() * 0.25 + 0.125))
+    # One product lines the scale's four nibbles up at the top.
+    scale = ((words.view(I64) >> 12 & 0x000F000F000F000F) * (1 << 48 | 1 << 36 | 1 << 24 | 1 << 12) >> 48).truncate(I16)
+    steps = (words.view(I32).repeat(8) >> [0, 3, 6, 9, 16, 19, 22, 25] * 2) & 7
+    scales = scale.from_halves().repeat(16) * (steps.floats() * 0.25 + 0.125)
+    return Decoded(_shifted_grid(step, indices, high >> 3), scales)
 
 
 def iq2_xxs(step: Step) -> Decoded:

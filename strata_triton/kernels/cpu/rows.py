@@ -17,10 +17,13 @@ from ...ggml_types import BY_NUMBER, GgmlType
 from ..formats.layouts import GROUP
 from . import decoders
 from .compiling import at, bits_of_float, float_from_bits, kernel, renamed
-from .simd import F32, I8, I32, I64, Simd, Vector
+from .simd import F32, I8, I32, I64, Simd, Vector, totals
+from .stripes import RUN, STRIPE, transposed, unsigned_codes
 
 TOKENS_AT_ONCE = 4
 PLANES = 3  # a quantized row: int8 codes, then per four of them a float32 scale, then an int32 bias
+# With VBMI, whole stripes have their codes in stripe order, and these in place of their scales, a lane for each run:
+_RUN_SCALES, _RUN_BIASES, _RUN_SUMS = 0, 64, 128
 _PREFETCH_BYTES = 2048
 
 
@@ -39,35 +42,55 @@ class _Piece(NamedTuple):
         return weights if self.offsets is None else weights + self.offsets.repeat(4)
 
 
-def _pieces(simd: Simd, kind: GgmlType, row: ir.Value, column: ir.Value, width: int) -> Iterator[_Piece]:
-    builder, weights = simd.builder, max(width, kind.block_weights)
+def _decode(
+    simd: Simd, kind: GgmlType, row: ir.Value, column: ir.Value, weights: int, width: int
+) -> tuple[decoders.Step, decoders.Decoded]:
+    builder = simd.builder
     data = simd.advance(row, builder.mul(builder.udiv(column, I64(kind.block_weights)), I64(kind.block_bytes)))
     for line in range(0, kind.size_of([weights]), 64):
         simd.prefetch(data, _PREFETCH_BYTES + line)
-    codes, *factors = getattr(decoders, kind.name.lower())(decoders.Step(simd, kind, data, width))
+    step = decoders.Step(simd, kind, data, weights, width)
+    return step, getattr(decoders, kind.name.lower())(step)
+
+
+def _factors(decoded: decoders.Decoded, firsts: range, weights: int) -> Iterator[Vector | None]:
+    """The scales, then the offsets, of the given ones of a step's weights."""
+    for factor in (decoded.scales, decoded.offsets):
+        yield None if factor is None else factor.pick(first * len(factor) // weights for first in firsts)
+
+
+def _pieces(simd: Simd, kind: GgmlType, row: ir.Value, column: ir.Value, width: int) -> Iterator[_Piece]:
+    weights = max(width, kind.block_weights)
+    _, decoded = _decode(simd, kind, row, column, weights, width)
     for start in range(0, weights, width):
-        firsts = range(start, start + width, 4)
-        scales, offsets = (f if f is None else f.pick(first * len(f) // weights for first in firsts) for f in factors)
-        yield _Piece(builder.add(column, I64(start)), codes(start), scales, offsets)
+        scales, offsets = _factors(decoded, range(start, start + width, 4), weights)
+        yield _Piece(simd.builder.add(column, I64(start)), decoded.codes(start), scales, offsets)
 
 
-def _walk_row(simd: Simd, kind: GgmlType, address: ir.Value, columns: ir.Value, use: Callable[[_Piece], None]) -> None:
-    builder, row, weights = simd.builder, simd.pointer(address), max(simd.width, kind.block_weights)
-    steps = builder.udiv(columns, I64(weights))
-    with cgutils.for_range(builder, steps) as loop:
-        for piece in _pieces(simd, kind, row, builder.mul(loop.index, I64(weights)), simd.width):
+def _whole(simd: Simd, columns: ir.Value, weights: int) -> ir.Value:
+    """The columns that whole steps cover."""
+    return simd.builder.and_(columns, I64(-weights))
+
+
+def _walk_row(
+    simd: Simd, kind: GgmlType, row: ir.Value, first: ir.Value, columns: ir.Value, use: Callable[[_Piece], None]
+) -> None:
+    builder, weights = simd.builder, max(simd.width, kind.block_weights)
+    done = _whole(simd, columns, weights)
+    with cgutils.for_range_slice(builder, first, done, I64(weights)) as (column, _):
+        for piece in _pieces(simd, kind, row, column, simd.width):
             use(piece)
     if kind.block_weights < simd.width and simd.width > GROUP:  # an odd group may be left
-        done = builder.mul(steps, I64(weights))
         with builder.if_then(builder.icmp_unsigned("<", done, columns)):
             for piece in _pieces(simd, kind, row, done, GROUP):
                 use(piece)
 
 
 def _float_terms(simd: Simd, weights: Vector, column: ir.Value, x: ir.Value) -> Vector:
-    terms = weights * simd.load(F32, len(weights), x, simd.builder.mul(column, I64(4)))
-    while len(terms) > simd.width // 4:
-        terms = terms[: len(terms) // 2] + terms[len(terms) // 2 :]
+    values, lanes = simd.load(F32, len(weights), x, simd.builder.mul(column, I64(4))), simd.width // 4
+    terms = weights[:lanes] * values[:lanes]
+    for start in range(lanes, len(weights), lanes):
+        terms = weights[start : start + lanes].times_plus(values[start : start + lanes], terms)
     return terms
 
 
@@ -76,39 +99,98 @@ def _integer_terms(simd: Simd, piece: _Piece, planes: Sequence[ir.Value]) -> Vec
     lanes = len(piece.scales)
     codes = simd.load(I8, 4 * lanes, planes[0], piece.column)
     scales, bias = simd.load(F32, lanes, planes[1], piece.column), simd.load(I32, lanes, planes[2], piece.column)
-    terms = simd.dot4(piece.codes, codes, bias).floats() * piece.scales
-    if piece.offsets is not None:
-        terms = terms + bias.floats() * (piece.offsets * (-1 / 128))
-    terms = terms * scales
-    return terms if lanes == simd.width // 4 else terms.pick(range(2 * lanes), simd.constant(F32, [0] * lanes))
+    dots = simd.dot4(piece.codes, codes, bias).floats()
+    if piece.offsets is None:
+        terms = dots * piece.scales * scales
+    else:
+        terms = dots.times_plus(piece.scales, bias.floats() * (piece.offsets * (-1 / 128))) * scales
+    return terms if lanes == simd.width // 4 else terms.pick(range(2 * lanes), simd.zeros(F32, lanes))
+
+
+def _stripe_terms(
+    simd: Simd, kind: GgmlType, row: ir.Value, column: ir.Value, tokens: Sequence[Sequence[ir.Value]]
+) -> Iterator[list[Vector]]:
+    """A term for each token, and then another if the type has offsets."""
+    step, decoded = _decode(simd, kind, row, column, STRIPE, simd.width)
+    scales, offsets = _factors(decoded, range(0, STRIPE, RUN), STRIPE)
+    assert scales is not None
+    vectors, terms = unsigned_codes(step, decoded), []
+    for planes in tokens:
+        codes, runs = simd.advance(planes[0], column), simd.advance(planes[1], column)
+        sums = simd.load(I32, 16, runs, _RUN_BIASES) if offsets is None else simd.zeros(I32, 16)
+        for j, vector in enumerate(vectors):
+            sums = simd.add_dot4(sums, vector, simd.load(I8, 64, codes, 64 * j))
+        terms.append(sums.floats() * (scales * simd.load(F32, 16, runs, _RUN_SCALES)))
+    yield terms
+    if offsets is not None:
+        yield [offsets * simd.load(F32, 16, simd.advance(planes[1], column), _RUN_SUMS) for planes in tokens]
+
+
+def _dot_row(
+    simd: Simd, kind: GgmlType, quantized: bool, row: ir.Value, columns: ir.Value, inputs: Sequence[ir.Value]
+) -> Vector:
+    """A lane for each input: its dot with the row of weights."""
+    builder, zeros = simd.builder, simd.zeros(F32, simd.width // 4)
+    planes = [[simd.advance(x, builder.mul(columns, I64(plane))) for plane in range(PLANES)] for x in inputs]
+    sums = [cgutils.alloca_once_value(builder, zeros.value) for _ in inputs]
+
+    def add(terms: Sequence[Vector]) -> None:
+        for total, term in zip(sums, terms, strict=True):
+            builder.store((term + Vector(simd, builder.load(total))).value, total)
+
+    def add_piece(piece: _Piece) -> None:
+        if quantized:
+            add([_integer_terms(simd, piece, token_planes) for token_planes in planes])
+        else:
+            weights = piece.floats()
+            add([_float_terms(simd, weights, piece.column, x) for x in inputs])
+
+    if quantized and simd.vbmi:
+        striped = _whole(simd, columns, STRIPE)
+        with cgutils.for_range_slice(builder, I64(0), striped, I64(STRIPE)) as (column, _):
+            for terms in _stripe_terms(simd, kind, row, column, planes):
+                add(terms)
+        if kind.block_weights < STRIPE:
+            _walk_row(simd, kind, row, striped, columns, add_piece)
+    else:
+        _walk_row(simd, kind, row, I64(0), columns, add_piece)
+    return totals([Vector(simd, builder.load(total)) for total in sums])
 
 
 @intrinsic(prefer_literal=True)
-def _dot_row(typing_context: Any, number: Any, quantized: Any, row: Any, columns: Any, inputs: Any) -> Any:
-    """Dot the weight row at an address with the activations at each address of the tuple `inputs`."""
+def _multiply_tile(typing_context: Any, number: Any, quantized: Any, values: Any) -> Any:
+    """`multiplier`'s work for the first tokens of its lists, in the smallest tile that holds them."""
     if not (isinstance(number, types.Literal) and isinstance(quantized, types.Literal)):
         return None
-    result = types.UniTuple(types.float32, len(inputs))
+    kind, rounded = BY_NUMBER[number.literal_value], bool(quantized.literal_value)
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        simd, width = Simd(context, builder), arguments[3]
-        tokens = [simd.pointer(address) for address in cgutils.unpack_tuple(builder, arguments[4])]
-        planes = [[simd.advance(x, builder.mul(width, I64(plane))) for plane in range(PLANES)] for x in tokens]
-        sums = [cgutils.alloca_once_value(builder, simd.constant(F32, [0] * (simd.width // 4)).value) for _ in tokens]
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        simd = Simd(context, builder)
+        weights, rows, row_bytes, columns, x, out, tokens = cgutils.unpack_tuple(builder, arguments[2])
 
-        def accumulate(piece: _Piece) -> None:
-            if quantized.literal_value:
-                terms = [_integer_terms(simd, piece, token_planes) for token_planes in planes]
-            else:
-                weights = piece.floats()
-                terms = [_float_terms(simd, weights, piece.column, x) for x in tokens]
-            for total, term in zip(sums, terms, strict=True):
-                builder.store((term + Vector(simd, builder.load(total))).value, total)
+        def listed(addresses: ir.Value, token: int) -> ir.Value:
+            """A short tile repeats its first token."""
+            place = builder.select(builder.icmp_signed("<", I64(token), tokens), I64(8 * token), I64(0))
+            return simd.pointer(simd.load(I64, 1, simd.pointer(addresses), place).lane(0))
 
-        _walk_row(simd, BY_NUMBER[number.literal_value], arguments[2], width, accumulate)
-        return context.make_tuple(builder, result, [Vector(simd, builder.load(total)).total() for total in sums])
+        def tile(size: int, *larger: int) -> None:
+            if larger:
+                with builder.if_else(builder.icmp_signed("<=", tokens, I64(size))) as (fits, exceeds):
+                    with fits:
+                        tile(size)
+                    with exceeds:
+                        tile(*larger)
+                return
+            inputs, outputs = ([listed(addresses, token) for token in range(size)] for addresses in (x, out))
+            with cgutils.for_range(builder, rows) as loop:
+                row = simd.advance(simd.pointer(weights), builder.mul(loop.index, row_bytes))
+                found = _dot_row(simd, kind, rounded, row, columns, inputs)
+                for token, target in enumerate(outputs):
+                    simd.store(found[token : token + 1], target, builder.mul(loop.index, I64(4)))
 
-    return result(number, quantized, types.intp, types.intp, inputs), emit
+        tile(*((1, 2, TOKENS_AT_ONCE) if rounded else (1, TOKENS_AT_ONCE)))
+
+    return types.void(number, quantized, types.UniTuple(types.intp, 7)), emit
 
 
 @intrinsic(prefer_literal=True)
@@ -124,7 +206,7 @@ def _expand_row(typing_context: Any, number: Any, row: Any, columns: Any, out: A
         def write(piece: _Piece) -> None:
             simd.store(piece.floats(), target, builder.mul(piece.column, I64(4)))
 
-        _walk_row(simd, BY_NUMBER[number.literal_value], arguments[1], arguments[2], write)
+        _walk_row(simd, BY_NUMBER[number.literal_value], simd.pointer(arguments[1]), I64(0), arguments[2], write)
 
     return types.void(number, types.intp, types.intp, types.intp), emit
 
@@ -136,19 +218,8 @@ def multiplier(number: int, quantized: bool) -> Any:
 
     def multiply(weights: int, rows: int, row_bytes: int, columns: int, x: int, out: int, tokens: int) -> None:
         """`x` and `out` point to lists of an address per token."""
-        inputs, outputs = at(x, np.intp), at(out, np.intp)
         for t in range(0, tokens, TOKENS_AT_ONCE):
-            if tokens - t == 1:
-                for row in range(rows):
-                    (total,) = _dot_row(number, flag, weights + row * row_bytes, columns, (inputs[t],))
-                    at(outputs[t], np.float32)[row] = total
-                break
-            b, c, d = t + 1, min(t + 2, tokens - 1), min(t + 3, tokens - 1)  # a short tile repeats its last token
-            for row in range(rows):
-                tile = (inputs[t], inputs[b], inputs[c], inputs[d])
-                totals = _dot_row(number, flag, weights + row * row_bytes, columns, tile)
-                at(outputs[t], np.float32)[row], at(outputs[b], np.float32)[row] = totals[0], totals[1]
-                at(outputs[c], np.float32)[row], at(outputs[d], np.float32)[row] = totals[2], totals[3]
+            _multiply_tile(number, flag, (weights, rows, row_bytes, columns, x + 8 * t, out + 8 * t, tokens - t))
 
     return numba.cfunc(types.void(*[types.intp] * 7), cache=True)(renamed(multiply, f"_{number}_{flag}"))
 
@@ -173,9 +244,31 @@ def expander(number: int) -> Any:
     return expand
 
 
+@intrinsic
+def _make_stripes(typing_context: Any, row: Any, columns: Any) -> Any:
+    """Rearrange a quantized row for `_stripe_terms`, on the CPUs that use it."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        simd, (address, width) = Simd(context, builder), arguments
+        if not simd.vbmi:
+            return
+        with cgutils.for_range_slice(builder, I64(0), _whole(simd, width, STRIPE), I64(STRIPE)) as (column, _):
+            codes = simd.advance(simd.pointer(address), column)
+            runs, sums = simd.advance(codes, width), simd.zeros(I32, 16)
+            for j, vector in enumerate(transposed([simd.load(I8, 64, codes, 64 * j) for j in range(4)])):
+                simd.store(vector, codes, 64 * j)
+                sums = simd.add_dot4(sums, simd.constant(I8, [1] * 64), vector)
+            scales = simd.load(F32, STRIPE // 4, runs)[:: RUN // 4]
+            simd.store(scales, runs, _RUN_SCALES)
+            simd.store(sums * -128, runs, _RUN_BIASES)
+            simd.store(sums.floats() * scales, runs, _RUN_SUMS)
+
+    return types.void(types.intp, types.intp), emit
+
+
 @kernel()
 def quantize_row(x: int, columns: int, out: int) -> None:
-    """Round a float32 row to 8 bits with a scale per group, into the planes that `_integer_terms` reads."""
+    """Round a float32 row to 8 bits with a scale per group, into the planes that `_dot_row` reads."""
     values, codes = at(x, np.float32), at(out, np.int8)
     scales, biases = at(out + columns, np.float32), at(out + 2 * columns, np.int32)
     for start in range(0, columns, GROUP):
@@ -190,3 +283,4 @@ def quantize_row(x: int, columns: int, out: int) -> None:
             scales[start // 4 + i] = peak / np.float32(127)
     for i in range(columns // 4):
         biases[i] = -128 * (np.int32(codes[4 * i]) + codes[4 * i + 1] + codes[4 * i + 2] + codes[4 * i + 3])
+    _make_stripes(out, columns)

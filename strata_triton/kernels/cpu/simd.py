@@ -1,5 +1,6 @@
-"""LLVM vectors with Python's operators. Only this file names CPU instructions, and each has a portable form.
+"""LLVM vectors with Python's operators. Only this file names CPU instructions.
 
+Each method has a portable form, unless its docstring begins with the extension that it needs.
 NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another instruction set than the machine's own.
 """
 
@@ -80,6 +81,9 @@ class Vector:
     def __getitem__(self, lanes: slice) -> Vector:
         return self.pick(range(len(self))[lanes])
 
+    def has(self, bits: Operand) -> Vector:
+        return Vector(self.simd, self.simd.builder.icmp_signed("!=", (self & bits).value, self._operand(0)))
+
     def where(self, yes: Vector, no: Operand) -> Vector:
         return Vector(self.simd, self.simd.builder.select(self.value, yes.value, yes._operand(no)))
 
@@ -95,6 +99,19 @@ class Vector:
 
     def truncate(self, kind: ir.Type) -> Vector:
         return self._convert("trunc", kind)
+
+    def times_plus(self, factor: Vector, addend: Vector) -> Vector:
+        """Where two products are added, this says which one is fused. LLVM's own choice varies with the code around."""
+        name = f"llvm.fmuladd.v{len(self)}f32"
+        return Vector(self.simd, self.simd._call(name, self.value.type, self.value, factor.value, addend.value))
+
+    def rotate_left(self, bits: Operand) -> Vector:
+        name = f"llvm.fshl.v{len(self)}i{_bits(self.kind)}"
+        return Vector(self.simd, self.simd._call(name, self.value.type, self.value, self.value, self._operand(bits)))
+
+    def count_ones(self) -> Vector:
+        name = f"llvm.ctpop.v{len(self)}i{_bits(self.kind)}"
+        return Vector(self.simd, self.simd._call(name, self.value.type, self.value))
 
     def floats(self) -> Vector:
         """The value of signed integers."""
@@ -137,6 +154,15 @@ def concatenate(parts: Sequence[Vector]) -> Vector:
     return first.pick(range(2 * len(first)), second)
 
 
+def totals(vectors: Sequence[Vector]) -> Vector:
+    """Each one's `total`, to the bit, with the shuffles shared."""
+    span, both = len(vectors[0]), concatenate(vectors)
+    while span := span // 2:
+        lower = [lane for lane in range(len(both)) if not lane & span]
+        both = both.pick(lower) + both.pick(lane + span for lane in lower)
+    return both
+
+
 class Simd:
     """Makes vectors for the CPU that numba is compiling for."""
 
@@ -145,6 +171,8 @@ class Simd:
         present = {name[1:] for name in features.split(",") if name.startswith("+")}
         self.context, self.builder = context, builder
         self.avx512 = {"avx512bw", "avx512vl", "avx512vnni"} <= present
+        self.vbmi = self.avx512 and "avx512vbmi" in present
+        self.fast_gather = "serialize" in present  # marks Intel's cores from Sapphire Rapids on
         self.avx2 = "avx2" in present
         self.native_half = "f16c" in present or triple.startswith(("aarch64", "arm64"))
         self.width = 64 if self.avx512 else 32  # int8 weights per vector
@@ -152,6 +180,9 @@ class Simd:
     def constant(self, kind: ir.Type, values: Iterable[float]) -> Vector:
         items = [float(value) if kind == F32 else int(value) for value in values]
         return Vector(self, ir.Constant(ir.VectorType(kind, len(items)), items))
+
+    def zeros(self, kind: ir.Type, count: int) -> Vector:
+        return self.constant(kind, [0] * count)
 
     def from_scalars(self, scalars: Sequence[ir.Value]) -> Vector:
         value = ir.Constant(ir.VectorType(scalars[0].type, len(scalars)), None)
@@ -184,12 +215,16 @@ class Simd:
     def prefetch(self, pointer: ir.Value, offset: int) -> None:
         self._call("llvm.prefetch.p0", ir.VoidType(), self.advance(pointer, offset), I32(0), I32(3), I32(1))
 
-    def gather(self, table: NDArray[Any], indices: Vector) -> Vector:
-        """Rows of an int8 table, end to end. Scalar loads beat the gather instruction."""
-        # The table is embedded, since an address in this process would defeat numba's cache.
+    def _embedded(self, table: NDArray[Any]) -> ir.Value:
+        """A copy in the code, since an address in this process would defeat numba's cache."""
         data = self.context.insert_unique_const(self.builder.module, "table", cgutils.make_bytearray(table.tobytes()))
         data.align = 64
-        rows, wide = self.builder.bitcast(data, ir.IntType(8 * table.shape[1]).as_pointer()), indices.widen(I64)
+        return data
+
+    def gather(self, table: NDArray[Any], indices: Vector) -> Vector:
+        """Rows of an int8 table, end to end. Scalar loads beat the gather instruction."""
+        rows = self.builder.bitcast(self._embedded(table), ir.IntType(8 * table.shape[1]).as_pointer())
+        wide = indices.widen(I64)
         found = [self.builder.load(self.builder.gep(rows, [wide.lane(i)])) for i in range(len(indices))]
         return self.from_scalars(found).view(I8)
 
@@ -204,11 +239,45 @@ class Simd:
             [self.from_scalars([table.lane(self.builder.zext(p.lane(i), I64)) for i in range(16)]) for p in parts]
         )
 
+    def _gather_words(self, table: NDArray[Any], indices: Vector) -> Vector:
+        builder = self.builder
+        if self.fast_gather:
+            data = builder.bitcast(self._embedded(table.astype("u4")), I8.as_pointer())
+            name, zeros, every = "llvm.x86.avx512.mask.gather.dpi.512", self.zeros(I32, 16), self.constant(I1, [1] * 16)
+            even, odd = (
+                Vector(self, self._call(name, zeros.value.type, zeros.value, data, half.value, every.value, I32(4)))
+                for half in (indices.view(I32) & 0xFFFF, indices.view(I32) >> 16)
+            )
+            return (even | (odd << 16)).view(I16)
+        # Indices leave the vector four at a time. On Zen 4, that beats both single lanes and the gather instruction.
+        words, fours = builder.bitcast(self._embedded(table), I16.as_pointer()), indices.view(I64)
+        places = (builder.and_(builder.lshr(fours.lane(i // 4), I64(i % 4 * 16)), I64(0xFFFF)) for i in range(32))
+        return self.from_scalars([builder.load(builder.gep(words, [place])) for place in places])
+
+    def permute(self, table: NDArray[Any], indices: Vector) -> Vector:
+        """VBMI: entries of 8 or 16 bits, as wide as the indices, which count modulo the table's length."""
+        kind, lanes, half = indices.kind, len(indices), len(table) // 2
+        if len(table) >= (1024 if self.fast_gather else 2048):  # the permutes grow with the table
+            return self._gather_words(table, indices & len(table) - 1)
+        if half > lanes:
+            return indices.has(half).where(self.permute(table[half:], indices), self.permute(table[:half], indices))
+        suffix = "qi.512" if kind == I8 else "hi.512"
+        first, *rest = (self.constant(kind, part) for part in table.reshape(-1, lanes))
+        return self._instruction(f"avx512.{'vpermi2var' if rest else 'permvar'}.{suffix}", kind, first, indices, *rest)
+
+    def bytes_at_bits(self, source: Vector, places: Sequence[int]) -> Vector:
+        """VBMI: from each 64 bits of `source`, the eight bytes that start at these bits, wrapping round."""
+        starts = self.constant(I8, [place % 64 for place in places] * 8)
+        return self._instruction("avx512.pmultishift.qb.512", I8, starts, source.view(I8))
+
+    def add_dot4(self, sums: Vector, unsigned: Vector, x: Vector) -> Vector:
+        """VNNI: add four products of an unsigned and a signed byte to each int32."""
+        return self._instruction(f"avx512.vpdpbusd.{8 * len(x)}", I32, sums, unsigned.view(I32), x.view(I32))
+
     def dot4(self, codes: Vector, x: Vector, bias: Vector) -> Vector:
         """Exact int32 sums of four int8 products. `bias` is -128 times the same sums of `x`, which avoids -128."""
         if self.avx512:
-            name = f"avx512.vpdpbusd.{8 * len(codes)}"
-            return self._instruction(name, I32, bias, (codes ^ -128).view(I32), x.view(I32))
+            return self.add_dot4(bias, codes ^ -128, x)
         if self.avx2:  # codes + 128 would saturate pmaddubsw, so their signs move to x
             sizes = self._instruction("avx2.psign.b", I8, codes, codes)
             pairs = self._instruction("avx2.pmadd.ub.sw", I16, sizes, self._instruction("avx2.psign.b", I8, x, codes))
