@@ -120,6 +120,11 @@ def overlaps_kernels(device: torch.device) -> bool:
     return is_nvidia(device) and (family(device) == "hopper" or _properties(device).major > 9)
 
 
+def has_warp_products(device: torch.device) -> bool:
+    """Whether one warp can multiply 16 x 16 float16 by itself, as on NVIDIA's cards from Ampere on."""
+    return is_nvidia(device) and (family(device) == "hopper" or _properties(device).major >= 8)
+
+
 def is_intel(device: torch.device) -> bool:
     return family(device) in ("alchemist", "battlemage")
 

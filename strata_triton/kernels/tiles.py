@@ -21,7 +21,7 @@ from .matrices import WINDOW
 class Tile(NamedTuple):
     """What one program of a product computes, and with what."""
 
-    tokens: int  # a power of two, which the fused GEMM lets grow by half; 1 for the experts' mat-vec
+    tokens: int  # a power of two, which the fused GEMM lets grow by half; 1 for the mat-vec
     rows: int
     groups: int  # per step along a row
     warps: int
@@ -36,6 +36,7 @@ class Tile(NamedTuple):
         return triton.Config(values, num_warps=self.warps, num_stages=self.stages, maxnreg=limit)
 
 
+FRAGMENT_ROWS = 8192
 INTEL_WITHOUT_DPAS = Tile(16, 32, 1, 32, 1, 256)  # one sum a thread: each holds a whole step of both its operands
 
 
@@ -114,40 +115,37 @@ def lanes_of(tile: Tile, device: torch.device) -> int:
     return max(min(warp_lanes(device) * tile.warps, tile.rows * tile.groups), 8 * tile.groups)
 
 
-def window_tokens(device: torch.device, tokens: int) -> int:
-    """That share a decoding of dense weights. Each further value would be compiled too, and on Intel more spill."""
-    return 1 if tokens == 1 or devices.is_intel(device) else 4
-
-
-def matvec_tile(device: torch.device, rows: int, groups: int, tokens: int = 1, roomy: bool = False) -> Tile:
-    """For a dense layer. Few rows need more threads on each to fill the card. `roomy` asks Intel for more registers.
-
-    The step and the warps fix the order of the sums, so they ignore `tokens`.
-    """
-    together = window_tokens(device, tokens)
+def matvec_tile(device: torch.device, rows: int, groups: int, roomy: bool = False) -> Tile:
+    """For a dense layer. Few rows need more threads on each to fill the card. `roomy` asks Intel for more registers."""
     if interpreted(device):
-        return Tile(together, 256, min(power_of_two(groups), 32), 4)
+        return Tile(1, 256, min(power_of_two(groups), 32), 4)
     if devices.is_intel(device):  # one cell a thread; more spill
         step = min(max(power_of_two(groups), 4), 32 if rows <= 2048 else 16)
-        return Tile(together, 8, step, warps_of(8 * step, device), 1, 256 * roomy)
+        return Tile(1, 8, step, warps_of(8 * step, device), 1, 256 * roomy)
     step = min(max(power_of_two(groups), 4), 16 if rows > 4096 else 32 if groups % 64 else 64)
-    return Tile(together, 32 if rows > 32768 else 16 if rows > 8192 else 8, step, step // 4)
+    return Tile(1, 32 if rows > 32768 else 16 if rows > 8192 else 8, step, step // 4)
 
 
-def shared_expert_tile(device: torch.device, rows: int, groups: int, tokens: int) -> Tile:
-    return matvec_tile(device, rows, groups, tokens, roomy=True)
+def window_dense_tile(device: torch.device, rows: int, groups: int, exact: bool, roomy: bool = False) -> Tile:
+    """A tall matrix goes to the matrix unit with all of a window's tokens, in warps of 16 rows and 4 groups.
+
+    On an H100, one token would lose 2 to 4 microseconds there on a shorter one. It needs the layouts of Triton 3.6 on.
+    """
+    if rows >= FRAGMENT_ROWS and not exact and devices.has_warp_products(device) and triton_version() >= (3, 6):
+        return Tile(WINDOW, 16, 8, 2)
+    return matvec_tile(device, rows, groups, roomy)
 
 
 @functools.cache
-def stream_tiles(device: torch.device, count: int, width: int, rank: int, tokens: int) -> tuple[Tile, Tile]:
+def stream_tiles(device: torch.device, count: int, width: int, rank: int) -> tuple[Tile, Tile]:
     """For a window's hyper-connection: down, a stream at a time, and up, with a strip of every stream."""
     down, up = (max(min(power_of_two(ceil_div(size, GROUP)), most), 4) for size, most in ((width, 32), (rank, 8)))
-    strips, together = power_of_two(count), window_tokens(device, tokens)
+    strips = power_of_two(count)
     if interpreted(device):
-        return Tile(together, 64, down, 4), Tile(together, 32 * strips, up, 4)
+        return Tile(1, 64, down, 4), Tile(1, 32 * strips, up, 4)
     if devices.is_intel(device):
-        return Tile(together, 8, 32, 16, 1, 256), Tile(together, 8 * strips, 2, strips, 1, 256)
-    return Tile(together, 8, down, down // 4), Tile(together, 8 * strips, up, max(strips * up // 8, up // 4))
+        return Tile(1, 8, 32, 16, 1, 256), Tile(1, 8 * strips, 2, strips, 1, 256)
+    return Tile(1, 8, down, down // 4), Tile(1, 8 * strips, up, max(strips * up // 8, up // 4))
 
 
 def gemm_tile(device: torch.device, exact: bool, outputs: int = 0) -> Tile:
@@ -173,7 +171,7 @@ def dense_splits(device: torch.device, tile: Tile, rows: int, groups: int, token
 
 def dense_tile(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Tile:
     if tokens <= WINDOW:
-        return matvec_tile(device, rows, ceil_div(columns, GROUP), tokens)
+        return window_dense_tile(device, rows, ceil_div(columns, GROUP), exact)
     stays_small = kind.is_float and devices.is_intel(device)  # their cells take many registers
     return gemm_tile(device, exact, 0 if stays_small else tokens * rows)
 

@@ -51,7 +51,7 @@ def reference(mixed, **options):
 
 
 def helpers():
-    return [thread for thread in threading.enumerate() if thread.name.endswith(("-helper", "-follow_0"))]
+    return [thread for thread in threading.enumerate() if thread.name.endswith(("-helper", "-worker", "-follow_0"))]
 
 
 @pytest.mark.parametrize("check", [Publish(512, 10, 2560), Publish(3, 1, 40), Collect()], ids=repr)

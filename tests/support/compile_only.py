@@ -14,10 +14,11 @@ from triton.backends.compiler import GPUTarget
 import strata_triton as st
 from strata_triton import device as devices
 from strata_triton import settings
-from strata_triton.kernels import gpu
+from strata_triton.kernels import gpu, tiles
 from strata_triton.kernels.gpu.launching import compile_in_parallel
 from strata_triton.kernels.parity import selftest
 from strata_triton.kernels.parity.check import Verdict
+from strata_triton.kernels.tuning import choosing
 from strata_triton.runtime.engine import Engine
 from strata_triton.runtime.stepped import SteppedWindow
 from tests.support.blocks import TYPES, random_tensor
@@ -58,6 +59,7 @@ def pretend(nvidia):
     triton.JITFunction.run = compile_instead
     settings.current = lambda: replace(settings.read(), interpret=True)
     devices.family, devices.is_nvidia = lambda device: "hopper", lambda device: nvidia
+    tiles.FRAGMENT_ROWS = 300  # the tiny models' outputs
     Engine._checked = lambda engine, logits: logits  # nothing runs, so they hold anything
     SteppedWindow._checked = lambda window, outcome, layer: 0
     selftest.run_checks = compile_without_checking
@@ -82,10 +84,11 @@ if __name__ == "__main__":
                 llm.logits([0] * length)
             llm._shared.engine.resume([0] * 14, 11)  # a checkpoint cuts the chunk
             report["after load"] += [binaries[late].name for late in set(binaries) - at_load]
-    st.load(sys.argv[-1], device="cpu", prefill=100, expert_cache="100KiB", cpu_share=0.5).close()
+    st.load(sys.argv[-1], device="cpu", prefill=100, expert_cache="100KiB", cpu_share=0.5, draft=None).close()
     report["unchecked"] = unchecked
     report["kernels"] = [binary.name for binary in binaries.values()]
     report["assembly on nvidia"] = every_type(20)
     pretend(nvidia=False)
+    choosing.forget()
     report["assembly elsewhere"] = every_type(1)
     print(json.dumps(report))

@@ -1,4 +1,8 @@
-"""The CPU's share of a window's experts: from a layer's mailbox to each token's sum, in one dispatch."""
+"""The CPU's share of a window's experts: from a layer's mailbox to each token's sum, in one dispatch.
+
+A dispatch is a range of numbered tasks. Gate and up come in `parts` for each expert, and then down in as many for all.
+A task waits only for earlier ones, and nothing waits for a thread that has none, so any number of threads will finish.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,6 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,18 +20,19 @@ from ..directory import Integers
 from ..expert_shape import Pass
 from ..mailbox import HEAD_WORDS, ORDER_ROWS, MailboxShape
 from ..matrices import WINDOW, padded_columns
-from . import workers
-from .compiling import exp, keep_alive, kernel
+from .compiling import at, exp, float_from_bits, kernel
 from .products import Indices, operand_of, sort_routes
 from .rows import PLANES, call_multiplier, quantize_row
-from .spinning import FOR_EVER, add, call, raise_and_wait, read, wait_for, yielder
+from .spinning import FOR_EVER, PATIENCE, add, call, claim, idle, raise_and_wait, read, wait_for, yielder
 
 Words = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Flags = NDArray[np.bool_]
 
 DAMAGED, UNREADABLE = -1, -2  # a row of the mailbox; the file
-_LINE = 64  # bytes between counters
+_LINE = 128  # bytes between counters
+# Tasks that are posted, taken and finished; failures; signs of life; then each busy expert's progress.
+_POSTED, _TAKEN, _FINISHED, _FAILED, _PULSE, _PROGRESS = (_LINE * index for index in range(6))
 _POPULATE_READ, _PAGE = 22, mmap.PAGESIZE
 
 
@@ -39,6 +43,26 @@ class Handover(NamedTuple):
     posted: int = 0
     drained: int = 0  # the mailbox may be read
     done: int = 0
+
+
+class _Bench(NamedTuple):
+    """All that the threads share. Only the caller of `serve` changes the job, while no task is open."""
+
+    parts: int
+    counters: int  # an address
+    populator: int
+    give_way: int
+    operands: Integers  # [layers, 3, 6]
+    mapped: Flags  # [layers, experts]
+    job: Indices  # the layer, its busy experts, and the first task's number
+    spans: Indices  # as `sort_routes` gives them
+    order: Indices
+    rows: Words  # the mailbox
+    used: int
+    hidden: Floats  # [gate and up, routes, columns]
+    planes: NDArray[np.uint8]  # 8-bit activations: of the tokens, and then of the routes
+    results: Floats
+    sums: Floats
 
 
 @functools.cache
@@ -67,127 +91,122 @@ def accept_rows(rows: Words, first: int, end: int, words: int, layer: int) -> bo
 
 
 @kernel()
-def _multiply(operand: Integers, expert: int, first: int, end: int, lists: Indices, routes: int, populate: int) -> bool:
-    """Some rows of an expert, for the inputs and outputs in `lists`. False if they cannot be read."""
-    function, table, columns, row_bytes = operand[0], operand[2], operand[4], operand[5]
+def _multiply(bench: _Bench, matrix: int, busy: int, first: int, end: int, lists: Indices) -> None:
+    """Some rows of a busy expert, for the inputs and outputs in `lists`."""
+    layer, (expert, begin, stop) = bench.job[0], bench.spans[busy]
+    function, _, table, _, columns, row_bytes = bench.operands[layer, matrix]
     weights = read(table + 8 * expert) + first * row_bytes
-    lead = weights % _PAGE
-    if populate and call(populate, weights - lead, lead + (end - first) * row_bytes, _POPULATE_READ):
-        return False
+    lead, populates = weights % _PAGE, bench.populator != 0 and bench.mapped[layer, expert]
+    if populates and call(bench.populator, weights - lead, lead + (end - first) * row_bytes, _POPULATE_READ):
+        add(bench.counters + _FAILED, 1)
+        return
     inputs, outputs = np.intp(lists[0].ctypes.data), np.intp(lists[1].ctypes.data)
-    call_multiplier(function, (weights, end - first, row_bytes, columns, inputs, outputs, routes))
-    return True
+    call_multiplier(function, (weights, end - first, row_bytes, columns, inputs, outputs, stop - begin))
 
 
 @kernel()
-def _work(
-    parts: int, counters: int, operands: Integers, spans: Indices, order: Indices, populate: Indices, inputs: Indices,
-    shares: Floats, hidden: Floats, planes: NDArray[np.uint8], results: Floats, sums: Floats, give_way: int,
-) -> None:  # fmt: skip
-    """One thread's tasks. Gate and up come in `parts` for each expert, and then down in twice as many for all.
-
-    A task waits only for earlier ones, which some thread is running, so any number of threads will finish.
-    """
-    inner, width, used, lists = operands[0, 3], operands[2, 3], shares.shape[1], np.empty((2, WINDOW), np.intp)
-    while True:
-        task = add(counters, 1) - 1
-        busy, sound = task // parts, True
-        if busy >= len(spans) + 2:
-            return
-        if busy < len(spans):
-            routes, finished = order[spans[busy, 1] : spans[busy, 2]], counters + _LINE * (2 + busy)
-            first, end = task % parts * inner // parts, (task % parts + 1) * inner // parts
-            for matrix in range(2):
-                for i, route in enumerate(routes):
-                    lists[0, i] = inputs[operands[matrix, 1], route // used]
-                    lists[1, i] = np.intp(hidden[matrix, route, first:].ctypes.data)
-                sound &= _multiply(operands[matrix], spans[busy, 0], first, end, lists, len(routes), populate[busy])
-            if add(finished, 1) == parts:
-                for route in routes:
-                    gate, up = hidden[0, route], hidden[1, route]
-                    for i in range(inner):
-                        up[i] *= gate[i] / (np.float32(1) + exp(-gate[i]))
-                    if operands[2, 1]:
-                        quantize_row(np.intp(up.ctypes.data), len(up), np.intp(planes[WINDOW + route].ctypes.data))
-                add(finished, 1)
-        else:
-            part = task - len(spans) * parts
-            first, end = part * width // (2 * parts), (part + 1) * width // (2 * parts)
-            for busy in range(len(spans)):
-                routes = order[spans[busy, 1] : spans[busy, 2]]
-                for i, route in enumerate(routes):
-                    source = planes[WINDOW + route].ctypes.data if operands[2, 1] else hidden[1, route].ctypes.data
-                    lists[0, i], lists[1, i] = np.intp(source), np.intp(results[route, first:].ctypes.data)
-                wait_for(counters + _LINE * (2 + busy), parts + 1, FOR_EVER, give_way)
-                sound &= _multiply(operands[2], spans[busy, 0], first, end, lists, len(routes), populate[busy])
-                for route in routes:
-                    share, total = shares[route // used, route % used], sums[route // used, first:end]
-                    result = results[route, first:end]
-                    for column in range(end - first):
-                        total[column] += share * result[column]
-        if not sound:
-            add(counters + _LINE, 1)
-
-
-@kernel(parallel=True)
-def _work_together(
-    threads: int, counters: int, operands: Integers, spans: Indices, order: Indices, populate: Indices, inputs: Indices,
-    shares: Floats, hidden: Floats, planes: NDArray[np.uint8], results: Floats, sums: Floats, give_way: int,
-) -> None:  # fmt: skip
-    for _ in numba.prange(threads):
-        _work(
-            threads, counters, operands, spans, order, populate, inputs, shares, hidden, planes, results, sums, give_way
-        )
+def _activations(bench: _Bench, token: int) -> int:
+    return int(np.intp(bench.rows[ORDER_ROWS + token, HEAD_WORDS + 2 * (bench.used + -bench.used % 4) :].ctypes.data))
 
 
 @kernel()
-def _compute(
-    threads: int, operands: Integers, mapped: Flags, rows: Words, tokens: int, used: int, hidden: Floats,
-    planes: NDArray[np.uint8], results: Floats, sums: Floats, populator: int, give_way: int,
-) -> int:  # fmt: skip
-    route_words, ids = used + -used % 4, np.empty((tokens, used), np.int32)
-    shares, inputs = np.empty((tokens, used), np.float32), np.empty((2, tokens), np.intp)
+def _gate_and_up(bench: _Bench, busy: int, part: int, lists: Indices) -> None:
+    """The expert's last part to finish prepares down's input."""
+    operands, routes = bench.operands[bench.job[0]], bench.order[bench.spans[busy, 1] : bench.spans[busy, 2]]
+    inner, progress = operands[0, 3], bench.counters + _PROGRESS + _LINE * busy
+    first, end = part * inner // bench.parts, (part + 1) * inner // bench.parts
+    for matrix in range(2):
+        for i, route in enumerate(routes):
+            token = route // bench.used
+            lists[0, i] = (
+                np.intp(bench.planes[token].ctypes.data) if operands[matrix, 1] else _activations(bench, token)
+            )
+            lists[1, i] = np.intp(bench.hidden[matrix, route, first:].ctypes.data)
+        _multiply(bench, matrix, busy, first, end, lists)
+    if add(progress, 1) == bench.parts:
+        for route in routes:
+            gate, up = bench.hidden[0, route], bench.hidden[1, route]
+            for i in range(inner):
+                up[i] *= gate[i] / (np.float32(1) + exp(-gate[i]))
+            if operands[2, 1]:
+                quantize_row(np.intp(up.ctypes.data), len(up), np.intp(bench.planes[WINDOW + route].ctypes.data))
+        add(progress, 1)
+
+
+@kernel()
+def _down(bench: _Bench, part: int, lists: Indices) -> None:
+    """Some columns of the sums, with the experts in their order."""
+    operand, used = bench.operands[bench.job[0], 2], bench.used
+    first, end = part * operand[3] // bench.parts, (part + 1) * operand[3] // bench.parts
+    for busy in range(bench.job[1]):
+        routes = bench.order[bench.spans[busy, 1] : bench.spans[busy, 2]]
+        for i, route in enumerate(routes):
+            source = bench.planes[WINDOW + route].ctypes.data if operand[1] else bench.hidden[1, route].ctypes.data
+            lists[0, i], lists[1, i] = np.intp(source), np.intp(bench.results[route, first:].ctypes.data)
+        wait_for(bench.counters + _PROGRESS + _LINE * busy, bench.parts + 1, FOR_EVER, bench.give_way)
+        _multiply(bench, 2, busy, first, end, lists)
+        for route in routes:
+            share = float_from_bits(
+                bench.rows[ORDER_ROWS + route // used, HEAD_WORDS + used + -used % 4 + route % used]
+            )
+            total, result = bench.sums[route // used, first:end], bench.results[route, first:end]
+            for column in range(end - first):
+                total[column] += share * result[column]
+
+
+@kernel()
+def _work(bench: _Bench, patience: int) -> None:
+    """Take tasks, until there has been no sign of life for so many turns."""
+    counters, lists, pulse, turns = bench.counters, np.empty((2, WINDOW), np.intp), 0, 0
+    while turns <= patience:
+        task = read(counters + _TAKEN)
+        if task >= read(counters + _POSTED):
+            latest = read(counters + _PULSE)
+            pulse, turns = latest, turns + 1 if latest == pulse or patience == 0 else 1
+            idle(turns, bench.give_way)
+        elif claim(counters + _TAKEN, task):
+            busy, part = divmod(task - bench.job[2], bench.parts)
+            if busy < bench.job[1]:
+                _gate_and_up(bench, busy, part, lists)
+            else:
+                _down(bench, part, lists)
+            add(counters + _FINISHED, 1)
+
+
+@kernel()
+def _dispatch(bench: _Bench, layer: int, tokens: int) -> int:
+    operands, counters, experts = bench.operands[layer], bench.counters, bench.mapped.shape[1]
+    ids = bench.rows[ORDER_ROWS : ORDER_ROWS + tokens, HEAD_WORDS : HEAD_WORDS + bench.used].copy()
+    spans, order = sort_routes(np.intp(ids.ctypes.data), ids.size, experts + 1, operands[0, 2])
     for token in range(tokens):
-        words = rows[ORDER_ROWS + token, HEAD_WORDS:]
-        for turn in range(used):
-            ids[token, turn], shares[token, turn] = words[turn], words.view(np.float32)[route_words + turn]
-        inputs[0, token], inputs[1, token] = words[2 * route_words :].ctypes.data, planes[token].ctypes.data
-        sums[token] = 0
-    spans, order = sort_routes(np.intp(ids.ctypes.data), tokens * used, len(mapped) + 1, operands[0, 2])
+        bench.sums[token].fill(0)
+        if (operands[0, 1] or operands[1, 1]) and ids[token].min() < experts:
+            quantize_row(_activations(bench, token), operands[0, 4], np.intp(bench.planes[token].ctypes.data))
     if len(spans) == 0:
         return 0
-    for token in range(tokens):
-        if (operands[0, 1] or operands[1, 1]) and ids[token].min() < len(mapped):
-            quantize_row(inputs[0, token], operands[0, 4], inputs[1, token])
-    populate, from_file = np.empty(len(spans), np.intp), 0
+    from_file, first = 0, read(counters + _POSTED)
     for busy in range(len(spans)):
-        populate[busy] = populator * mapped[spans[busy, 0]]
-        from_file += mapped[spans[busy, 0]]
-    room = np.zeros(_LINE * (3 + len(spans)), np.uint8)  # the tickets, the failures, and each expert's progress
-    counters = int((np.intp(room.ctypes.data) + _LINE - 1) // _LINE * _LINE)
-    _work_together(
-        threads, counters, operands, spans, order, populate, inputs, shares, hidden, planes, results, sums, give_way
-    )
-    failures = read(counters + _LINE)
-    keep_alive(room)
-    return UNREADABLE if failures else from_file
+        bench.spans[busy, 0], bench.spans[busy, 1], bench.spans[busy, 2] = spans[busy]
+        from_file += bench.mapped[layer, spans[busy, 0]]
+        at(counters + _PROGRESS + _LINE * busy, np.int64)[0] = 0
+    for place, route in enumerate(order):
+        bench.order[place] = route
+    bench.job[0], bench.job[1], bench.job[2], at(counters + _FAILED, np.int64)[0] = layer, len(spans), first, 0
+    end = add(counters + _POSTED, (len(spans) + 1) * bench.parts)
+    _work(bench, np.intp(0))
+    wait_for(counters + _FINISHED, end, FOR_EVER, bench.give_way)
+    return UNREADABLE if read(counters + _FAILED) else from_file
 
 
 @kernel()
-def _serve(
-    job: int, posted: int, drained: int, done: int, threads: int, layer: int, operands: Integers, mapped: Flags,
-    rows: Words, tokens: int, used: int, words: int, hidden: Floats, planes: NDArray[np.uint8], results: Floats,
-    sums: Floats, populator: int, give_way: int,
-) -> int:  # fmt: skip
+def _serve(job: int, posted: int, drained: int, done: int, bench: _Bench, layer: int, tokens: int, words: int) -> int:
+    add(bench.counters + _PULSE, 1)
     if job:
-        raise_and_wait(posted, job, drained, job, FOR_EVER, give_way)
-    outcome = DAMAGED
-    if accept_rows(rows, ORDER_ROWS, ORDER_ROWS + tokens, words, layer):
-        outcome = _compute(
-            threads, operands, mapped, rows, tokens, used, hidden, planes, results, sums, populator, give_way
-        )
+        raise_and_wait(posted, job, drained, job, FOR_EVER, bench.give_way)
+    is_sound = accept_rows(bench.rows, ORDER_ROWS, ORDER_ROWS + tokens, words, layer)
+    outcome = _dispatch(bench, layer, tokens) if is_sound else DAMAGED
     if job:
-        wait_for(done, job, FOR_EVER, give_way)
+        wait_for(done, job, FOR_EVER, bench.give_way)
     return outcome
 
 
@@ -201,23 +220,36 @@ class ExpertPool:
     """It reads the experts where they lie. Each table ends with a 0, which stands for those that the card computes."""
 
     def __init__(
-        self, layers: Sequence[Pass], mapped: Flags, exact: bool, shape: MailboxShape, rows: Words, sums: Floats
+        self,
+        layers: Sequence[Pass],
+        mapped: Flags,
+        exact: bool,
+        shape: MailboxShape,
+        rows: Words,
+        sums: Floats,
+        threads: int,
     ) -> None:
         """`mapped` [layers, experts] marks those that lie in a file. `rows` is the mailbox."""
-        self._layers, self._mapped, self._shape, self._rows = layers, mapped, shape, rows
-        self._operands = np.array([[operand_of(matrix, exact) for matrix in layer] for layer in layers], np.int64)
         routes, inner = WINDOW * shape.used, padded_columns(layers[0][0].rows)
-        self._buffers = (
+        self._layers, self._words, self._counters = (
+            layers,
+            shape.token_words,
+            _aligned_zeros(1, _PROGRESS + _LINE * routes),
+        )
+        self._bench = _Bench(
+            threads, self._counters.ctypes.data, _populator(), yielder(),
+            np.array([[operand_of(matrix, exact) for matrix in layer] for layer in layers], np.int64), mapped,
+            np.zeros(3, np.intp), np.zeros((routes, 3), np.intp), np.zeros(routes, np.intp), rows, shape.used,
             _aligned_zeros(2 * routes, 4 * inner).view(np.float32).reshape(2, routes, inner),
             _aligned_zeros(WINDOW + routes, PLANES * max(inner, padded_columns(shape.width))),
-            _aligned_zeros(routes, 4 * shape.width).view(np.float32),
-            sums, _populator(), yielder(),
+            _aligned_zeros(routes, 4 * shape.width).view(np.float32), sums,
         )  # fmt: skip
+        _work(self._bench, 0)  # compiled here, where a failure is seen
+
+    def assist(self) -> None:
+        """For the other threads. It returns when `serve` has not been called for some milliseconds."""
+        _work(self._bench, PATIENCE)
 
     def serve(self, layer: int, tokens: int, handover: Handover) -> int:
         """Fill the tokens' sums. Returns how many experts came from the file, or DAMAGED or UNREADABLE."""
-        with workers.turn:
-            return _serve(
-                *handover, workers.count(), layer, self._operands[layer], self._mapped[layer], self._rows, tokens,
-                self._shape.used, self._shape.token_words, *self._buffers,
-            )  # fmt: skip
+        return _serve(*handover, self._bench, layer, tokens, self._words)

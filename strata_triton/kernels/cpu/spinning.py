@@ -16,6 +16,7 @@ from .compiling import kernel
 from .simd import I32, I64
 
 FOR_EVER = 1 << 62
+PATIENCE = 100_000  # turns of spinning for more work, a few milliseconds, before a thread sleeps
 _TURNS_PER_YIELD = 256
 
 
@@ -38,6 +39,17 @@ def add(typing_context: Any, counter: Any, amount: Any) -> Any:
         return builder.add(builder.atomic_rmw("add", pointer, arguments[1], "acq_rel"), arguments[1])
 
     return types.int64(types.intp, types.int64), emit
+
+
+@intrinsic
+def claim(typing_context: Any, counter: Any, count: Any) -> Any:
+    """Add 1 if it still holds `count`, and say whether it did."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        pointer, raised = builder.inttoptr(arguments[0], I64.as_pointer()), builder.add(arguments[1], I64(1))
+        return builder.extract_value(builder.cmpxchg(pointer, arguments[1], raised, "acq_rel", "acquire"), 1)
+
+    return types.boolean(types.intp, types.int64), emit
 
 
 @intrinsic
@@ -71,14 +83,19 @@ def yielder() -> int:
 
 
 @kernel()
-def wait_for(counter: int, least: int, turns: int, give_way: int) -> None:
+def idle(turn: int, give_way: int) -> None:
     """`give_way` is `yielder()`: the thread that is waited for may need this very core."""
+    _pause()
+    if turn % _TURNS_PER_YIELD == 0:
+        call(give_way, 0, 0, 0)
+
+
+@kernel()
+def wait_for(counter: int, least: int, turns: int, give_way: int) -> None:
     for turn in range(1, turns):
         if read(counter) >= least:
             return
-        _pause()
-        if turn % _TURNS_PER_YIELD == 0:
-            call(give_way, 0, 0, 0)
+        idle(turn, give_way)
 
 
 @kernel()

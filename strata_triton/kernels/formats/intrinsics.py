@@ -59,6 +59,62 @@ def dot_pairs(first: tl.tensor, second: tl.tensor, PTX: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def _words_of(halves: tl.tensor) -> tl.tuple:
+    """float16 [lanes, words, 2] as a tuple of int32 [lanes]."""
+    LANES: tl.constexpr = halves.shape[0]
+    COUNT: tl.constexpr = halves.shape[1]
+    low, high = tl.split(halves)
+    items: tl.tuple = (tl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [low, high], tl.int32, True, 1),)
+    for level in tl.static_range(1, 6):
+        if (COUNT >> level) > 0:
+            evens: tl.tuple = ()
+            odds: tl.tuple = ()
+            for i in tl.static_range(len(items)):
+                if (COUNT >> level) == 1:
+                    even, odd = tl.split(items[i])
+                else:
+                    even, odd = tl.split(tl.reshape(items[i], (LANES, COUNT >> level, 2)))
+                evens, odds = evens + (even,), odds + (odd,)
+            items = evens + odds
+    return items
+
+
+@triton.jit
+def dot_fragments(weights: tl.tensor, inputs: tl.tuple, sums: tl.tuple, PTX: tl.constexpr) -> tl.tuple:
+    """Each warp multiplies 16 rows by 8 tokens over 4 groups, which `tl.dot` cannot do without shared memory.
+
+    Lane 4r + g has group g of rows r and r + 8 in `weights` [2, lanes, 32], and that of token r in four `inputs`
+    [lanes, 8]. Its `sums` are those of row r and then row r + 8, each with tokens 2g and 2g + 1.
+    """
+    LANES: tl.constexpr = weights.shape[1]
+    if PTX:
+        rows = _words_of(tl.reshape(tl.permute(tl.reshape(weights, (2, LANES, 16, 2)), (1, 2, 0, 3)), (LANES, 32, 2)))
+        for run in tl.static_range(4):
+            x = _words_of(tl.reshape(inputs[run], (LANES, 4, 2)))
+            for half in tl.static_range(2):
+                a, b, c, d = tl.inline_asm_elementwise(
+                    "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+                    " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
+                    "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
+                    [
+                        rows[8 * run + 4 * half], rows[8 * run + 4 * half + 1], rows[8 * run + 4 * half + 2],
+                        rows[8 * run + 4 * half + 3], x[2 * half], x[2 * half + 1], sums[0], sums[1], sums[2], sums[3],
+                    ],
+                    (tl.float32, tl.float32, tl.float32, tl.float32), False, 1,
+                )  # fmt: skip
+                sums = (a, b, c, d)
+    else:
+        x = tl.join(tl.join(inputs[0], inputs[2]), tl.join(inputs[1], inputs[3]))
+        x = tl.reshape(tl.permute(tl.reshape(x, (LANES, 8, 4)), (0, 2, 1)), (1, LANES // 32, 1, 8, 128))
+        terms = tl.sum(tl.reshape(weights, (2, LANES // 32, 8, 1, 128)).to(tl.float32) * x.to(tl.float32), 4)
+        even, odd = tl.split(tl.permute(tl.reshape(terms, (2, LANES, 2)), (1, 0, 2)))
+        a, c = tl.split(even)
+        b, d = tl.split(odd)
+        sums = (sums[0] + a, sums[1] + b, sums[2] + c, sums[3] + d)
+    return sums
+
+
+@triton.jit
 def mask_and_set(words: tl.tensor, MASK: tl.constexpr, BITS: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     if PTX:
         operands = [words, _word(MASK), _word(BITS)]

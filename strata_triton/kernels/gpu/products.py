@@ -34,7 +34,7 @@ def linear(x: torch.Tensor | Narrowed, parts: Sequence[Matrices], exact: bool) -
     for first in range(0, len(parts), together):
         own, columns = parts[first : first + together], out[:, start:] if start else out
         if len(own) > 1:
-            project_stacked(rows.values, own, columns)
+            project_stacked(rows, own, columns, exact)
         else:
             project(rows, own[0], columns, choose_dense(own[0], tokens, exact), exact)
         start += sum(part.rows for part in own)
@@ -44,8 +44,8 @@ def linear(x: torch.Tensor | Narrowed, parts: Sequence[Matrices], exact: bool) -
 @watched
 def project(x: Activations | Narrowed, weights: Matrices, out: torch.Tensor, choice: Choice, exact: bool) -> None:
     """One dense matrix, into the first columns of `out`."""
-    if choice.path == MATVEC:  # in float32: one matrix is too little work to repay the launch that narrows `x`
-        multiply_rows(x.values, [weights], out, choice.tile)
+    if choice.path == MATVEC:
+        multiply_rows(x, [weights], out, choice.tile)
     elif choice.path != "xmx":
         library_linear(x, weights, out, exact)
     elif choice.splits == 1:

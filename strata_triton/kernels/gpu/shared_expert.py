@@ -9,16 +9,16 @@ import triton.language as tl
 from ..formats.intrinsics import await_inputs
 from ..formats.planes import prefetch_rows
 from ..matrices import WINDOW, Matrices
-from ..tiles import ceil_div, lanes_of, launch_options, power_of_two, shared_expert_tile
-from .dense_rows import row_sums, tile_rows, tile_token
+from ..tiles import ceil_div, lanes_of, launch_options, matvec_tile, power_of_two
 from .launching import launch
 from .operands import operand, uses_ptx
 from .products import linear
+from .row_sums import row_sums, tile_cells
 from .swiglu import activate
 from .watching import watched
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
 def _shared_expert_kernel(
     down: tl.tensor,
     codebook: tl.tensor,
@@ -29,7 +29,6 @@ def _shared_expert_kernel(
     routed: tl.tensor,
     scratch: tl.tensor,
     out: tl.tensor,
-    tokens: tl.tensor,
     STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     INNER: tl.constexpr,
@@ -42,36 +41,30 @@ def _shared_expert_kernel(
 ) -> None:
     prefetch_rows(down, tl.program_id(0) * TILE_ROWS, TILE_ROWS, ROWS, (INNER + 31) // 32, LAYOUT, OVERLAP)
     await_inputs(OVERLAP)
-    row, column = tile_rows(tl.program_id(0) * TILE_ROWS, ROWS, TILE_ROWS, STEP)
+    projected += tl.program_id(1) * STRIDE
+    line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP)
+    row = tl.minimum(tl.program_id(0) * TILE_ROWS + line, ROWS - 1)
+    column = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+    at = tl.program_id(1) * ROWS + column
+    others, share = tl.load(routed + at, column < ROWS), tl.sigmoid(tl.load(projected + 2 * INNER))
     inner = tl.arange(0, BLOCK)[None, :]
-    inputs: tl.tuple = ()
-    others: tl.tuple = ()
-    shares: tl.tuple = ()
-    for turn in tl.static_range(TILE_TOKENS):
-        token = tile_token(1, turn, tokens, TILE_TOKENS)
-        own = projected + token * STRIDE
-        others = others + (tl.load(routed + token * ROWS + column, column < ROWS),)
-        shares = shares + (tl.sigmoid(tl.load(own + 2 * INNER)),)
-        gate = tl.load(own + inner, inner < INNER, other=0.0)
-        hidden = scratch + (token * tl.num_programs(0) + tl.program_id(0)) * BLOCK  # cheaper than each lane's SwiGLU
-        tl.store(hidden + inner, gate * tl.sigmoid(gate) * tl.load(own + INNER + inner, inner < INNER, other=0.0))
-        inputs = inputs + (hidden,)
+    gate = tl.load(projected + inner, inner < INNER, other=0.0)
+    scratch += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * BLOCK  # cheaper than each lane's own SwiGLU
+    tl.store(scratch + inner, gate * tl.sigmoid(gate) * tl.load(projected + INNER + inner, inner < INNER, other=0.0))
     tl.debug_barrier()
     GROUPS: tl.constexpr = (INNER + 31) // 32
-    sums = row_sums(down, codebook, DECODE, LAYOUT, PTX, row, 0, inputs, GROUPS, GROUPS, LANES, STEP)
-    for turn in tl.static_range(TILE_TOKENS):
-        at = out + tile_token(1, turn, tokens, TILE_TOKENS) * ROWS + column
-        tl.store(at, others[turn] + shares[turn] * sums[turn], column < ROWS)
+    sums = row_sums(down, codebook, DECODE, LAYOUT, PTX, row, group, 0, scratch, 1, GROUPS, GROUPS, LANES, STEP)
+    tl.store(out + at, others + share * sums, column < ROWS)
 
 
 @watched
 def add_in_window(routed: torch.Tensor, projected: torch.Tensor, down: Matrices) -> torch.Tensor:
-    device, tokens, out = routed.device, len(routed), torch.empty_like(routed)
-    tile, block = shared_expert_tile(device, down.rows, down.groups, tokens), power_of_two(32 * down.groups)
-    programs = ceil_div(down.rows, tile.rows)
+    device, out = routed.device, torch.empty_like(routed)
+    tile = matvec_tile(device, down.rows, down.groups, True)
+    grid, block = (ceil_div(down.rows, tile.rows), len(routed)), power_of_two(32 * down.groups)
     launch(
-        _shared_expert_kernel, (programs, ceil_div(tokens, tile.tokens)),
-        *operand(down, False), uses_ptx(device), projected, routed, out.new_empty(tokens, programs, block), out, tokens,
+        _shared_expert_kernel, grid,
+        *operand(down, False), uses_ptx(device), projected, routed, out.new_empty(*grid, block), out,
         projected.stride(0), down.rows, down.columns, block, lanes_of(tile, device), **launch_options(tile, device),
     )  # fmt: skip
     return out

@@ -15,9 +15,9 @@ from ..formats.intrinsics import await_inputs, prefetch
 from ..formats.planes import prefetch_rows
 from ..hybrids import Connection, Streams
 from ..tiles import ceil_div, lanes_of, launch_options, power_of_two, stream_tiles
-from .dense_rows import row_sums, tile_rows, tile_token
 from .launching import launch
 from .operands import operand, uses_ptx
+from .row_sums import row_sums, tile_cells
 from .watching import watched
 
 
@@ -39,7 +39,7 @@ def strength_of(
     return 2 * tl.sigmoid(total / COUNT)
 
 
-@triton.jit(do_not_specialize=["stride", "terms", "tokens"])
+@triton.jit(do_not_specialize=["stride", "terms"])
 def _streams_down_kernel(
     down: tl.tensor,
     codebook: tl.tensor,
@@ -57,7 +57,6 @@ def _streams_down_kernel(
     scratch: tl.tensor,
     low: tl.tensor,
     epsilon: tl.tensor,
-    tokens: tl.tensor,
     ROWS: tl.constexpr,
     FIRST_ROW: tl.constexpr,
     LOW_STRIDE: tl.constexpr,
@@ -71,38 +70,34 @@ def _streams_down_kernel(
     OVERLAP: tl.constexpr = False,
 ) -> None:
     """One stream's terms of some rows. Each program does the write and the norm for itself; the first keeps them."""
-    stream = tl.program_id(1)
+    stream, token = tl.program_id(1), tl.program_id(2)
     if stream == 0:
         prefetch_rows(down, tl.program_id(0) * TILE_ROWS, TILE_ROWS, ROWS, COUNT * WIDTH // 32, LAYOUT, OVERLAP)
     prefetch(norm + stream * WIDTH, 4 * WIDTH, OVERLAP)
     await_inputs(OVERLAP)
-    column = tl.arange(0, BLOCK)[None, :]
+    index, column = token * COUNT + stream, tl.arange(0, BLOCK)[None, :]
+    values = tl.load(streams + index * WIDTH + column, column < WIDTH, other=0.0)
+    added = tl.load(branch + token * WIDTH + column, column < WIDTH, other=0.0)
     gain = tl.load(norm + stream * WIDTH + column, column < WIDTH, other=0.0)
-    inputs: tl.tuple = ()
-    inverses: tl.tuple = ()
-    for turn in tl.static_range(TILE_TOKENS):
-        token = tile_token(2, turn, tokens, TILE_TOKENS)
-        index = token * COUNT + stream
-        values = tl.load(streams + index * WIDTH + column, column < WIDTH, other=0.0)
-        added = tl.load(branch + token * WIDTH + column, column < WIDTH, other=0.0)
-        values += strength_of(injections, stride, terms, token, stream, COUNT) * added
-        own = scratch + (index * tl.num_programs(0) + tl.program_id(0)) * WIDTH
-        tl.store(own + column, values * gain, column < WIDTH)
-        inverse = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + epsilon)[:, None]
-        if tl.program_id(0) + FIRST_ROW == 0:
-            tl.store(written + index * WIDTH + column, values, column < WIDTH)
-            tl.store(normed + index * WIDTH + column, values * gain * inverse, column < WIDTH)
-        inputs, inverses = inputs + (own,), inverses + (inverse,)
+    values += strength_of(injections, stride, terms, token, stream, COUNT) * added
+    scratch += (index * tl.num_programs(0) + tl.program_id(0)) * WIDTH
+    tl.store(scratch + column, values * gain, column < WIDTH)
+    inverse = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + epsilon)[:, None]
+    if tl.program_id(0) + FIRST_ROW == 0:
+        tl.store(written + index * WIDTH + column, values, column < WIDTH)
+        tl.store(normed + index * WIDTH + column, values * gain * inverse, column < WIDTH)
     tl.debug_barrier()
-    row, place = tile_rows(tl.program_id(0) * TILE_ROWS, ROWS, TILE_ROWS, STEP)
+    line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP)
+    row = tl.minimum(tl.program_id(0) * TILE_ROWS + line, ROWS - 1)
+    place = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
     OWN: tl.constexpr = WIDTH // 32
-    sums = row_sums(down, codebook, DECODE, LAYOUT, PTX, row, stream * OWN, inputs, OWN, COUNT * OWN, LANES, STEP)
-    for turn in tl.static_range(TILE_TOKENS):
-        at = low + (tile_token(2, turn, tokens, TILE_TOKENS) * COUNT + stream) * LOW_STRIDE + FIRST_ROW + place
-        tl.store(at, sums[turn] * inverses[turn], place < ROWS)
+    sums = row_sums(
+        down, codebook, DECODE, LAYOUT, PTX, row, group, stream * OWN, scratch, 1, OWN, COUNT * OWN, LANES, STEP
+    )
+    tl.store(low + index * LOW_STRIDE + FIRST_ROW + place, sums * inverse, place < ROWS)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
 def _streams_up_kernel(
     up: tl.tensor,
     codebook: tl.tensor,
@@ -113,7 +108,6 @@ def _streams_up_kernel(
     normed: tl.tensor,
     scratch: tl.tensor,
     out: tl.tensor,
-    tokens: tl.tensor,
     COLUMNS: tl.constexpr,
     RANK: tl.constexpr,
     LOW_STRIDE: tl.constexpr,
@@ -131,49 +125,41 @@ def _streams_up_kernel(
     for own in tl.static_range(COUNT):
         prefetch_rows(up, own * WIDTH + first, COLUMNS, COUNT * WIDTH, (RANK + 31) // 32, LAYOUT, OVERLAP)
     await_inputs(OVERLAP)
-    cell = tl.arange(0, TILE_ROWS * STEP)
-    line = cell // (8 * STEP) * 8 + cell % 8
+    token = tl.program_id(1)
+    line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP)
     row = tl.minimum(line // COLUMNS, COUNT - 1) * WIDTH + first + line % COLUMNS
     stream, column = tl.arange(0, TILE_ROWS // COLUMNS)[:, None], first + tl.arange(0, COLUMNS)
-    inner = tl.arange(0, BLOCK)[None, :]
-    inputs: tl.tuple = ()
-    values: tl.tuple = ()
-    for turn in tl.static_range(TILE_TOKENS):
-        token = tile_token(1, turn, tokens, TILE_TOKENS)
-        values = values + (tl.load(normed + (token * COUNT + stream) * WIDTH + column[None, :], stream < COUNT, 0.0),)
-        total = tl.zeros((1, BLOCK), tl.float32)
-        for term in tl.static_range(COUNT):
-            total += tl.load(low + (token * COUNT + term) * LOW_STRIDE + inner, inner < RANK, other=0.0) * (1 / COUNT)
-        hidden = scratch + (token * tl.num_programs(0) + tl.program_id(0)) * BLOCK
-        tl.store(hidden + inner, total * tl.sigmoid(total))
-        inputs = inputs + (hidden,)
+    values = tl.load(normed + (token * COUNT + stream) * WIDTH + column[None, :], stream < COUNT, other=0.0)
+    inner, total = tl.arange(0, BLOCK)[None, :], tl.zeros((1, BLOCK), tl.float32)
+    for term in tl.static_range(COUNT):
+        total += tl.load(low + (token * COUNT + term) * LOW_STRIDE + inner, inner < RANK, other=0.0) * (1 / COUNT)
+    scratch += (token * tl.num_programs(0) + tl.program_id(0)) * BLOCK
+    tl.store(scratch + inner, total * tl.sigmoid(total))
     tl.debug_barrier()
     GROUPS: tl.constexpr = (RANK + 31) // 32
-    gates = row_sums(up, codebook, DECODE, LAYOUT, PTX, row, 0, inputs, GROUPS, GROUPS, LANES, STEP)
-    for turn in tl.static_range(TILE_TOKENS):
-        mixed = tl.sum(tl.sigmoid(tl.reshape(gates[turn], (TILE_ROWS // COLUMNS, COLUMNS))) * values[turn], 0) / COUNT
-        tl.store(out + tile_token(1, turn, tokens, TILE_TOKENS) * WIDTH + column, mixed)
+    gates = row_sums(up, codebook, DECODE, LAYOUT, PTX, row, group, 0, scratch, 1, GROUPS, GROUPS, LANES, STEP)
+    tl.store(out + token * WIDTH + column, tl.sum(tl.sigmoid(tl.reshape(gates, values.shape)) * values, 0) / COUNT)
 
 
 @watched
 def read_in_window(streams: Streams, branch: torch.Tensor, connection: Connection) -> tuple[Streams, torch.Tensor]:
     (tokens, count, width), device, rank = streams.values.shape, branch.device, connection.up.columns
-    rows, (down, up) = sum(part.rows for part in connection.down), stream_tiles(device, count, width, rank, tokens)
+    rows, (down, up) = sum(part.rows for part in connection.down), stream_tiles(device, count, width, rank)
     written, normed, out = torch.empty_like(streams.values), torch.empty_like(streams.values), torch.empty_like(branch)
     low, first = torch.empty(tokens, count, rows + -rows % 4, dtype=torch.float32, device=device), 0
     block, columns = max(power_of_two(rank), 32), up.rows // power_of_two(count)
     scratch = out.new_empty(tokens * width * max(count * ceil_div(rows, down.rows), block // 8))
     for part in connection.down:
         launch(
-            _streams_down_kernel, (ceil_div(part.rows, down.rows), count, ceil_div(tokens, down.tokens)),
+            _streams_down_kernel, (ceil_div(part.rows, down.rows), count, tokens),
             *operand(part, False), uses_ptx(device), streams.values, branch, *injections_of(streams), connection.norm,
-            written, normed, scratch, low, connection.epsilon, tokens, part.rows, first, low.shape[2], count, width,
+            written, normed, scratch, low, connection.epsilon, part.rows, first, low.shape[2], count, width,
             power_of_two(width), lanes_of(down, device), **launch_options(down, device),
         )  # fmt: skip
         first += part.rows
     launch(
-        _streams_up_kernel, (width // columns, ceil_div(tokens, up.tokens)),
-        *operand(connection.up, False), uses_ptx(device), low, normed, scratch, out, tokens,
+        _streams_up_kernel, (width // columns, tokens),
+        *operand(connection.up, False), uses_ptx(device), low, normed, scratch, out,
         columns, rank, low.shape[2], count, width, block, lanes_of(up, device), **launch_options(up, device),
     )  # fmt: skip
     return Streams(written, low[:, :, rank:rows]), out

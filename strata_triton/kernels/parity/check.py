@@ -16,7 +16,6 @@ from ... import device as devices
 from ...errors import reason_for
 from ..gpu.launching import Variant, rehearse
 from ..heads import KeyValueCache
-from ..tiles import window_tokens
 
 FLOAT32_TOLERANCE, FLOAT16_TOLERANCE = 1e-5, 1e-3
 
@@ -89,12 +88,6 @@ def normal(rng: np.random.Generator, *shape: int) -> torch.Tensor:
 
 def strided(rng: np.random.Generator, rows: int, columns: int, stride: int) -> torch.Tensor:
     return normal(rng, rows, stride)[:, :columns]
-
-
-def like_window(x: torch.Tensor) -> int:
-    """One number of tokens for all the windows that share these rows' binaries."""
-    together = window_tokens(x.device, len(x))
-    return max(tokens for tokens in range(1, 6) if window_tokens(x.device, tokens) == together)
 
 
 def position(start: int) -> torch.Tensor:

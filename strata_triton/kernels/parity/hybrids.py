@@ -18,7 +18,7 @@ from ..plain.shared_expert import shared_hidden
 from ..tiles import delta_tiles
 from ..tuning.problems import TOLERANCE
 from ..tuning.workload import on_device
-from .check import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Case, Check, like_window, moved, normal, paired, position
+from .check import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Case, Check, moved, normal, paired, position
 
 _TOKENS = 3
 
@@ -35,10 +35,10 @@ def _matrix(
     return on_device(name, raw, columns, device), values_of(name, raw)[0]
 
 
-def _streams(rng: np.random.Generator, count: int, width: int, tokens: int = _TOKENS) -> tuple[Streams, torch.Tensor]:
+def _streams(rng: np.random.Generator, count: int, width: int) -> tuple[Streams, torch.Tensor]:
     """And a branch."""
-    injections = normal(rng, tokens, count, count + 4)[:, :, 4:]
-    return Streams(normal(rng, tokens, count, width), injections), normal(rng, tokens, width)
+    injections = normal(rng, _TOKENS, count, count + 4)[:, :, 4:]
+    return Streams(normal(rng, _TOKENS, count, width), injections), normal(rng, _TOKENS, width)
 
 
 def _widened(rows: Narrowed, width: int) -> torch.Tensor:
@@ -185,17 +185,16 @@ class SharedExpert(Check):
     width: int
     inner: int
     stride: int
-    tokens: int = _TOKENS
 
     @classmethod
     def of(cls, routed: torch.Tensor, projected: torch.Tensor, down: Matrices) -> Check:
-        return cls(down.kind.name, down.rows, down.columns, projected.stride(0), like_window(routed))
+        return cls(down.kind.name, down.rows, down.columns, projected.stride(0))
 
     def __str__(self) -> str:
         return f"shared expert {self.kind}"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        routed, projected = 0.1 * normal(rng, self.tokens, self.width), normal(rng, self.tokens, self.stride)
+        routed, projected = 0.1 * normal(rng, _TOKENS, self.width), normal(rng, _TOKENS, self.stride)
         down, values = _matrix(rng, self.kind, self.width, self.inner, device)
         return Case(
             lambda: [shared_expert.add_in_window(routed.to(device), projected.to(device), down)],
@@ -256,25 +255,19 @@ class ReadStreams(Check):
     rank: int
     down: tuple[tuple[str, int], ...]  # each part's type and rows
     up: str
-    tokens: int = _TOKENS
 
     @classmethod
     def of(cls, own: Streams, branch: torch.Tensor, connection: Connection) -> Check:
         (count, width), up = connection.norm.shape, connection.up
         return cls(
-            count,
-            width,
-            up.columns,
-            tuple((part.kind.name, part.rows) for part in connection.down),
-            up.kind.name,
-            like_window(branch),
+            count, width, up.columns, tuple((part.kind.name, part.rows) for part in connection.down), up.kind.name
         )
 
     def __str__(self) -> str:
         return "hyper-connection in a window"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        (own, branch), norm = _streams(rng, self.count, self.width, self.tokens), normal(rng, self.count, self.width)
+        (own, branch), norm = _streams(rng, self.count, self.width), normal(rng, self.count, self.width)
         down, down_values = zip(*(_matrix(rng, *part, norm.numel(), device) for part in self.down), strict=True)
         up, up_values = _matrix(rng, self.up, norm.numel(), self.rank, device)
 

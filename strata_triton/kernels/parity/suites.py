@@ -148,6 +148,7 @@ def hybrid_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Ch
     checks: list[Check] = [
         Expand("IQ4_NL", 160),
         Stacked((("Q4_K", inner), ("F32", 8), ("BF16", shapes.experts)), width, inner + 8 + shapes.experts),
+        Stacked((("Q4_K", 6 * width), ("BF16", 96)), width, 6 * width + 96, exact=exact or width < 2048),
         Rope(*shapes.heads, dtype, True, pairs=size // 8, interleaved=False, normed=True, gated=True),
         IndexTokens(*indexing, pairs=size // 8, stride=8 * shapes.delta[2]),
         hybrids.Convolve(width, 4, 3),

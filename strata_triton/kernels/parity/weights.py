@@ -18,10 +18,10 @@ from ..gpu.results import Results
 from ..gpu.routing import SortedRoutes, sort_routes
 from ..matrices import WINDOW, Matrices, pad_to_groups
 from ..quant_tensor import as_matrices
-from ..tiles import ceil_div
+from ..tiles import ceil_div, window_dense_tile
 from ..tuning.problems import MATVEC, TOLERANCE, Choice, Product
 from ..tuning.workload import on_device
-from .check import FLOAT32_TOLERANCE, Case, Check, like_window, normal
+from .check import FLOAT32_TOLERANCE, Case, Check, normal
 
 _MOST_ROWS = 32768  # an output layer is checked on fewer rows than it has, with its own tile
 _DISTINCT_ROWS = 256
@@ -96,24 +96,29 @@ class Stacked(Check):
     columns: int
     stride: int
     offset: int = 0
-    tokens: int = 2
+    exact: bool = True
 
     @classmethod
-    def of(cls, x: torch.Tensor, parts: Sequence[Matrices], out: torch.Tensor) -> Check:
+    def of(cls, x: object, parts: Sequence[Matrices], out: torch.Tensor, exact: bool) -> Check:
         own = tuple((part.kind.name, part.rows) for part in parts)
-        return cls(own, parts[0].columns, out.stride(0), int(out.storage_offset()) % 4, like_window(x))
+        in_float32 = window_dense_tile(out.device, sum(rows for _, rows in own), parts[0].groups, exact).tokens == 1
+        return cls(own, parts[0].columns, out.stride(0), int(out.storage_offset()) % 4, in_float32)
+
+    @property
+    def tolerance(self) -> float:
+        return FLOAT32_TOLERANCE if self.exact else TOLERANCE
 
     def __str__(self) -> str:
         return f"dense {' + '.join(f'{name} {rows}' for name, rows in self.parts)} x {self.columns}"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        x = normal(rng, self.tokens, self.columns)
+        x = normal(rng, 3, self.columns)
         drawn = [_RepeatedRows([name], (1, rows, self.columns), rng) for name, rows in self.parts]
         parts = [own.on(device)[0] for own in drawn]
 
         def kernels() -> Sequence[torch.Tensor]:
             out = torch.full((len(x), self.stride), torch.nan, dtype=torch.float32, device=device)[:, self.offset :]
-            project_stacked(pad_to_groups(x).to(device), parts, out)
+            project_stacked(Activations(pad_to_groups(x).to(device)), parts, out, self.exact)
             return out[:, : sum(part.rows for part in parts)].split([part.rows for part in parts], 1)
 
         return Case(kernels, lambda: [own.times(x) for own in drawn])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from ..mailbox import HEAD_WORDS, MailboxShape, checksum
 
 
 def _words_at(address: torch.Tensor, *shape: int) -> NDArray[np.int32]:
-    return np.frombuffer((ctypes.c_int32 * math.prod(shape)).from_address(int(address)), np.int32).reshape(shape)
+    return np.ctypeslib.as_array(ctypes.cast(int(address), ctypes.POINTER(ctypes.c_int32)), shape)
 
 
 def publish(

@@ -11,9 +11,7 @@ import numpy as np
 from ... import host
 from ...device import Work
 from ...kernels.cpu.pool import Handover
-from ...kernels.cpu.spinning import FOR_EVER, raise_and_wait, raise_to, yielder
-
-_PATIENCE = 50_000  # turns of spinning for the next job, a few milliseconds, before it sleeps
+from ...kernels.cpu.spinning import FOR_EVER, PATIENCE, raise_and_wait, raise_to, yielder
 
 _Jobs = queue.SimpleQueue[tuple[int, Work, Work] | None]
 
@@ -30,7 +28,7 @@ def _serve(jobs: _Jobs, counters: np.ndarray, errors: list[BaseException]) -> No
             errors.append(error)
             raise_to(drained, number)
         del job
-        raise_and_wait(done, number, posted, number + 1, _PATIENCE, yielder())
+        raise_and_wait(done, number, posted, number + 1, PATIENCE, yielder())
 
 
 def _stop(jobs: _Jobs, thread: threading.Thread) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -24,6 +25,7 @@ from ..cache.slots import listed
 from ..needs import Needs
 from ..options import LoadOptions
 from .background import Background
+from .crew import Crew
 from .helper import Helper
 
 
@@ -65,7 +67,6 @@ class SteppedWindow:
         layers = [
             own.matrices(tables) for own, tables in zip(needs.shapes, _host_tables(needs, tensors, homes), strict=True)
         ]
-        self._pool = pool.ExpertPool(layers, homes == 0, target.exact, shape, self._rows, self._sums.host.numpy())
         self._background = Background(target, needs.shapes, directory, on_device, rings[1])
         self._drained = devices.Fence(device)
         self._adopt: devices.Work | None = None
@@ -73,16 +74,21 @@ class SteppedWindow:
         to_sibling = options.switch("pipe_helper_sibling") and device.type != "cpu"
         self._helper = Helper(to_sibling) if options.switch("verify_pipe") else None
         takes_a_core = bool(self._helper) and device.type != "cpu" and not host.siblings()
-        self._threads = options.threads or max(workers.physical_cores() - takes_a_core, 1)
+        threads = min(options.threads or max(workers.physical_cores() - takes_a_core, 1), os.cpu_count() or 1)
+        self._pool = pool.ExpertPool(
+            layers, homes == 0, target.exact, shape, self._rows, self._sums.host.numpy(), threads
+        )
+        self._crew = Crew(self._pool.assist, threads - 1)
         self.catch_up()
         self.compute(0, np.zeros(1, np.int64))  # so that no reply waits for the compiler
 
     def compute(self, layer: int, experts: Integers) -> None:
         """As for one token of a window, to time it."""
         words = self._rows[ORDER_ROWS, HEAD_WORDS:][: self._shape.token_words]
-        words[:] = 0
+        words.view(np.float32)[:] = 1  # zeros would give subnormal scales, which are slow
         words[: self._shape.used], words[: len(experts)] = self._needs.config.experts, experts
         self._rows[ORDER_ROWS, 0] = checksum(words, layer)
+        self._crew.wake()
         self._checked(self._pool.serve(layer, 1, pool.Handover()), layer)
 
     def run(
@@ -124,8 +130,6 @@ class SteppedWindow:
         if self._helper is None:
             until_drained()
             afterwards()
-        elif self._target.device.type == "cpu":  # the card's work needs the pool too
-            self._helper.wait(self._helper.post(until_drained, afterwards))
         else:
             handover = self._helper.post(until_drained, afterwards)
         outcome = self._pool.serve(layer, tokens, handover)
@@ -148,7 +152,7 @@ class SteppedWindow:
     def catch_up(self) -> None:
         """Before each step, which may be another thread's."""
         self._background.catch_up()
-        workers.use(self._threads)
+        self._crew.wake()
         if self._helper:
             self._adopt = devices.stream_adopter(self._target.device)
             self._helper.follow()
@@ -168,4 +172,5 @@ class SteppedWindow:
     def close(self) -> None:
         if self._helper:
             self._helper.close()
+        self._crew.close()
         self._background.close()

@@ -1,0 +1,85 @@
+"""A window's dense product for one tile, as a step that kernels build in. It has two forms.
+
+With float32 activations a program takes one token. With float16 ones it takes all on the matrix unit, so that weights
+are decoded once. Either way one binary serves every length of window, and a token's sums cannot depend on that.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from ..formats.intrinsics import dot_fragments
+from ..formats.planes import load_cells
+from .dequantize import scaled
+from .matvec import dot_cells, load_groups
+from .results import GAIN
+
+FRAGMENT_ORDER = 4, 8  # the step and the run that `narrow` must give float16 activations
+
+
+@triton.jit
+def tile_cells(TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, STEP: tl.constexpr) -> tl.tuple:
+    """Each cell's row in the tile, and its group in a step."""
+    cell = tl.arange(0, TILE_ROWS * STEP)
+    if TILE_TOKENS == 1:
+        line, group = cell // (8 * STEP) * 8 + cell % 8, cell // 8 % STEP
+    else:
+        LANES: tl.constexpr = TILE_ROWS * STEP // 2
+        line = cell % LANES // (8 * STEP) * 16 + cell // LANES * 8 + cell // 4 % 8
+        group = cell // 32 % (STEP // 4) * 4 + cell % 4
+    return line, group
+
+
+@triton.jit
+def row_sums(
+    matrix: tl.tensor,
+    codebook: tl.tensor,
+    DECODE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    PTX: tl.constexpr,
+    row: tl.tensor,
+    group: tl.tensor,
+    first: tl.tensor,
+    x: tl.tensor,
+    tokens: tl.tensor,
+    COUNT: tl.constexpr,
+    GROUPS: tl.constexpr,
+    LANES: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """[rows, tokens] sums over COUNT of the GROUPS groups of each row, from `first` on, times those of `x`.
+
+    Rows of float16 lie a whole number of 128 columns apart.
+    """
+    CELLS: tl.constexpr = row.shape[0]
+    lane = tl.arange(0, LANES)
+    record, head = load_cells(matrix, row, first + tl.minimum(group, COUNT - 1), GROUPS, LAYOUT)
+    if x.dtype.element_ty == tl.float32:
+        sums = tl.zeros((CELLS // LANES, LANES), tl.float32)
+        for start in range(0, COUNT, STEP):
+            ahead = load_cells(matrix, row, first + tl.minimum(start + STEP + group, COUNT - 1), GROUPS, LAYOUT)
+            own = start + lane // 8 % STEP
+            inputs = load_groups(x, own, COUNT, COUNT % STEP == 0)
+            sums += dot_cells(DECODE(record, head, codebook, PTX), inputs, None, own, COUNT, PTX)
+            record, head = ahead
+        result = tl.reshape(tl.sum(tl.reshape(sums, (CELLS // (8 * STEP), STEP, 8)), 1), (CELLS // STEP, 1))
+    else:
+        zeros, token, warp = tl.zeros((LANES,), tl.float32), lane // 4 % 8, lane // 32 % (STEP // 4)
+        parts = (zeros, zeros, zeros, zeros)
+        x += (token * ((COUNT + 3) // 4 * 128) + warp * 128 + lane % 4 * 8)[:, None] + tl.arange(0, 8)[None, :]
+        for start in range(0, COUNT, STEP):
+            ahead = (record, head)
+            if COUNT > STEP:
+                ahead = load_cells(matrix, row, first + tl.minimum(start + STEP + group, COUNT - 1), GROUPS, LAYOUT)
+            live = ((token < tokens) & (start + 4 * warp + lane % 4 < COUNT))[:, None]
+            runs: tl.tuple = ()
+            for run in tl.static_range(4):
+                runs = runs + (tl.load(x + (start + run) * 32, live, other=0.0),)
+            weights = tl.reshape(scaled(DECODE(record, head, codebook, PTX), GAIN, tl.float16), (2, LANES, 32))
+            parts = dot_fragments(weights, runs, parts, PTX)
+            record, head = ahead
+        joined = tl.join(tl.join(parts[0], parts[2]), tl.join(parts[1], parts[3]))
+        summed = tl.sum(tl.reshape(joined, (LANES // (8 * STEP), STEP // 4, 8, 4, 2, 2)), 1)
+        result = tl.reshape(tl.permute(summed, (0, 3, 1, 2, 4)), (CELLS // STEP, 8)) * (1 / GAIN)
+    return result
