@@ -79,19 +79,21 @@ class CachedExperts:
         self._slots.directory.homes.copy_(torch.from_numpy(self._source.homes).flatten())
         self._slots.hand_over()
         if self._plan.may_share:
-            share = None if isinstance(self._options.cpu_share, str) else self._options.cpu_share
-            self._splits = share_out(
-                self._target,
-                self._plan,
-                share,
-                self._source.homes,
-                self._fetched_by_device,
-                self._landing,
-                self._window_steps,
-            )
+            self.share(self._options)
+
+    def share(self, options: LoadOptions) -> None:
+        """Set the CPU's share. Graphs hold the split, so they are captured after this."""
+        self._close_steps()
+        self._options, share = options, None if isinstance(options.cpu_share, str) else options.cpu_share
+        bus = self._source.homes, self._fetched_by_device, self._landing
+        self._splits = share_out(self._target, self._plan, share, *bus, self._window_steps)
         if self._splits:
             self._window_steps()
-        elif self._stepped:
+        else:
+            self._close_steps()
+
+    def _close_steps(self) -> None:
+        if self._stepped:
             self._stepped.close()
             self._stepped = None
 
