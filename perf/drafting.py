@@ -123,6 +123,7 @@ def reshare(engine: Engine, **options: Any) -> None:
             engine._windows._steps.clear()
             experts.share(replace(experts._options, **options))
             engine._windows.capture(experts)
+            experts.fill(engine._ranking, show=False)
 
 
 def redraft(engine: Engine, draft: str, chance: float, spec: int = 4) -> None:
@@ -160,7 +161,12 @@ def report(results: Results) -> str:
     for vram, runs in results.items():
         own, theirs = runs["share auto"]["decode_tok_s"], runs.get("llama.cpp", {}).get("decode_tok_s")
         rows = [
-            [name, number(speed := run["decode_tok_s"]), f"{speed / own:.2f}", f"{speed / theirs:.2f}" if theirs else ""]
+            [
+                name,
+                number(speed := run["decode_tok_s"]),
+                f"{speed / own:.2f}",
+                f"{speed / theirs:.2f}" if theirs else "",
+            ]
             + [str(run.get(key) or "") for key in ("window_ms", "wait_ms", "tokens_per_window", "hits")]
             for name, run in runs.items()
         ]
@@ -173,7 +179,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path, help="flash-next, from synth_model.py with --mtp")
     parser.add_argument("--lib", type=Path, required=True, help="the folder that llama_build.sh made")
-    parser.add_argument("--out", type=Path, default=Path("."))
+    parser.add_argument("--out", type=Path, default=Path())
     parser.add_argument("--vram", nargs="+", choices=[*PEER, "resident"], default=[*PEER, "resident"], help="GiB")
     args, results = parser.parse_args(), Results()
 

@@ -41,10 +41,10 @@ class Contents:
         return path
 
 
-def write_hollow(path, spec, layers):
+def write_hollow(path, spec, layers, mtp=False):
     """A benchmark model's header before a hole, for work that reads no weight."""
-    tensors = synth_model.tensors(spec, layers, mtp=False)
+    tensors = synth_model.tensors(spec, layers, mtp)
     *offsets, size = itertools.accumulate((synth_model.padded(tensor.size) for tensor in tensors), initial=0)
-    header = synth_model.header(synth_model.metadata(spec, layers, False), tensors, offsets)
+    header = synth_model.header(synth_model.metadata(spec, layers, mtp), tensors, offsets)
     os.truncate(path, path.write_bytes(header) + size)
     return open_model(path)

@@ -59,7 +59,10 @@ def start(pool, folder, form, names):
     jobs = submit(pool, by_type)
 
     specs = engine.BENCHMARKS | ({} if short else {"demo": engine.DEMO})
-    files = [write_hollow(folder / f"{name}.gguf", spec, 4 if spec.gdn_heads else 1) for name, spec in specs.items()]
+    files = [
+        write_hollow(folder / f"{name}.gguf", spec, 4 if spec.gdn_heads else 1, mtp=bool(spec.gdn_heads))
+        for name, spec in specs.items()
+    ]
     for card in CARDS.values():
         driver.pretend(card)
         more, kernels = tasks.of_the_engine(files, short, [task for task, own in by_type if own == card])
