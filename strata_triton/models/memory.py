@@ -128,7 +128,7 @@ class Memory:
 
     def take_updates(self, state: torch.Tensor) -> torch.Tensor:
         """Room for the drafts of the delta net that has this state."""
-        self.drafted.offsets[self._nets], self._nets = state.storage_offset(), self._nets + 1
+        self.drafted.offsets[self._nets], self._nets = int(state.storage_offset()), self._nets + 1
         return self.drafted.updates[self._nets - 1]
 
 
