@@ -47,8 +47,9 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="on a disk, and read or written just before")
     parser.add_argument("--vram", default="11GiB")
     parser.add_argument("--ram", default="20GiB")
+    parser.add_argument("--cpu-share", default="0")
     args = parser.parse_args()
-    with st.load(args.model, vram=args.vram, ram=args.ram, context=4352) as llm:
+    with st.load(args.model, vram=args.vram, ram=args.ram, context=4352, draft=None, cpu_share=args.cpu_share) as llm:
         engine = llm._shared.engine
         measure(engine, None)  # warm-up
         results = {"warm": measure(engine, None), "cold": measure(engine, args.model)}

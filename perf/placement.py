@@ -18,6 +18,7 @@ from compare import HERE, Results, number, table
 # What llama.cpp takes for flash-next, in MiB: in all, for one layer's experts, and beside its expert cache.
 PEER_WHOLE, PEER_LAYER, PEER_FIXED, LAYERS = 47187, 853, 6340, 48
 FULL_CONTEXT = 32768
+CACHE_ALONE = ("--cpu-share", 0, "--draft", "none")  # drafting.py measures those
 
 
 def watched(*arguments: object) -> tuple[str, Results]:
@@ -48,7 +49,7 @@ def watched(*arguments: object) -> tuple[str, Results]:
 
 def ours(model: Path, ids: Path, gib: float, *flags: object) -> Results:
     output, peaks = watched(
-        "-m", "strata_triton", "bench", model, "--ids", ids, "--vram", f"{gib}GiB", "--json", *flags
+        "-m", "strata_triton", "bench", model, "--ids", ids, "--vram", f"{gib}GiB", "--json", *CACHE_ALONE, *flags
     )
     return json.loads(output) | peaks
 

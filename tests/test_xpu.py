@@ -145,7 +145,7 @@ def test_decoding_uses_a_graph_only_if_it_matches_an_eager_step(behaviour, warni
     if behaviour == "absent":
         del devices._api("xpu").XPUGraph
     monkeypatch.setattr(devices, "capture", capture_on_xpu)
-    with st.load(tiny.gguf, device=options.pop("device")) as llm:
+    with st.load(tiny.gguf, device=options.pop("device"), draft=None) as llm:  # the stand-in holds one graph
         state.calls.clear()
         assert llm.generate("the fox", **options).tokens == expected
     assert state.stream is stream

@@ -38,7 +38,7 @@ def benchmark(
             feed(position, position + 1)
         before = engine.counts()
         steps = [feed(position, position + 1) for position in range(depth + settle, depth + settle + decode)]
-        hits, misses, _ = (now - then for now, then in zip(engine.counts(), before, strict=True))
+        hits, misses, *_ = (now - then for now, then in zip(engine.counts(), before, strict=True))
         speeds = {n: round(n / statistics.median(feed(0, n) for _ in range(_PROMPT_RUNS)), 1) for n in prompts}
     vram = devices.used_vram_bytes(engine.device)
     return {

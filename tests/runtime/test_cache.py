@@ -111,7 +111,9 @@ def test_a_cancelled_request_changes_no_later_reply(mixed):
     prompts = [tokens(50, seed) for seed in range(8)]
     with st.load(mixed, context=64, prefill=20, short_read=0) as llm:
         expected = [llm.logits(prompt) for prompt in prompts]
-    with st.load(mixed, context=64, prefill=20, short_read=0, expert_cache=WHOLE // 2, ram=WHOLE // 2) as llm:
+    with st.load(
+        mixed, context=64, prefill=20, short_read=0, expert_cache=WHOLE // 2, ram=WHOLE // 2, cpu_share=0
+    ) as llm:
         for index, (prompt, logits) in enumerate(zip(prompts, expected, strict=True)):
             reply = None
             with interrupted_at(100 + 311 * index):

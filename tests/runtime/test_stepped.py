@@ -237,7 +237,8 @@ def test_an_interrupt_at_any_line_changes_no_later_reply(ram, pipe, mixed):
 
 
 _ENDLESS = """
-import sys, strata_triton as st
+import signal, sys, strata_triton as st
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 size = int(sys.argv[2])
 llm = st.load(sys.argv[1], expert_cache=size, ram=size, cpu_share=0.5, draft="ngram", context=64)
 llm.generate([1, 2, 3], max_tokens=9)
