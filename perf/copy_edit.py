@@ -27,7 +27,7 @@ def total_by_customer(orders):
     return dict(sorted(totals.items(), key=lambda pair: pair[1], reverse=True))
 """
 PROMPTS = {
-    "copy and edit": f"Rename the variable `totals` to `sums`, and print all of the code again.\n\n```python\n{CODE}```",
+    "copy and edit": f"Rename the variable `totals` to `sums`, and print all the code again.\n\n```python\n{CODE}```",
     "free text": "Why is the sky blue?",
 }
 DRAFTS = (None, "ngram", "auto")

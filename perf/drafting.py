@@ -27,11 +27,12 @@ from strata_triton.runtime.engine import Engine
 
 CONTEXT, PROMPT, SETTLE, DECODE = 4352, 512, 128, 256
 IDS = token_ids(PROMPT + SETTLE + DECODE + 64).tolist()
-SHARES = (0, 0.25, 0.5, 0.75, 1, "auto")
+SHARES = ("auto", 0, 0.25, 0.5, 1)
 PEER: dict[str, list[object]] = {
     "11": ["--cpu-moe", 48, "--moe-cache-mib", 4900, "--cpu-share", 0.5],
     "22.5": ["--cpu-moe", 29],
 }
+SIZES = ["resident", "22.5", "11"]
 
 
 class Replaced:
@@ -97,6 +98,8 @@ def waiting_ms(engine: Engine, position: int, steps: int = 24) -> float | None:
 
 
 def measure(engine: Engine) -> Results:
+    with engine._writing():
+        engine._experts.fill(engine._ranking, show=False)  # empty, as after a load
     engine.read(IDS[:PROMPT])
     first, _ = decode(engine, PROMPT, PROMPT + SETTLE)
     before, began = engine.counts(), time.perf_counter()
@@ -123,7 +126,6 @@ def reshare(engine: Engine, **options: Any) -> None:
             engine._windows._steps.clear()
             experts.share(replace(experts._options, **options))
             engine._windows.capture(experts)
-            experts.fill(engine._ranking, show=False)
 
 
 def redraft(engine: Engine, draft: str, chance: float, spec: int = 4) -> None:
@@ -135,7 +137,8 @@ def without_drafts(model: Path, **options: Any) -> Iterator[tuple[str, Results]]
     with st.load(model, context=CONTEXT, draft=None, **options) as llm:
         engine = llm._shared.engine
         for share in SHARES if engine.plan.pools else ["auto"]:
-            reshare(engine, cpu_share=share)
+            if share != "auto":  # which it was loaded with
+                reshare(engine, cpu_share=share)
             yield f"share {share}", measure(engine)
         if engine.plan.pools:
             reshare(engine, cpu_share=0.5, verify_pipe=False)
@@ -145,8 +148,7 @@ def without_drafts(model: Path, **options: Any) -> Iterator[tuple[str, Results]]
 def with_drafts(model: Path, **options: Any) -> Iterator[tuple[str, Results]]:
     with st.load(model, context=CONTEXT, **options) as llm:
         for draft, chance in ("mtp", 0.75), ("auto", 0.75), ("auto", 0):
-            reshare(engine := llm._shared.engine)
-            redraft(engine, draft, chance)
+            redraft(engine := llm._shared.engine, draft, chance)
             yield f"draft {draft}, {chance:.0%} accepted", measure(engine)
 
 
@@ -180,7 +182,7 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="flash-next, from synth_model.py with --mtp")
     parser.add_argument("--lib", type=Path, required=True, help="the folder that llama_build.sh made")
     parser.add_argument("--out", type=Path, default=Path())
-    parser.add_argument("--vram", nargs="+", choices=[*PEER, "resident"], default=[*PEER, "resident"], help="GiB")
+    parser.add_argument("--vram", nargs="+", choices=SIZES, default=SIZES, help="GiB")
     args, results = parser.parse_args(), Results()
 
     def keep(vram: str, name: str, run: Results) -> None:
@@ -193,6 +195,7 @@ def main() -> None:
         options = {"vram": f"{vram}GiB"} if vram in PEER else {}
         for name, run in itertools.chain(without_drafts(args.model, **options), with_drafts(args.model, **options)):
             keep(vram, name, run)
+    for vram in args.vram:
         if vram in PEER:
             keep(vram, "llama.cpp", peer(args.model, args.lib, PEER[vram]))
     (args.out / "drafting.md").write_text(report(results))

@@ -15,7 +15,7 @@ import torch
 import strata_triton as st
 from strata_triton import host
 from strata_triton.kernels.backend import backend_for
-from strata_triton.kernels.cpu import pool
+from strata_triton.kernels.cpu import pool, workers
 from strata_triton.kernels.directory import WHOLE as ONE_EXPERT
 from strata_triton.kernels.parity.placement import Collect, Publish
 from strata_triton.modelfile import ModelFile
@@ -23,6 +23,7 @@ from strata_triton.runtime import plan
 from strata_triton.runtime.cache import balance, sharing
 from strata_triton.runtime.stepped.background import Background
 from strata_triton.runtime.stepped.helper import Helper
+from strata_triton.runtime.stepped.window import usual_workers
 from tests.conftest import BEST
 from tests.support.blocks import relative_error
 from tests.support.drafts import forced, rig
@@ -133,7 +134,7 @@ def test_the_cache_adapts_when_the_cpu_computes_every_miss(ram, mixed):
 
 def test_the_switches(mixed, monkeypatch, caplog):
     def stepped(**options):
-        with st.load(mixed, **CACHED, cpu_share=1, **options) as llm:
+        with st.load(mixed, **CACHED, cpu_share=1, short_read=0, **options) as llm:
             own = cache_of(llm)._stepped
             return own and (own._helper is not None), forced(llm, IDS, 10)
 
@@ -148,11 +149,20 @@ def test_the_switches(mixed, monkeypatch, caplog):
 
 def test_auto_follows_the_bus_and_the_cores():
     misses = balance.expected_misses(10, 1, cached=0.45)
-    assert balance.best_share(35e-6, 300e-6, misses, is_cut=False) == 0, "a wide bus and few cores"
-    assert balance.best_share(300e-6, 100e-6, misses, is_cut=False) > 0.7, "a narrow bus"
-    assert balance.best_share(300e-6, 100e-6, 0.01, is_cut=False) == 0, "nearly all are resident"
-    assert balance.best_share(300e-6, 100e-6, 0.01, is_cut=True) > 0.7
+    assert balance.best_share(35e-6, 300e-6, misses, 1, is_cut=False) == 0, "a wide bus and few cores"
+    assert balance.best_share(300e-6, 100e-6, misses, 1, is_cut=False) > 0.7, "a narrow bus"
+    assert balance.best_share(300e-6, 100e-6, 0.01, 1, is_cut=False) == 0, "nearly all are resident"
+    assert balance.best_share(300e-6, 100e-6, 0.01, 1, is_cut=True) > 0.7
+    for length in (1, 4):  # measured on an H100, where every share above 0 was slower
+        assert not balance.best_share(51e-6, 53e-6, balance.expected_misses(10, length, 0.14), length, False)
     assert 0 < balance.split_for(1, 1.0, 1).allowance < balance.split_for(1, 35e-6, 1).allowance
+
+
+@pytest.mark.parametrize(("cores", "siblings", "expected"), [(8, {9}, 8), (16, set(), 12), (1, set(), 1)])
+def test_the_workers_leave_room_for_the_helper(cores, siblings, expected, monkeypatch):
+    monkeypatch.setattr(workers, "physical_cores", lambda: cores)
+    monkeypatch.setattr(host, "siblings", lambda: siblings)
+    assert usual_workers(torch.device("cuda")) == expected
 
 
 @pytest.mark.parametrize(("fetch", "shared"), [(1e-7, False), (1.0, True)])

@@ -1,4 +1,4 @@
-"""LLVM vectors with Python's operators. Only this file names CPU instructions.
+"""LLVM vectors with Python's operators. Only this file names vector instructions.
 
 Each method has a portable form, unless its docstring begins with the extension that it needs.
 NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another instruction set than the machine's own.

@@ -18,6 +18,7 @@ from .simd import I32, I64
 FOR_EVER = 1 << 62
 PATIENCE = 100_000  # turns of spinning for more work, a few milliseconds, before a thread sleeps
 _TURNS_PER_YIELD = 256
+_FIRST_YIELD = 4096  # about a layer's time; yielding sooner cost a window up to a tenth
 
 
 @intrinsic
@@ -86,7 +87,7 @@ def yielder() -> int:
 def idle(turn: int, give_way: int) -> None:
     """`give_way` is `yielder()`: the thread that is waited for may need this very core."""
     _pause()
-    if turn % _TURNS_PER_YIELD == 0:
+    if turn >= _FIRST_YIELD and turn % _TURNS_PER_YIELD == 0:
         call(give_way, 0, 0, 0)
 
 

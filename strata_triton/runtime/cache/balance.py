@@ -10,16 +10,18 @@ import numpy as np
 
 from ...kernels.directory import MOST_SAVED, WHOLE, Integers, Split
 
-_STEP_SECONDS = 30e-6  # that a layer loses when the host steps in
+_STEP_SECONDS = 120e-6  # that a layer of one token loses on an H100 to the host's step and the background's copies
 _LAYER_SECONDS = 100e-6  # of an H100's, for one token; slower cards leave the background more
 _LEAST_ALLOWANCE = 1 / 8
 _TRIALS = 5
 
 
-def seconds_each(work: Callable[[Integers], object], experts: int, count: int) -> float:
+def seconds_each(work: Callable[[Integers], object], experts: int, count: int, settling: float = 0.0) -> float:
     """Of `work` on so many of a layer's experts. The first round is not timed: it brings in what the disk holds."""
     groups = [np.sort((trial * count + np.arange(count)) % experts) for trial in range(_TRIALS)]
-    times = []
+    times, start = [], time.perf_counter() + settling
+    while time.perf_counter() < start:
+        work(groups[0])
     for group in groups * 2:
         began = time.perf_counter()
         work(group)
@@ -32,15 +34,15 @@ def expected_misses(used: int, tokens: int, cached: float) -> float:
     return used * tokens**0.8 * 0.3 * (1 - cached) ** 2
 
 
-def may_gain(fetch: float, misses: float) -> bool:
+def may_gain(fetch: float, misses: float, tokens: int) -> bool:
     """With a CPU that took no time."""
-    return misses * fetch > _STEP_SECONDS
+    return misses * fetch > _STEP_SECONDS * (1 + tokens) / 2
 
 
-def best_share(fetch: float, compute: float, misses: float, is_cut: bool) -> float:
+def best_share(fetch: float, compute: float, misses: float, tokens: int, is_cut: bool) -> float:
     """The one at which both end together, or 0 if that does not repay the step. The layer's graph may be cut anyway."""
     share = fetch / (fetch + compute)
-    return share if is_cut or may_gain(fetch * share, misses) else 0.0
+    return share if is_cut or may_gain(fetch * share, misses, tokens) else 0.0
 
 
 def split_for(share: float, fetch: float, tokens: int) -> Split:

@@ -24,6 +24,7 @@ Splits = dict[tuple[bool, int], Split]  # by whether kernels fetch a layer's mis
 
 _FETCHED_BYTES = 32 << 20  # in one trial of the bus
 _COMPUTED = 3  # experts in one trial of the CPU
+_SETTLING = 0.1  # seconds; new threads are several times slower until the system has spread them over the cores
 _STAND_IN_SECONDS = 100e-6  # for a fetch, where the CPU stands in for the card
 
 
@@ -58,9 +59,9 @@ def share_out(
     for by_kernel, layer in {own: layer for layer, own in enumerate(on_device)}.items():
         fetch = _fetch_seconds(target, plan, layer, homes[layer] if by_kernel else None, ring)
         shares = dict.fromkeys(lengths, share or 0.0)
-        if share is None and (not by_kernel or balance.may_gain(fetch, misses[plan.spec])):
+        if share is None and (not by_kernel or any(balance.may_gain(fetch, misses[n], n) for n in lengths)):
             window, count = stepped(), min(_COMPUTED, config.experts_used)
-            compute = balance.seconds_each(functools.partial(window.compute, layer), config.experts, count)
-            shares = {tokens: balance.best_share(fetch, compute, misses[tokens], not by_kernel) for tokens in lengths}
+            compute = balance.seconds_each(functools.partial(window.compute, layer), config.experts, count, _SETTLING)
+            shares = {n: balance.best_share(fetch, compute, misses[n], n, not by_kernel) for n in lengths}
         splits |= {(by_kernel, tokens): balance.split_for(own, fetch, tokens) for tokens, own in shares.items()}
     return {key: split for key, split in splits.items() if split.share}

@@ -50,6 +50,12 @@ def _host_tables(needs: Needs, tensors: ModelTensors, homes: Integers) -> torch.
     return torch.from_numpy(tables)
 
 
+def usual_workers(device: torch.device) -> int:
+    """One for each core. If no SMT siblings show, as in many virtual machines, the helper and driver need some."""
+    cores = workers.physical_cores()
+    return cores if device.type == "cpu" or host.siblings() else max(cores * 3 // 4, 1)
+
+
 class SteppedWindow:
     def __init__(
         self, target: Target, needs: Needs, tensors: ModelTensors, options: LoadOptions, directory: Directory,
@@ -73,8 +79,7 @@ class SteppedWindow:
 
         to_sibling = options.switch("pipe_helper_sibling") and device.type != "cpu"
         self._helper = Helper(to_sibling) if options.switch("verify_pipe") else None
-        takes_a_core = bool(self._helper) and device.type != "cpu" and not host.siblings()
-        threads = min(options.threads or max(workers.physical_cores() - takes_a_core, 1), os.cpu_count() or 1)
+        threads = min(options.threads or usual_workers(device), os.cpu_count() or 1)
         self._pool = pool.ExpertPool(
             layers, homes == 0, target.exact, shape, self._rows, self._sums.host.numpy(), threads
         )
