@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from ...ggml_types import GgmlType
 from ..formats import codebooks
 from .simd import F32, I1, I8, I16, I32, I64, Simd, Vector, concatenate
 
+STRIPE = 256  # weights in a step, where the CPU has a form for stripes
+
 
 class Decoded(NamedTuple):
     """A weight is code * scale + offset. Scales and offsets are spread evenly over the step's weights."""
@@ -19,6 +21,11 @@ class Decoded(NamedTuple):
     codes: Callable[[int], Vector]  # the vector that starts at a given weight: int8, or float32 for plain floats
     scales: Vector | None = None
     offsets: Vector | None = None
+
+    def factors(self, firsts: range, weights: int) -> Iterator[Vector | None]:
+        """The scales, then the offsets, of the given ones of a step's weights."""
+        for factor in (self.scales, self.offsets):
+            yield None if factor is None else factor.pick(first * len(factor) // weights for first in firsts)
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,7 @@ def _signed(magnitudes: Vector, sign_bytes: Vector) -> Vector:
     return sign_bytes.view(I1).where(-magnitudes, magnitudes)
 
 
-def _with_parity(signs: Vector) -> Vector:
+def with_parity(signs: Vector) -> Vector:
     """Complete bytes of seven signs by an eighth, which makes the minus signs even."""
     folded = signs.view(I32)
     folded = folded ^ ((folded & 0x0F0F0F0F) << 4)
@@ -81,10 +88,10 @@ def _with_parity(signs: Vector) -> Vector:
     return signs | (folded.view(I8) & 0x80)
 
 
-def _sevens(words: Vector) -> Vector:
+def sevens(words: Vector) -> Vector:
     """Four seven-bit sign fields per word, as complete sign bytes."""
     spread = (words & 0x7F) | ((words << 1) & 0x7F00) | ((words << 2) & 0x7F0000) | ((words << 3) & 0x7F000000)
-    return _with_parity(spread.view(I8))
+    return with_parity(spread.view(I8))
 
 
 def f32(step: Step) -> Decoded:
@@ -197,7 +204,7 @@ def iq1_m(step: Step) -> Decoded:
 
 def iq2_xxs(step: Step) -> Decoded:
     words = step.read(I32, 16, 2)[1::2]
-    signs = _sevens(words)
+    signs = sevens(words)
 
     def codes(start: int) -> Vector:
         indices = concatenate([step.read(I8, 4, 2 + first // 4) for first in range(start, start + step.width, 32)])
@@ -208,7 +215,7 @@ def iq2_xxs(step: Step) -> Decoded:
 
 def iq2_xs(step: Step) -> Decoded:
     entries = step.read(I16, 32, 2)
-    signs = _with_parity((entries >> 9).truncate(I8))
+    signs = with_parity((entries >> 9).truncate(I8))
     scales = step.half(0, 16) * (step.fields(66, 16, 4).floats() * 0.25 + 0.125)
     return Decoded(
         lambda start: _signed(step.grid(step.octets(entries, start) & 511), step.octets(signs, start)), scales
@@ -226,7 +233,7 @@ def iq2_s(step: Step) -> Decoded:
 
 def iq3_xxs(step: Step) -> Decoded:
     words = step.read(I32, 8, 66)
-    signs = _sevens(words)
+    signs = sevens(words)
 
     def codes(start: int) -> Vector:
         return _signed(step.grid(step.read(I8, step.width // 4, 2 + start // 4)), step.octets(signs, start))

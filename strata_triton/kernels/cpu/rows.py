@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numba
@@ -15,15 +16,13 @@ from numba.extending import intrinsic
 
 from ...ggml_types import BY_NUMBER, GgmlType
 from ..formats.layouts import GROUP
-from . import decoders
+from . import decoders, stripes_avx2, stripes_vbmi
 from .compiling import at, bits_of_float, float_from_bits, kernel, renamed
+from .decoders import STRIPE
 from .simd import F32, I8, I32, I64, Simd, Vector, totals
-from .stripes import RUN, STRIPE, transposed, unsigned_codes
 
 TOKENS_AT_ONCE = 4
 PLANES = 3  # a quantized row: int8 codes, then per four of them a float32 scale, then an int32 bias
-# With VBMI, whole stripes have their codes in stripe order, and these in place of their scales, a lane for each run:
-_RUN_SCALES, _RUN_BIASES, _RUN_SUMS = 0, 64, 128
 _PREFETCH_BYTES = 2048
 
 
@@ -53,17 +52,11 @@ def _decode(
     return step, getattr(decoders, kind.name.lower())(step)
 
 
-def _factors(decoded: decoders.Decoded, firsts: range, weights: int) -> Iterator[Vector | None]:
-    """The scales, then the offsets, of the given ones of a step's weights."""
-    for factor in (decoded.scales, decoded.offsets):
-        yield None if factor is None else factor.pick(first * len(factor) // weights for first in firsts)
-
-
 def _pieces(simd: Simd, kind: GgmlType, row: ir.Value, column: ir.Value, width: int) -> Iterator[_Piece]:
     weights = max(width, kind.block_weights)
     _, decoded = _decode(simd, kind, row, column, weights, width)
     for start in range(0, weights, width):
-        scales, offsets = _factors(decoded, range(start, start + width, 4), weights)
+        scales, offsets = decoded.factors(range(start, start + width, 4), weights)
         yield _Piece(simd.builder.add(column, I64(start)), decoded.codes(start), scales, offsets)
 
 
@@ -107,23 +100,8 @@ def _integer_terms(simd: Simd, piece: _Piece, planes: Sequence[ir.Value]) -> Vec
     return terms if lanes == simd.width // 4 else terms.pick(range(2 * lanes), simd.zeros(F32, lanes))
 
 
-def _stripe_terms(
-    simd: Simd, kind: GgmlType, row: ir.Value, column: ir.Value, tokens: Sequence[Sequence[ir.Value]]
-) -> Iterator[list[Vector]]:
-    """A term for each token, and then another if the type has offsets."""
-    step, decoded = _decode(simd, kind, row, column, STRIPE, simd.width)
-    scales, offsets = _factors(decoded, range(0, STRIPE, RUN), STRIPE)
-    assert scales is not None
-    vectors, terms = unsigned_codes(step, decoded), []
-    for planes in tokens:
-        codes, runs = simd.advance(planes[0], column), simd.advance(planes[1], column)
-        sums = simd.load(I32, 16, runs, _RUN_BIASES) if offsets is None else simd.zeros(I32, 16)
-        for j, vector in enumerate(vectors):
-            sums = simd.add_dot4(sums, vector, simd.load(I8, 64, codes, 64 * j))
-        terms.append(sums.floats() * (scales * simd.load(F32, 16, runs, _RUN_SCALES)))
-    yield terms
-    if offsets is not None:
-        yield [offsets * simd.load(F32, 16, simd.advance(planes[1], column), _RUN_SUMS) for planes in tokens]
+def _stripe_form(simd: Simd) -> ModuleType | None:
+    return stripes_vbmi if simd.vbmi else stripes_avx2 if simd.avx2 and not simd.avx512 else None
 
 
 def _dot_row(
@@ -145,10 +123,11 @@ def _dot_row(
             weights = piece.floats()
             add([_float_terms(simd, weights, piece.column, x) for x in inputs])
 
-    if quantized and simd.vbmi:
+    if quantized and (form := _stripe_form(simd)):
         striped = _whole(simd, columns, STRIPE)
         with cgutils.for_range_slice(builder, I64(0), striped, I64(STRIPE)) as (column, _):
-            for terms in _stripe_terms(simd, kind, row, column, planes):
+            tokens = [(simd.advance(codes, column), simd.advance(scales, column)) for codes, scales, _ in planes]
+            for terms in form.terms(*_decode(simd, kind, row, column, STRIPE, simd.width), tokens):
                 add(terms)
         if kind.block_weights < STRIPE:
             _walk_row(simd, kind, row, striped, columns, add_piece)
@@ -246,22 +225,14 @@ def expander(number: int) -> Any:
 
 @intrinsic
 def _make_stripes(typing_context: Any, row: Any, columns: Any) -> Any:
-    """Rearrange a quantized row for `_stripe_terms`, on the CPUs that use it."""
+    """Rearrange a quantized row into stripes, on the CPUs that use them."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         simd, (address, width) = Simd(context, builder), arguments
-        if not simd.vbmi:
-            return
-        with cgutils.for_range_slice(builder, I64(0), _whole(simd, width, STRIPE), I64(STRIPE)) as (column, _):
-            codes = simd.advance(simd.pointer(address), column)
-            runs, sums = simd.advance(codes, width), simd.zeros(I32, 16)
-            for j, vector in enumerate(transposed([simd.load(I8, 64, codes, 64 * j) for j in range(4)])):
-                simd.store(vector, codes, 64 * j)
-                sums = simd.add_dot4(sums, simd.constant(I8, [1] * 64), vector)
-            scales = simd.load(F32, STRIPE // 4, runs)[:: RUN // 4]
-            simd.store(scales, runs, _RUN_SCALES)
-            simd.store(sums * -128, runs, _RUN_BIASES)
-            simd.store(sums.floats() * scales, runs, _RUN_SUMS)
+        if form := _stripe_form(simd):
+            with cgutils.for_range_slice(builder, I64(0), _whole(simd, width, STRIPE), I64(STRIPE)) as (column, _):
+                codes = simd.advance(simd.pointer(address), column)
+                form.rearrange(simd, codes, simd.advance(codes, width))
 
     return types.void(types.intp, types.intp), emit
 

@@ -6,7 +6,7 @@ NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another instruction set than the ma
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -228,6 +228,20 @@ class Simd:
         found = [self.builder.load(self.builder.gep(rows, [wide.lane(i)])) for i in range(len(indices))]
         return self.from_scalars(found).view(I8)
 
+    def row_reader(self, table: NDArray[Any], indices: Vector) -> Callable[[Iterable[int]], Vector]:
+        """As `gather`, for any lanes of `indices`. They go through memory, which beats taking them out one by one."""
+        builder, size = self.builder, _bits(indices.kind) // 8
+        rows = builder.bitcast(self._embedded(table), ir.IntType(8 * table.shape[1]).as_pointer())
+        stack = builder.bitcast(cgutils.alloca_once(builder, indices.value.type), I8.as_pointer())
+        self.store(indices, stack)
+        builder.asm(ir.FunctionType(ir.VoidType(), [stack.type]), "", "r,~{memory}", [stack], True)  # or LLVM undoes it
+
+        def read(lanes: Iterable[int]) -> Vector:
+            places = (builder.zext(self.load(indices.kind, 1, stack, lane * size).lane(0), I64) for lane in lanes)
+            return self.from_scalars([builder.load(builder.gep(rows, [place])) for place in places]).view(I8)
+
+        return read
+
     def look_up(self, levels: Sequence[int], nibbles: Vector) -> Vector:
         """For each byte from 0 to 15, that one of 16 levels."""
         if self.avx2:
@@ -274,14 +288,28 @@ class Simd:
         """VNNI: add four products of an unsigned and a signed byte to each int32."""
         return self._instruction(f"avx512.vpdpbusd.{8 * len(x)}", I32, sums, unsigned.view(I32), x.view(I32))
 
+    def times_signs(self, values: Vector, signs: Vector) -> Vector:
+        """AVX2: each byte times -1, 0 or 1."""
+        return self._instruction("avx2.psign.b", I8, values, signs)
+
+    def dot2(self, unsigned: Vector, x: Vector) -> Vector:
+        """AVX2: int16 sums of two products of a byte up to 128 and a signed one. Larger ones would saturate."""
+        return self._instruction("avx2.pmadd.ub.sw", I16, unsigned, x)
+
+    def signed_dot2(self, codes: Vector, x: Vector) -> Vector:
+        """AVX2: the same for any codes, whose signs move to `x`."""
+        return self.dot2(self.times_signs(codes, codes), self.times_signs(x, codes))
+
+    def add_pairs(self, values: Vector) -> Vector:
+        """AVX2: int32 sums of two int16."""
+        return self._instruction("avx2.pmadd.wd", I32, values, self.constant(I16, [1] * 16))
+
     def dot4(self, codes: Vector, x: Vector, bias: Vector) -> Vector:
         """Exact int32 sums of four int8 products. `bias` is -128 times the same sums of `x`, which avoids -128."""
         if self.avx512:
             return self.add_dot4(bias, codes ^ -128, x)
-        if self.avx2:  # codes + 128 would saturate pmaddubsw, so their signs move to x
-            sizes = self._instruction("avx2.psign.b", I8, codes, codes)
-            pairs = self._instruction("avx2.pmadd.ub.sw", I16, sizes, self._instruction("avx2.psign.b", I8, x, codes))
-            return self._instruction("avx2.pmadd.wd", I32, pairs, self.constant(I16, [1] * 16))
+        if self.avx2:
+            return self.add_pairs(self.signed_dot2(codes, x))
 
         def even_and_odd(vector: Vector, wide: ir.IntType) -> tuple[Vector, Vector]:
             both, shift = vector.view(wide), wide.width // 2

@@ -9,21 +9,49 @@ Any type's decoder serves, by transposing its vectors. The types in `_DIRECT` ha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
 from ..formats import codebooks
-from .decoders import Decoded, Step
-from .simd import I1, I8, I16, I32, I64, Vector
+from .decoders import STRIPE, Decoded, Step
+from .simd import F32, I1, I8, I16, I32, I64, Simd, Vector
 
-STRIPE, RUN = 256, 16
+RUN = 16
+_SCALES, _BIASES, _SUMS = 0, 64, 128  # in place of a stripe's scales, each with a lane for every run
 _Place = Callable[[int], int]  # for one of a group's 32 weights, its first bit in the group's 64-bit lane
 
 
-def transposed(vectors: Sequence[Vector]) -> list[Vector]:
+def rearrange(simd: Simd, codes: ir.Value, runs: ir.Value) -> None:
+    """A stripe of a quantized row, in place."""
+    sums = simd.zeros(I32, 16)
+    for j, vector in enumerate(_transposed([simd.load(I8, 64, codes, 64 * j) for j in range(4)])):
+        simd.store(vector, codes, 64 * j)
+        sums = simd.add_dot4(sums, simd.constant(I8, [1] * 64), vector)
+    scales = simd.load(F32, STRIPE // 4, runs)[:: RUN // 4]
+    simd.store(scales, runs, _SCALES)
+    simd.store(sums * -128, runs, _BIASES)
+    simd.store(sums.floats() * scales, runs, _SUMS)
+
+
+def terms(step: Step, decoded: Decoded, tokens: Sequence[tuple[ir.Value, ir.Value]]) -> Iterator[list[Vector]]:
+    """For each token's codes and scales, what the stripe adds to its dot; and then more, if the type has offsets."""
+    scales, offsets = decoded.factors(range(0, STRIPE, RUN), STRIPE)
+    assert scales is not None
+    simd, vectors, found = step.simd, _unsigned_codes(step, decoded), []
+    for codes, runs in tokens:
+        sums = simd.load(I32, 16, runs, _BIASES) if offsets is None else simd.zeros(I32, 16)
+        for j, vector in enumerate(vectors):
+            sums = simd.add_dot4(sums, vector, simd.load(I8, 64, codes, 64 * j))
+        found.append(sums.floats() * (scales * simd.load(F32, 16, runs, _SCALES)))
+    yield found
+    if offsets is not None:
+        yield [offsets * simd.load(F32, 16, runs, _SUMS) for _, runs in tokens]
+
+
+def _transposed(vectors: Sequence[Vector]) -> list[Vector]:
     """A stripe from four vectors of consecutive bytes."""
     a, b, c, d = (vector.view(I32) for vector in vectors)
     result = []
@@ -34,12 +62,12 @@ def transposed(vectors: Sequence[Vector]) -> list[Vector]:
     return result
 
 
-def unsigned_codes(step: Step, decoded: Decoded) -> list[Vector]:
+def _unsigned_codes(step: Step, decoded: Decoded) -> list[Vector]:
     """The stripe's codes plus 128. Types with offsets have no negative codes, and get nothing added."""
     if step.kind.name in _DIRECT:
         return _DIRECT[step.kind.name](step)
     vectors = [decoded.codes(start) for start in range(0, STRIPE, step.width)]
-    return transposed([vector ^ -128 for vector in vectors] if decoded.offsets is None else vectors)
+    return _transposed([vector ^ -128 for vector in vectors] if decoded.offsets is None else vectors)
 
 
 def _picked(step: Step, kind: ir.Type, offsets: Sequence[int]) -> Vector:

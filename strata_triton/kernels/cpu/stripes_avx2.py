@@ -1,0 +1,251 @@
+"""Weights in *stripes*, for CPUs with AVX2.
+
+A stripe is 256 weights as eight vectors, with an int32 lane for each group: lane `l` of vector `j` holds weights
+`32 * l + 4 * j` and the next three. Small codes then add up in 16 bits, and a token is scaled once for the stripe.
+
+Any type's decoder serves, by transposing its vectors. The types in `_DIRECT` have a faster way to their codes.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numpy.typing import NDArray
+
+from ..formats import codebooks
+from ..formats.layouts import GROUP
+from .decoders import STRIPE, Decoded, Step, sevens, with_parity
+from .simd import F32, I8, I16, I32, I64, Simd, Vector, concatenate
+
+_VECTORS = 8
+# In place of a stripe's scales, a float for each group: its scale, its codes' sum, and that of each half.
+_SCALES, _SUMS, _HALF_SUMS = 0, 32, (64, 96)
+
+
+class _Codes(NamedTuple):
+    vectors: Iterable[Vector]  # made one at a time, to spare registers
+    largest: int | None = None  # if they are unsigned, and at most 128
+    excess: int = 0  # what was added to make them so
+
+
+def rearrange(simd: Simd, codes: ir.Value, scales: ir.Value) -> None:
+    """A stripe of a quantized row, in place."""
+    vectors = _transposed([simd.load(I8, GROUP, codes, first) for first in range(0, STRIPE, GROUP)])
+    for j, vector in enumerate(vectors):
+        simd.store(vector, codes, GROUP * j)
+    pairs = [simd.dot2(simd.constant(I8, [1] * GROUP), vector) for vector in vectors]
+    first, second = (simd.add_pairs(_sum(half)).floats() for half in (pairs[:4], pairs[4:]))
+    simd.store(simd.load(F32, STRIPE // 4, scales)[:: GROUP // 4], scales, _SCALES)
+    for sums, offset in zip((first + second, first, second), (_SUMS, *_HALF_SUMS), strict=True):
+        simd.store(sums, scales, offset)
+
+
+def terms(step: Step, decoded: Decoded, tokens: Sequence[tuple[ir.Value, ir.Value]]) -> Iterator[list[Vector]]:
+    """For each token's codes and scales, what the stripe adds to its dot."""
+    assert decoded.scales is not None
+    simd, name, parts = step.simd, step.kind.name, 2 if len(decoded.scales) > STRIPE // GROUP else 1
+    if name in _DIRECT:
+        codes = _DIRECT[name](step)
+    else:
+        codes = _Codes(_transposed([decoded.codes(start) for start in range(0, STRIPE, GROUP)]))
+    offsets = decoded.scales * -codes.excess if codes.excess else decoded.offsets
+    vectors, totals = enumerate(codes.vectors), list[Vector]()
+    for part, sums in enumerate(_HALF_SUMS if parts == 2 else [_SUMS]):
+        dots = _dots(simd, vectors, _VECTORS // parts, codes.largest, [own for own, _ in tokens])
+        scale = _of_groups(decoded.scales, part)
+        if part:
+            totals = [dot.floats().times_plus(scale, total) for dot, total in zip(dots, totals, strict=True)]
+        else:
+            totals = [dot.floats() * scale for dot in dots]
+        if offsets is not None:
+            offset = _of_groups(offsets, part)
+            totals = [
+                simd.load(F32, 8, own, sums).times_plus(offset, total)
+                for (_, own), total in zip(tokens, totals, strict=True)
+            ]
+    yield [total * simd.load(F32, 8, own, _SCALES) for (_, own), total in zip(tokens, totals, strict=True)]
+
+
+def _of_groups(factors: Vector, half: int) -> Vector:
+    return factors.pick((2 * group + half) * len(factors) // 16 for group in range(8))
+
+
+def _dots(
+    simd: Simd, vectors: Iterator[tuple[int, Vector]], count: int, largest: int | None, tokens: Sequence[ir.Value]
+) -> list[Vector]:
+    """Each token's exact sums over the next `count` vectors."""
+    together = max(n for n in (1, 2, 4, 8) if n == 1 or (largest and n <= count and 2 * n * largest * 127 < 1 << 15))
+    totals = [simd.zeros(I32, 8)] * len(tokens)
+    for _ in range(count // together):
+        pairs = [simd.zeros(I16, 16)] * len(tokens)
+        for _ in range(together):
+            j, vector = next(vectors)
+            dot = functools.partial(simd.dot2 if largest else simd.signed_dot2, vector)
+            pairs = [own + dot(simd.load(I8, GROUP, x, GROUP * j)) for own, x in zip(pairs, tokens, strict=True)]
+        totals = [total + simd.add_pairs(own) for total, own in zip(totals, pairs, strict=True)]
+    return totals
+
+
+def _sum(vectors: Sequence[Vector]) -> Vector:
+    return functools.reduce(operator.add, vectors)
+
+
+def _interleaved(first: Vector, second: Vector, kind: ir.Type) -> list[Vector]:
+    """The lower, then the upper elements of each 128 bits, taken from the two in turn."""
+    first, second = first.view(kind), second.view(kind)
+    lanes = len(first)
+    lower = [half + i + side for half in (0, lanes // 2) for i in range(lanes // 4) for side in (0, lanes)]
+    return [first.pick((lane + skip for lane in lower), second).view(I8) for skip in (0, lanes // 4)]
+
+
+def _zipped(rows: Sequence[Vector], narrow: ir.Type, wide: ir.Type) -> list[Vector]:
+    """Four vectors' `narrow` elements in turn, within each 128 bits. `wide` is twice as wide."""
+    pairs = zip(_interleaved(rows[0], rows[1], narrow), _interleaved(rows[2], rows[3], narrow), strict=True)
+    return [vector for first, second in pairs for vector in _interleaved(first, second, wide)]
+
+
+def _four_vectors(halves: Sequence[Vector]) -> list[Vector]:
+    """From 16 bytes of each group."""
+    return _zipped([concatenate([halves[group], halves[group + 4]]) for group in range(4)], I32, I64)
+
+
+def _transposed(groups: Sequence[Vector]) -> list[Vector]:
+    return [vector for at in (0, 16) for vector in _four_vectors([group[at : at + 16] for group in groups])]
+
+
+def _bits(words: Vector, j: int) -> Vector:
+    """From a bit for each of a group's weights, vector `j`'s: each byte keeps its own where it stood."""
+    spread = words.view(I8).pick(lane // 4 * 4 + j // 2 for lane in range(GROUP))
+    return spread & _masks(j)
+
+
+def _masks(j: int) -> list[int]:
+    return [1 << j % 2 * 4 + lane % 4 for lane in range(GROUP)]
+
+
+def _nibbles(step: Step, offset: int, stride: int) -> Iterator[Vector]:
+    """A group has 16 bytes, with its second half in their upper bits."""
+    packed = _four_vectors([step.read(I8, 16, offset + group * stride) for group in range(8)])
+    return ((vector.view(I32) >> shift).view(I8) & 15 for shift in (0, 4) for vector in packed)
+
+
+def _levels(step: Step, offset: int, stride: int) -> _Codes:
+    levels = codebooks.levels(step.kind.name).tolist()
+    return _Codes(step.simd.look_up(levels, nibbles) for nibbles in _nibbles(step, offset, stride))
+
+
+def _entries(simd: Simd, table: NDArray[np.int8], indices: Vector) -> Iterator[Vector]:
+    """The table's rows, for indices in the order of the weights."""
+    rows = simd.row_reader(table, indices)
+    if table.shape[1] == 4:
+        yield from (rows(range(j, 64, 8)) for j in range(_VECTORS))
+        return
+    for octet in range(4):
+        first, second = (rows([4 * (pair + group) + octet for group in (0, 1, 4, 5)]).view(I32) for pair in (0, 2))
+        yield from (first.pick((j + lane for lane in (0, 2, 8, 10, 4, 6, 12, 14)), second).view(I8) for j in (0, 1))
+
+
+def _signed_grid(step: Step, indices: Vector, signs: Vector) -> _Codes:
+    grid = codebooks.grid(step.kind.name)
+
+    def signed(j: int, sizes: Vector) -> Vector:
+        carries = [128 - mask or 1 for mask in _masks(j)]  # a set bit reaches the top, and no byte is left 0
+        return step.simd.times_signs(sizes, _bits(signs, j) + carries) + most
+
+    most = int(grid.max())
+    return _Codes((signed(*own) for own in enumerate(_entries(step.simd, grid, indices))), 2 * most, most)
+
+
+def _q2_0(step: Step) -> _Codes:
+    blocks = [step.read(I32, 4, 2 + block * step.kind.block_bytes) for block in range(4)]
+    first, second = concatenate(blocks[::2]), concatenate(blocks[1::2])
+
+    def half(word: int) -> list[Vector]:
+        words = first.pick((word + lane for lane in (0, 2, 8, 10, 4, 6, 12, 14)), second).view(I8)
+        by_byte = words.pick(lane // 16 * 16 + lane % 4 * 4 + lane % 16 // 4 for lane in range(GROUP)).view(I32)
+        return _zipped([(by_byte >> shift).view(I8) & 3 for shift in (0, 2, 4, 6)], I8, I16)
+
+    return _Codes((vector for word in (0, 1) for vector in half(word)), 3, 1)
+
+
+def _paired_nibbles(step: Step, offset: int) -> Iterator[Vector]:
+    """Two groups share 32 bytes."""
+    for half in (offset, offset + 16):
+        first, second = (concatenate([step.read(I32, 4, half + at + skip) for skip in (0, 64)]) for at in (0, 32))
+        for j in range(4):
+            words = first.pick((j + lane for lane in (0, 0, 8, 8, 4, 4, 12, 12)), second)
+            yield (words >> [0, 4] * 4).view(I8) & 15
+
+
+def _q5_k(step: Step) -> _Codes:
+    masks = [1 << group for group in range(8)]
+    sixteens = step.simd.constant(I8, [16] * 28 + [-16] * 4)  # the last group's bit is a byte's sign
+
+    def code(j: int, low: Vector) -> Vector:
+        return low | step.simd.times_signs(sixteens, step.read(I32, 1, 16 + 4 * j).repeat(8).view(I8) & masks)
+
+    return _Codes((code(*own) for own in enumerate(_paired_nibbles(step, 48))), 31)
+
+
+def _q5_1(step: Step) -> _Codes:
+    high = step.of_each_block(I32, 4)
+
+    def code(j: int, low: Vector) -> Vector:
+        sixteens = step.simd.constant(I8, (-16 if mask == 128 else 16 for mask in _masks(j)))
+        return low | step.simd.times_signs(sixteens, _bits(high, j))
+
+    return _Codes((code(*own) for own in enumerate(_nibbles(step, 8, step.kind.block_bytes))), 31)
+
+
+def _iq1_m(step: Step) -> _Codes:
+    high = step.read(I8, 16, 32).widen(I16)
+    nibbles = ((high | (high << 4)) & 0x0F0F).view(I8)  # a byte for each eight weights
+    indices = step.read(I8, 32, 0).widen(I16) | ((nibbles & 7).widen(I16) << 8)
+    raised = ((nibbles.view(I32) >> 2).view(I8) & 2) ^ 2
+
+    def code(j: int, eighths: Vector) -> Vector:
+        return eighths + raised.pick(lane // 4 * 4 + j // 2 for lane in range(GROUP))
+
+    entries = _entries(step.simd, codebooks.grid("IQ1_M") * 8 + 8, indices)
+    return _Codes((code(*own) for own in enumerate(entries)), 18, 9)
+
+
+def _iq2_xxs(step: Step) -> _Codes:
+    words = step.read(I32, 16, 2)
+    return _signed_grid(step, words[::2].view(I8), sevens(words[1::2]))
+
+
+def _iq2_xs(step: Step) -> _Codes:
+    entries = step.read(I16, 32, 2)
+    return _signed_grid(step, entries & 511, with_parity((entries >> 9).truncate(I8)))
+
+
+def _iq2_s(step: Step) -> _Codes:
+    high = step.read(I8, 8, 66).widen(I16).repeat(4) * ([256, 64, 16, 4] * 8)
+    return _signed_grid(step, step.read(I8, 32, 2).widen(I16) | (high & 0x300), step.read(I8, 32, 34))
+
+
+def _iq3_s(step: Step) -> _Codes:
+    high = step.read(I8, 8, 66).widen(I16).repeat(8) * ([256 >> bit for bit in range(8)] * 8)
+    return _signed_grid(step, step.read(I8, 64, 2).widen(I16) | (high & 0x100), step.read(I8, 32, 74))
+
+
+_DIRECT: dict[str, Callable[[Step], _Codes]] = {
+    "Q2_0": _q2_0,
+    "Q4_K": lambda step: _Codes(_paired_nibbles(step, 16), 15),
+    "Q5_K": _q5_k,
+    "Q5_1": _q5_1,
+    "IQ4_NL": lambda step: _levels(step, 2, step.kind.block_bytes),
+    "IQ4_XS": lambda step: _levels(step, 8, 16),
+    "IQ1_M": _iq1_m,
+    "IQ2_XXS": _iq2_xxs,
+    "IQ2_XS": _iq2_xs,
+    "IQ2_S": _iq2_s,
+    "IQ3_XXS": lambda step: _signed_grid(step, step.read(I8, 64, 2), sevens(step.read(I32, 8, 66))),
+    "IQ3_S": _iq3_s,
+}
