@@ -296,10 +296,6 @@ class Simd:
         """AVX2: int16 sums of two products of a byte up to 128 and a signed one. Larger ones would saturate."""
         return self._instruction("avx2.pmadd.ub.sw", I16, unsigned, x)
 
-    def signed_dot2(self, codes: Vector, x: Vector) -> Vector:
-        """AVX2: the same for any codes, whose signs move to `x`."""
-        return self.dot2(self.times_signs(codes, codes), self.times_signs(x, codes))
-
     def add_pairs(self, values: Vector) -> Vector:
         """AVX2: int32 sums of two int16."""
         return self._instruction("avx2.pmadd.wd", I32, values, self.constant(I16, [1] * 16))
@@ -308,8 +304,8 @@ class Simd:
         """Exact int32 sums of four int8 products. `bias` is -128 times the same sums of `x`, which avoids -128."""
         if self.avx512:
             return self.add_dot4(bias, codes ^ -128, x)
-        if self.avx2:
-            return self.add_pairs(self.signed_dot2(codes, x))
+        if self.avx2:  # codes + 128 would saturate, so their signs move to x
+            return self.add_pairs(self.dot2(self.times_signs(codes, codes), self.times_signs(x, codes)))
 
         def even_and_odd(vector: Vector, wide: ir.IntType) -> tuple[Vector, Vector]:
             both, shift = vector.view(wide), wide.width // 2

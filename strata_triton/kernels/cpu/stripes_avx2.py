@@ -9,6 +9,7 @@ Any type's decoder serves, by transposing its vectors. The types in `_DIRECT` ha
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -28,9 +29,12 @@ _SCALES, _SUMS, _HALF_SUMS = 0, 32, (64, 96)
 
 
 class _Codes(NamedTuple):
-    vectors: Iterable[Vector]  # made one at a time, to spare registers
-    largest: int | None = None  # if they are unsigned, and at most 128
-    excess: int = 0  # what was added to make them so
+    """A code is size * sign - excess. Vectors are made one at a time, to spare registers."""
+
+    sizes: Iterator[Vector]
+    largest: int
+    signs: Iterator[Vector] | None = None
+    excess: int = 0
 
 
 def rearrange(simd: Simd, codes: ir.Value, scales: ir.Value) -> None:
@@ -52,11 +56,11 @@ def terms(step: Step, decoded: Decoded, tokens: Sequence[tuple[ir.Value, ir.Valu
     if name in _DIRECT:
         codes = _DIRECT[name](step)
     else:
-        codes = _Codes(_transposed([decoded.codes(start) for start in range(0, STRIPE, GROUP)]))
+        codes = _any_codes(simd, _transposed([decoded.codes(start) for start in range(0, STRIPE, GROUP)]))
     offsets = decoded.scales * -codes.excess if codes.excess else decoded.offsets
-    vectors, totals = enumerate(codes.vectors), list[Vector]()
+    count, totals = _VECTORS // parts, list[Vector]()
     for part, sums in enumerate(_HALF_SUMS if parts == 2 else [_SUMS]):
-        dots = _dots(simd, vectors, _VECTORS // parts, codes.largest, [own for own, _ in tokens])
+        dots = _dots(simd, codes, part * count, count, [own for own, _ in tokens])
         scale = _of_groups(decoded.scales, part)
         if part:
             totals = [dot.floats().times_plus(scale, total) for dot, total in zip(dots, totals, strict=True)]
@@ -75,20 +79,24 @@ def _of_groups(factors: Vector, half: int) -> Vector:
     return factors.pick((2 * group + half) * len(factors) // 16 for group in range(8))
 
 
-def _dots(
-    simd: Simd, vectors: Iterator[tuple[int, Vector]], count: int, largest: int | None, tokens: Sequence[ir.Value]
-) -> list[Vector]:
+def _dots(simd: Simd, codes: _Codes, first: int, count: int, tokens: Sequence[ir.Value]) -> list[Vector]:
     """Each token's exact sums over the next `count` vectors."""
-    together = max(n for n in (1, 2, 4, 8) if n == 1 or (largest and n <= count and 2 * n * largest * 127 < 1 << 15))
+    together = max(n for n in (1, 2, 4, count) if n * 2 * codes.largest * 127 < 1 << 15)
     totals = [simd.zeros(I32, 8)] * len(tokens)
-    for _ in range(count // together):
+    for start in range(first, first + count, together):
         pairs = [simd.zeros(I16, 16)] * len(tokens)
-        for _ in range(together):
-            j, vector = next(vectors)
-            dot = functools.partial(simd.dot2 if largest else simd.signed_dot2, vector)
-            pairs = [own + dot(simd.load(I8, GROUP, x, GROUP * j)) for own, x in zip(pairs, tokens, strict=True)]
+        for j in range(start, start + together):
+            sizes, signs = next(codes.sizes), next(codes.signs) if codes.signs else None
+            for token, address in enumerate(tokens):
+                x = simd.load(I8, GROUP, address, GROUP * j)
+                pairs[token] += simd.dot2(sizes, x if signs is None else simd.times_signs(x, signs))
         totals = [total + simd.add_pairs(own) for total, own in zip(totals, pairs, strict=True)]
     return totals
+
+
+def _any_codes(simd: Simd, vectors: Iterable[Vector]) -> _Codes:
+    codes, signs = itertools.tee(vectors)
+    return _Codes((simd.times_signs(own, own) for own in codes), 128, signs)
 
 
 def _sum(vectors: Sequence[Vector]) -> Vector:
@@ -136,7 +144,7 @@ def _nibbles(step: Step, offset: int, stride: int) -> Iterator[Vector]:
 
 def _levels(step: Step, offset: int, stride: int) -> _Codes:
     levels = codebooks.levels(step.kind.name).tolist()
-    return _Codes(step.simd.look_up(levels, nibbles) for nibbles in _nibbles(step, offset, stride))
+    return _any_codes(step.simd, (step.simd.look_up(levels, nibbles) for nibbles in _nibbles(step, offset, stride)))
 
 
 def _entries(simd: Simd, table: NDArray[np.int8], indices: Vector) -> Iterator[Vector]:
@@ -150,15 +158,11 @@ def _entries(simd: Simd, table: NDArray[np.int8], indices: Vector) -> Iterator[V
         yield from (first.pick((j + lane for lane in (0, 2, 8, 10, 4, 6, 12, 14)), second).view(I8) for j in (0, 1))
 
 
-def _signed_grid(step: Step, indices: Vector, signs: Vector) -> _Codes:
+def _signed_grid(step: Step, indices: Vector, bits: Vector) -> _Codes:
     grid = codebooks.grid(step.kind.name)
-
-    def signed(j: int, sizes: Vector) -> Vector:
-        carries = [128 - mask or 1 for mask in _masks(j)]  # a set bit reaches the top, and no byte is left 0
-        return step.simd.times_signs(sizes, _bits(signs, j) + carries) + most
-
-    most = int(grid.max())
-    return _Codes((signed(*own) for own in enumerate(_entries(step.simd, grid, indices))), 2 * most, most)
+    # A set bit carries to its byte's top, and no byte is left 0.
+    signs = (_bits(bits, j) + [128 - mask or 1 for mask in _masks(j)] for j in range(_VECTORS))
+    return _Codes(_entries(step.simd, grid, indices), int(grid.max()), signs)
 
 
 def _q2_0(step: Step) -> _Codes:
@@ -170,7 +174,7 @@ def _q2_0(step: Step) -> _Codes:
         by_byte = words.pick(lane // 16 * 16 + lane % 4 * 4 + lane % 16 // 4 for lane in range(GROUP)).view(I32)
         return _zipped([(by_byte >> shift).view(I8) & 3 for shift in (0, 2, 4, 6)], I8, I16)
 
-    return _Codes((vector for word in (0, 1) for vector in half(word)), 3, 1)
+    return _Codes((vector for word in (0, 1) for vector in half(word)), 3, excess=1)
 
 
 def _paired_nibbles(step: Step, offset: int) -> Iterator[Vector]:
@@ -212,7 +216,7 @@ def _iq1_m(step: Step) -> _Codes:
         return eighths + raised.pick(lane // 4 * 4 + j // 2 for lane in range(GROUP))
 
     entries = _entries(step.simd, codebooks.grid("IQ1_M") * 8 + 8, indices)
-    return _Codes((code(*own) for own in enumerate(entries)), 18, 9)
+    return _Codes((code(*own) for own in enumerate(entries)), 18, excess=9)
 
 
 def _iq2_xxs(step: Step) -> _Codes:
