@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32 = ir.FloatType()
+_FOUR_FLOATS = ir.VectorType(F32, 4)
 _FUSABLE = ("contract",)
 
 
@@ -238,7 +239,13 @@ class Simd:
 
         def read(lanes: Iterable[int]) -> Vector:
             places = (builder.zext(self.load(indices.kind, 1, stack, lane * size).lane(0), I64) for lane in lanes)
-            return self.from_scalars([builder.load(builder.gep(rows, [place])) for place in places]).view(I8)
+            found = [builder.load(builder.gep(rows, [place])) for place in places]
+            if table.shape[1] == 4:
+                return self.from_scalars(found).view(I8)
+            doubles = [builder.bitcast(row, ir.DoubleType()) for row in found]  # which load straight into a half
+            halves = (builder.bitcast(self.from_scalars(doubles[i : i + 2]).value, _FOUR_FLOATS) for i in (0, 2))
+            keep = ir.FunctionType(_FOUR_FLOATS, [_FOUR_FLOATS])
+            return concatenate([Vector(self, builder.asm(keep, "", "=x,0", [half], False)) for half in halves]).view(I8)
 
         return read
 
