@@ -6,7 +6,7 @@ NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another instruction set than the ma
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -229,25 +229,17 @@ class Simd:
         found = [self.builder.load(self.builder.gep(rows, [wide.lane(i)])) for i in range(len(indices))]
         return self.from_scalars(found).view(I8)
 
-    def row_reader(self, table: NDArray[Any], indices: Vector) -> Callable[[Iterable[int]], Vector]:
-        """As `gather`, for any lanes of `indices`. They go through memory, which beats taking them out one by one."""
-        builder, size = self.builder, _bits(indices.kind) // 8
-        rows = builder.bitcast(self._embedded(table), ir.IntType(8 * table.shape[1]).as_pointer())
-        stack = builder.bitcast(cgutils.alloca_once(builder, indices.value.type), I8.as_pointer())
-        self.store(indices, stack)
-        builder.asm(ir.FunctionType(ir.VoidType(), [stack.type]), "", "r,~{memory}", [stack], True)  # or LLVM undoes it
-
-        def read(lanes: Iterable[int]) -> Vector:
-            places = (builder.zext(self.load(indices.kind, 1, stack, lane * size).lane(0), I64) for lane in lanes)
-            found = [builder.load(builder.gep(rows, [place])) for place in places]
-            if table.shape[1] == 4:
-                return self.from_scalars(found).view(I8)
-            doubles = [builder.bitcast(row, ir.DoubleType()) for row in found]  # which load straight into a half
-            halves = (builder.bitcast(self.from_scalars(doubles[i : i + 2]).value, _FOUR_FLOATS) for i in (0, 2))
-            keep = ir.FunctionType(_FOUR_FLOATS, [_FOUR_FLOATS])
-            return concatenate([Vector(self, builder.asm(keep, "", "=x,0", [half], False)) for half in halves]).view(I8)
-
-        return read
+    def rows_at(self, table: NDArray[Any], indices: Sequence[Vector]) -> Vector:
+        """AVX2: as `gather`, for indices of one lane each, which never enter a vector register."""
+        builder, kind = self.builder, I32 if table.shape[1] == 4 else ir.DoubleType()
+        rows = builder.bitcast(self._embedded(table), kind.as_pointer())
+        found = [builder.load(builder.gep(rows, [index.widen(I64).lane(0)]), align=4) for index in indices]
+        if kind == I32:
+            return self.from_scalars(found).view(I8)
+        # The empty assembly keeps LLVM from splitting a load into a half's top into two instructions.
+        halves = (builder.bitcast(self.from_scalars(found[i : i + 2]).value, _FOUR_FLOATS) for i in (0, 2))
+        keep = ir.FunctionType(_FOUR_FLOATS, [_FOUR_FLOATS])
+        return concatenate([Vector(self, builder.asm(keep, "", "=x,0", [half], False)) for half in halves]).view(I8)
 
     def look_up(self, levels: Sequence[int], nibbles: Vector) -> Vector:
         """For each byte from 0 to 15, that one of 16 levels."""

@@ -24,6 +24,7 @@ from .decoders import STRIPE, Decoded, Step, sevens, with_parity
 from .simd import F32, I8, I16, I32, I64, Simd, Vector, concatenate
 
 _VECTORS = 8
+_Index = Callable[[int], Vector]  # for a block's n-th grid entry, its place in the grid
 # In place of a stripe's scales, a float for each group: its scale, its codes' sum, and that of each half.
 _SCALES, _SUMS, _HALF_SUMS = 0, 32, (64, 96)
 
@@ -147,9 +148,21 @@ def _levels(step: Step, offset: int, stride: int) -> _Codes:
     return _any_codes(step.simd, (step.simd.look_up(levels, nibbles) for nibbles in _nibbles(step, offset, stride)))
 
 
-def _entries(simd: Simd, table: NDArray[np.int8], indices: Vector) -> Iterator[Vector]:
-    """The table's rows, for indices in the order of the weights."""
-    rows = simd.row_reader(table, indices)
+def _split_index(step: Step, low: int, high: int, bits: int, spacing: int) -> _Index:
+    """A byte from `low` on, below a field of `bits` from `high` on."""
+
+    def index(entry: int) -> Vector:
+        word, place = divmod(entry * spacing, 32)
+        field = step.read(I32, 1, high + 4 * word) >> place & (1 << bits) - 1
+        return step.read(I8, 1, low + entry).widen() | field << 8
+
+    return index
+
+
+def _entries(simd: Simd, table: NDArray[np.int8], index: _Index) -> Iterator[Vector]:
+    def rows(entries: Iterable[int]) -> Vector:
+        return simd.rows_at(table, [index(entry) for entry in entries])
+
     if table.shape[1] == 4:
         yield from (rows(range(j, 64, 8)) for j in range(_VECTORS))
         return
@@ -158,11 +171,11 @@ def _entries(simd: Simd, table: NDArray[np.int8], indices: Vector) -> Iterator[V
         yield from (first.pick((j + lane for lane in (0, 2, 8, 10, 4, 6, 12, 14)), second).view(I8) for j in (0, 1))
 
 
-def _signed_grid(step: Step, indices: Vector, bits: Vector) -> _Codes:
+def _signed_grid(step: Step, index: _Index, bits: Vector) -> _Codes:
     grid = codebooks.grid(step.kind.name)
     # A set bit carries to its byte's top, and no byte is left 0.
     signs = (_bits(bits, j) + [128 - mask or 1 for mask in _masks(j)] for j in range(_VECTORS))
-    return _Codes(_entries(step.simd, grid, indices), int(grid.max()), signs)
+    return _Codes(_entries(step.simd, grid, index), int(grid.max()), signs)
 
 
 def _q2_0(step: Step) -> _Codes:
@@ -209,34 +222,27 @@ def _q5_1(step: Step) -> _Codes:
 def _iq1_m(step: Step) -> _Codes:
     high = step.read(I8, 16, 32).widen(I16)
     nibbles = ((high | (high << 4)) & 0x0F0F).view(I8)  # a byte for each eight weights
-    indices = step.read(I8, 32, 0).widen(I16) | ((nibbles & 7).widen(I16) << 8)
     raised = ((nibbles.view(I32) >> 2).view(I8) & 2) ^ 2
 
     def code(j: int, eighths: Vector) -> Vector:
         return eighths + raised.pick(lane // 4 * 4 + j // 2 for lane in range(GROUP))
 
-    entries = _entries(step.simd, codebooks.grid("IQ1_M") * 8 + 8, indices)
+    entries = _entries(step.simd, codebooks.grid("IQ1_M") * 8 + 8, _split_index(step, 0, 32, 3, 4))
     return _Codes((code(*own) for own in enumerate(entries)), 18, excess=9)
 
 
 def _iq2_xxs(step: Step) -> _Codes:
-    words = step.read(I32, 16, 2)
-    return _signed_grid(step, words[::2].view(I8), sevens(words[1::2]))
+    signs = sevens(step.read(I32, 16, 2)[1::2])
+    return _signed_grid(step, lambda entry: step.read(I8, 1, 2 + entry // 4 * 8 + entry % 4), signs)
 
 
 def _iq2_xs(step: Step) -> _Codes:
-    entries = step.read(I16, 32, 2)
-    return _signed_grid(step, entries & 511, with_parity((entries >> 9).truncate(I8)))
+    signs = with_parity((step.read(I16, 32, 2) >> 9).truncate(I8))
+    return _signed_grid(step, lambda entry: step.read(I16, 1, 2 + 2 * entry) & 511, signs)
 
 
-def _iq2_s(step: Step) -> _Codes:
-    high = step.read(I8, 8, 66).widen(I16).repeat(4) * ([256, 64, 16, 4] * 8)
-    return _signed_grid(step, step.read(I8, 32, 2).widen(I16) | (high & 0x300), step.read(I8, 32, 34))
-
-
-def _iq3_s(step: Step) -> _Codes:
-    high = step.read(I8, 8, 66).widen(I16).repeat(8) * ([256 >> bit for bit in range(8)] * 8)
-    return _signed_grid(step, step.read(I8, 64, 2).widen(I16) | (high & 0x100), step.read(I8, 32, 74))
+def _iq3_xxs(step: Step) -> _Codes:
+    return _signed_grid(step, lambda entry: step.read(I8, 1, 2 + entry), sevens(step.read(I32, 8, 66)))
 
 
 _DIRECT: dict[str, Callable[[Step], _Codes]] = {
@@ -249,7 +255,7 @@ _DIRECT: dict[str, Callable[[Step], _Codes]] = {
     "IQ1_M": _iq1_m,
     "IQ2_XXS": _iq2_xxs,
     "IQ2_XS": _iq2_xs,
-    "IQ2_S": _iq2_s,
-    "IQ3_XXS": lambda step: _signed_grid(step, step.read(I8, 64, 2), sevens(step.read(I32, 8, 66))),
-    "IQ3_S": _iq3_s,
+    "IQ2_S": lambda step: _signed_grid(step, _split_index(step, 2, 66, 2, 2), step.read(I8, 32, 34)),
+    "IQ3_XXS": _iq3_xxs,
+    "IQ3_S": lambda step: _signed_grid(step, _split_index(step, 2, 66, 1, 1), step.read(I8, 32, 74)),
 }
