@@ -21,7 +21,8 @@ from strata_triton.kernels.cpu.rows import PLANES, call_multiplier, multiplier, 
 from strata_triton.kernels.formats.samples import random_weights
 
 UP, DOWN = (640, 2560), (2560, 640)  # Flash-Next's experts, as rows and columns
-UP_TYPES = ["Q2_0", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS", "Q4_K", "Q5_K"]
+UP_TYPES = ["Q2_0", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS"]
+UP_TYPES += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
 CASES = [(name, UP) for name in UP_TYPES] + [(name, DOWN) for name in ("Q2_0", "IQ4_NL", "Q5_1", "Q8_0")]
 TURN = 20  # matrices in one timing
 GGML_ROWS = 16  # ggml's mul_mat_id takes this many rows through all tokens, so that they stay in the cache

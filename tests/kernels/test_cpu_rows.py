@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -9,7 +10,7 @@ import pytest
 
 from strata_triton.ggml_types import BY_NAME
 from strata_triton.kernels.cpu.rows import PLANES, multiplier, quantize_row
-from strata_triton.kernels.formats.samples import random_weights, values_of
+from strata_triton.kernels.formats.samples import random_blocks, random_weights, values_of
 from tests.support.blocks import TYPES
 
 QUANTIZED = [name for name in TYPES if not BY_NAME[name].is_float]
@@ -54,6 +55,20 @@ def test_numba_is_exact_on_activations_that_need_no_rounding(name):
     x = (groups * rng.uniform(0.5, 2, (2, columns // 32, 1))).reshape(2, columns).astype(np.float32)
     expected = x.astype(np.float64) @ values_of(name, raw).double().numpy().T
     assert np.abs(multiply(name, raw, x) - expected).max() < 5e-6 * expected.std()
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_numba_sums_the_largest_codes_without_overflow(name):
+    """A row repeats one byte, and a token has the signs of its row."""
+    repeated = SimpleNamespace(
+        integers=lambda low, high, shape, dtype: (
+            np.arange(256, dtype=dtype).repeat(np.prod(shape) // 256).reshape(shape)
+        )
+    )
+    raw = random_blocks(name, (256, 256), np.ones, repeated)
+    weights = values_of(name, raw).double().numpy()
+    x = np.where(weights < 0, -127, 127).astype(np.float32)
+    assert np.allclose(multiply(name, raw, x).diagonal(), 127 * np.abs(weights).sum(1), rtol=1e-6, atol=0)
 
 
 @pytest.mark.skipif(not psutil.POSIX, reason="needs mprotect")

@@ -63,16 +63,10 @@ def terms(step: Step, decoded: Decoded, tokens: Sequence[tuple[ir.Value, ir.Valu
     for part, sums in enumerate(_HALF_SUMS if parts == 2 else [_SUMS]):
         dots = _dots(simd, codes, part * count, count, [own for own, _ in tokens])
         scale = _of_groups(decoded.scales, part)
-        if part:
-            totals = [dot.floats().times_plus(scale, total) for dot, total in zip(dots, totals, strict=True)]
-        else:
-            totals = [dot.floats() * scale for dot in dots]
+        totals = [dot.times_plus(scale, totals[t]) if part else dot * scale for t, dot in enumerate(dots)]
         if offsets is not None:
             offset = _of_groups(offsets, part)
-            totals = [
-                simd.load(F32, 8, own, sums).times_plus(offset, total)
-                for (_, own), total in zip(tokens, totals, strict=True)
-            ]
+            totals = [simd.load(F32, 8, own, sums).times_plus(offset, totals[t]) for t, (_, own) in enumerate(tokens)]
     yield [total * simd.load(F32, 8, own, _SCALES) for (_, own), total in zip(tokens, totals, strict=True)]
 
 
@@ -82,6 +76,7 @@ def _of_groups(factors: Vector, half: int) -> Vector:
 
 def _dots(simd: Simd, codes: _Codes, first: int, count: int, tokens: Sequence[ir.Value]) -> list[Vector]:
     """Each token's exact sums over the next `count` vectors."""
+    # So many vectors add up in 16 bits.
     together = max(n for n in (1, 2, 4, count) if n * 2 * codes.largest * 127 < 1 << 15)
     totals = [simd.zeros(I32, 8)] * len(tokens)
     for start in range(first, first + count, together):
@@ -92,7 +87,7 @@ def _dots(simd: Simd, codes: _Codes, first: int, count: int, tokens: Sequence[ir
                 x = simd.load(I8, GROUP, address, GROUP * j)
                 pairs[token] += simd.dot2(sizes, x if signs is None else simd.times_signs(x, signs))
         totals = [total + simd.add_pairs(own) for total, own in zip(totals, pairs, strict=True)]
-    return totals
+    return [total.floats() for total in totals]
 
 
 def _any_codes(simd: Simd, vectors: Iterable[Vector]) -> _Codes:
@@ -190,23 +185,36 @@ def _q2_0(step: Step) -> _Codes:
     return _Codes((vector for word in (0, 1) for vector in half(word)), 3, excess=1)
 
 
-def _paired_nibbles(step: Step, offset: int) -> Iterator[Vector]:
-    """Two groups share 32 bytes."""
-    for half in (offset, offset + 16):
-        first, second = (concatenate([step.read(I32, 4, half + at + skip) for skip in (0, 64)]) for at in (0, 32))
+def _shared(step: Step, starts: Sequence[int], shifts: Sequence[int], mask: int) -> Iterator[Vector]:
+    """Groups share runs of 32 bytes. `starts` and `shifts` say where the first four lie; the others lie as far on."""
+    runs = sorted(set(starts))
+    for half in (0, 16):
+        first, *second = (
+            concatenate([step.read(I32, 4, run + half + skip) for skip in (0, 32 * len(runs))]) for run in runs
+        )
         for j in range(4):
-            words = first.pick((j + lane for lane in (0, 0, 8, 8, 4, 4, 12, 12)), second)
-            yield (words >> [0, 4] * 4).view(I8) & 15
+            words = first.pick((j + side + 8 * runs.index(start) for side in (0, 4) for start in starts), *second)
+            yield (words >> [*shifts] * 2).view(I8) & mask
 
 
-def _q5_k(step: Step) -> _Codes:
-    masks = [1 << group for group in range(8)]
-    sixteens = step.simd.constant(I8, [16] * 28 + [-16] * 4)  # the last group's bit is a byte's sign
+def _paired_nibbles(step: Step, offset: int) -> Iterator[Vector]:
+    return _shared(step, [offset, offset, offset + 32, offset + 32], [0, 4, 0, 4], 15)
 
-    def code(j: int, low: Vector) -> Vector:
-        return low | step.simd.times_signs(sixteens, step.read(I32, 1, 16 + 4 * j).repeat(8).view(I8) & masks)
 
-    return _Codes((code(*own) for own in enumerate(_paired_nibbles(step, 48))), 31)
+def _crumbs(step: Step, offset: int) -> Iterator[Vector]:
+    return _shared(step, [offset] * 4, [0, 2, 4, 6], 3)
+
+
+def _with_top_bits(step: Step, low: Iterator[Vector], offset: int, value: int) -> Iterator[Vector]:
+    """Add `value` where a bit is set. A byte from `offset` on has one for each group."""
+    masks, values = [1 << group for group in range(8)], step.simd.constant(I8, [value] * 28 + [-value] * 4)
+    for j, vector in enumerate(low):  # the last group's bit is a byte's sign
+        yield vector | step.simd.times_signs(values, step.read(I32, 1, offset + 4 * j).repeat(8).view(I8) & masks)
+
+
+def _q6_k(step: Step) -> _Codes:
+    both = zip(_shared(step, [0, 32, 0, 32], [0, 0, 4, 4], 15), _crumbs(step, 128), strict=True)
+    return _Codes((low | (high.view(I32) << 4).view(I8) for low, high in both), 63, excess=32)
 
 
 def _q5_1(step: Step) -> _Codes:
@@ -217,6 +225,17 @@ def _q5_1(step: Step) -> _Codes:
         return low | step.simd.times_signs(sixteens, _bits(high, j))
 
     return _Codes((code(*own) for own in enumerate(_nibbles(step, 8, step.kind.block_bytes))), 31)
+
+
+def _iq1_s(step: Step) -> _Codes:
+    raised = ((step.read(I16, 8, 34).widen() >> 15 ^ 1) * 0x02020202).view(I8)
+
+    def index(entry: int) -> Vector:
+        high = step.read(I16, 1, 34 + entry // 4 * 2).widen() >> entry % 4 * 3 & 7
+        return step.read(I8, 1, 2 + entry).widen() | high << 8
+
+    entries = _entries(step.simd, codebooks.grid("IQ1_S") * 8 + 8, index)
+    return _Codes((eighths + raised for eighths in entries), 18, excess=9)
 
 
 def _iq1_m(step: Step) -> _Codes:
@@ -247,11 +266,15 @@ def _iq3_xxs(step: Step) -> _Codes:
 
 _DIRECT: dict[str, Callable[[Step], _Codes]] = {
     "Q2_0": _q2_0,
+    "Q2_K": lambda step: _Codes(_crumbs(step, 16), 3),
+    "Q3_K": lambda step: _Codes(_with_top_bits(step, _crumbs(step, 32), 0, 4), 7, excess=4),
     "Q4_K": lambda step: _Codes(_paired_nibbles(step, 16), 15),
-    "Q5_K": _q5_k,
+    "Q5_K": lambda step: _Codes(_with_top_bits(step, _paired_nibbles(step, 48), 16, 16), 31),
+    "Q6_K": _q6_k,
     "Q5_1": _q5_1,
     "IQ4_NL": lambda step: _levels(step, 2, step.kind.block_bytes),
     "IQ4_XS": lambda step: _levels(step, 8, 16),
+    "IQ1_S": _iq1_s,
     "IQ1_M": _iq1_m,
     "IQ2_XXS": _iq2_xxs,
     "IQ2_XS": _iq2_xs,
