@@ -195,6 +195,7 @@ def main() -> None:
         options = {"vram": f"{vram}GiB"} if vram in PEER else {}
         for name, run in itertools.chain(without_drafts(args.model, **options), with_drafts(args.model, **options)):
             keep(vram, name, run)
+    devices.release_cached(devices.resolve("auto"))  # or the peer's VRAM figure would count the closed engines
     for vram in args.vram:
         if vram in PEER:
             keep(vram, "llama.cpp", peer(args.model, args.lib, PEER[vram]))
