@@ -143,17 +143,6 @@ def _levels(step: Step, offset: int, stride: int) -> _Codes:
     return _any_codes(step.simd, (step.simd.look_up(levels, nibbles) for nibbles in _nibbles(step, offset, stride)))
 
 
-def _split_index(step: Step, low: int, high: int, bits: int, spacing: int) -> _Index:
-    """A byte from `low` on, below a field of `bits` from `high` on."""
-
-    def index(entry: int) -> Vector:
-        word, place = divmod(entry * spacing, 32)
-        field = step.read(I32, 1, high + 4 * word) >> place & (1 << bits) - 1
-        return step.read(I8, 1, low + entry).widen() | field << 8
-
-    return index
-
-
 def _entries(simd: Simd, table: NDArray[np.int8], index: _Index) -> Iterator[Vector]:
     def rows(entries: Iterable[int]) -> Vector:
         return simd.rows_at(table, [index(entry) for entry in entries])
@@ -166,11 +155,33 @@ def _entries(simd: Simd, table: NDArray[np.int8], index: _Index) -> Iterator[Vec
         yield from (first.pick((j + lane for lane in (0, 2, 8, 10, 4, 6, 12, 14)), second).view(I8) for j in (0, 1))
 
 
+def _signs(bits: Vector) -> Iterator[Vector]:
+    # A set bit carries to its byte's top, and no byte is left 0.
+    return (_bits(bits, j) + [128 - mask or 1 for mask in _masks(j)] for j in range(_VECTORS))
+
+
 def _signed_grid(step: Step, index: _Index, bits: Vector) -> _Codes:
     grid = codebooks.grid(step.kind.name)
-    # A set bit carries to its byte's top, and no byte is left 0.
-    signs = (_bits(bits, j) + [128 - mask or 1 for mask in _masks(j)] for j in range(_VECTORS))
-    return _Codes(_entries(step.simd, grid, index), int(grid.max()), signs)
+    return _Codes(_entries(step.simd, grid, index), int(grid.max()), _signs(bits))
+
+
+def _folded_grid(step: Step, bits: Vector) -> _Codes:
+    """IQ2_S and IQ3_S. Entries with the same low byte share a row, so the upper bits need no scalar arithmetic."""
+    simd, grid = step.simd, codebooks.grid(step.kind.name)
+    levels, folds, per_entry = np.unique(grid), len(grid) // 256, grid.shape[1] // 4
+    width = 8 // folds  # of a weight's field in its byte
+    direct = levels[-1] < 1 << width
+    fields = (grid if direct else np.searchsorted(levels, grid)).astype(np.uint8).reshape(folds, 256, -1)
+    table = np.bitwise_or.reduce([own << width * fold for fold, own in enumerate(fields)]).view(np.int8)
+    upper = step.read(I8, 8, 66).widen() * width
+
+    def sizes(j: int, rows: Vector) -> Vector:
+        shifts = upper >> j // per_entry * per_entry & (folds - 1) * width
+        own = (rows.view(I32) >> shifts).view(I8) & (1 << width) - 1
+        return own if direct else simd.look_up(np.resize(levels, 16).tolist(), own)
+
+    entries = _entries(simd, table, lambda entry: step.read(I8, 1, 2 + entry))
+    return _Codes((sizes(*own) for own in enumerate(entries)), int(levels[-1]), _signs(bits))
 
 
 def _q2_0(step: Step) -> _Codes:
@@ -243,10 +254,14 @@ def _iq1_m(step: Step) -> _Codes:
     nibbles = ((high | (high << 4)) & 0x0F0F).view(I8)  # a byte for each eight weights
     raised = ((nibbles.view(I32) >> 2).view(I8) & 2) ^ 2
 
+    def index(entry: int) -> Vector:
+        upper = step.read(I32, 1, 32 + entry // 8 * 4) >> entry % 8 * 4 & 7
+        return step.read(I8, 1, entry).widen() | upper << 8
+
     def code(j: int, eighths: Vector) -> Vector:
         return eighths + raised.pick(lane // 4 * 4 + j // 2 for lane in range(GROUP))
 
-    entries = _entries(step.simd, codebooks.grid("IQ1_M") * 8 + 8, _split_index(step, 0, 32, 3, 4))
+    entries = _entries(step.simd, codebooks.grid("IQ1_M") * 8 + 8, index)
     return _Codes((code(*own) for own in enumerate(entries)), 18, excess=9)
 
 
@@ -278,7 +293,7 @@ _DIRECT: dict[str, Callable[[Step], _Codes]] = {
     "IQ1_M": _iq1_m,
     "IQ2_XXS": _iq2_xxs,
     "IQ2_XS": _iq2_xs,
-    "IQ2_S": lambda step: _signed_grid(step, _split_index(step, 2, 66, 2, 2), step.read(I8, 32, 34)),
+    "IQ2_S": lambda step: _folded_grid(step, step.read(I8, 32, 34)),
     "IQ3_XXS": _iq3_xxs,
-    "IQ3_S": lambda step: _signed_grid(step, _split_index(step, 2, 66, 1, 1), step.read(I8, 32, 74)),
+    "IQ3_S": lambda step: _folded_grid(step, step.read(I8, 32, 74)),
 }
