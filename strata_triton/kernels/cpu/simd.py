@@ -229,8 +229,14 @@ class Simd:
         found = [self.builder.load(self.builder.gep(rows, [wide.lane(i)])) for i in range(len(indices))]
         return self.from_scalars(found).view(I8)
 
+    def in_registers(self, vector: Vector) -> list[Vector]:
+        """Each 64 bits. The empty assembly keeps LLVM from taking their fields out of the vector one by one."""
+        words, keep = vector.view(I64), ir.FunctionType(I64, [I64])
+        kept = (self.builder.asm(keep, "", "=r,0", [words.lane(i)], False) for i in range(len(words)))
+        return [self.from_scalars([word]) for word in kept]
+
     def rows_at(self, table: NDArray[Any], indices: Sequence[Vector]) -> Vector:
-        """AVX2: as `gather`, for indices of one lane each, which never enter a vector register."""
+        """AVX2: as `gather`, for indices of one lane each, in scalar registers."""
         builder, kind = self.builder, I32 if table.shape[1] == 4 else ir.DoubleType()
         rows = builder.bitcast(self._embedded(table), kind.as_pointer())
         found = [builder.load(builder.gep(rows, [index.widen(I64).lane(0)]), align=4) for index in indices]

@@ -253,10 +253,11 @@ def _iq1_m(step: Step) -> _Codes:
     high = step.read(I8, 16, 32).widen(I16)
     nibbles = ((high | (high << 4)) & 0x0F0F).view(I8)  # a byte for each eight weights
     raised = ((nibbles.view(I32) >> 2).view(I8) & 2) ^ 2
+    # Four indices to a register, which saves the scalar units half their work.
+    fours = [step.simd.in_registers(half) for half in _interleaved(step.read(I8, 32, 0), nibbles & 7, I8)]
 
     def index(entry: int) -> Vector:
-        upper = step.read(I32, 1, 32 + entry // 8 * 4) >> entry % 8 * 4 & 7
-        return step.read(I8, 1, entry).widen() | upper << 8
+        return fours[entry // 8 % 2][entry // 16 * 2 + entry // 4 % 2] >> entry % 4 * 16 & 0xFFFF
 
     def code(j: int, eighths: Vector) -> Vector:
         return eighths + raised.pick(lane // 4 * 4 + j // 2 for lane in range(GROUP))
