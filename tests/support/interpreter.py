@@ -1,7 +1,9 @@
 """Spare Triton's interpreter the work that it would only repeat or throw away. That was most of the tests' time."""
 
+import operator
 from dataclasses import replace
 
+from triton.language import core
 from triton.runtime import interpreter
 
 from strata_triton.kernels.gpu import repack
@@ -12,6 +14,7 @@ def speed_up():
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)  # outside debug mode, nothing reads the result
     _patch_the_language_once_per_launch()
+    _describe_each_type_once()
     _repack_each_tensor_once()
 
 
@@ -30,6 +33,31 @@ def _patch_the_language_once_per_launch():
         return launch(*arguments, **options)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def _describe_each_type_once():
+    """Every operation builds its result's shape and type anew, from the same few."""
+    new_block, new_tensor, numpy_type = core.block_type.__init__, core.tensor.__init__, interpreter._get_np_dtype
+    blocks, tensors, numpy_types = {}, {}, {}
+
+    def block(self, element_ty, shape):
+        if (key := (element_ty.name, *map(operator.index, shape))) not in blocks:
+            new_block(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key], element_ty=element_ty)
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            new_tensor(self, handle, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    def known_numpy_type(kind):
+        if kind.name not in numpy_types:
+            numpy_types[kind.name] = numpy_type(kind)
+        return numpy_types[kind.name]
+
+    core.block_type.__init__, core.tensor.__init__, interpreter._get_np_dtype = block, tensor, known_numpy_type
 
 
 def _repack_each_tensor_once():
