@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import mmap
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -43,6 +44,12 @@ def copy(target: Bytes, source: Bytes) -> None:
         target, source = target[0], source[0]
     parts = shares(len(source), source.size // _LEAST_BYTES)
     list(_pool(os.getpid()).map(lambda share: np.copyto(target[share], source[share]), parts))
+
+
+def touch(mapped: Bytes) -> None:
+    """Bring in every page of some flat bytes."""
+    parts = shares(len(mapped), len(mapped) // _LEAST_BYTES)
+    list(_pool(os.getpid()).map(lambda share: mapped[share][:: mmap.PAGESIZE].max(), parts))
 
 
 def gather(target: Bytes, table: Bytes, rows: NDArray[np.integer[Any]]) -> list[Future[Bytes]]:

@@ -33,6 +33,11 @@ def _api(kind: str) -> Any:
     return {"xpu": torch.xpu, "cuda": torch.cuda}[kind]
 
 
+def _queues(device: torch.device) -> Any:
+    """The API of its streams and events. The CPU has none: it does all work at once."""
+    return None if device.type == "cpu" else _api(device.type)
+
+
 def _count(kind: str) -> int:
     return _api(kind).device_count() if _api(kind).is_available() else 0
 
@@ -183,12 +188,12 @@ class Moment:
 
     def __init__(self, device: torch.device) -> None:
         self._event, self._seconds = None, time.perf_counter()
-        if device.type != "cpu":
-            self._event = _api(device.type).Event(enable_timing=True)
-            self._event.record()
+        if api := _queues(device):
+            self._event = api.Event(enable_timing=True)
+            self._event.record(api.current_stream(device))
 
     def milliseconds_to(self, later: Moment) -> float:
-        """The device must have passed both."""
+        """On the same device, which must have passed both."""
         if self._event is None:
             return (later._seconds - self._seconds) * 1e3
         return float(self._event.elapsed_time(later._event))
@@ -204,7 +209,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def using(device: torch.device) -> Iterator[None]:
     """Make `device` the one that kernels launch on, and report a lack of memory as ours."""
     try:
-        with contextlib.nullcontext() if device.type == "cpu" else _api(device.type).device(device):
+        with api.device(device) if (api := _queues(device)) else contextlib.nullcontext():
             yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
@@ -213,8 +218,18 @@ def using(device: torch.device) -> Iterator[None]:
 
 
 def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        _api(device.type).current_stream(device).synchronize()
+    if api := _queues(device):
+        api.current_stream(device).synchronize()
+
+
+def reaches(first: torch.device, second: torch.device) -> bool:
+    """Whether each can copy straight into the other's memory. An older torch cannot say for Intel's cards."""
+    if first.type != second.type:
+        return False
+    if first == second or first.type == "cpu":
+        return True
+    ask = getattr(_api(first.type), "can_device_access_peer", None)
+    return bool(ask and ask(first.index, second.index) and ask(second.index, first.index))
 
 
 def _reported_memory(device: torch.device) -> tuple[int, int] | None:
@@ -345,16 +360,20 @@ def release_pinned(device: torch.device) -> None:
 
 
 class Fence:
-    """A point in the current stream. On the CPU all work is done at once, so there is nothing to wait for."""
+    """A point in a device's current stream. On the CPU there is nothing to wait for."""
 
     def __init__(self, device: torch.device) -> None:
-        self._event = None if device.type == "cpu" else _api(device.type).Event()
+        self._device, self._api = device, _queues(device)
+        self._event = self._api.Event() if self._api else None
         self.renew()
 
     def renew(self) -> None:
         """Move it to the stream's present end."""
         if self._event is not None:
-            self._event.record()
+            self._event.record(self._api.current_stream(self._device))
+
+    def is_passed(self) -> bool:
+        return self._event is None or bool(self._event.query())
 
     def wait(self) -> None:
         """Make the current stream wait, but not the host."""
@@ -374,27 +393,29 @@ def stream_adopter(device: torch.device) -> Callable[[], None]:
 
 
 class SideStream:
-    """A queue whose work runs beside the main one's."""
+    """A queue whose work runs beside the main one's, on any device."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = None if device.type == "cpu" else _api(device.type).Stream(device, priority=-1)
+        self._device, self._api = device, _queues(device)
+        self._stream = self._api.Stream(device, priority=-1) if self._api else None
 
     def run(self, work: Callable[[], object], after: Fence | None = None) -> Fence:
-        """Queue `work` here, and return its end."""
-        if self._stream is None:
-            work()
-            return Fence(self._device)
-        api = _api(self._device.type)
-        previous = api.current_stream(self._device)
-        try:
-            api.set_stream(self._stream)
-            if after:
-                after.wait()
-            work()
-            return Fence(self._device)
-        finally:
-            api.set_stream(previous)
+        """Queue `work` here, with this device current, and return its end. `after` may be another device's."""
+        with using(self._device):
+            if self._stream is None:
+                if after:
+                    after.synchronize()
+                work()
+                return Fence(self._device)
+            previous = self._api.current_stream(self._device)
+            try:
+                self._api.set_stream(self._stream)
+                if after:
+                    after.wait()
+                work()
+                return Fence(self._device)
+            finally:
+                self._api.set_stream(previous)
 
     def synchronize(self) -> None:
         if self._stream is not None:

@@ -1,45 +1,93 @@
-"""Where a prompt chunk's time goes, by the device's own clock."""
+"""Where a prompt chunk's time goes, by each device's own clock."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
 import itertools
-import sys
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
 from . import device as devices
 
-_Marks = list[tuple[str, devices.Moment]]
-_timing: contextvars.ContextVar[tuple[torch.device, _Marks] | None] = contextvars.ContextVar("timing", default=None)
+MAIN = "main"
+_IDLE = ""
+
+
+class Phase(NamedTuple):
+    lane: str  # the stream that it ran on
+    name: str
+    start: float  # milliseconds into the chunk
+    length: float
+
+
+class TimedChunk(NamedTuple):
+    label: str
+    began: float  # seconds, by the host's clock
+    phases: list[Phase]
+
+
+@dataclass
+class _Timing:
+    lane: tuple[str, torch.device]
+    marks: dict[tuple[str, torch.device], list[tuple[str, devices.Moment]]] = field(default_factory=dict)
+
+
+_timing: contextvars.ContextVar[_Timing | None] = contextvars.ContextVar("timing", default=None)
 
 
 def begin(name: str, path: str = "") -> None:
     """The work from here to the next call belongs to this phase. Outside `timed` it does nothing."""
     if (timing := _timing.get()) is not None:
-        device, marks = timing
-        marks.append((f"{name} ({path})" if path else name, devices.Moment(device)))
+        mark = f"{name} ({path})" if path else name, devices.Moment(timing.lane[1])
+        timing.marks.setdefault(timing.lane, []).append(mark)
 
 
 @contextlib.contextmanager
-def timed(label: str, device: torch.device, enabled: bool) -> Iterator[None]:
-    """Print one line on stderr, with each phase summed over the layers."""
-    if not enabled:
+def lane(name: str, device: torch.device) -> Iterator[None]:
+    """For work on another stream, which must be the current one."""
+    if (timing := _timing.get()) is None:
         yield
         return
-    marks: _Marks = []
-    token = _timing.set((device, marks))
+    previous, timing.lane = timing.lane, (name, device)
     try:
         yield
-        begin("end")
+        begin(_IDLE)
+    finally:
+        timing.lane = previous
+
+
+@contextlib.contextmanager
+def timed(
+    label: str, device: torch.device, others: Collection[torch.device], report: Callable[[TimedChunk], None]
+) -> Iterator[None]:
+    """`others` are the devices of further lanes, whose work the main one must wait for."""
+    devices.synchronize(device)  # two cards' clocks cannot be compared, so each counts from an idle moment
+    began, origins = time.perf_counter(), {own: devices.Moment(own) for own in {device, *others}}
+    timing = _Timing((MAIN, device))
+    token = _timing.set(timing)
+    try:
+        yield
+        begin(_IDLE)
     finally:
         _timing.reset(token)
     devices.synchronize(device)
-    totals: dict[str, float] = defaultdict(float)
-    for (name, start), (_, stop) in itertools.pairwise(marks):
-        totals[name] += start.milliseconds_to(stop)
-    parts = ", ".join(f"{name} {milliseconds:.2f}" for name, milliseconds in totals.items())
-    print(f"{label}: {sum(totals.values()):.2f} ms: {parts}", file=sys.stderr, flush=True)
+    found = []
+    for (name, own), marks in timing.marks.items():
+        starts = [(phase, origins[own].milliseconds_to(moment)) for phase, moment in marks]
+        pairs = itertools.pairwise(starts)
+        found += [Phase(name, phase, start, end - start) for (phase, start), (_, end) in pairs if phase != _IDLE]
+    report(TimedChunk(label, began, found))
+
+
+def totals(chunk: TimedChunk) -> dict[str, dict[str, float]]:
+    """Milliseconds by lane and phase, summed over the layers."""
+    lanes: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for phase in chunk.phases:
+        lanes[phase.lane][phase.name] += phase.length
+    return lanes

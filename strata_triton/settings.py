@@ -25,6 +25,10 @@ class Settings:
     verify_stepped: bool = True
     verify_pipe: bool = True
     pipe_helper_sibling: bool = True
+    prefill_helper_source: bool = True
+    ep_prefill: bool = True
+    direct_copies: bool = True
+    prefill_trace: str | None = None
     host_uncached: bool = False  # only for a notice
 
 
@@ -73,6 +77,10 @@ def read() -> Settings:
         verify_stepped=_switch("STRATA_VERIFY_STEPPED", True),
         verify_pipe=_switch("STRATA_VERIFY_PIPE", True),
         pipe_helper_sibling=_switch("STRATA_PIPE_HELPER_SIBLING", True),
+        prefill_helper_source=_switch("STRATA_PREFILL_HELPER_SOURCE", True),
+        ep_prefill=_switch("STRATA_EP_PREFILL", True),
+        direct_copies=_switch("STRATA_DIRECT_COPIES", True),
+        prefill_trace=None if (trace := os.environ.get("STRATA_PREFILL_TRACE", "").strip()) in ("", "0") else trace,
         host_uncached=bool(os.environ.get("STRATA_VERIFY_HOST_UNCACHED", "").strip()),
     )
 

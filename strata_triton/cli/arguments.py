@@ -44,13 +44,22 @@ _LOADING_HELP = {
     "verify_stepped": "Off fetches every miss, whatever the CPU's share.",
     "verify_pipe": "A helper thread starts the card's experts in a stepped window.",
     "pipe_helper_sibling": "Pin that thread to the SMT sibling of the main one.",
+    "helpers": "A card that lends its memory, such as xpu:1 or xpu:1@14GiB. May be repeated.",
+    "peer": "A card that computes its own experts, named likewise or by its number.",
+    "prefill_helper_source": "Off keeps the helpers out of prompts.",
+    "ep_prefill": "Off keeps the peer out of prompts.",
+    "direct_copies": "Off sends every copy between cards through the host.",
+    "prefill_trace": "Write the chunks' phases to this file, for Perfetto.",
 }
+_TYPES = dict.fromkeys(_TEXTS, str | None) | {"helpers": list[str] | None}
+_NAMES = {"peer": ("--peer", "--peer-device", "--expert-parallel-device")}  # with Strata's
 _LOADING_FLAGS = [
     field.replace(
         annotation=Annotated[
-            str | None if name in _TEXTS else field.annotation,
-            typer.Option(help=_LOADING_HELP[name], rich_help_panel="Loading"),
-        ]
+            _TYPES.get(name, field.annotation),
+            typer.Option(*_NAMES.get(name, ()), help=_LOADING_HELP[name], rich_help_panel="Loading"),
+        ],
+        default=None if name == "helpers" else field.default,
     )
     for name, field in inspect.signature(LoadOptions, eval_str=True).parameters.items()
 ]

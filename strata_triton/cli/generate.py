@@ -11,6 +11,7 @@ import typer
 from ..api import Model
 from ..errors import ArgumentError
 from ..runtime.options import LoadOptions, Sampling
+from ..sizes import size_text
 from ..text.prompt import Prompt
 from .arguments import ModelName, read_text, with_loading_flags
 
@@ -62,11 +63,14 @@ def generate(
                 print(flush=True)
                 hits = f"; expert hits: {stats.expert_hits / (stats.expert_hits + stats.expert_misses or 1):.0%}"
                 drafts = f"; drafts accepted: {stats.accepted} of {stats.drafted}"
+                lent, rows = f"; from helpers: {size_text(stats.helper_bytes)}", f"; peer rows: {stats.peer_rows}"
                 print(
                     f"[{chunk.finish_reason}] prompt: {stats.prompt_tokens} tokens, {stats.prompt_tok_s:.1f}/s; "
                     f"reply: {stats.completion_tokens} tokens, {stats.decode_tok_s:.1f}/s"
                     + hits * bool(stats.expert_misses)
-                    + drafts * bool(stats.drafted),
+                    + drafts * bool(stats.drafted)
+                    + lent * bool(stats.helper_bytes)
+                    + rows * bool(stats.peer_rows),
                     file=sys.stderr,
                 )
 

@@ -25,17 +25,23 @@ def _table(report: dict[str, Any]) -> str:
     def row(name: str, size: int, note: str = "") -> str:
         return f"{name.replace('_', ' ').replace('kv', 'KV'):22}{size_text(size):>11}  {note}".rstrip()
 
-    def share(name: str) -> str:
-        return f"{report[name]:,} of {report['experts']:,} ({report[name] / report['experts']:.0%})"
+    def share(count: int) -> str:
+        return f"{count:,} of {report['experts']:,} ({count / report['experts']:.0%})"
 
-    notes = {"experts": share("expert_slots"), "pinned_experts": share("pinned_experts")}
+    def section(title: str, parts: dict[str, int], note: str, notes: dict[str, str]) -> list[str]:
+        rows = (row(f"  {name}", size, notes.get(name, "")) for name, size in parts.items())
+        return [row(title, sum(parts.values()), note), *rows]
+
+    notes = {"experts": share(report["expert_slots"]), "pinned_experts": share(report["pinned_experts"])}
     if report["borrowed_bytes"]:
         notes["experts"] += f"; a prompt borrows up to {size_text(report['borrowed_bytes'])}"
     lines = [f"{report['device']}, a context of {report['context']:,}, chunks of {report['prefill']:,}", ""]
     budget = f"of {size_text(report['vram_budget'])}, and a reserve of {size_text(report['vram_reserve'])} stays free"
     if report["mapped_bytes"]:
         budget = f"of which {size_text(report['mapped_bytes'])} are used in the mapped file"
-    for memory, note in [("vram", budget), ("ram", f"with a headroom of {size_text(report['ram_headroom'])}")]:
-        lines.append(row("Device" if memory == "vram" else "Host", report[f"{memory}_bytes"], note))
-        lines += [row(f"  {name}", size, notes.get(name, "")) for name, size in report[memory].items()]
-    return "\n".join([*lines, row("Only in the file", report["file_bytes"], share("file_experts"))])
+    lines += section("Device", report["vram"], budget, notes)
+    for card in report["cards"]:
+        title, own = f"{card['role'].capitalize()} {card['device']}", {"experts": share(card["experts"])}
+        lines += section(title, card["vram"], f"of {size_text(card['vram_budget'])}", own)
+    lines += section("Host", report["ram"], f"with a headroom of {size_text(report['ram_headroom'])}", notes)
+    return "\n".join([*lines, row("Only in the file", report["file_bytes"], share(report["file_experts"]))])

@@ -16,6 +16,7 @@ from .heads import HeadNorms, KeyValueCache, Rotation
 from .hybrids import Connection, Convolution, DeltaRule, Drafted, Indexer, Joining, Selection, Streams
 from .matrices import Bytes, Matrices
 from .paths import PathRules
+from .scaled import Narrowed, Results
 
 
 class Backend(Protocol):
@@ -43,26 +44,33 @@ class Backend(Protocol):
         shares: torch.Tensor,
         exact: bool,
         rules: PathRules,
-        before_down: Callable[[], None] = ...,
-    ) -> torch.Tensor:
-        """`down` is not read until `before_down` has been called."""
+    ) -> torch.Tensor: ...
 
-    def expert_ffn_in_passes(
+    def narrow_for(
+        self, x: torch.Tensor, gate: Matrices, up: Matrices, routes: int, exact: bool, rules: PathRules
+    ) -> Narrowed:
+        """As these experts, which may be another card's, read `x` in a prompt chunk with so many routes."""
+
+    def expert_rows(
         self,
-        x: torch.Tensor,
+        x: torch.Tensor | Narrowed,
         passes: Iterable[Pass],
         ids: torch.Tensor,
-        shares: torch.Tensor,
         exact: bool,
         rules: PathRules,
         chunk: int,
-    ) -> torch.Tensor:
-        """The same bits as `expert_ffn` gives these tokens in a prompt chunk of `chunk`.
+        before_down: Callable[[], None] = ...,
+    ) -> Results:
+        """The rows that `expert_ffn` sums for these tokens in a chunk of `chunk`, bit for bit.
 
-        Each routed expert is in one pass. A pass's work is queued before the next is asked for.
+        A pass's work is queued before the next is asked for, and its `down` is not read until `before_down` has been
+        called. A route that no pass has is left unwritten; in a window it gets zeros, and so does an id of -1.
         """
 
-    def admit(self, ids: torch.Tensor, directory: Directory, place: Place, split: Split) -> None: ...
+    def combine(self, results: Results, ids: torch.Tensor, shares: torch.Tensor, experts: int) -> torch.Tensor: ...
+
+    def admit(self, ids: torch.Tensor, directory: Directory, place: Place, split: Split) -> None:
+        """It passes over an id of -1, as `publish` does."""
 
     def publish(
         self,

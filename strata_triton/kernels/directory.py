@@ -23,6 +23,7 @@ HALF_LIFE = 16 * TICKS
 FIRST_TICK = 1 << 24  # heats below it rank experts that no decode step has used
 SLOT_BITS = 20
 ABSENT = -1
+LENT = 1  # the home of an expert that a helper holds; the CPU is never asked to compute one
 BUSY = 1 << 62  # the key of a slot that must not be taken
 WHOLE = 1 << 10  # one expert, where shares of them are counted
 MOST_SAVED = 8  # of an allowance, in experts; so no layer keeps more slots than this busy

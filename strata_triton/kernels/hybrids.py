@@ -9,6 +9,8 @@ import torch
 from .heads import HeadNorms
 from .matrices import WINDOW, Matrices
 
+DELTA_CHUNK = 32  # tokens; a multiple of those that the delta rule takes together in a prompt, on any card
+
 
 def ring_slots(reach: int) -> int:
     """A ring holds position p in row p % slots. A window's writes must miss the `reach` rows that it looks back on."""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import settings
@@ -9,6 +12,7 @@ from .. import settings
 STAGING_BYTES = 128 << 20
 SCORE_BYTES = 128 << 20  # of the indexer, which takes as many tokens at a time as fit
 _STAGED_EXPERTS = 16
+_whole_chunk = contextvars.ContextVar("whole_chunk", default=0)
 
 
 class PathRules(NamedTuple):
@@ -23,6 +27,21 @@ class PathRules(NamedTuple):
         return cls(
             path or switches.prompt_path, switches.gate_up_max if gate_up_max is None else gate_up_max, windows_too
         )
+
+
+@contextlib.contextmanager
+def in_pieces(tokens: int) -> Iterator[None]:
+    """Products get pieces of a chunk this long. They run as the whole would, and so give the same bits."""
+    token = _whole_chunk.set(tokens)
+    try:
+        yield
+    finally:
+        _whole_chunk.reset(token)
+
+
+def whole_chunk() -> int:
+    """0 outside `in_pieces`."""
+    return _whole_chunk.get()
 
 
 def staged_experts(expert_bytes: int) -> int:

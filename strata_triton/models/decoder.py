@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 import torch
 
 from .. import phases
 from ..kernels.heads import Rotation
+from ..kernels.paths import in_pieces
 from .config import Config
 from .head import DraftHead
-from .layers import Linear, MixtureOfExperts, RoutedExperts, Target
+from .layers import Linear, MixtureOfExperts, RoutedExperts, Target, in_turn
 from .lookup import Packet
-from .memory import Memory, Sequencer
+from .memory import Memory, Sequencer, Span
 from .mixers import Attention, DeltaNet
 from .residual import AddNorm, HyperConnection, NgramEmbedding, carried_state, empty_residual, reader
 from .tensors import AttentionTensors, DeltaTensors, ModelTensors, ReadTensors
@@ -53,8 +54,25 @@ class Decoder:
             output = self._output if head.output is tensors.output else Linear(target, head.output)
             self.head = DraftHead(target, config, head, experts[-1], memory, rotation, output)
 
-    def hidden(self, packet: Packet, sequencer: Sequencer) -> torch.Tensor:
-        """Read tokens into the memory, and return their final states."""
+    def hidden(self, packet: Packet, sequencer: Sequencer, pieces: Sequence[tuple[Packet, Span]] = ()) -> torch.Tensor:
+        """Read tokens into the memory, and return their final states.
+
+        If they are also given in `pieces`, those take turns at each layer's experts.
+        """
+        if pieces:
+            with in_pieces(len(packet.embeddings)):
+                ends = in_turn(*(self._through_layers(*piece) for piece in pieces))
+            x, carried = (torch.cat(parts) for parts in zip(*ends, strict=True))
+        else:
+            ((x, carried),) = in_turn(self._through_layers(packet, sequencer))
+        if self.head:
+            self.head.follow(packet, carried, sequencer)
+        return x
+
+    def _through_layers(
+        self, packet: Packet, sequencer: Sequencer
+    ) -> Generator[None, None, tuple[torch.Tensor, torch.Tensor]]:
+        """Returns the final states, and what a draft head takes."""
         phases.begin("embedding")
         x = self._backend.expand(packet.embeddings, self._embedding.kind, self._embedding.columns)
         residual = empty_residual(self._config, x)
@@ -64,11 +82,9 @@ class Decoder:
             residual, x = mixer_read(residual, x)
             residual, x = expert_read(residual, mixer(x, sequencer))
             phases.begin("router")
-            x = experts(x, sequencer)
+            x = yield from experts.steps(x, sequencer)
         residual, x = self._output_read(residual, x)
-        if self.head:
-            self.head.follow(packet, carried_state(residual, x), sequencer)
-        return x
+        return x, carried_state(residual, x) if self.head else x[:0]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         logits = self._output(hidden)

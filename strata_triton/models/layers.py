@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,8 +20,22 @@ from .finder import FileTensor
 from .memory import Sequencer
 from .tensors import LayerTensors
 
+Later = Callable[[], torch.Tensor]  # a result that is asked for once the chunk's other pieces have had their turn
 # Activations [tokens, width], expert ids and shares [tokens, k] -> the weighted sum of those experts' results.
-RoutedExperts = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Sequencer], torch.Tensor]
+RoutedExperts = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Sequencer], torch.Tensor | Later]
+_Result = TypeVar("_Result")
+
+
+def in_turn(*passes: Generator[None, None, _Result]) -> list[_Result]:
+    """Run each to its next `yield`, round and round. All must yield equally often."""
+    results: list[_Result] = []
+    while not results:
+        for own in passes:
+            try:
+                next(own)
+            except StopIteration as end:
+                results.append(end.value)
+    return results
 
 
 @dataclass(frozen=True)
@@ -67,10 +82,16 @@ class MixtureOfExperts:
         self._project = Linear(target, *shared, tensors.router)
 
     def __call__(self, x: torch.Tensor, sequencer: Sequencer) -> torch.Tensor:
+        return in_turn(self.steps(x, sequencer))[0]
+
+    def steps(self, x: torch.Tensor, sequencer: Sequencer) -> Generator[None, None, torch.Tensor]:
         backend, projected = self._target.backend, self._project(x)
         logits = projected[:, -self._config.experts :] if self._down else projected
         ids, shares = backend.choose_experts(logits, self._config.experts_used)
         routed = self._experts(x, ids, shares, sequencer)
+        if callable(routed):
+            yield
+            routed = routed()
         if self._down is None:
             return routed
         phases.begin("shared expert")

@@ -87,6 +87,12 @@ class ModelTensors:
     def blocks(self) -> list[LayerTensors]:
         return self.layers + ([self.head.layer] if self.head else [])
 
+    @property
+    def tables(self) -> list[FileTensor]:
+        """That a prompt's rows are looked up in."""
+        own = [self.head.embedding] if self.head and self.head.embedding is not self.embedding else []
+        return [self.embedding, *own, *([self.ngrams.table] if self.ngrams else [])]
+
 
 def find_tensors(file: ModelFile, config: Config) -> ModelTensors:
     finder = Finder(file)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from .. import copying, phases
 from .. import device as devices
-from .. import phases
 from ..errors import ArgumentError, NumericalError
 from ..kernels.backend import backend_for
 from ..kernels.matrices import WINDOW
@@ -26,6 +26,10 @@ from ..models.memory import Mark, Memory, Span
 from ..models.tensors import ModelTensors, find_tensors
 from ..progress import progress
 from .cache import CachedExperts
+from .cards.cutting import pieces_of
+from .cards.holding import HeldExperts
+from .cards.peer import WithPeer
+from .cards.seating import Seating
 from .drafting import Speculator, Take
 from .drafting.drafters import Drafter, HeadDrafter, NgramDrafter
 from .experts import AllResident, Placement
@@ -37,6 +41,7 @@ from .options import LoadOptions
 from .profile import Profiles, Tally
 from .segments import LENGTHS, SegmentedChunks
 from .step import Logits
+from .timeline import Timeline
 from .windows import Windows
 
 _log = logging.getLogger(__name__)
@@ -50,6 +55,8 @@ class Counts(NamedTuple):
     file_bytes: int
     drafted: int
     accepted: int
+    helper_bytes: int
+    peer_rows: int
 
 
 class Engine:
@@ -63,24 +70,33 @@ class Engine:
         self._threads, self._routes, self._longest_chunk = options.threads, 0, 0
         self._drafted = self._accepted = 0
         self._shows_progress = _log.isEnabledFor(logging.INFO)
-        self._timing = options.switch("prefill_timing")
+        trace = options.switch("prefill_trace")
+        self._timeline = Timeline(trace) if trace or options.switch("prefill_timing") else None
         rules = PathRules.given(options.prompt_path, options.gate_up_max)
         target, machine = Target(backend_for(device), device, options.precision == "exact"), Machine.of(device)
         tensors, plan = lay_out(file, config, tensors, options, machine)
         self.plan, self.config, self._file = plan, plan.needs.config, file
+        self.other_devices = [torch.device(card.machine.name) for card in plan.cards]
         self._head_file = tensors.head.file if tensors.head and tensors.head.file is not file else None
 
         with self._running(), contextlib.ExitStack() as failure:
             saved = options.save_expert_profile
             self._tally = Tally(profiles, saved, config, device) if saved else None
-            cache = CachedExperts(target, plan, tensors, rules, options) if plan.pools else None
+            seating = Seating.of(plan, self._ranking)
+            cache = CachedExperts(target, plan, tensors, rules, options, seating) if plan.pools else None
             if cache:
                 failure.callback(cache.close)
             devices.reserve(plan.weight_bytes + plan.cache_bytes + (0 if cache else plan.expert_bytes), device)
+            self._experts: Placement
             with progress("Loading", self.config.blocks, self._shows_progress) as advance:
-                self._experts: Placement = cache or AllResident(target, tensors, config.experts_used, rules, advance)
+                if plan.peer:
+                    own = cache or HeldExperts(target, plan.needs, tensors, seating.main, rules)
+                    self._experts = WithPeer(target, plan, tensors, rules, options, own, seating.peer)
+                    failure.callback(self._experts.close)
+                else:
+                    self._experts = cache or AllResident(target, tensors, config.experts_used, rules, advance)
                 memory = self._load_dense(target, tensors)
-            self._get_ready(target)
+            self._get_ready(target, seating)
             self._speculator = Speculator(self._drafters(options.draft), plan.spec, options.draft == "auto")
             self._history = History(memory, device)  # its host memory comes once the compilers have gone
             failure.pop_all()
@@ -89,9 +105,11 @@ class Engine:
         experts = [self._experts.routed(layer) for layer in range(self.config.blocks)]
         if self._tally:
             experts[: self.config.layers] = map(self._tally.around, range(self.config.layers), experts)
-        frugal = self.plan.machine.on_gpu and bool(self.plan.pools)
+        frugal = self.plan.machine.on_gpu and bool(self.plan.pools) and not self.plan.maps_tables
         memory = Memory(self.plan.needs.footprint, self.plan.context, self.device)
         self._model = Decoder(target, self.config, tensors, experts, memory)
+        for table in tensors.tables if self.plan.maps_tables else ():
+            copying.touch(table.mapped.data)
         self._lookup = Lookup(self.config, tensors, frugal)
         self._windows = Windows(target, self.plan, tensors, self._model, memory, self._lookup)
         return memory
@@ -100,7 +118,7 @@ class Engine:
         heads: list[Drafter] = [HeadDrafter(self._windows.guess)] if self._model.head else []
         return heads + [NgramDrafter()] * (draft in ("auto", "ngram") and self.plan.spec > 1)
 
-    def _get_ready(self, target: Target) -> None:
+    def _get_ready(self, target: Target, seating: Seating) -> None:
         """Compile, capture the graphs, and forget what their trial runs did to the cache."""
         config, plan, experts, show = self.config, self.plan, self._experts, self._shows_progress
         sizes = plan.prefill, config.experts, config.experts_used
@@ -108,7 +126,7 @@ class Engine:
         lengths = [
             length
             for length in sorted({min(length, plan.prefill) for length in LENGTHS})
-            if length > WINDOW and not self._timing and not experts.waits_for_host(length)  # graphs hide the phases
+            if length > WINDOW and not self._timeline and not experts.waits_for_host(length)  # graphs hide the phases
         ]
         with experts.working():
             self._windows.capture(experts)
@@ -116,7 +134,7 @@ class Engine:
             if lengths and self._short.padded(lengths[0]):
                 experts.make_room(lengths[0], all_logits=False)
                 self._short.verify()
-        experts.fill(self._ranking, show)
+        experts.fill(seating.opening, show)
         if self._tally:
             self._tally.clear()
         devices.release_pinned(self.device)  # what the weights went through
@@ -130,9 +148,9 @@ class Engine:
                 self._experts.close()
 
     def counts(self) -> Counts:
-        misses, file_bytes = self._experts.traffic()
+        misses, file_bytes, *cards = self._experts.traffic()
         routes = self._routes + self._windows.guesses * self.config.experts_used
-        return Counts(routes - misses, misses, file_bytes, self._drafted, self._accepted)
+        return Counts(routes - misses, misses, file_bytes, self._drafted, self._accepted, *cards)
 
     def _count(self, tokens: int) -> None:
         self._routes += tokens * self.config.layers * self.config.experts_used
@@ -221,9 +239,9 @@ class Engine:
                 inside = [stop - first for stop in stops if first < stop < last]
                 states = history.reserve(len(inside))
                 marks = [Mark(at, packet.start + at, state) for at, state in zip(inside, states, strict=True)]
-                with phases.timed(f"prefill of {last - first} tokens at {first}", self.device, self._timing):
-                    span, is_short = Span(packet.start, first, last, marks), self._short.padded(last - first)
-                    hidden = self._short.hidden(span) if is_short else self._model.hidden(packet, span)
+                span = Span(packet.start, first, last, marks)
+                with self._timed(f"prefill of {last - first} tokens at {first}"):
+                    hidden = self._read_chunk(packet, span)
                 history.length = last
                 self._count(last - first)
                 for mark in marks:
@@ -233,6 +251,16 @@ class Engine:
                 yield first, hidden
                 del hidden, packet, span, marks  # before the next chunk needs the room
                 advance(last - first)
+
+    def _timed(self, label: str) -> contextlib.AbstractContextManager[None]:
+        if self._timeline is None:
+            return contextlib.nullcontext()
+        return phases.timed(label, self.device, self.other_devices, self._timeline.add)
+
+    def _read_chunk(self, packet: Packet, span: Span) -> torch.Tensor:
+        if self._short.padded(span.end - span.first):
+            return self._short.hidden(span)
+        return self._model.hidden(packet, span, pieces_of(packet, span) if self.plan.cuts_chunks else ())
 
     def _last_state(self, end: int, stops: Sequence[int] = ()) -> torch.Tensor:
         for _, hidden in self._chunks(end, stops):

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 import torch
 
 from ..kernels.directory import Integers
+from ..kernels.expert_shape import Pass
 from ..kernels.paths import PathRules
+from ..kernels.scaled import Results
 from ..models.layers import RoutedExperts, Target
 from ..models.memory import Sequencer
-from ..models.tensors import LayerTensors, ModelTensors
+from ..models.tensors import ModelTensors
 from ..progress import Advance
 
 
@@ -21,13 +23,31 @@ class Traffic(NamedTuple):
 
     misses: int = 0  # routes whose expert was not on the device
     file_bytes: int = 0
+    helper_bytes: int = 0
+    peer_rows: int = 0
 
 
-class Placement(Protocol):
+class Ending(NamedTuple):
+    """How a window's rows become their weighted sum."""
+
+    total: Callable[[Results], torch.Tensor]
+    wait: Callable[[], None] | None = None  # for the host to call before, if the peer computes its own experts
+
+    @classmethod
+    def alone(cls, target: Target, ids: torch.Tensor, shares: torch.Tensor, experts: int) -> Ending:
+        return cls(lambda rows: target.backend.combine(rows, ids, shares, experts))
+
+    def after(self, rows: Results, sequencer: Sequencer) -> torch.Tensor:
+        if wait := self.wait:
+            sequencer.pause(lambda _: wait())
+        return self.total(rows)
+
+
+class Upkeep(Protocol):
+    """All but the work itself."""
+
     def pauses_in(self, tokens: int) -> bool:
         """Whether the host must step in during a decode window of this length."""
-
-    def routed(self, layer: int) -> RoutedExperts: ...
 
     def open(self, prepare: Callable[[], None], show: bool) -> None:
         """Get ready to run. Meanwhile it calls `prepare`, which may rehearse the layers to compile their kernels."""
@@ -57,37 +77,34 @@ class Placement(Protocol):
     def close(self) -> None: ...
 
 
-class ResidentExperts:
-    def __init__(self, target: Target, layer: LayerTensors, rules: PathRules) -> None:
-        self._target, self._rules = target, rules
-        (self._gate,), (self._up,), (self._down,) = map(target.matrices, layer.experts)
-
-    def waits_for_host(self, tokens: int, used: int) -> bool:
-        weights = self._gate, self._up, self._down
-        return self._target.backend.experts_wait_for_host(*weights, tokens * used, self._target.exact, self._rules)
-
-    def __call__(self, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer) -> torch.Tensor:
-        backend, exact = self._target.backend, self._target.exact
-        return backend.expert_ffn(x, self._gate, self._up, self._down, ids, shares, exact, self._rules)
+class Placement(Upkeep, Protocol):
+    def routed(self, layer: int) -> RoutedExperts: ...
 
 
-class AllResident:
-    """The placement in which nothing ever moves."""
+class ExpertWork(Upkeep, Protocol):
+    """One card's part of each layer."""
 
-    def __init__(self, target: Target, tensors: ModelTensors, used: int, rules: PathRules, advance: Advance) -> None:
-        self._used, self._layers = used, []
-        for layer in tensors.blocks:
-            self._layers.append(ResidentExperts(target, layer, rules))
-            advance(1)
+    def rows(
+        self, layer: int, chunk: int, x: torch.Tensor, ids: torch.Tensor, routes: Callable[[], Integers]
+    ) -> Results:
+        """For tokens of a prompt chunk. `routes` waits for the router, and gives the ids that are this card's."""
+
+    def window(
+        self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer, ending: Ending
+    ) -> torch.Tensor: ...
+
+
+def waits_for_host(target: Target, layers: Iterable[Pass], routes: int, rules: PathRules) -> bool:
+    return any(
+        target.backend.experts_wait_for_host(gate, up, down, routes, target.exact, rules) for gate, up, down in layers
+    )
+
+
+class Unmoving:
+    """The upkeep of experts that never move."""
 
     def pauses_in(self, tokens: int) -> bool:
         return False
-
-    def routed(self, layer: int) -> RoutedExperts:
-        return self._layers[layer]
-
-    def waits_for_host(self, tokens: int) -> bool:
-        return any(layer.waits_for_host(tokens, self._used) for layer in self._layers)
 
     def working(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -109,3 +126,23 @@ class AllResident:
     def forget(self) -> None: ...
 
     def close(self) -> None: ...
+
+
+class AllResident(Unmoving):
+    def __init__(self, target: Target, tensors: ModelTensors, used: int, rules: PathRules, advance: Advance) -> None:
+        self._target, self._used, self._rules, self._layers = target, used, rules, list[Pass]()
+        for layer in tensors.blocks:
+            self._layers.append([target.matrices(part)[0] for part in layer.experts])
+            advance(1)
+
+    def routed(self, layer: int) -> RoutedExperts:
+        backend, exact, rules, (gate, up, down) = (
+            self._target.backend,
+            self._target.exact,
+            self._rules,
+            self._layers[layer],
+        )
+        return lambda x, ids, shares, _: backend.expert_ffn(x, gate, up, down, ids, shares, exact, rules)
+
+    def waits_for_host(self, tokens: int) -> bool:
+        return waits_for_host(self._target, self._layers, tokens * self._used, self._rules)

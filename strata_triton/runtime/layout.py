@@ -11,10 +11,12 @@ from ..models.config import Config
 from ..models.head_file import with_head
 from ..models.memory import Footprint
 from ..models.tensors import ModelTensors
+from .cards.offers import Offers
+from .cards.planning import plan_with_cards
 from .machine import Machine
 from .needs import Needs
 from .options import DRAFTERS, LoadOptions
-from .plan import Plan, make_plan
+from .plan import Plan
 
 _log = logging.getLogger(__name__)
 
@@ -23,10 +25,11 @@ def lay_out(
     file: ModelFile, config: Config, tensors: ModelTensors, options: LoadOptions, machine: Machine
 ) -> tuple[ModelTensors, Plan]:
     """With draft "auto", what drafting needs gives way to the model itself."""
+    offers = Offers.of(options, machine)
 
     def planned(config: Config, tensors: ModelTensors, options: LoadOptions) -> tuple[ModelTensors, Plan]:
         footprint = Footprint(config, options.precision == "exact", options.kv == "int8")
-        return tensors, make_plan(Needs.of(footprint, tensors, machine.repacked), options, machine)
+        return tensors, plan_with_cards(Needs.of(footprint, tensors, machine.repacked), options, machine, offers)
 
     if options.draft not in (None, "auto", "ngram"):
         headed = with_head(file, config, tensors, file if options.draft in DRAFTERS else open_model(options.draft))

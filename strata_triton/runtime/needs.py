@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..kernels.expert_shape import ExpertShape
 from ..kernels.matrices import WINDOW, stored_bytes
 from ..kernels.paths import SCORE_BYTES, STAGING_BYTES, route_bytes
+from ..kernels.scaled import LEAST_SPAN, LONGEST_STEP
 from ..models.config import Config
 from ..models.finder import FileTensor
 from ..models.memory import Footprint
@@ -36,6 +38,7 @@ class Needs:
     dense_bytes: int
     shapes: tuple[ExpertShape, ...]  # of each layer's experts, and last the draft head's
     draft_bytes: int = 0  # of that head, without its routed experts
+    table_bytes: int = 0  # of the embeddings and n-grams, which stay in the file
 
     @classmethod
     def of(cls, footprint: Footprint, tensors: ModelTensors, repacked: bool) -> Needs:
@@ -53,7 +56,8 @@ class Needs:
             for layer in tensors.blocks
         )
         head = tensors.head.on_device if tensors.head else []
-        return cls(footprint, dense_bytes(tensors.on_device), shapes, dense_bytes(head))
+        tables = sum(table.data.size for table in tensors.tables)
+        return cls(footprint, dense_bytes(tensors.on_device), shapes, dense_bytes(head), tables)
 
     @property
     def config(self) -> Config:
@@ -67,6 +71,13 @@ class Needs:
     def window_experts(self) -> int:
         """The most that a layer needs at once in a decode window."""
         return min(WINDOW * self.config.experts_used, self.config.experts)
+
+    def raw_bytes(self, experts: Sequence[int]) -> int:
+        """Of so many of each layer."""
+        return sum(count * shape.raw_bytes for count, shape in zip(experts, self.shapes, strict=True))
+
+    def slot_bytes(self, experts: Sequence[int]) -> int:
+        return sum(count * shape.slot_bytes for count, shape in zip(experts, self.shapes, strict=True))
 
     def cache_bytes(self, context: int) -> int:
         """Keys, values, recurrent state and the table of rotations."""
@@ -110,6 +121,19 @@ class Needs:
     def staging_bytes(self) -> int:
         """On the host, for one batch from the file."""
         return max(self.batch_bytes(self.config.experts), self.landing_bytes)
+
+    def exchange_bytes(self, tokens: int, repacked: bool) -> tuple[int, int]:
+        """That go to a peer, and the most that come back. A token's have room to be aligned."""
+        width, used, halved = self.config.width, self.config.experts_used, repacked and not self.footprint.exact
+        out = (width + -width % LONGEST_STEP) * (2 if halved else 4) + 4 + 4 * used
+        back = used * (8 + (2 * width + 4 * -(-width // LEAST_SPAN) if halved else 4 * width))
+        return tokens * ((out + 32) // 128 + 1) * 128, tokens * ((back + 32) // 128 + 1) * 128
+
+    def peer_work_bytes(self, tokens: int, repacked: bool, on_gpu: bool) -> int:
+        """A peer's buffers while it computes a chunk. Its experts are loaded through the same room."""
+        hidden = 8 * tokens * self.config.experts_used * (self.config.expert_width + LONGEST_STEP * repacked)
+        work = hidden + self.exchange_bytes(tokens, repacked)[1] + STAGING_BYTES * (on_gpu and tokens > 0)
+        return max(work, self.landing_bytes * on_gpu)
 
     def longest_context(self, allocation: int) -> int:
         """At which no single buffer passes that size."""

@@ -17,12 +17,17 @@ from ..errors import ArgumentError
 from ..files import is_path, user_path
 from ..modelfile import hub
 from ..sizes import parse_size
+from .cards.names import listed_cards, parse_card
 
 _log = logging.getLogger(__name__)
 
 DRAFTERS = ("auto", "mtp", "ngram")
 LONGEST_SPEC = 8  # as many tokens as the decode kernels take
 SIZES = ("vram", "expert_cache", "ram")  # options that may be given as text
+_FLAGS = (
+    *("prefill_timing", "resident_experts", "verify_stepped", "verify_pipe", "pipe_helper_sibling"),
+    *("prefill_helper_source", "ep_prefill", "direct_copies"),
+)
 
 
 class LoadKeywords(TypedDict, total=False):
@@ -50,6 +55,12 @@ class LoadKeywords(TypedDict, total=False):
     verify_stepped: bool | None
     verify_pipe: bool | None
     pipe_helper_sibling: bool | None
+    helpers: Sequence[str] | None
+    peer: str | None
+    prefill_helper_source: bool | None
+    ep_prefill: bool | None
+    direct_copies: bool | None
+    prefill_trace: str | os.PathLike[str] | None
 
 
 class SamplingKeywords(TypedDict, total=False):
@@ -109,6 +120,12 @@ class LoadOptions:
     verify_stepped: bool | None = None
     verify_pipe: bool | None = None
     pipe_helper_sibling: bool | None = None
+    helpers: Sequence[str] = ()
+    peer: str | None = None
+    prefill_helper_source: bool | None = None
+    ep_prefill: bool | None = None
+    direct_copies: bool | None = None
+    prefill_trace: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("context", "prefill", "threads"):
@@ -122,16 +139,19 @@ class LoadOptions:
         for name in ("gate_up_max", "vram_reserve_mib", "short_read"):
             _check_number(self, name, int, 0)
         _check_number(self, "resident_headroom_gib", float, 0)
-        for name in ("prefill_timing", "resident_experts", "verify_stepped", "verify_pipe", "pipe_helper_sibling"):
+        for name in _FLAGS:
             if not isinstance(value := getattr(self, name), bool | None):
                 raise ArgumentError(f"{name} must be True or False, not {value!r}")
         for name in SIZES:
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, parse_size(name, value))
-        for name in ("expert_profile", "save_expert_profile"):
+        for name in ("expert_profile", "save_expert_profile", "prefill_trace"):
             if (value := getattr(self, name)) is not None and not is_path(value):
                 raise ArgumentError(f"{name} must be the path of a file, not {value!r}")
         self._check_decoding()
+        object.__setattr__(self, "helpers", listed_cards("helpers", self.helpers))
+        if self.peer is not None:
+            parse_card("peer", self.peer)
         if settings.current().host_uncached:  # a wrong switch is reported here too, before a download or a long load
             _log.warning("STRATA_VERIFY_HOST_UNCACHED is ignored: no kernel here polls host memory")
 

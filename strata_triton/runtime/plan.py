@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -34,6 +35,31 @@ class Pool(NamedTuple):
 
 
 @dataclass(frozen=True)
+class CardPlan:
+    role: str  # "peer" or "helper"
+    machine: Machine
+    budget: int
+    driver_bytes: int
+    buffer_bytes: int
+    exchange_bytes: int = 0
+    expert_bytes: int = 0
+    experts: tuple[int, ...] = ()  # of each layer
+
+    @property
+    def device_parts(self) -> dict[str, int]:
+        exchange = {"exchange buffers": self.exchange_bytes} if self.role == "peer" else {}
+        return {"driver": self.driver_bytes, "buffers": self.buffer_bytes, **exchange, "experts": self.expert_bytes}
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(self.device_parts.values())
+
+    @property
+    def room(self) -> int:
+        return self.budget - self.device_bytes
+
+
+@dataclass(frozen=True)
 class Plan:
     needs: Needs
     machine: Machine
@@ -45,10 +71,27 @@ class Plan:
     short_read: int = 0
     pools: tuple[Pool, ...] = ()  # none if all the experts are resident
     borrowed_bytes: int = 0  # the most of the slots that a prompt takes for its buffers
-    pinned_experts: int = 0  # counted through the layers
+    pinned_experts: int = 0  # counted through the layers, without the peer's
     headroom: int = 0  # of RAM
     spec: int = 1  # tokens in the longest window
     may_share: bool = False  # misses, with the CPU
+    cards: tuple[CardPlan, ...] = ()  # the peer, if any, and then the helpers
+    kept: tuple[int, ...] = ()  # beside other cards, each layer's experts that this one starts with
+    exchanges: bool = False  # a prompt's activations with the peer
+    maps_tables: bool = False  # the embeddings and n-grams are read at the load, so that no prompt waits for the disk
+
+    @property
+    def peer(self) -> CardPlan | None:
+        return next((card for card in self.cards if card.role == "peer"), None)
+
+    @property
+    def cuts_chunks(self) -> bool:
+        """Nothing runs beside the numba kernels, and their attention's bits would change."""
+        return self.exchanges and self.machine.repacked
+
+    @property
+    def helpers(self) -> list[CardPlan]:
+        return [card for card in self.cards if card.role == "helper"]
 
     @property
     def cache_bytes(self) -> int:
@@ -64,7 +107,7 @@ class Plan:
         """On the device."""
         if self.pools:
             return sum(pool.slots * pool.slot_bytes for pool in self.pools)
-        return self.needs.config.experts * sum(shape.slot_bytes for shape in self.needs.shapes)
+        return self.needs.slot_bytes(self.kept or self.own_experts)
 
     @property
     def spare_slots(self) -> int:
@@ -74,6 +117,7 @@ class Plan:
 
     def prompt_bytes(self, tokens: int, all_logits: bool = True) -> int:
         size = self.needs.chunk_bytes(tokens, self.context, self.machine.on_gpu, in_one_block=bool(self.pools))
+        size += 2 * sum(self.needs.exchange_bytes(tokens, self.machine.repacked)) * self.exchanges  # with joined pieces
         return size + self.needs.logit_bytes(tokens) * all_logits + self.needs.ring_bytes(tokens) * bool(self.pools)
 
     def loan_for(self, tokens: int, all_logits: bool) -> int:
@@ -107,33 +151,69 @@ class Plan:
     @property
     def mapped_bytes(self) -> int:
         """Of those, the ones that the CPU uses where they lie in the file."""
-        return 0 if self.machine.repacked else self.weight_bytes + (0 if self.pools else self.expert_bytes)
-
-    def raw_bytes(self, experts: int) -> int:
-        """Of the first so many, on the host."""
-        each = self.needs.config.experts
-        shapes = enumerate(self.needs.shapes)
-        return sum(shape.raw_bytes * min(max(experts - layer * each, 0), each) for layer, shape in shapes)
+        return 0 if self.machine.repacked else self.weight_bytes + (0 if self.pools or self.kept else self.expert_bytes)
 
     @property
     def all_experts(self) -> int:
         return self.needs.config.blocks * self.needs.config.experts
 
     @property
+    def peer_experts(self) -> tuple[int, ...]:
+        return self.peer.experts if self.peer else (0,) * self.needs.config.blocks
+
+    @property
+    def own_experts(self) -> tuple[int, ...]:
+        """Of each layer, those that the main card computes."""
+        return tuple(self.needs.config.experts - count for count in self.peer_experts)
+
+    @property
+    def pinned_counts(self) -> list[int]:
+        before = itertools.accumulate(self.own_experts, initial=0)
+        return [
+            min(max(self.pinned_experts - first, 0), own) for own, first in zip(self.own_experts, before, strict=False)
+        ]
+
+    @property
+    def unheld(self) -> list[int]:
+        """Of each layer, those that a miss reads from the file."""
+        counts = zip(self.own_experts, self.pinned_counts, *(card.experts for card in self.helpers), strict=True)
+        return [(own - sum(held)) * bool(self.pools) for own, *held in counts]
+
+    @property
     def file_experts(self) -> int:
-        return self.all_experts - self.pinned_experts if self.pools else 0
+        return sum(self.unheld)
 
     @property
     def host_parts(self) -> dict[str, int]:
+        needs, parts = self.needs, dict[str, int]()
+        if self.cards:
+            exchange = sum(needs.exchange_bytes(self.prefill, self.machine.repacked)) * self.exchanges
+            parts["exchange buffers"] = exchange + RING_ENTRIES * needs.staging_bytes * bool(self.helpers)
+            parts["lookup tables"] = needs.table_bytes * self.maps_tables
         return {
-            "state checkpoints": self.needs.checkpoint_bytes(self.context),
-            "read buffers": RING_ENTRIES * self.needs.staging_bytes * bool(self.file_experts),
-            "pinned experts": self.raw_bytes(self.pinned_experts),
+            "state checkpoints": needs.checkpoint_bytes(self.context),
+            "read buffers": RING_ENTRIES * needs.staging_bytes * bool(self.file_experts),
+            **parts,
+            "pinned experts": needs.raw_bytes(self.pinned_counts),
         }
+
+    @property
+    def taken_ram(self) -> int:
+        cards = sum(card.device_bytes for card in self.cards if card.machine.shares_ram)
+        return sum(self.host_parts.values()) + (self.device_bytes - self.mapped_bytes) * self.machine.shares_ram + cards
+
+    @property
+    def spare_ram(self) -> int:
+        return max(self.machine.ram.free - self.taken_ram - self.headroom, 0)
 
 
 def make_plan(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
-    """Raises if the model cannot fit."""
+    """For one card. Raises if the model cannot fit."""
+    return pin(fit(needs, options, machine), options)
+
+
+def fit(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
+    """The card's part."""
     context = options.context or min(DEFAULT_CONTEXT, needs.config.trained_context)
     if context > needs.config.trained_context:
         _log.warning("the model was trained on %d tokens, so text may be poor past that", needs.config.trained_context)
@@ -154,9 +234,9 @@ def make_plan(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
     may_share = options.switch("verify_stepped") and (
         machine.on_gpu if options.cpu_share == "auto" else options.cpu_share
     )
-    plan = _place(replace(plan, may_share=bool(may_share)), options)
+    plan = place(replace(plan, may_share=bool(may_share)), options)
     while _shortfall(plan, options) and options.prefill is None and plan.prefill > _LEAST_PREFILL:
-        plan = _place(replace(plan, prefill=plan.prefill // 2), options)
+        plan = place(replace(plan, prefill=plan.prefill // 2), options)
     if _shortfall(plan, options):
         raise _refusal(plan, options)
     if plan.prefill < prefill:
@@ -164,7 +244,7 @@ def make_plan(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
             "prefill is lowered to %d to fit, so prompts are slower; a shorter context leaves more", plan.prefill
         )
     usual = SHORT_READ if plan.pools and machine.on_gpu else 0
-    return _pin(replace(plan, short_read=usual if options.short_read is None else options.short_read), options)
+    return replace(plan, short_read=usual if options.short_read is None else options.short_read)
 
 
 def _budget(options: LoadOptions, machine: Machine) -> tuple[int, int]:
@@ -175,12 +255,16 @@ def _budget(options: LoadOptions, machine: Machine) -> tuple[int, int]:
     return max(min(limit, machine.vram - machine.usual_reserve), 0), machine.usual_reserve
 
 
+def spare_bytes(plan: Plan, options: LoadOptions) -> int:
+    """Of the budget. With `vram`, the CPU stands in for a card, and its mapped weights count."""
+    return plan.budget - plan.device_bytes + (plan.mapped_bytes if options.vram is None else 0)
+
+
 def _shortfall(plan: Plan, options: LoadOptions) -> int:
-    """With `vram`, the CPU stands in for a card, and its mapped weights count."""
-    return max(plan.device_bytes - (plan.mapped_bytes if options.vram is None else 0) - plan.budget, 0)
+    return max(-spare_bytes(plan, options), 0)
 
 
-def _place(plan: Plan, options: LoadOptions) -> Plan:
+def place(plan: Plan, options: LoadOptions) -> Plan:
     """All resident if that fits. Otherwise a cache, whose slots lend a prompt what the card lacks."""
     resident, wanted = replace(plan, pools=(), borrowed_bytes=0), options.expert_cache
     if (wanted is None or wanted >= resident.expert_bytes) and not _shortfall(resident, options):
@@ -245,14 +329,13 @@ def _refusal(plan: Plan, options: LoadOptions) -> DeviceError:
     )
 
 
-def _pin(plan: Plan, options: LoadOptions) -> Plan:
+def pin(plan: Plan, options: LoadOptions) -> Plan:
     """Whole layers come first: the host must step in at each layer that has an expert only in the file."""
     machine, given = plan.machine, options.switch("resident_headroom_gib")
     usual = max(_LEAST_HEADROOM, int(_HEADROOM_SHARE * machine.ram.total))
     plan = replace(plan, headroom=usual if given is None else int(given * GIB))
     free = machine.ram.free if machine.on_gpu else machine.vram
-    taken = sum(plan.host_parts.values()) + (plan.device_bytes - plan.mapped_bytes) * machine.shares_ram
-    if taken > free and machine.present:
+    if (taken := plan.taken_ram) > free and machine.present:
         raise DeviceError(
             f"the model needs {size_text(taken)} of RAM before any expert is pinned, but {size_text(free)} are free, "
             f"which is {size_text(taken - free)} short; lower context, close other programs, or raise the "
@@ -261,7 +344,7 @@ def _pin(plan: Plan, options: LoadOptions) -> Plan:
     if not plan.pools:
         return plan
 
-    room, whole = max(machine.ram.free - taken - plan.headroom, 0), plan.raw_bytes(plan.all_experts)
+    room, whole = plan.spare_ram, plan.needs.raw_bytes(plan.own_experts)
     wanted = options.ram if options.ram is not None else whole * (machine.on_gpu or options.resident_experts)
     if options.resident_experts and min(room, wanted) < whole:
         limit, remedy = ("ram allows", "raise ram") if wanted < room else ("RAM has room for", "free some")
@@ -270,16 +353,16 @@ def _pin(plan: Plan, options: LoadOptions) -> Plan:
             f"{size_text(whole - min(room, wanted))} short; {remedy}, lower STRATA_RESIDENT_HEADROOM_GIB "
             f"(now {plan.headroom / GIB:.1f}), or leave out resident_experts to read the rest from the file"
         )
-    if room < min(wanted, whole) and machine.present:
+    if room < min(wanted, whole) and machine.present and not options.helpers:
         _log.warning(
             "RAM has room for %s of the experts' %s, so the rest are read from the file, which is slower; "
             "STRATA_RESIDENT_HEADROOM_GIB leaves %.1f free",
             *(size_text(room), size_text(whole), plan.headroom / GIB),
         )
     left, pinned = min(room, wanted), 0
-    for shape in plan.needs.shapes:
-        count = min(left // shape.raw_bytes, plan.needs.config.experts)
+    for shape, own in zip(plan.needs.shapes, plan.own_experts, strict=True):
+        count = min(left // shape.raw_bytes, own)
         pinned, left = pinned + count, left - count * shape.raw_bytes
-        if count < plan.needs.config.experts:
+        if count < own:
             break
     return replace(plan, pinned_experts=pinned)

@@ -40,12 +40,17 @@ def preview(file: ModelFile, options: LoadOptions) -> dict[str, Any]:
         "ram_headroom": plan.headroom,
         "ram_bytes": sum(plan.host_parts.values()),
         "ram": keyed(plan.host_parts),
-        "file_bytes": plan.raw_bytes(plan.all_experts) - plan.raw_bytes(plan.all_experts - plan.file_experts),
+        "file_bytes": plan.needs.raw_bytes(plan.unheld),
         "experts": plan.all_experts,
-        "expert_slots": sum(pool.slots for pool in plan.pools) if plan.pools else plan.all_experts,
+        "expert_slots": sum(pool.slots for pool in plan.pools) if plan.pools else sum(plan.own_experts),
         "pinned_experts": plan.pinned_experts,
         "file_experts": plan.file_experts,
         "pools": [pool._asdict() for pool in plan.pools],
+        "cards": [
+            {"role": card.role, "device": card.machine.name, "vram_budget": card.budget}
+            | {"vram_bytes": card.device_bytes, "vram": keyed(card.device_parts), "experts": sum(card.experts)}
+            for card in plan.cards
+        ],
     }
 
 

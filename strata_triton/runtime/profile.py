@@ -16,7 +16,7 @@ from ..kernels.directory import Integers
 from ..kernels.formats.samples import values_of
 from ..kernels.matrices import WINDOW
 from ..models.config import Config
-from ..models.layers import RoutedExperts
+from ..models.layers import Later, RoutedExperts
 from ..models.memory import Sequencer, Span
 from ..models.tensors import ModelTensors
 
@@ -129,7 +129,9 @@ class Tally:
             )  # a rehearsal's are any
             return x
 
-        def counted(x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer) -> torch.Tensor:
+        def counted(
+            x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer
+        ) -> torch.Tensor | Later:
             if len(x) <= WINDOW:
                 count(shares, None, ids)
             else:  # where a chunk's padding is left out

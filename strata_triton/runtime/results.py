@@ -22,6 +22,8 @@ class Stats:
     file_bytes: int = 0  # of experts
     drafted: int = 0  # tokens that were verified; their routes count above, accepted or not
     accepted: int = 0
+    helper_bytes: int = 0  # of experts that helpers lent
+    peer_rows: int = 0  # routes that the peer computed; they count as hits
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 
 from .. import device as devices
-from ..errors import ArgumentError
+from ..errors import ArgumentError, DeviceError
 from .engine import Engine
 
 
@@ -37,10 +37,15 @@ class SharedEngine:
         with self.lock:
             if self._engine is None:
                 return
-            device = self._engine.device
+            engine, self._engine = self._engine, None
+            used = dict.fromkeys([engine.device, *engine.other_devices])
             try:
-                self._engine.close()
+                engine.close()
+            except DeviceError:
+                used.clear()  # freeing memory would wait for a card that may never answer
+                raise
             finally:
-                self._engine = None
-                devices.release_cached(device)
-                devices.release_pinned(device)
+                del engine
+                for device in used:
+                    devices.release_cached(device)
+                    devices.release_pinned(device)

@@ -7,9 +7,9 @@ import torch
 from strata_triton.kernels.backend import backend_for
 from strata_triton.kernels.gpu import attention, narrow, norm, rope, routing, staging
 from strata_triton.kernels.gpu.library import plan_batches
-from strata_triton.kernels.gpu.results import Results
 from strata_triton.kernels.heads import HeadNorms, KeyValueCache, Rotation
 from strata_triton.kernels.paths import staged_experts
+from strata_triton.kernels.scaled import Results
 from tests.support.blocks import random_tensor, relative_error
 
 both_precisions = pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.float16, 6e-4)])

@@ -1,12 +1,10 @@
 """Models whose experts go through the cache: the same results, true counts, and errors for a bad file."""
 
-import contextlib
 import errno
 import gc
 import os
 import shutil
 import weakref
-from collections import defaultdict
 from unittest import mock
 
 import numpy as np
@@ -23,6 +21,7 @@ from strata_triton.models.lookup import Lookup
 from strata_triton.models.tensors import find_tensors
 from strata_triton.runtime.cache import routed, sources, streaming
 from tests.conftest import BEST
+from tests.support.cards import SMALL
 from tests.support.graphs import pretend_graphs
 from tests.support.placement import (
     EXPERTS,
@@ -34,32 +33,16 @@ from tests.support.placement import (
     expert_sizes,
     read_then_step,
     resident,
+    routes_seen,
     tokens,
     write_mixed,
 )
 
 ONE = max(expert_sizes()) * 11 // 10
-SMALL = {"context": 128, "prefill": 40, "short_read": 0, "cpu_share": 0}
 
 
 def greedy(llm, ids, count):
     return llm.generate(ids, temperature=0, max_tokens=count)
-
-
-@contextlib.contextmanager
-def routes_seen(monkeypatch):
-    """By layer, the ids of each chunk or step on the CPU."""
-    backend, seen, calls = backend_for(torch.device("cpu")), defaultdict(list), iter(range(10**6))
-    choose = backend.choose_experts
-
-    def noting(*arguments):
-        ids, shares = choose(*arguments)
-        seen[next(calls) % LAYERS].append(ids.flatten().tolist())
-        return ids, shares
-
-    with monkeypatch.context() as patch:
-        patch.setattr(backend, "choose_experts", noting)
-        yield seen
 
 
 @pytest.mark.parametrize("short_read", [0, 100])

@@ -15,38 +15,19 @@ from strata_triton import device as devices
 from strata_triton import host
 from strata_triton.kernels.gpu.launching import rehearse
 from strata_triton.models import read_config
-from strata_triton.models.memory import Footprint, Mark, Span
-from strata_triton.models.tensors import find_tensors
+from strata_triton.models.memory import Mark, Span
 from strata_triton.runtime.cache.slots import Slots
 from strata_triton.runtime.engine import Engine
 from strata_triton.runtime.machine import Machine
-from strata_triton.runtime.needs import Needs
 from strata_triton.runtime.options import LoadOptions
 from strata_triton.runtime.plan import make_plan
 from strata_triton.sizes import GIB, MIB, parse_size
 from tests.support.allocator import BestFit
 from tests.support.command import run_command
-from tests.support.files import write_hollow
 from tests.support.placement import WHOLE, expert_sizes
 
 _FLASH = synth_model.tensors(synth_model.MODELS["flash-next"], 48, mtp=False)
 FLASH_EXPERTS = sum(tensor.size for tensor in _FLASH if "_exps" in tensor.name)
-
-
-@pytest.fixture(scope="module")
-def hollow(tmp_path_factory):
-    @functools.cache
-    def build(name, layers=None):
-        spec = synth_model.MODELS[name]
-        return write_hollow(tmp_path_factory.mktemp("hollow") / "model.gguf", spec, layers or spec.layers)
-
-    return build
-
-
-@pytest.fixture(scope="module")
-def needs(hollow):
-    config = read_config(file := hollow("flash-next"))
-    return Needs.of(Footprint(config, False, False), find_tensors(file, config), repacked=True)
 
 
 def planned(needs, free=12 * GIB, ram_free=60 * GIB, kind="cuda", **options):
@@ -189,7 +170,7 @@ def test_a_containers_limit_counts(version, tmp_path, monkeypatch):
 @pytest.mark.parametrize("precision", ["fast", "exact"])
 @pytest.mark.parametrize("name", synth_model.MODELS)
 def test_a_chunks_buffers_fit_the_block_that_it_borrows(name, precision, hollow, triton_device, monkeypatch):
-    def measure(engine, target):
+    def measure(engine, *_):
         tokens, start = 2048, engine.plan.context - 2048
         packet = engine._lookup.view(torch.empty(engine._lookup.packet_bytes(tokens), dtype=torch.uint8), tokens)
         span = Span(

@@ -3,6 +3,7 @@
 import contextlib
 import struct
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import gguf
@@ -11,11 +12,12 @@ import torch
 
 import strata_triton
 from perf import synth_model
+from strata_triton.kernels.backend import backend_for
 from strata_triton.kernels.directory import ABSENT
 
 _WATCHED = tuple(
     str(Path(strata_triton.__file__).parent / part)
-    for part in ("runtime/cache", "runtime/stepped", "kernels/plain/admission.py")
+    for part in ("runtime/cache", "runtime/cards", "runtime/stepped", "kernels/plain/admission.py")
 )
 LAYERS, EXPERTS, USED = 4, 16, 3
 SPEC = synth_model.MODELS["qwen3-30b"]._replace(
@@ -68,6 +70,22 @@ def read_then_step(llm, ids, steps):
     """Every position's logits of a prompt, and then those of some decode steps."""
     engine, rows = llm._shared.engine, llm.logits(ids[:-steps])
     return torch.cat([rows, *(torch.tensor(engine.step(token))[None] for token in ids[-steps:])])
+
+
+@contextlib.contextmanager
+def routes_seen(monkeypatch):
+    """By layer, the ids of each chunk or step on the CPU."""
+    backend, seen, calls = backend_for(torch.device("cpu")), defaultdict(list), iter(range(10**6))
+    choose = backend.choose_experts
+
+    def noting(*arguments):
+        ids, shares = choose(*arguments)
+        seen[next(calls) % LAYERS].append(ids.flatten().tolist())
+        return ids, shares
+
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, "choose_experts", noting)
+        yield seen
 
 
 @contextlib.contextmanager

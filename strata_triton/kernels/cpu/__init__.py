@@ -16,7 +16,17 @@ from .hybrids import (
     index_tokens,
     read_streams,
 )
-from .products import dequantize_rows, expand, expert_ffn, expert_ffn_in_passes, experts_wait_for_host, linear, store
+from .products import (
+    combine,
+    dequantize_rows,
+    expand,
+    expert_ffn,
+    expert_rows,
+    experts_wait_for_host,
+    linear,
+    narrow_for,
+    store,
+)
 from .tokenwise import add_norm, choose_experts
 
 __all__ = [
@@ -28,19 +38,21 @@ __all__ = [
     "choose_blocks",
     "choose_experts",
     "collect",
+    "combine",
     "convolve",
     "copy_experts",
     "delta_rule",
     "dequantize_rows",
     "expand",
     "expert_ffn",
-    "expert_ffn_in_passes",
+    "expert_rows",
     "experts_wait_for_host",
     "fetch",
     "gate_ngrams",
     "index_tokens",
     "join_states",
     "linear",
+    "narrow_for",
     "prepare",
     "publish",
     "read_streams",

@@ -14,6 +14,7 @@ from ...ggml_types import GgmlType
 from ..expert_shape import Pass
 from ..matrices import WINDOW, Bytes, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
+from ..scaled import Narrowed, Results
 from . import workers
 from .compiling import at, exp, keep_alive, kernel, take_ticket
 from .rows import PLANES, call_multiplier, expander, multiplier, quantize_row
@@ -131,10 +132,10 @@ def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Ten
 def sort_routes(ids: int, routes: int, experts: int, table: int) -> tuple[Indices, Indices]:
     """The busy experts as rows of (expert, begin, end), and the routes in the order that those count in.
 
-    An expert with no address is left out of the rows.
+    An expert with no address is left out of the rows, and so is an id of -1.
     """
     chosen = at(ids, np.int32)
-    places = np.zeros(experts, np.intp)
+    places = np.zeros(experts + 1, np.intp)  # the last is for -1
     for route in range(routes):
         places[chosen[route]] += 1
     spans = np.empty((min(experts, routes), 3), np.intp)
@@ -145,7 +146,7 @@ def sort_routes(ids: int, routes: int, experts: int, table: int) -> tuple[Indice
             spans[busy, 0], spans[busy, 1], spans[busy, 2] = expert, begin, end
             places[expert] = begin
             busy += at(table, np.intp)[expert] != 0
-    order = np.empty(routes, np.intp)
+    order, places[experts] = np.empty(routes, np.intp), end
     for route in range(routes):
         order[places[chosen[route]]] = route
         places[chosen[route]] += 1
@@ -188,25 +189,30 @@ def expert_ffn(
     shares: torch.Tensor,
     exact: bool,
     rules: PathRules,
-    before_down: Callable[[], None] = lambda: None,
 ) -> torch.Tensor:
-    before_down()
-    return expert_ffn_in_passes(x, [(gate, up, down)], ids, shares, exact, rules, len(x))
+    return combine(expert_rows(x, [(gate, up, down)], ids, exact, rules, len(x)), ids, shares, len(gate.table))
 
 
-def expert_ffn_in_passes(
-    x: torch.Tensor,
+def narrow_for(x: torch.Tensor, gate: Matrices, up: Matrices, routes: int, exact: bool, rules: PathRules) -> Narrowed:
+    """These kernels round float32 for themselves, so the rows stay as they are."""
+    return Narrowed(x, x.new_ones(len(x)))
+
+
+def expert_rows(
+    x: torch.Tensor | Narrowed,
     passes: Iterable[Pass],
     ids: torch.Tensor,
-    shares: torch.Tensor,
     exact: bool,
     rules: PathRules,
     chunk: int,
-) -> torch.Tensor:
+    before_down: Callable[[], None] = lambda: None,
+) -> Results:
     """One loop serves any number of tokens, so `rules` and `chunk` change nothing here."""
+    before_down()
+    x = x.values if isinstance(x, Narrowed) else x
     (tokens, width), used = x.shape, ids.shape[1]
     results = (x.new_zeros if tokens <= WINDOW else x.new_empty)(tokens * used, width)  # a window may lack experts
-    x, ids, out = pad_to_groups(x), ids.int(), x.new_empty(tokens, width)
+    x, ids = pad_to_groups(x), ids.int()
     for gate, up, down in passes:
         phases.begin("experts")
         with workers.turn:
@@ -214,7 +220,12 @@ def expert_ffn_in_passes(
                 workers.count(), operand_of(gate, exact), operand_of(up, exact), operand_of(down, exact),
                 gate.table.shape[0], x.data_ptr(), ids.data_ptr(), tokens, used, results.data_ptr(),
             )  # fmt: skip
-    _combine(results.data_ptr(), shares.data_ptr(), tokens, used, width, out.data_ptr())
+    return Results(results)
+
+
+def combine(results: Results, ids: torch.Tensor, shares: torch.Tensor, experts: int) -> torch.Tensor:
+    out = results.values.new_empty(len(ids), results.values.shape[1])
+    _combine(results.values.data_ptr(), shares.data_ptr(), *ids.shape, out.shape[1], out.data_ptr())
     return out
 
 

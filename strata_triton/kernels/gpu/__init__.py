@@ -11,10 +11,10 @@ from .indexer import choose_blocks, index_tokens
 from .joining import join_states
 from .norm import add_norm
 from .preparing import prepare, reads_host_memory
-from .products import expert_ffn, expert_ffn_in_passes, experts_wait_for_host, linear
+from .products import expert_ffn, expert_rows, experts_wait_for_host, linear, narrow_for
 from .repack import store
 from .rope import rotate_and_cache
-from .routing import choose_experts
+from .routing import choose_experts, combine
 from .shared_expert import add_shared_expert
 from .streams import gate_ngrams, read_streams
 
@@ -27,19 +27,21 @@ __all__ = [
     "choose_blocks",
     "choose_experts",
     "collect",
+    "combine",
     "convolve",
     "copy_experts",
     "delta_rule",
     "dequantize_rows",
     "expand",
     "expert_ffn",
-    "expert_ffn_in_passes",
+    "expert_rows",
     "experts_wait_for_host",
     "fetch",
     "gate_ngrams",
     "index_tokens",
     "join_states",
     "linear",
+    "narrow_for",
     "prepare",
     "publish",
     "read_streams",

@@ -14,8 +14,8 @@ from .launching import launch
 from .watching import watched
 
 _SCANNED = 2048  # slots at a time
-BUSY, HALF_LIFE, SLOT_BITS, WHOLE, MOST_SAVED = map(
-    tl.constexpr, (books.BUSY, books.HALF_LIFE, books.SLOT_BITS, books.WHOLE, books.MOST_SAVED)
+BUSY, LENT, HALF_LIFE, SLOT_BITS, WHOLE, MOST_SAVED = map(
+    tl.constexpr, (books.BUSY, books.LENT, books.HALF_LIFE, books.SLOT_BITS, books.WHOLE, books.MOST_SAVED)
 )
 
 
@@ -69,9 +69,9 @@ def _admit_kernel(
         token += 1
     absent, arrived = (routes > 0) & (slot < 0), (routes > 0) & (slot >= 0) & (entry == 0)
     entry = tl.load(addresses + slot, arrived, other=0)
-    totals = tl.sum(tl.where(absent, routes << 16 | 1, 0), 0)
-    misses = totals & 0xFFFF
-    owed, saved = owed + share * misses, tl.minimum(saved + allowance, MOST_SAVED * WHOLE)
+    totals = tl.sum(tl.where(absent, routes.to(tl.int64) << 32 | (home != LENT).to(tl.int64) << 16 | 1, 0), 0)
+    misses, computable = (totals & 0xFFFF).to(tl.int32), (totals >> 16 & 0xFFFF).to(tl.int32)
+    owed, saved = owed + share * computable, tl.minimum(saved + allowance, MOST_SAVED * WHOLE)
     urgent, following = misses - owed // WHOLE, tl.minimum(owed // WHOLE, saved // WHOLE)
     turns = tl.where(absent, tl.where(urgent == misses, 0, BLOCK), BLOCK)  # by heat, as far as that matters
     follows = own < 0
@@ -82,7 +82,8 @@ def _admit_kernel(
         # The layer's earlier copies have landed, so their slots are no longer busy.
         tl.store(keys + slot, tl.where(routes > 0, BUSY, (heat + 1) << SLOT_BITS | slot), slot >= 0)
         if urgent < misses:
-            standing, place = tl.where(absent, heat * BLOCK + (BLOCK - 1 - own), -1), 0
+            standing = heat * BLOCK + (BLOCK - 1 - own) + (home == LENT).to(tl.int64) * BUSY
+            standing, place = tl.where(absent, standing, -1), 0
             while place < urgent + following:
                 hottest = standing == tl.max(standing, 0)
                 turns, standing = tl.where(hottest, place, turns), tl.where(hottest, -1, standing)
@@ -133,7 +134,7 @@ def _admit_kernel(
     tl.store(missed, urgent)
     tl.store(later, following)
     tl.store(counters, now + ticks)
-    tl.store(counters + 1, earlier + (totals >> 16))
+    tl.store(counters + 1, earlier + (totals >> 32))
     tl.store(counters + 2, owed % WHOLE)
     tl.store(counters + 3, saved - following * WHOLE)
 

@@ -130,7 +130,7 @@ def _window_kernel(
         part = head * SPLITS + split
         for piece in tl.static_range(len(totals)):
             store_piece(out + part * SIZE, totals[piece], row < SHARING, piece, SIZE)
-        tl.store(weights + 2 * part, peak, row < SHARING)
+        tl.store(weights + 2 * part, peak * scale, row < SHARING)
         tl.store(weights + 2 * part + 1, mass, row < SHARING)
 
 

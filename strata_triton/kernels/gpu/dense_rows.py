@@ -11,9 +11,10 @@ import triton.language as tl
 from ..formats.intrinsics import await_inputs
 from ..formats.planes import prefetch_rows
 from ..matrices import Matrices
+from ..scaled import Narrowed
 from ..tiles import Tile, ceil_div, lanes_of, launch_options, window_dense_tile
 from .launching import launch
-from .narrow import Activations, Narrowed
+from .narrow import Activations
 from .operands import operand, uses_ptx
 from .row_sums import FRAGMENT_ORDER, row_sums, tile_cells
 from .watching import watched

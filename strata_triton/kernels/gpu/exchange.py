@@ -68,7 +68,8 @@ def _publish_kernel(
     token = tl.program_id(0) - _ORDER_ROWS
     if token >= 0:
         live, chosen = tl.arange(0, ROUTE_BLOCK) < USED, _words(ids + token * USED, USED, ROUTE_BLOCK)
-        left = tl.where(tl.load(tables + layer * (3 * STRIDE) + chosen, live, other=0) == 0, chosen, EXPERTS)
+        entries = tl.load(tables + layer * (3 * STRIDE) + chosen, live & (chosen >= 0), other=0)
+        left = tl.where((entries == 0) & (chosen >= 0), chosen, EXPERTS)
         total = _put(row, _words(x + token * WIDTH, WIDTH, WIDTH_BLOCK), 2 * ROUTE_WORDS, WIDTH)
         total += _put(row, _words(shares + token * USED, USED, ROUTE_BLOCK), ROUTE_WORDS, ROUTE_WORDS)
         total += _put(row, left, 0, ROUTE_WORDS)

@@ -8,12 +8,13 @@ import triton.language as tl
 
 from ..formats.planes import load_cells
 from ..matrices import Matrices
+from ..scaled import Narrowed, Results
 from ..tiles import Tile, ceil_div, fragment_run, launch_options
 from .dequantize import scaled
 from .launching import launch
-from .narrow import Activations, Narrowed
+from .narrow import Activations
 from .operands import locate, operand, uses_ptx
-from .results import GAIN, Results, finish
+from .results import GAIN, finish
 from .routing import SortedRoutes
 
 

@@ -12,10 +12,11 @@ import triton.language as tl
 from ..formats.layouts import STRIP
 from ..matrices import Matrices, stored_bytes
 from ..paths import STAGING_BYTES
+from ..scaled import Narrowed, Results
 from ..tiles import Tile, ceil_div
 from .launching import launch, rehearsing
-from .narrow import Activations, Narrowed
-from .results import GAIN, Results, finish
+from .narrow import Activations
+from .results import GAIN, finish
 from .routing import SortedRoutes
 from .staging import stage, staging_slots
 
@@ -72,8 +73,9 @@ def plan_batches(bounds: np.ndarray, slots: int, only: np.ndarray | None = None)
 
 
 def library_gemm(
-    x: Activations, weights: Matrices, out: Results, tile: Tile, exact: bool, routes: SortedRoutes, up: Matrices | None
-) -> None:
+    x: Activations | Narrowed, weights: Matrices, out: Results, tile: Tile, exact: bool, routes: SortedRoutes,
+    up: Matrices | None,
+) -> None:  # fmt: skip
     """The products of `gemm`. The tile is only that of the step that puts them in place."""
     narrowed, scales, _ = x.narrowed(torch.float32 if exact else torch.float16, 1, 32)
     parts, fan_out = [weights, up] if up else [weights], len(routes.order) // len(narrowed)
@@ -81,6 +83,8 @@ def library_gemm(
         routes = SortedRoutes(routes.order.new_zeros(1), routes.bounds.new_tensor([0, 1]), {})
     only = None if weights.present is None or rehearsing() else weights.present.cpu().numpy()
     experts, batches = plan_batches(routes.bounds.cpu().numpy(), staging_slots(parts, narrowed.dtype), only)
+    if not batches:
+        return
     places = torch.from_numpy(np.concatenate(batches, axis=None)).to(scales.device)
     padded = torch.where(places < 0, -1, routes.order[places])
     sources = padded.clamp_min(0) // fan_out

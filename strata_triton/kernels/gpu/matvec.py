@@ -92,10 +92,11 @@ def _matvec_kernel(
     STRIPS: tl.constexpr = TILE_ROWS // 8
     await_inputs(OVERLAP)
     route = tl.program_id(1)
-    expert = tl.minimum(tl.maximum(tl.load(ids + route), 0), EXPERTS - 1)  # `combine` turns any other id into NaN
+    asked = tl.load(ids + route)
+    expert = tl.minimum(tl.maximum(asked, 0), EXPERTS - 1)  # `combine` turns any other id into NaN
     first_matrix, second_matrix = locate(first, expert, True), locate(second, expert, True)
     column = tl.program_id(0) * TILE_ROWS + tl.arange(0, STRIPS)[:, None] * 8 + tl.arange(0, 8)[None, :]
-    if first_matrix.to(tl.int64) == 0:  # the CPU computes this expert
+    if (first_matrix.to(tl.int64) == 0) | (asked < 0):  # the CPU or the peer computes this expert
         tl.store(out + route * OUT_STRIDE + column, 0.0, column < ROWS)
         return
     x += route // FAN_OUT * (GROUPS * 32)

@@ -2,38 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 
 from ..formats.intrinsics import await_inputs
+from ..scaled import Narrowed
 from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
 from .launching import launch
 
 SMALLEST_SCALE = tl.constexpr(1e-37)
-_LONGEST_STEP = 128  # columns, in any tile of the fused GEMM
-
-
-class Narrowed(NamedTuple):
-    """Rows over their scales, padded with zeros to whole steps."""
-
-    values: torch.Tensor
-    scales: torch.Tensor
-    run: int = 32  # as in `narrow`; at 32 the columns keep their order, which suits any product
-
-    @classmethod
-    def empty(cls, rows: int, width: int, exact: bool, device: torch.device, zeros: bool = False) -> Narrowed:
-        """For a kernel that narrows its own results. `zeros` is for one that does not write the padding."""
-        make = torch.zeros if zeros and width % _LONGEST_STEP else torch.empty
-        values = make(
-            rows, width + -width % _LONGEST_STEP, dtype=torch.float32 if exact else torch.float16, device=device
-        )
-        return cls(values, torch.empty(rows, dtype=torch.float32, device=device))
-
-    def narrowed(self, dtype: torch.dtype, step: int, run: int) -> Narrowed:
-        return self
 
 
 class Activations:

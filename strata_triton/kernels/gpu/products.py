@@ -9,15 +9,16 @@ import torch
 from ... import phases
 from ..expert_shape import Pass
 from ..matrices import WINDOW, Matrices, pad_to_groups, padded_columns
-from ..paths import PathRules
+from ..paths import PathRules, whole_chunk
+from ..scaled import Narrowed, Results
+from ..tiles import fragment_run
 from ..tuning.choosing import choose, choose_dense
 from ..tuning.problems import MATVEC, Choice
 from .dense_rows import MOST_PARTS, multiply_rows, project_stacked
 from .gemm import gemm
 from .library import library_gemm, library_linear
 from .matvec import matvec
-from .narrow import Activations, Narrowed
-from .results import Results
+from .narrow import Activations
 from .routing import SortedRoutes, combine, combine_twin, sort_routes
 from .staged import staged_gemm
 from .watching import watched
@@ -36,7 +37,7 @@ def linear(x: torch.Tensor | Narrowed, parts: Sequence[Matrices], exact: bool) -
         if len(own) > 1:
             project_stacked(rows, own, columns, exact)
         else:
-            project(rows, own[0], columns, choose_dense(own[0], tokens, exact), exact)
+            project(rows, own[0], columns, choose_dense(own[0], whole_chunk() or tokens, exact), exact)
         start += sum(part.rows for part in own)
     return out
 
@@ -70,7 +71,7 @@ def empty_results(routes: int, weights: Matrices, gated: bool, choice: Choice, e
 
 @watched
 def multiply(
-    x: torch.Tensor,
+    x: torch.Tensor | Narrowed,
     weights: Matrices,
     up: Matrices | None,
     routes: torch.Tensor | SortedRoutes,
@@ -80,8 +81,10 @@ def multiply(
 ) -> None:
     """One product of the expert layer. The mat-vec takes the ids as its routes, and the GEMMs their sorted form."""
     if isinstance(routes, SortedRoutes):
-        _GEMMS[choice.path](Activations(x), weights, out, choice.tile, exact, routes, up)
+        rows = x if isinstance(x, Narrowed) else Activations(x)
+        _GEMMS[choice.path](rows, weights, out, choice.tile, exact, routes, up)
     else:
+        assert isinstance(x, torch.Tensor)
         matvec(x, weights, out.values, choice.tile, exact, routes, up)
 
 
@@ -105,22 +108,26 @@ def expert_ffn(
     shares: torch.Tensor,
     exact: bool,
     rules: PathRules,
-    before_down: Callable[[], None] = lambda: None,
 ) -> torch.Tensor:
-    return expert_ffn_in_passes(x, [(gate, up, down)], ids, shares, exact, rules, len(x), before_down)
+    return combine(expert_rows(x, [(gate, up, down)], ids, exact, rules, len(x)), ids, shares, len(gate.table))
 
 
-def expert_ffn_in_passes(
-    x: torch.Tensor,
+def narrow_for(x: torch.Tensor, gate: Matrices, up: Matrices, routes: int, exact: bool, rules: PathRules) -> Narrowed:
+    choice = choose((gate, up), routes / len(gate.table), exact, rules)
+    form = (choice.tile.groups, fragment_run(gate.table.device)) if choice.path == "xmx" else (1, 32)
+    return Activations(pad_to_groups(x)).narrowed(torch.float32 if exact else torch.float16, *form)
+
+
+def expert_rows(
+    x: torch.Tensor | Narrowed,
     passes: Iterable[Pass],
     ids: torch.Tensor,
-    shares: torch.Tensor,
     exact: bool,
     rules: PathRules,
     chunk: int,
     before_down: Callable[[], None] = lambda: None,
-) -> torch.Tensor:
-    x, count, results = pad_to_groups(x), ids.numel(), None
+) -> Results:
+    x, count, results = x if isinstance(x, Narrowed) else pad_to_groups(x), ids.numel(), None
     routes: torch.Tensor | SortedRoutes = ids
     for gate, up, down in passes:
         if results is None:
@@ -139,7 +146,7 @@ def expert_ffn_in_passes(
         multiply(hidden.values, down, None, routes, results, second, exact)
     assert results
     phases.begin("sum")
-    return combine(results, ids, shares, experts)
+    return results
 
 
 def experts_wait_for_host(

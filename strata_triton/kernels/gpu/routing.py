@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 
 from ..formats.intrinsics import await_inputs
+from ..scaled import Results
 from ..tiles import ceil_div, interpreted, power_of_two, rows_per_program, warps_of
 from .launching import launch
-from .results import Results
 from .watching import watched
 
 

@@ -71,12 +71,12 @@ def absorb(
     for piece in tl.static_range(len(queries)):
         block = _load_cached(keys, key, live, piece, WIDTH, SIZE, SIZE)
         scores = tl.dot(queries[piece], tl.trans(block), scores, input_precision="ieee")
-    scores *= scale
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
-    odds = tl.exp2(scores - new_peak[:, None])
-    fade = tl.exp2(peak - new_peak)
+    # Scaled last, or only the form without a mask would fuse the two steps, and bits would follow a tile's place.
+    odds = tl.exp2((scores - new_peak[:, None]) * scale)
+    fade = tl.exp2((peak - new_peak) * scale)
     sums: tl.tuple = ()
     for piece in tl.static_range(len(totals)):
         block = _load_cached(values, key, live, piece, WIDTH, OWNED, SIZE)

@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 
 from ..matrices import Matrices
+from ..scaled import Narrowed, Results
 from ..tiles import Tile, ceil_div, launch_options
 from .launching import launch
 from .narrow import Activations
-from .results import GAIN, Results, finish
+from .results import GAIN, finish
 from .routing import SortedRoutes
 from .staging import stage, staging_slots
 
@@ -63,15 +64,18 @@ def _staged_kernel(
 
 
 def staged_gemm(
-    x: Activations, weights: Matrices, out: Results, tile: Tile, exact: bool, routes: SortedRoutes, up: Matrices | None
-) -> None:
+    x: Activations | Narrowed, weights: Matrices, out: Results, tile: Tile, exact: bool, routes: SortedRoutes,
+    up: Matrices | None,
+) -> None:  # fmt: skip
     """The products of `gemm`."""
     narrowed, scales, _ = x.narrowed(torch.float32 if exact else torch.float16, 1, 32)
     parts, count = [weights, up] if up else [weights], len(routes.order)
     if (experts := weights.present) is None:
-        experts = (routes.bounds[1:] == routes.bounds[:-1]).to(torch.uint8).argsort(stable=True)  # the idle ones last
-    slots, most_routed = staging_slots(parts, narrowed.dtype), min(len(experts), count)
-    sizes = [min(slots, most_routed - first) for first in range(0, most_routed, slots)]
+        idle = (routes.bounds[1:] == routes.bounds[:-1]).to(torch.uint8)
+        experts = idle.argsort(stable=True)[:count]
+    slots = staging_slots(parts, narrowed.dtype)
+    if not (sizes := [min(slots, len(experts) - first) for first in range(0, len(experts), slots)]):
+        return
     turns = min(ceil_div(4 * count, len(weights.table) * tile.tokens), 256)  # a hot expert has several mean loads
     for first, staging in stage(parts, experts, sizes, routes, narrowed.dtype):
         launch(

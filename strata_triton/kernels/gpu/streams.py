@@ -8,9 +8,9 @@ import triton.language as tl
 
 from ..hybrids import Connection, Streams
 from ..matrices import WINDOW
+from ..scaled import Narrowed
 from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
 from .launching import launch
-from .narrow import Narrowed
 from .products import linear
 from .streams_window import injections_of, read_in_window, strength_of
 from .swiglu import activate

@@ -6,9 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
+from ..scaled import Narrowed
 from ..tiles import ceil_div, power_of_two, rows_per_program
 from .launching import launch
-from .narrow import SMALLEST_SCALE, Narrowed
+from .narrow import SMALLEST_SCALE
 from .watching import watched
 
 

@@ -10,7 +10,7 @@ import torch
 
 from ..gpu import norm, routing
 from ..gpu.launching import rehearsing
-from ..gpu.results import Results
+from ..scaled import Results
 from ..tiles import ceil_div
 from .check import Case, Check, normal, paired
 

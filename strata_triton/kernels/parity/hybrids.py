@@ -9,12 +9,12 @@ import torch
 
 from ..formats.samples import random_weights, values_of
 from ..gpu import convolution, delta, joining, shared_expert, streams, streams_window, swiglu
-from ..gpu.narrow import Narrowed
 from ..hybrids import Connection, Convolution, DeltaRule, Drafted, Joining, Streams, ring_slots, updates_shape
 from ..matrices import WINDOW, Matrices
 from ..plain import recurrent
 from ..plain import streams as plain
 from ..plain.shared_expert import shared_hidden
+from ..scaled import Narrowed
 from ..tiles import delta_tiles
 from ..tuning.problems import TOLERANCE
 from ..tuning.workload import on_device

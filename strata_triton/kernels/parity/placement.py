@@ -12,7 +12,7 @@ import torch
 
 from ... import device as devices
 from ...ggml_types import BY_NAME
-from ..directory import ABSENT, FIRST_TICK, HALF_LIFE, WHOLE, Directory, Place, Split, order_length, slot_keys
+from ..directory import ABSENT, FIRST_TICK, HALF_LIFE, LENT, WHOLE, Directory, Place, Split, order_length, slot_keys
 from ..expert_shape import ExpertShape, Orders, Part, address_of, addresses_in
 from ..formats.layouts import GROUP, layout_of
 from ..gpu import exchange
@@ -121,13 +121,15 @@ class Admit(Check):
             return rng.integers(-(1 << 62), 1 << 62, shape)
 
         keys = slot_keys(np.where(owners == ABSENT, ABSENT, heats[owners]), np.arange(len(owners)))
+        homes = np.where(rng.random(len(slots)) < 0.2, LENT, addresses(len(slots)))
         fields = (
-            addresses(layers, 3, experts + experts % 2), addresses(len(slots)), slots, heats, addresses(len(owners)),
+            addresses(layers, 3, experts + experts % 2), homes, slots, heats, addresses(len(owners)),
             owners, keys, addresses(routes), np.array([FIRST_TICK, 0, 0, 0]), *np.zeros((3, orders), np.int64),
             np.zeros((layers, 3, orders), np.int64),
         )  # fmt: skip
         places = Place(0, 0, pools[0], 16, 48, False), Place(1, pools[0], sum(pools), 32, 64, True)
         chosen = rng.random((2 * WINDOW, experts)).argsort(1)[:, : self.used].astype(np.int32)
+        chosen[2::5, 0] = -1
 
         def windows(step: Callable[..., None], ids: torch.Tensor, directory: Directory) -> None:
             for (first, end, split), place in itertools.product(_WINDOWS, places):
@@ -162,6 +164,7 @@ class Publish(Check):
         now, *later = rng.integers(1 << 62, size=(3, 3, shape.orders))
         directory = Directory(*map(torch.from_numpy, (tables, *unused, *now, np.stack(later))))
         ids = torch.from_numpy(rng.integers(experts, size=(3, self.used), dtype=np.int32))
+        ids[1, 0] = -1
         mailbox = torch.zeros(shape.rows, dtype=torch.int32)
         arguments = normal(rng, 3, self.width), ids, normal(rng, 3, self.used), directory, 1, mailbox
         return paired(

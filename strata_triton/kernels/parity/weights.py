@@ -13,11 +13,11 @@ from ..formats.samples import random_weights, values_of
 from ..gpu import products
 from ..gpu.dense_rows import project_stacked
 from ..gpu.dequantize import dequantize_rows, expand
-from ..gpu.narrow import Activations, Narrowed
-from ..gpu.results import Results
+from ..gpu.narrow import Activations
 from ..gpu.routing import SortedRoutes, sort_routes
 from ..matrices import WINDOW, Matrices, pad_to_groups
 from ..quant_tensor import as_matrices
+from ..scaled import Narrowed, Results
 from ..tiles import ceil_div, window_dense_tile
 from ..tuning.problems import MATVEC, TOLERANCE, Choice, Product
 from ..tuning.workload import on_device
@@ -181,7 +181,7 @@ class Experts(_Multiplication):
     @classmethod
     def of(
         cls,
-        x: torch.Tensor,
+        x: torch.Tensor | Narrowed,
         weights: Matrices,
         up: Matrices | None,
         routes: torch.Tensor | SortedRoutes,
@@ -190,7 +190,8 @@ class Experts(_Multiplication):
         exact: bool,
     ) -> Check:
         product = Product.of([weights, up] if up else [weights])
-        return cls(product, choice, exact, len(weights.table), len(out.values) // len(x))
+        rows = x.values if isinstance(x, Narrowed) else x
+        return cls(product, choice, exact, len(weights.table), len(out.values) // len(rows))
 
     def __str__(self) -> str:
         return f"{self.product} ({self.choice.path})"

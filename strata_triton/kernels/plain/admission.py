@@ -7,7 +7,20 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from ..directory import ABSENT, BUSY, MOST_SAVED, TICKS, WHOLE, Directory, Integers, Place, Split, slot_keys, warmed
+from ..directory import (
+    ABSENT,
+    BUSY,
+    LENT,
+    MOST_SAVED,
+    TICKS,
+    WHOLE,
+    Directory,
+    Integers,
+    Place,
+    Split,
+    slot_keys,
+    warmed,
+)
 
 
 def _write_orders(orders: Iterable[Integers], experts: Integers, homes: Integers, addresses: Integers) -> None:
@@ -23,13 +36,14 @@ def admit(ids: torch.Tensor, directory: Directory, place: Place, split: Split) -
     )
     each = len(slots) // len(tables)
     first, table = place.layer * each, tables[place.layer]
-    experts, routes = np.unique(ids.numpy().astype(np.int64) + first, return_counts=True)
+    experts, routes = np.unique(ids[ids >= 0].numpy().astype(np.int64) + first, return_counts=True)
     absent, offsets = slots[experts] == ABSENT, np.array([[0], [place.up_offset], [place.down_offset]])
     arrived = experts[~absent & (table[0, experts - first] == 0)]
     table[:, arrived - first] = addresses[slots[arrived]] + offsets
 
-    hottest = experts[absent][np.argsort(-heats[experts[absent]], kind="stable")]
-    computed, remainder = divmod(counters[2] + split.share * len(hottest), WHOLE)
+    computable = homes[experts[absent]] != LENT
+    hottest = experts[absent][np.lexsort((-heats[experts[absent]], computable))]
+    computed, remainder = divmod(counters[2] + split.share * computable.sum(), WHOLE)
     saved, urgent = min(counters[3] + split.allowance, MOST_SAVED * WHOLE), len(hottest) - computed
     misses, following = np.sort(hottest[:urgent]), np.sort(hottest[urgent:][: saved // WHOLE])
     pool = np.arange(place.first_slot, place.end_slot) if len(hottest) else slots[:0]

@@ -23,7 +23,8 @@ def publish(
         MailboxShape(ids.shape[1], x.shape[1], len(directory.missed)),
         len(directory.slots) // len(directory.tables),
     )
-    gap, left = (0, shape.route_words - shape.used), ids.masked_fill(directory.tables[layer, 0][ids] != 0, experts)
+    gap = 0, shape.route_words - shape.used
+    left = ids.masked_fill((directory.tables[layer, 0][ids] != 0) | (ids < 0), experts)
     tokens = torch.cat(
         [torch.nn.functional.pad(part.view(torch.int32), gap) for part in (left, shares)] + [x.view(torch.int32)], 1
     )

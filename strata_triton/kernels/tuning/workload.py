@@ -18,11 +18,11 @@ from ...ggml_types import BY_NAME
 from ..formats.samples import random_weights, values_of
 from ..gpu.products import empty_results, multiply, multiply_twin
 from ..gpu.repack import address_table, store, stored_bytes
-from ..gpu.results import Results
 from ..gpu.routing import sort_routes
 from ..matrices import Matrices, pad_to_groups
 from ..paths import STAGING_BYTES
 from ..quant_tensor import as_matrices
+from ..scaled import Results
 from ..tiles import ceil_div, interpreted
 from .problems import MATVEC, TOLERANCE, WINDOWS, Bucket, Choice, Product
 

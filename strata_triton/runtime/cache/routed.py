@@ -13,18 +13,22 @@ import torch
 
 from ... import device as devices
 from ... import phases
-from ...kernels.directory import ABSENT, FIRST_TICK, Integers, Split
+from ...kernels.directory import ABSENT, FIRST_TICK, LENT, Integers, Split
 from ...kernels.expert_shape import Part
 from ...kernels.matrices import WINDOW
 from ...kernels.paths import PathRules
+from ...kernels.scaled import Results
 from ...models.layers import RoutedExperts, Target
-from ...models.memory import Sequencer
+from ...models.memory import Sequencer, Span
 from ...models.tensors import ModelTensors
 from ...progress import progress
-from ..experts import Traffic
+from ..cards.link import Link
+from ..cards.seating import Seating
+from ..experts import Ending, Traffic, waits_for_host
 from ..needs import RING_ENTRIES, batches_at_once
 from ..options import LoadOptions
 from ..plan import Plan
+from .lent import HelperCard, HelperSource
 from .ring import Ring
 from .sharing import Splits, share_out
 from .slots import Slots
@@ -42,9 +46,15 @@ class CachedExperts:
     """Until `open` it has no slots and can only be rehearsed."""
 
     def __init__(
-        self, target: Target, plan: Plan, tensors: ModelTensors, rules: PathRules, options: LoadOptions
+        self,
+        target: Target,
+        plan: Plan,
+        tensors: ModelTensors,
+        rules: PathRules,
+        options: LoadOptions,
+        seating: Seating,
     ) -> None:
-        self._tensors, self._options = tensors, options
+        self._tensors, self._options, self._seating = tensors, options, seating
         self._target, self._plan, self._needs, self._rules = target, plan, plan.needs, rules
         config, device = plan.needs.config, target.device
         self._slots, self._side = Slots(plan, target), devices.SideStream(device)
@@ -52,9 +62,24 @@ class CachedExperts:
             shape.matrices(tables[:, : config.experts])
             for shape, tables in zip(plan.needs.shapes, self._slots.directory.tables, strict=True)
         ]
-        self._file = FileSource(plan.needs, tensors, device, plan.needs.staging_bytes)
-        self._background_file = FileSource(plan.needs, tensors, device, plan.needs.largest_expert)
-        self._source = PinnedSource(plan.needs, self._file, target)
+        self._helpers = [
+            HelperCard(
+                Link("helper", torch.device(card.machine.name), device, options.switch("direct_copies")),
+                plan.needs,
+                held,
+            )
+            for card, held in zip(plan.helpers, seating.helpers, strict=True)
+            if held.any()
+        ]
+        sizes = plan.needs.staging_bytes, plan.needs.largest_expert  # for this thread, and for background copies
+        self._files = [FileSource(plan.needs, tensors, device, size) for size in sizes]
+        self._lent = [
+            HelperSource(self._helpers, file, plan.needs, device, size)
+            for file, size in zip(self._files, sizes, strict=True)
+        ]
+        self._source = PinnedSource(plan.needs, self._files[0], self._lent[0], target)
+        own = np.where(seating.peer, -1, np.arange(config.experts)).astype(np.int32)
+        self._own_ids = torch.from_numpy(own).to(device) if plan.peer else None
         self._landing = self._ring(1, plan.needs.landing_bytes)
         self._streaming: Streaming | None = None
         self._loads = np.zeros((config.layers, config.experts), np.int64)
@@ -68,15 +93,20 @@ class CachedExperts:
         return Ring(self._target, self._needs, self._source, self._side, entries, size)
 
     def open(self, prepare: Callable[[], None], show: bool) -> None:
-        pinning = self._pinner.submit(self._source.pin, self._plan.pinned_experts)
+        pinning = self._pinner.submit(self._source.pin, self._seating.pinned)
         prepare()
+        for helper in self._helpers:
+            helper.load(self._tensors, show)
         self._source.wait(pinning, self._plan.pinned_experts, show)
         self._pinner.shutdown()
-        pinned, part = self._source.homes.all(1), self._needs.shapes[0].parts[0]
+        homes, part = self._source.homes.copy(), self._needs.shapes[0].parts[0]
+        pinned = ((homes != 0) | self._seating.peer).all(1) & homes.any(1)
         readable = pinned.any() and self._target.backend.reads_host_memory(self._target.device, part)
         self._fetched_by_device, self._rehearsing = (pinned & readable).tolist(), False
         self._kernels_read_host = self._source.copies_by_kernel = bool(readable)
-        self._slots.directory.homes.copy_(torch.from_numpy(self._source.homes).flatten())
+        for helper in self._helpers:
+            homes[helper.held] = LENT
+        self._slots.directory.homes.copy_(torch.from_numpy(homes).flatten())
         self._slots.hand_over()
         if self._plan.may_share:
             self.share(self._options)
@@ -101,7 +131,7 @@ class CachedExperts:
         from ..stepped import SteppedWindow
 
         if self._stepped is None:
-            target, needs, behind = self._target, self._needs, self._source.before(self._background_file)
+            target, needs, behind = self._target, self._needs, self._source.before(self._lent[1])
             rings = self._ring(1, needs.landing_bytes), Ring(target, needs, behind, self._side, 1, needs.largest_expert)
             self._stepped = SteppedWindow(
                 target, needs, self._tensors, self._options, self._slots.directory, self._source.homes,
@@ -113,6 +143,7 @@ class CachedExperts:
         return not all(self._fetched_by_device) or (True, tokens) in self._splits
 
     def catch_up(self) -> None:
+        self._lent[0].is_on = True
         if self._stepped:
             self._stepped.catch_up()
 
@@ -146,19 +177,12 @@ class CachedExperts:
 
     def waits_for_host(self, tokens: int) -> bool:
         """As resident experts would, so that the same chunks are padded, and give the same bits."""
-        backend, routes = self._target.backend, tokens * self._needs.config.experts_used
-        return any(
-            backend.experts_wait_for_host(gate, up, down, routes, self._target.exact, self._rules)
-            for gate, up, down in self._matrices
-        )
+        return waits_for_host(self._target, self._matrices, tokens * self._needs.config.experts_used, self._rules)
 
     def traffic(self) -> Traffic:
-        read = (
-            self._file.bytes_read
-            + self._background_file.bytes_read
-            + (self._stepped.file_bytes if self._stepped else 0)
-        )
-        return Traffic(self._prompt_misses + int(self._slots.directory.counters[1]), read)
+        read = sum(file.bytes_read for file in self._files) + (self._stepped.file_bytes if self._stepped else 0)
+        misses = self._prompt_misses + int(self._slots.directory.counters[1])
+        return Traffic(misses, read, sum(source.bytes_lent for source in self._lent))
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -171,6 +195,8 @@ class CachedExperts:
         self._busy = False
 
     def _recover(self) -> None:
+        for helper in self._helpers:
+            helper.link.drain()
         if self._stepped:
             self._stepped.abandon()
         self._landing = self._landing.renewed()
@@ -185,6 +211,7 @@ class CachedExperts:
 
     def make_room(self, tokens: int, all_logits: bool) -> None:
         self.catch_up()
+        self._lent[0].is_on = self._options.switch("prefill_helper_source")
         if tokens <= WINDOW:
             self._settle()
         elif self._streaming is None:  # no later chunk is longer
@@ -194,41 +221,51 @@ class CachedExperts:
             self._source.copies_by_kernel = self._kernels_read_host and tokens <= _KERNEL_COPY_TOKENS
             ring = self._ring(RING_ENTRIES, self._needs.batch_bytes(tokens))
             passing = torch.empty(batches_at_once(tokens), ring.entry_bytes, dtype=torch.uint8, device=device)
-            self._streaming = Streaming(self._needs, self._slots, ring, self._loads, self._source.homes, passing)
+            homes, away = self._source.homes, self._seating.peer & self._plan.exchanges
+            self._streaming = Streaming(self._needs, self._slots, ring, self._loads, homes, passing, away)
 
     def _run(
         self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer
     ) -> torch.Tensor:
-        if len(x) <= WINDOW:
-            return self._window(layer, x, ids, shares, sequencer)
-        chunk = len(x)
-        return sequencer.apply(lambda x, _, *routes: self._chunk(layer, chunk, x, *routes), x, x.shape[1], ids, shares)
+        chunk, experts = len(x), self._needs.config.experts
+        if chunk <= WINDOW:
+            return self.window(layer, x, ids, shares, sequencer, Ending.alone(self._target, ids, shares, experts))
 
-    def _window(
-        self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer
+        def real_rows(x: torch.Tensor, span: Span, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+            rows = self.rows(layer, chunk, x, ids, lambda: ids.cpu().numpy().reshape(-1))
+            return self._target.backend.combine(rows, ids, shares, experts)
+
+        return sequencer.apply(real_rows, x, x.shape[1], ids, shares)
+
+    def window(
+        self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer, ending: Ending
     ) -> torch.Tensor:
         backend, directory, by_kernel = self._target.backend, self._slots.directory, self._fetched_by_device[layer]
+        if self._own_ids is not None and ending.wait:
+            ids = self._own_ids[layer].index_select(0, ids.flatten()).view_as(ids)
+        elif self._own_ids is not None and not self._rehearsing:  # the peer sits out, and its experts are not pinned
+            by_kernel &= not self._seating.peer[layer].any()
         split = self._splits.get((by_kernel, len(x)), Split()) if sequencer.decodes else Split()
         backend.admit(ids, directory, self._slots.places[layer], split)
-        on_card = functools.partial(self._on_card, layer, x, ids, shares)
+        on_card = functools.partial(self._on_card, layer, x, ids, by_kernel)
         if self._stepped and split.share:
-            return self._stepped.run(layer, x, ids, shares, sequencer, on_card)
+            return self._stepped.run(layer, x, ids, shares, sequencer, on_card, ending)
         if self._rehearsing and self._plan.may_share:
             backend.publish(x, ids, shares, directory, layer, directory.homes)
             backend.collect(x, directory.homes)
         if not by_kernel:
             sequencer.pause(lambda _: self._serve(layer))
-        return on_card()
+        return ending.after(on_card(), sequencer)
 
-    def _on_card(self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    def _on_card(self, layer: int, x: torch.Tensor, ids: torch.Tensor, by_kernel: bool) -> Results:
         """Down's matrices cross the bus while gate and up compute."""
-        backend, exact, (gate, up, down) = self._target.backend, self._target.exact, self._matrices[layer]
-        if not self._fetched_by_device[layer]:
-            return backend.expert_ffn(x, gate, up, down, ids, shares, exact, self._rules)
+        backend, exact, passes = self._target.backend, self._target.exact, [self._matrices[layer]]
+        if not by_kernel:
+            return backend.expert_rows(x, passes, ids, exact, self._rules, len(x))
         first, second = self._needs.shapes[layer].halves
         self._fetch(first)
         fetched = self._side.run(lambda: self._fetch(second), after=devices.Fence(x.device))
-        return backend.expert_ffn(x, gate, up, down, ids, shares, exact, self._rules, fetched.wait)
+        return backend.expert_rows(x, passes, ids, exact, self._rules, len(x), fetched.wait)
 
     def _fetch(self, parts: tuple[Part, ...]) -> None:
         for part in parts:
@@ -238,7 +275,9 @@ class CachedExperts:
         experts, targets = self._slots.last_misses()
         self._landing.deliver(layer, experts % self._needs.config.experts, targets)
 
-    def _chunk(self, layer: int, chunk: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    def rows(
+        self, layer: int, chunk: int, x: torch.Tensor, ids: torch.Tensor, routes: Callable[[], Integers]
+    ) -> Results:
         """`x` is the real rows of a chunk that may be padded."""
         if self._rehearsing:
             self._target.backend.copy_experts(self._slots.directory.orders, 0, True)
@@ -247,10 +286,10 @@ class CachedExperts:
         else:
             assert self._streaming
             phases.begin("expert copies")
-            routes = np.bincount(ids.cpu().numpy().reshape(-1), minlength=self._needs.config.experts)
-            self._prompt_misses += int(routes[self._slots.books.slots[layer] == ABSENT].sum())
-            passes = self._streaming.passes(layer, routes, len(x))
-        return self._target.backend.expert_ffn_in_passes(x, passes, ids, shares, self._target.exact, self._rules, chunk)
+            loads = np.bincount(routes(), minlength=self._needs.config.experts)
+            self._prompt_misses += int(loads[self._slots.books.slots[layer] == ABSENT].sum())
+            passes = self._streaming.passes(layer, loads, len(x))
+        return self._target.backend.expert_rows(x, passes, ids, self._target.exact, self._rules, chunk)
 
     def close(self) -> None:
         self._source.stop.set()
@@ -260,3 +299,5 @@ class CachedExperts:
         self._side.synchronize()
         devices.synchronize(self._target.device)
         self._source.close()
+        for helper in self._helpers:
+            helper.link.drain()

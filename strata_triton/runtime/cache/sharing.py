@@ -44,8 +44,10 @@ def _fetch_seconds(target: Target, plan: Plan, layer: int, homes: Integers | Non
             target.backend.copy_experts(orders, min(shape.raw_bytes, shape.slot_bytes), True)
         devices.synchronize(device)
 
+    homes = None if homes is None else homes[homes != 0]  # the peer's have none
     count = _COMPUTED if homes is None else max(_FETCHED_BYTES // shape.raw_bytes, 1)
-    return balance.seconds_each(fetch, config.experts, min(count, config.experts))
+    experts = config.experts if homes is None else len(homes)
+    return balance.seconds_each(fetch, experts, min(count, experts))
 
 
 def share_out(
@@ -54,8 +56,8 @@ def share_out(
 ) -> Splits:  # fmt: skip
     """A `share` of None is measured. `stepped` is not called unless the CPU may get one."""
     config, splits, lengths = plan.needs.config, Splits(), range(1, plan.spec + 1)
-    cached = sum(pool.slots for pool in plan.pools) / plan.all_experts
-    misses = {tokens: balance.expected_misses(config.experts_used, tokens, cached) for tokens in lengths}
+    cached = sum(pool.slots for pool in plan.pools) / max(sum(plan.own_experts), 1)
+    misses = {tokens: balance.expected_misses(config.experts_used, tokens, min(cached, 1)) for tokens in lengths}
     for by_kernel, layer in {own: layer for layer, own in enumerate(on_device)}.items():
         fetch = _fetch_seconds(target, plan, layer, homes[layer] if by_kernel else None, ring)
         shares = dict.fromkeys(lengths, share or 0.0)

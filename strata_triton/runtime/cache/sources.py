@@ -26,6 +26,7 @@ from ...models.layers import Target
 from ...models.tensors import ModelTensors
 from ...progress import progress
 from ...sizes import MIB, size_text
+from ..cards.seating import Mask
 from ..needs import RING_ENTRIES, Needs
 
 _log = logging.getLogger(__name__)
@@ -112,10 +113,11 @@ class FileSource:
 
 
 class PinnedSource:
-    """Holds the first experts, counted through the layers, and asks the file for the rest."""
+    """Holds some experts, and asks the source behind it for the rest."""
 
-    def __init__(self, needs: Needs, file: FileSource, target: Target) -> None:
+    def __init__(self, needs: Needs, file: FileSource, behind: ExpertSource, target: Target) -> None:
         self._needs, self._file, self._backend, self._device = needs, file, target.backend, target.device
+        self._behind = behind
         self.copies_by_kernel = False
         self._pages: list[devices.HostPages] = []
         self._blocks: list[torch.Tensor] = []  # [experts, raw bytes], each of one layer
@@ -123,30 +125,30 @@ class PinnedSource:
         self.homes = np.zeros_like(self._row_of)  # addresses, or 0
         self.stop = threading.Event()
 
-    def before(self, file: FileSource) -> PinnedSource:
+    def before(self, behind: ExpertSource) -> PinnedSource:
         """The same pinned memory, for another thread."""
         other = copy.copy(self)
-        other._file, other.copies_by_kernel = file, False
+        other._behind, other.copies_by_kernel = behind, False
         return other
 
-    def _pieces(self, count: int) -> Iterator[list[tuple[int, Integers]]]:
+    def _pieces(self, wanted: Mask) -> Iterator[list[tuple[int, Integers]]]:
         """Each as layers with some of their experts."""
-        piece, room, each = list[tuple[int, Integers]](), _PIECE_BYTES, self._needs.config.experts
+        piece, room = list[tuple[int, Integers]](), _PIECE_BYTES
         for layer, shape in enumerate(self._needs.shapes):
-            first, end = 0, min(count - layer * each, each)
-            while first < end:
+            left = np.flatnonzero(wanted[layer])
+            while len(left):
                 if piece and room < shape.raw_bytes:
                     yield piece
                     piece, room = [], _PIECE_BYTES
-                taken = min(max(room // shape.raw_bytes, 1), end - first)
-                piece.append((layer, np.arange(first, first + taken)))
-                first, room = first + taken, room - taken * shape.raw_bytes
+                taken, left = np.split(left, [max(room // shape.raw_bytes, 1)])
+                piece.append((layer, taken))
+                room -= len(taken) * shape.raw_bytes
         if piece:
             yield piece
 
-    def pin(self, count: int) -> None:
+    def pin(self, wanted: Mask) -> None:
         """Until `stop` is set, or the system refuses a piece."""
-        for piece in self._pieces(count):
+        for piece in self._pieces(wanted):
             if self.stop.is_set():
                 return
             try:
@@ -184,7 +186,7 @@ class PinnedSource:
 
     def send(self, layer: int, experts: Integers, target: torch.Tensor, rows: Integers) -> Finish | None:
         held = self._block_of[layer, experts] != ABSENT
-        finish = None if held.all() else self._file.send(layer, experts[~held], target, rows[~held])
+        finish = None if held.all() else self._behind.send(layer, experts[~held], target, rows[~held])
         experts, rows = experts[held], rows[held]
         if self.copies_by_kernel and len(experts):
             packed = Orders.packed(self.homes[layer, experts], addresses_in(target)[rows])

@@ -12,6 +12,7 @@ import torch
 from ... import phases
 from ...kernels.directory import ABSENT, Integers
 from ...kernels.expert_shape import Orders, Pass, addresses_in
+from ..cards.seating import Mask
 from ..needs import Needs, batches_at_once
 from .ring import Ring
 from .slots import Slots
@@ -25,19 +26,20 @@ class Streaming:
     """It evicts nothing: a streamed expert stays only if a slot is empty."""
 
     def __init__(
-        self, needs: Needs, slots: Slots, ring: Ring, loads: Integers, homes: Integers, passing: torch.Tensor
-    ) -> None:
+        self, needs: Needs, slots: Slots, ring: Ring, loads: Integers, homes: Integers, passing: torch.Tensor,
+        away: Mask,
+    ) -> None:  # fmt: skip
         """`loads` is kept up to date with each expert's routes in recent chunks. `homes` is 0 for those not pinned.
 
-        `passing` has a row for each batch of a pass, to repack it into.
+        `passing` has a row for each batch of a pass, to repack it into. Those that are `away` are the peer's.
         """
         self._needs, self._slots, self._ring, self._loads, self._homes = needs, slots, ring, loads, homes
-        self._passing = passing
+        self._passing, self._away = passing, away
 
     def _guesses(self, layer: int, tokens: int) -> list[Integers]:
         """Batches to send before the layer's routes are known, so that the bus works during its attention."""
         (slots, heats), loads = self._slots.books, self._loads[layer]
-        allowed = (self._homes[layer] != 0) | (tokens > _GUESS_ALL)
+        allowed = ((self._homes[layer] != 0) | (tokens > _GUESS_ALL)) & ~self._away[layer]
         likely = np.flatnonzero((slots[layer] == ABSENT) & allowed & ((loads > 0) | ~loads.any()))
         best = self._ring.batches(layer, likely[np.lexsort((-heats[layer, likely], -loads[likely]))])
         best = best[: batches_at_once(tokens)]
@@ -106,5 +108,5 @@ class Streaming:
                 slots[staying] = given[staying]
                 heats[staying] = np.maximum(heats[staying], _WARMEST_NEWCOMER * routes[staying] // tokens)
                 fill_ring()
-            if count := int(described[index, 0, 0]):
+            if (count := int(described[index, 0, 0])) or not routes.any():  # a layer has at least one pass
                 yield self._needs.shapes[layer].matrices(sent[index, 2:, : len(routes)], sent[index, 1, :count])

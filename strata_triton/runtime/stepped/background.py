@@ -59,8 +59,9 @@ class Background:
                 fetch()
 
         graphs, fault = recorder.record(every_layer)
+        homes = directory.homes[layer * self._each :][: self._each].cpu().numpy()
         for copy, run in zip(copies, [eager, *graphs], strict=False):
-            order = Orders.packed(np.array([int(directory.homes[layer * self._each])]), np.array([address_of(copy)]))
+            order = Orders.packed(homes[homes != 0][:1], np.array([address_of(copy)]))
             directory.later[layer, :, :2] = torch.from_numpy(order)
             run()
         directory.later.zero_()

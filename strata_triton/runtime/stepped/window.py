@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 
@@ -17,11 +16,13 @@ from ...kernels.directory import Directory, Integers
 from ...kernels.expert_shape import address_of
 from ...kernels.mailbox import HEAD_WORDS, ORDER_ROWS, MailboxShape, checksum
 from ...kernels.matrices import WINDOW
+from ...kernels.scaled import Results
 from ...models.layers import Target
 from ...models.memory import Sequencer
 from ...models.tensors import ModelTensors
 from ..cache.ring import Ring
 from ..cache.slots import listed
+from ..experts import Ending
 from ..needs import Needs
 from ..options import LoadOptions
 from .background import Background
@@ -98,18 +99,24 @@ class SteppedWindow:
 
     def run(
         self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer,
-        on_card: Callable[[], torch.Tensor],
+        on_card: Callable[[], Results], ending: Ending,
     ) -> torch.Tensor:  # fmt: skip
-        """After `admit`. `on_card` gives the sum of the other experts."""
+        """After `admit`. `on_card` gives the rows of the experts that the card has."""
         backend, mailbox, sums, tokens, results = self._target.backend, self._mailbox, self._sums, len(x), []
         backend.publish(x, ids, shares, self._directory, layer, mailbox.address)
         if mailbox.twin is not None:
             mailbox.host[: ORDER_ROWS + tokens].copy_(mailbox.twin[: ORDER_ROWS + tokens], non_blocking=True)
-        sequencer.beside(lambda: results.append(on_card()), functools.partial(self._step_in, layer, tokens))
+
+        def step_in(start_card: devices.Work) -> None:
+            self._step_in(layer, tokens, start_card)
+            if ending.wait:
+                ending.wait()
+
+        sequencer.beside(lambda: results.append(on_card()), step_in)
         if sums.twin is not None:
             sums.twin[:tokens].copy_(sums.host[:tokens], non_blocking=True)
-        backend.collect(results[0], sums.address)
-        return results[0]
+        backend.collect(routed := ending.total(results[0]), sums.address)
+        return routed
 
     def _step_in(self, layer: int, tokens: int, start_card: devices.Work) -> None:
         def until_drained() -> None:

@@ -1,0 +1,77 @@
+"""Rows that go into a product or come out of one. In float16 they carry scales."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+LONGEST_STEP = 128  # columns, in any tile of the fused GEMM
+LEAST_SPAN = 16  # rows, in any tile of a prompt's products
+
+
+class Narrowed(NamedTuple):
+    """Rows over their scales, padded with zeros to whole steps."""
+
+    values: torch.Tensor
+    scales: torch.Tensor
+    run: int = 32  # as in `narrow`; at 32 the columns keep their order, which suits any product
+
+    @classmethod
+    def empty(cls, rows: int, width: int, exact: bool, device: torch.device, zeros: bool = False) -> Narrowed:
+        """For a kernel that narrows its own results. `zeros` is for one that does not write the padding."""
+        make = torch.zeros if zeros and width % LONGEST_STEP else torch.empty
+        values = make(
+            rows, width + -width % LONGEST_STEP, dtype=torch.float32 if exact else torch.float16, device=device
+        )
+        return cls(values, torch.empty(rows, dtype=torch.float32, device=device))
+
+    def narrowed(self, dtype: torch.dtype, step: int, run: int) -> Narrowed:
+        return self
+
+
+class Results(NamedTuple):
+    """A row per route: float32, or to halve the traffic float16, with a scale for every `span` columns."""
+
+    values: torch.Tensor
+    scales: torch.Tensor | None = None
+    span: int = 0
+
+    @classmethod
+    def empty(cls, routes: int, width: int, span: int, device: torch.device) -> Results:
+        values = torch.empty(routes, width, dtype=torch.float16 if span else torch.float32, device=device)
+        if not span:
+            return cls(values)
+        return cls(values, torch.empty(routes, -(-width // span), dtype=torch.float32, device=device), span)
+
+    def take(self, routes: torch.Tensor) -> torch.Tensor:
+        """Some rows in float32."""
+        if self.scales is None:
+            return self.values[routes]
+        return self.values[routes] * self.scales[routes].repeat_interleave(self.span, 1)[:, : self.values.shape[1]]
+
+    def part(self, first: int, end: int) -> Results:
+        """Its scales are as aligned as the compiled kernels expect."""
+        scales = None if self.scales is None else self.scales[first:end]
+        if scales is not None and scales.data_ptr() % 16:
+            scales = scales.clone()
+        return Results(self.values[first:end], scales, self.span)
+
+    def _refined(self, span: int) -> Results:
+        if self.scales is None or span >= self.span:
+            return self
+        scales = self.scales.repeat_interleave(self.span // span, 1)[:, : -(-self.values.shape[1] // span)]
+        return Results(self.values, scales.contiguous(), span)
+
+    def with_rows(self, routes: torch.Tensor, rows: Results) -> Results:
+        """It writes over these routes. `rows` may come from a card with other tiles, and so with another span."""
+        own, rows = self._refined(rows.span), rows._refined(self.span)
+        as_words(own.values).index_copy_(0, routes, as_words(rows.values))
+        if own.scales is not None and rows.scales is not None:
+            own.scales.index_copy_(0, routes, rows.scales)
+        return own
+
+
+def as_words(rows: torch.Tensor) -> torch.Tensor:
+    """The same bytes in elements of eight if they allow it, since torch moves indexed rows an element at a time."""
+    return rows if rows.shape[1] * rows.element_size() % 8 else rows.view(torch.int64)

@@ -1,0 +1,1 @@
+"""Further cards: helpers, which lend their memory, and a peer, which computes its own experts."""

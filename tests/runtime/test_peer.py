@@ -1,0 +1,251 @@
+"""A card that computes its own experts."""
+
+import gc
+import json
+import logging
+import re
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+import strata_triton as st
+from strata_triton import device as devices
+from strata_triton.kernels.scaled import Results
+from strata_triton.models.memory import Mark, Span
+from strata_triton.runtime.cards import link
+from strata_triton.runtime.cards.chunks import ChunkExchange
+from strata_triton.runtime.cards.cutting import cut_for
+from strata_triton.runtime.cards.holding import HeldExperts
+from tests.conftest import BEST
+from tests.support.cards import SMALL, cut_short_chunks, own_side, sized
+from tests.support.graphs import pretend_graphs
+from tests.support.placement import (
+    LAYERS,
+    SPEC,
+    USED,
+    WHOLE,
+    cache_of,
+    expert_sizes,
+    interrupted_at,
+    read_then_step,
+    routes_seen,
+    tokens,
+    write_mixed,
+)
+
+ONE = max(expert_sizes()) * 11 // 10
+CACHED = SMALL | {"expert_cache": WHOLE // 4, "ram": 0}
+WHOLE_PEER = f"{BEST}@1GiB"
+
+
+@pytest.fixture
+def peer(mixed):
+    return lambda size, **options: sized(mixed, BEST, "peer", size, **CACHED | options)
+
+
+def alone(model, ids, steps, **options):
+    with st.load(model, **SMALL | options) as llm:
+        return read_then_step(llm, ids, steps)
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_every_share_gives_the_same_bits(direct, mixed, peer, monkeypatch, caplog):
+    monkeypatch.setattr(link, "_STAGED_BYTES", 10_000)
+    expected = alone(mixed, tokens(90), 6)  # the last chunk is a window
+    for options in [
+        {"peer": peer(ONE)},
+        {"peer": peer(WHOLE // 3), "ram": WHOLE},
+        {"peer": peer(WHOLE // 3), "ram": WHOLE // 5, "helpers": [f"cpu@{WHOLE // 5}"]},
+        {"peer": peer(WHOLE // 3, ep_prefill=False), "ram": WHOLE, "ep_prefill": False},
+        {"peer": peer(WHOLE * 9 // 10), "expert_cache": ONE},
+        {"peer": WHOLE_PEER},
+        {"peer": WHOLE_PEER, "expert_cache": ONE},
+    ]:
+        with st.load(mixed, **CACHED | options, direct_copies=direct) as llm:
+            for _ in range(2):
+                assert torch.equal(read_then_step(llm, tokens(90), 6), expected), options
+            assert llm._shared.engine.counts().peer_rows > 0
+    assert "slower" not in caplog.text
+
+
+@pytest.mark.parametrize("path", ["xmx", "xmx-staged", "onemkl"])
+def test_the_triton_kernels_give_the_same_bits(path, tmp_path, triton_device, monkeypatch):
+    spec = SPEC._replace(layers=2, moe=(6, 2, 64), gate_up={"Q8_0": 1, "IQ4_NL": 1}, down={"Q2_0": 2})
+    model, ids = write_mixed(tmp_path / "small.gguf", spec=spec), tokens(11)
+    options, sent, move = {"device": str(triton_device), "prompt_path": path}, [], link.Lane.move
+    expected = alone(model, ids, 2, **options)
+    with st.load(model, expert_cache=60_000, peer=f"{triton_device}@1GiB", **SMALL, **options) as llm:
+        monkeypatch.setattr(link.Lane, "move", lambda *own: sent.append(len(own[1][0][0])) or move(*own))
+        found = read_then_step(llm, ids, 2)
+    assert torch.equal(found, expected) if path != "onemkl" else torch.allclose(found, expected, atol=2e-3)
+    assert 9 * 256 * 2 < sent[0] < 9 * 256 * 2 + 200, "the activations cross in float16"
+
+
+@pytest.mark.parametrize("architecture", ["granitemoe", "qwen3moe", "qwen35moe", "qwen4exp"])
+def test_each_architecture_matches_transformers_in_pieces(architecture, tiny_models, monkeypatch):
+    cut_short_chunks(monkeypatch)
+    tiny, ids, pieces, send = tiny_models(architecture), tokens(84), [], ChunkExchange.send
+    monkeypatch.setattr(ChunkExchange, "send", lambda *own: pieces.append(len(own[4])) or send(*own))
+    with st.load(tiny.gguf, precision="exact", expert_cache="80KiB", peer=WHOLE_PEER, context=128) as llm:
+        found = read_then_step(llm, ids, 4)
+    assert pieces[:4] == [32, 48, 32, 48]
+    assert (found - tiny.reference(torch.tensor([ids])).logits[0]).abs().max() < 5e-5
+
+
+def test_pieces_give_the_whole_chunks_bits(headed_models, triton_device, monkeypatch):
+    """With sparse attention, a draft head, and a checkpoint that shifts the delta rule's own chunks."""
+    cut_short_chunks(monkeypatch)
+    model, results = headed_models("qwen4exp").gguf, []
+    for options in ({}, {"peer": f"{triton_device}@1GiB"}):
+        with st.load(model, device=str(triton_device), context=1024, expert_cache="200KiB", ram=0, **options) as llm:
+            engine = llm._shared.engine
+            logits, _ = engine.resume(tokens(60), 11)
+            results.append([torch.tensor(logits), engine._history._state.clone()])
+            assert bool(engine.counts().peer_rows) == bool(options)
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize(
+    ("length", "marks", "expected"),
+    [(512, [], None), (627, [], 320), (2441, [1024, 2048], 1216), (1000, [475], 507), (1000, [485], 517)],
+)
+def test_the_cut_keeps_the_delta_rules_chunks(length, marks, expected):
+    assert cut_for(Span(None, 7, 7 + length, [Mark(at, None, None) for at in marks])) == expected
+
+
+def test_streamed_experts_cross_once_for_both_pieces(mixed, peer, monkeypatch):
+    options, read = CACHED | {"prefill": 100, "peer": peer(WHOLE // 4, prefill=100)}, []
+    for cut in (False, True):
+        if cut:
+            cut_short_chunks(monkeypatch)
+        with st.load(mixed, **options) as llm:
+            read.append(llm.generate(tokens(100), max_tokens=1).stats.file_bytes)
+    assert read[0] == read[1] > 0
+
+
+def test_its_rows_are_counted_and_its_experts_never_read(mixed, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "strata_triton")
+    with st.load(mixed, **CACHED, device="cpu", peer="cpu", draft=None) as llm, routes_seen(monkeypatch) as seen:
+        stats, held = llm.generate(tokens(43), max_tokens=5, temperature=0).stats, cache_of(llm)._experts.held
+    assert stats.peer_rows == sum(held[layer, routes].sum() for layer, own in seen.items() for routes in own) > 0
+    assert (stats.file_bytes, stats.expert_misses, stats.expert_hits) == (0, 0, 47 * LAYERS * USED)
+    assert re.search(rf"peer cpu computes {held.sum()} experts .* exchange buffers of [\d.]+ KiB", caplog.text)
+
+
+@pytest.mark.parametrize("length", [1, 20, 41])
+def test_the_switch_leaves_it_out_of_prompts_altogether(length, mixed, monkeypatch):
+    monkeypatch.setenv("STRATA_EP_PREFILL", "0")
+    with st.load(mixed, **CACHED, peer=WHOLE_PEER) as llm:
+        first = llm.generate(tokens(length), max_tokens=1).stats
+        assert first.peer_rows == 0 < first.file_bytes
+        assert llm.generate(tokens(length, seed=1), max_tokens=2, temperature=0).stats.peer_rows > 0
+    with st.load(mixed, **CACHED, peer=WHOLE_PEER, ep_prefill=True) as llm:
+        assert llm.generate(tokens(length), max_tokens=1).stats.file_bytes == 0
+
+
+def test_drafts_a_cpu_share_and_a_profile_work_beside_it(mixed, peer, tmp_path):
+    prompt, exact = tokens(12) * 3, {"precision": "exact", "draft": "ngram"}
+    expected = st.generate(mixed, prompt, temperature=0, max_tokens=12, **SMALL, **exact)
+    steps, card = alone(mixed, tokens(30), 9, **exact), peer(WHOLE // 3, **exact)
+    for ram, profile in [(0, {}), (WHOLE, {"expert_profile": tmp_path / "hot"})]:
+        options = CACHED | exact | profile | {"ram": ram, "cpu_share": 0.5, "save_expert_profile": tmp_path / "hot"}
+        with st.load(mixed, **options, peer=card) as llm:
+            found = llm.generate(prompt, temperature=0, max_tokens=12)
+            assert found.tokens == expected.tokens and found.stats.drafted == expected.stats.drafted
+            assert (read_then_step(llm, tokens(30), 9) - steps).abs().max() < 1e-4 and own_side(llm)._stepped
+
+
+def test_graphs_are_cut_around_the_exchange(mixed, monkeypatch, caplog):
+    pretend_graphs(monkeypatch)
+    expected = alone(mixed, tokens(24), 4)
+    with st.load(mixed, **CACHED, peer=WHOLE_PEER, draft=None) as llm:
+        assert llm._shared.engine._short.padded(20) == 32
+        assert torch.equal(read_then_step(llm, tokens(24), 4), expected)
+        assert len(llm._shared.engine._windows._steps[0]._run.args[0]) == 2 * LAYERS + 1
+    assert "eagerly" not in caplog.text
+
+
+@pytest.mark.parametrize("spans", [(64, 128), (128, 32), (0, 0)])
+def test_rows_from_a_card_with_other_tiles_keep_their_values(spans):
+    own, foreign = (Results.empty(rows, 200, span, "cpu") for rows, span in zip((6, 2), spans, strict=True))
+    for tensor in (*own[:2], *foreign[:2]):
+        if tensor is not None:
+            tensor.copy_(torch.from_numpy(np.random.default_rng(len(tensor)).random(tensor.shape)))
+    expected, routes = own.take(torch.arange(6)), torch.tensor([4, 1])
+    expected[routes] = foreign.take(torch.arange(2))
+    assert torch.equal(own.with_rows(routes, foreign).take(torch.arange(6)), expected)
+
+
+@pytest.mark.parametrize("length", [3, 20])
+@pytest.mark.parametrize("fault", ["has failed .*device lost", "has not answered"])
+def test_a_failure_on_it_is_an_error_and_spoils_nothing(fault, length, mixed, peer, monkeypatch):
+    def lost(*_):
+        raise RuntimeError("device lost")
+
+    with st.load(mixed, **CACHED, peer=peer(WHOLE // 2), draft=None) as llm:
+        before = read_then_step(llm, tokens(length + 2), 2)
+        with monkeypatch.context() as patch, pytest.raises(st.StrataError, match=rf"peer .* {fault}.*without it"):
+            patch.setattr(link, "PATIENCE", 0.02)
+            patch.setattr(
+                *((HeldExperts, "rows", lost) if "lost" in fault else (devices.Fence, "is_passed", lambda _: 0))
+            )
+            llm.logits(tokens(length))
+        assert torch.equal(read_then_step(llm, tokens(length + 2), 2), before)
+
+
+def test_closing_does_not_hang_on_it(mixed, monkeypatch):
+    llm = st.load(mixed, **CACHED, peer=WHOLE_PEER)
+    monkeypatch.setattr(link, "PATIENCE", 0.02)
+    monkeypatch.setattr(devices.Fence, "is_passed", lambda fence: False)
+    with pytest.raises(st.StrataError, match="has not answered"):
+        llm.close()
+    llm.close()
+
+
+def test_an_interrupt_at_any_line_spoils_nothing(mixed, peer, monkeypatch):
+    cut_short_chunks(monkeypatch)
+    with st.load(mixed, **CACHED | {"prefill": 50}, peer=peer(WHOLE // 2, prefill=50), direct_copies=False) as llm:
+        before = read_then_step(llm, tokens(46), 2)
+        for line in range(1, 6000, 397):
+            with interrupted_at(line):
+                read_then_step(llm, tokens(46, seed=line), 2)
+            assert torch.equal(read_then_step(llm, tokens(46), 2), before), line
+
+
+def test_timing_shows_both_cards_and_writes_a_trace(mixed, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("STRATA_PREFILL_TRACE", str(tmp_path / "trace.json"))
+    with st.load(mixed, **CACHED, peer=WHOLE_PEER, direct_copies=False) as llm:
+        capsys.readouterr()
+        llm.logits(tokens(30))
+    main, *others = capsys.readouterr().err.splitlines()
+    assert main.startswith("prefill of 30 tokens at 0") and "wait for the peer" in main
+    assert len(others) == 5 and any(re.match(r"  peer \S+: .*gather [\d.]+, idle [\d.]+$", line) for line in others)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    lanes = {event["args"]["name"]: event["tid"] for event in events if event["ph"] == "M"}
+    gathers, waits = ([event for event in events if event["name"] == name] for name in ("gather", "wait for the peer"))
+    assert len(lanes) == 6 and [event["tid"] for event in gathers] == [lanes[f"peer {BEST}"]] * LAYERS
+    assert all(own["ts"] <= wait["ts"] + wait["dur"] for own, wait in zip(gathers, waits, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("model", "not a trace"), ("none/trace", "cannot write"), ("", "cannot")]
+)
+def test_a_trace_replaces_nothing_else(name, message, mixed, tmp_path):
+    (tmp_path / "model").write_bytes(b"GGUF")
+    with pytest.raises(st.StrataError, match=message):
+        st.load(mixed, prefill_trace=tmp_path / name)
+    assert (tmp_path / "model").read_bytes() == b"GGUF"
+
+
+def test_closing_frees_both_cards_at_once(mixed):
+    llm = st.load(mixed, **CACHED, peer=WHOLE_PEER)
+    llm.generate(tokens(20), max_tokens=3)
+    owned = [weakref.ref(side._slots[0]) for side in (own_side(llm), cache_of(llm)._experts)]
+    gc.disable()
+    try:
+        llm.close()
+        assert not any(reference() is not None for reference in owned)
+    finally:
+        gc.enable()
