@@ -16,6 +16,9 @@ from tests.support.command import run_command
         ("STRATA_PF_XMX_GU_MAX", "-1", "0 or more"),
         ("STRATA_PF_XMX_GU_MAX", "2.5", "whole number"),
         ("STRATA_PREFILL_TIMING", "2", r"0 \(off\) or 1 \(on\)"),
+        ("STRATA_EP_PREFILL", "off", r"0 \(off\) or 1 \(on\)"),
+        ("STRATA_PREFILL_HELPER_SOURCE", "2", r"0 \(off\) or 1 \(on\)"),
+        ("STRATA_DIRECT_COPIES", "yes", r"0 \(off\) or 1 \(on\)"),
     ],
 )
 def test_a_wrong_switch_lists_the_right_values_before_the_file_is_opened(name, value, message, monkeypatch):

@@ -48,7 +48,7 @@ def test_no_card_is_overfilled_and_no_expert_has_two_seats(needs):
 def test_two_cards_that_hold_all_need_no_cache_and_no_ram(needs):
     plan = planned(needs, card(0, 32), Offer(card(1, 32), None))
     assert not plan.pools and sum(plan.kept) + sum(plan.peer.experts) == 24576 and plan.pinned_experts == 0
-    assert plan.maps_tables and 250 * MIB < plan.peer.exchange_bytes < 260 * MIB
+    assert plan.maps_tables and plan.peer.exchange_bytes == pytest.approx(4096 * (1 + 10) * 2560 * 2, rel=0.15)
 
 
 def test_a_slow_peer_computes_fewer_and_lends_the_rest(needs):

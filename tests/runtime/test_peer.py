@@ -88,7 +88,7 @@ def test_each_architecture_matches_transformers_in_pieces(architecture, tiny_mod
     cut_short_chunks(monkeypatch)
     tiny, ids, pieces, send = tiny_models(architecture), tokens(84), [], ChunkExchange.send
     monkeypatch.setattr(ChunkExchange, "send", lambda *own: pieces.append(len(own[4])) or send(*own))
-    with st.load(tiny.gguf, precision="exact", expert_cache="80KiB", peer=WHOLE_PEER, context=128) as llm:
+    with st.load(tiny.gguf, precision="exact", expert_cache="40KiB", peer=WHOLE_PEER, context=128) as llm:
         found = read_then_step(llm, ids, 4)
     assert pieces[:4] == [32, 48, 32, 48]
     assert (found - tiny.reference(torch.tensor([ids])).logits[0]).abs().max() < 5e-5
@@ -99,7 +99,7 @@ def test_pieces_give_the_whole_chunks_bits(headed_models, triton_device, monkeyp
     cut_short_chunks(monkeypatch)
     model, results = headed_models("qwen4exp").gguf, []
     for options in ({}, {"peer": f"{triton_device}@1GiB"}):
-        with st.load(model, device=str(triton_device), context=1024, expert_cache="200KiB", ram=0, **options) as llm:
+        with st.load(model, device=str(triton_device), context=1024, expert_cache="30KiB", ram=0, **options) as llm:
             engine = llm._shared.engine
             logits, _ = engine.resume(tokens(60), 11)
             results.append([torch.tensor(logits), engine._history._state.clone()])

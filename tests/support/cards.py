@@ -14,7 +14,7 @@ from tests.support.placement import cache_of
 SMALL = {"context": 128, "prefill": 40, "short_read": 0, "cpu_share": 0}
 
 
-def sized(model, device, role, expert_bytes, **options):
+def sized(model, device, role, expert_bytes, /, **options):
     """The name of a card that has room for so many bytes of experts."""
     named = {"peer": f"{device}@1GiB"} if role == "peer" else {"helpers": [f"{device}@1GiB"]}
     (card,) = preview(open_model(model), LoadOptions(**options | named | {"device": str(device)}))["cards"]

@@ -86,7 +86,7 @@ class TwoCards(TorchFunctionMode):
         monkeypatch.setattr(offers, "_offer", second)
         monkeypatch.setattr(devices, "_queues", lambda device: self)
         monkeypatch.setattr(devices, "host_buffer", lambda *given: self._own(host_buffer(*given), HOST))
-        for name in ("expert_rows", "combine", "linear", "fetch"):
+        for name in ("expert_rows", "combine", "linear", "fetch", "add_norm", "choose_experts"):
             monkeypatch.setattr(cpu, name, functools.partial(self._launch, name, getattr(cpu, name)))
 
     def Stream(self, device, priority):

@@ -1,0 +1,221 @@
+"""One card alone, with a helper and with a peer, from the page cache and from the disk. Writes two-cards.json and .md.
+
+If both roles are on one NVIDIA card, it also simulates a peer of its own.
+"""
+
+import argparse
+import contextlib
+import io
+import itertools
+import json
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from compare import Results, table
+from from_file import evict
+from synth_model import token_ids
+
+import strata_triton as st
+from strata_triton import copying, phases
+from strata_triton import device as devices
+from strata_triton.runtime.cache.sources import FileSource
+from strata_triton.runtime.cards.holding import HeldExperts
+from strata_triton.runtime.engine import Engine
+from strata_triton.runtime.timeline import Timeline
+
+PROMPTS, REPLY, REPEATS = (627, 2441), 64, 5
+WAITING = "wait for the peer"
+BLOCK, DISK_SAMPLE = 4 << 20, 8 << 30
+
+
+def setups(second: str, lent: str) -> dict[str, tuple[Results, bool]]:
+    """The options of each, and whether it also runs cold. Those come last, since they empty the page cache."""
+    return {
+        "whole helper, staged": ({"helpers": [second], "direct_copies": False}, False),
+        "whole helper": ({"helpers": [second]}, False),
+        "peer, staged": ({"peer": second, "direct_copies": False}, False),
+        "peer": ({"peer": second}, True),
+        "peer, decode only": ({"peer": second, "ep_prefill": False}, True),
+        "helper, staged": ({"helpers": [f"{second.partition('@')[0]}@{lent}"], "direct_copies": False}, True),
+        "alone": ({}, True),
+    }
+
+
+def prompt(length: int, turn: int) -> list[int]:
+    """Each turn has other tokens, as requests would."""
+    return token_ids(length * (turn + 1))[-length:].tolist()
+
+
+def read_speed(path: Path, size: int) -> float:
+    """GB/s for the file's first bytes, on as many threads as the engine reads with."""
+
+    def read(share: slice) -> None:
+        block = bytearray(BLOCK)
+        with path.open("rb", buffering=0) as file:
+            file.seek(share.start)
+            for _ in range(share.start, share.stop, BLOCK):
+                file.readinto(block)
+
+    began = time.perf_counter()
+    for task in [copying.start(read, share) for share in copying.shares(size, size // BLOCK)]:
+        task.result()
+    return size / (time.perf_counter() - began) / 1e9
+
+
+@contextlib.contextmanager
+def reads_of_held_experts(engine: Engine) -> Iterator[list[int]]:
+    """For each read from the file, how many of its experts a helper holds."""
+    helpers, read, counts = getattr(engine._experts, "_helpers", []), FileSource.read, []
+
+    def counted(source: FileSource, layer: int, experts: Any, out: Any) -> Any:
+        counts.extend(int(helper.held[layer, experts].sum()) for helper in helpers)
+        return read(source, layer, experts, out)
+
+    with mock.patch.object(FileSource, "read", counted):
+        yield counts
+
+
+def timed_prompt(engine: Engine, length: int, turn: int) -> Results:
+    ids, before, began = prompt(length, turn), engine.counts(), time.perf_counter()
+    engine.read(ids)
+    seconds, after = time.perf_counter() - began, engine.counts()
+    moved = {name: getattr(after, name) - getattr(before, name) for name in ("file_bytes", "helper_bytes", "peer_rows")}
+    return {"ms": round(1e3 * seconds, 1)} | moved
+
+
+def replies(llm: st.Model) -> Results:
+    runs = [llm.generate(prompt(length, 0), temperature=0, max_tokens=REPLY) for length in PROMPTS]
+    return {"tokens": [run.tokens for run in runs], "decode_tok_s": round(runs[-1].stats.decode_tok_s, 1)}
+
+
+def overlap(chunk: phases.TimedChunk) -> Results:
+    """Milliseconds: the chunk, the main card's waits, the peer's work, and the part of that beside the main card's."""
+    main = [phase for phase in chunk.phases if phase.lane == phases.MAIN]
+    peer = [phase for phase in chunk.phases if phase.lane.startswith("peer")]
+    waits = [phase for phase in main if phase.name == WAITING]
+    unhidden = sum(
+        max(min(a.start + a.length, b.start + b.length) - max(a.start, b.start), 0)
+        for a, b in itertools.product(waits, peer)
+    )
+    whole, waited, busy = (sum(phase.length for phase in own) for own in (main, waits, peer))
+    figures = {"chunk": whole, "main waits": waited, "peer works": busy, "both work": busy - unhidden}
+    return {name: round(value, 1) for name, value in figures.items()}
+
+
+def traced(engine: Engine, ids: list[int], trace: Path) -> Results:
+    """Of the run with the median wait."""
+    engine._timeline = timeline = Timeline(trace)
+    with contextlib.redirect_stderr(io.StringIO()) as lines:
+        for _ in range(3):
+            engine.read(ids)
+    engine._timeline = None
+    print(*lines.getvalue().splitlines()[-6:], sep="\n", file=sys.stderr)
+    return sorted(map(overlap, timeline.chunks), key=lambda own: own["main waits"])[len(timeline.chunks) // 2]
+
+
+def simulated(engine: Engine, ids: list[int], trace: Path) -> Results:
+    """The peer's kernels are timed on an idle card. Then one thread sleeps for as long, and their rows are reused."""
+    peer, recorded, device = engine._experts._experts, [], engine.device
+
+    def milliseconds(work: Any) -> tuple[float, Any]:
+        torch.cuda.synchronize(device)
+        torch.cuda._sleep(4_000_000)  # meanwhile the host queues the launches
+        began, result, ended = devices.Moment(device), work(), devices.Moment(device)
+        torch.cuda.synchronize(device)
+        return began.milliseconds_to(ended), result
+
+    def record(*arguments: Any) -> Any:
+        recorded.append(milliseconds(lambda: HeldExperts.rows(peer, *arguments)))
+        return recorded[-1][1]
+
+    def sleep(*_: Any) -> Any:
+        length, rows = next(replay)
+        phases.begin("delay")
+        torch.cuda._sleep(int(length * cycles_per_millisecond))
+        return rows
+
+    with mock.patch.object(peer, "rows", record):
+        expected = engine.read(ids).copy()
+    cycles_per_millisecond, replay = 1e7 / milliseconds(lambda: torch.cuda._sleep(10**7))[0], itertools.cycle(recorded)
+    with mock.patch.object(peer, "rows", sleep):
+        assert np.array_equal(engine.read(ids), expected)
+        return traced(engine, ids, trace)
+
+
+def measure(args: argparse.Namespace, name: str, options: Results, runs_cold: bool) -> Results:
+    read_speed(args.model, args.model.stat().st_size)  # into the page cache
+    common = {"device": args.device, "vram": args.vram, "ram": 0, "draft": None, "cpu_share": 0}
+    with st.load(args.model, **common, **options) as llm, reads_of_held_experts(engine := llm._shared.engine) as held:
+        results = replies(llm) | {"warm": {}, "cold": {}, "timeline": {}, "simulated": {}}
+        for length in PROMPTS:
+            runs = [timed_prompt(engine, length, turn) for turn in range(1, REPEATS + 1)]
+            results["warm"][length] = sorted(runs, key=lambda run: run["ms"])[REPEATS // 2]
+        for length in PROMPTS if engine.plan.exchanges else ():
+            ids, stem = prompt(length, 1), f"{name.replace(', ', '-')}-{length}"
+            results["timeline"][length] = traced(engine, ids, args.out / f"{stem}.trace.json")
+            if engine.other_devices == [engine.device] and devices.is_nvidia(engine.device):
+                results["simulated"][length] = simulated(engine, ids, args.out / f"{stem}-simulated.trace.json")
+        for length in PROMPTS if runs_cold and not args.warm_only else ():
+            runs = []
+            for turn in range(1, 2 if results["warm"][length]["file_bytes"] else REPEATS + 1):  # those take long
+                evict(args.model)
+                runs.append(timed_prompt(engine, length, turn))
+            results["cold"][length] = sorted(runs, key=lambda run: run["ms"])[len(runs) // 2]
+        results["held experts read"] = sum(held)
+    print(name, {key: value for key, value in results.items() if key != "tokens"}, file=sys.stderr, flush=True)
+    return results
+
+
+def report(results: Results) -> str:
+    runs, rows, waits = results["setups"], [], []
+    for name, run in reversed(runs.items()):
+        times = [f"{run[cache][n]['ms']:,.0f}" if run[cache] else "" for cache in ("warm", "cold") for n in PROMPTS]
+        read = f"{run['warm'][PROMPTS[-1]]['file_bytes'] / 1e9:.1f}"
+        rows.append([name, *times, read, f"{run['decode_tok_s']:.1f}"])
+        for kind, length in itertools.product(("timeline", "simulated"), PROMPTS):
+            if own := run[kind].get(length):
+                share = f"{own['main waits'] / own['chunk']:.1%}"
+                waits.append(
+                    [name + ", simulated" * (kind == "simulated"), str(length), *map(str, own.values()), share]
+                )
+    header = ["Setup", *(f"{cache} {length}, ms" for cache in ("Warm", "Cold") for length in PROMPTS)]
+    same = all(a["tokens"] == b["tokens"] for a, b in itertools.pairwise(runs.values()))
+    return "\n\n".join([
+        table([*header, f"GB read for {PROMPTS[-1]}", "Decode, tokens/s"], rows),
+        table(["Setup", "Tokens", "Chunk, ms", "Main waits", "Peer works", "Both work", "Waiting"], waits),
+        f"The greedy replies {'are identical' if same else 'DIFFER'}. Helpers' experts that were read from the file: "
+        f"{sum(run['held experts read'] for run in runs.values())}.",
+        f"The disk reads {results['disk_gb_s']} GB/s.\n" if "disk_gb_s" in results else "",
+    ])  # fmt: skip
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="on a disk")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--second", required=True, help="such as xpu:1, or cuda:0@44GiB for a part of the same card")
+    parser.add_argument("--vram", default="11GiB")
+    parser.add_argument("--lent", default="14GiB", help="the size of the smaller helper")
+    parser.add_argument("--setups", nargs="+", choices=list(setups("", "")), metavar="NAME", help="default: all")
+    parser.add_argument("--warm-only", action="store_true")
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    chosen = {name: own for name, own in setups(args.second, args.lent).items() if name in (args.setups or [name])}
+    results: Results = {"setups": {name: measure(args, name, *own) for name, own in chosen.items()}}
+    if not args.warm_only:
+        evict(args.model)
+        results["disk_gb_s"] = round(read_speed(args.model, min(args.model.stat().st_size, DISK_SAMPLE)), 2)
+    (args.out / "two-cards.json").write_text(json.dumps(results))
+    (args.out / "two-cards.md").write_text(text := report(results))
+    print(text)
+
+
+if __name__ == "__main__":
+    main()
