@@ -88,8 +88,8 @@ def test_random_routes_and_interruptions(seed, mixed, monkeypatch):
         monkeypatch.setattr(backend_for(BEST), "reads_host_memory", lambda *_: False)
     size, ram = int(WHOLE * (0.03, 0.2, 0.4, 0.5, 0.7, 0.95)[seed]), int(WHOLE * (0, 0.6, 2)[seed % 3])
     with st.load(mixed, **OPTIONS) as whole:
-        place, device = plan._place, whole._shared.engine.device
-        monkeypatch.setattr(plan, "_place", lambda *given: plan.replace(place(*given), borrowed_bytes=size * seed // 5))
+        place, device = plan.place, whole._shared.engine.device
+        monkeypatch.setattr(plan, "place", lambda *given: plan.replace(place(*given), borrowed_bytes=size * seed // 5))
         monkeypatch.setattr(plan.Plan, "loan_for", lambda own, tokens, all_logits: own.borrowed_bytes * tokens // 64)
         with st.load(mixed, expert_cache=size, ram=ram, **OPTIONS) as llm:
             finished = 0

@@ -18,6 +18,7 @@ from strata_triton.runtime.cards import link
 from strata_triton.runtime.cards.chunks import ChunkExchange
 from strata_triton.runtime.cards.cutting import cut_for
 from strata_triton.runtime.cards.holding import HeldExperts
+from strata_triton.runtime.cards.windows import WindowExchange
 from tests.conftest import BEST
 from tests.support.cards import SMALL, cut_short_chunks, own_side, sized
 from tests.support.graphs import pretend_graphs
@@ -164,7 +165,17 @@ def test_graphs_are_cut_around_the_exchange(mixed, monkeypatch, caplog):
         assert llm._shared.engine._short.padded(20) == 32
         assert torch.equal(read_then_step(llm, tokens(24), 4), expected)
         assert len(llm._shared.engine._windows._steps[0]._run.args[0]) == 2 * LAYERS + 1
+        assert len(cache_of(llm)._windows._graphs) == LAYERS
     assert "eagerly" not in caplog.text
+
+
+def test_a_wrong_graph_of_the_peers_is_not_used(mixed, monkeypatch, caplog):
+    pretend_graphs(monkeypatch)
+    expected, answers = alone(mixed, tokens(12), 2), iter([b"replayed", b"eager"])
+    monkeypatch.setattr(WindowExchange, "_answer", lambda *_: next(answers))
+    with st.load(mixed, **CACHED, peer=WHOLE_PEER) as llm:
+        assert not cache_of(llm)._windows._graphs and torch.equal(read_then_step(llm, tokens(12), 2), expected)
+    assert "decodes eagerly" in caplog.text
 
 
 @pytest.mark.parametrize("spans", [(64, 128), (128, 32), (0, 0)])

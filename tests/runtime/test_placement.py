@@ -183,10 +183,10 @@ def test_only_long_chunks_send_experts_ahead_of_their_routes(mixed, monkeypatch)
 
 
 def test_a_short_read_goes_through_windows_and_warms_the_cache(mixed, monkeypatch):
-    lengths, window = [], routed.CachedExperts._window
+    lengths, window = [], routed.CachedExperts.window
     with st.load(mixed, expert_cache=WHOLE // 2, **SMALL | {"short_read": 20}) as llm:
         monkeypatch.setattr(
-            routed.CachedExperts, "_window", lambda *given: lengths.append(len(given[2])) or window(*given)
+            routed.CachedExperts, "window", lambda *given: lengths.append(len(given[2])) or window(*given)
         )
         llm.logits(tokens(21))
         llm.logits(tokens(20))

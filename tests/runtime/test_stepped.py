@@ -168,8 +168,8 @@ def test_the_workers_leave_room_for_the_helper(cores, siblings, expected, monkey
 @pytest.mark.parametrize(("fetch", "shared"), [(1e-7, False), (1.0, True)])
 def test_auto_measures_at_the_load(fetch, shared, mixed, monkeypatch):
     monkeypatch.setattr(sharing, "_fetch_seconds", lambda *_: fetch)
-    place = plan._place
-    monkeypatch.setattr(plan, "_place", lambda own, options: place(plan.replace(own, may_share=True), options))
+    place = plan.place
+    monkeypatch.setattr(plan, "place", lambda own, options: place(plan.replace(own, may_share=True), options))
     with st.load(mixed, **CACHED) as llm:
         splits = cache_of(llm)._splits
         assert len(splits) == 4 * shared and all(split.share > 0.9 * ONE_EXPERT for split in splits.values())

@@ -6,7 +6,6 @@ import threading
 from strata_triton import device as devices
 from strata_triton.runtime.cache import CachedExperts
 from strata_triton.runtime.cards.holding import HeldExperts
-from strata_triton.runtime.cards.windows import WindowExchange
 from strata_triton.runtime.experts import AllResident
 
 
@@ -31,6 +30,5 @@ def pretend_graphs(monkeypatch):
     if not devices.gpus():
         monkeypatch.setattr(devices, "has_graphs", lambda device: True)
         monkeypatch.setattr(devices, "SegmentRecorder", Recorder)
-        monkeypatch.setattr(WindowExchange, "capture", lambda *arguments: None)  # it replays its graphs in any order
         for placement in (AllResident, CachedExperts, HeldExperts):
             monkeypatch.setattr(placement, "waits_for_host", lambda *arguments: False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 
 import numpy as np
@@ -37,34 +38,28 @@ class WindowExchange:
 
     def capture(self, longest: int) -> None:
         """On the peer's stream."""
-        device, held = self._link.device, self._experts.held
-        if not devices.has_graphs(device):
-            return
-        cases = [(int(layer), tokens) for layer in np.flatnonzero(held.any(1)) for tokens in range(longest, 0, -1)]
-        recorder = devices.SegmentRecorder(device)
+        if devices.has_graphs(self._link.device) and (fault := self._record(longest)):
+            self._graphs.clear()
+            _log.warning("%s decodes eagerly, which is slower: %s", self._link.name, fault)
 
-        def every_case() -> None:
-            for index, case in enumerate(cases):
-                if index:
-                    recorder.cut()
-                self.compute(*case)
-
-        def answer(work: devices.Work) -> bytes:
-            self._rows.zero_()
-            work()
-            self._link.wait_for(devices.Fence(device))
-            return self._rows.numpy().tobytes()
-
-        every_case()  # so that its kernels and tables are in place
-        graphs, fault = recorder.record(every_case)
+    def _record(self, longest: int) -> str:
+        held, recorder = self._experts.held, devices.SegmentRecorder(self._link.device)
+        for layer, tokens in itertools.product(np.flatnonzero(held.any(1)).tolist(), range(longest, 0, -1)):
+            work = functools.partial(self.compute, layer, tokens)
+            work()  # so that its kernels and tables are in place
+            graphs, fault = recorder.record(work)
+            if fault:
+                return fault
+            self._graphs[layer, tokens] = graphs[0]
         self._x.copy_(torch.linspace(-1, 1, self._x.numel(), device="cpu").view_as(self._x))
-        self._ids.fill_(int(held[cases[0][0]].argmax()))
-        if fault or answer(graphs[0]) != answer(functools.partial(self.compute, *cases[0])):
-            _log.warning(
-                "%s decodes eagerly, which is slower: %s", self._link.name, fault or "its graphs compute wrongly"
-            )
-        else:
-            self._graphs = dict(zip(cases, graphs, strict=True))
+        self._ids.fill_(int(held[layer].argmax()))
+        return "" if self._answer(graphs[0]) == self._answer(work) else "its graphs compute wrongly"
+
+    def _answer(self, work: devices.Work) -> bytes:
+        self._rows.zero_()
+        work()
+        self._link.wait_for(devices.Fence(self._link.device))
+        return self._rows.numpy().tobytes()
 
     def send(
         self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer
