@@ -5,12 +5,13 @@ If both roles are on one NVIDIA card, it also simulates a peer of its own.
 
 import argparse
 import contextlib
+import gc
 import io
 import itertools
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -29,7 +30,7 @@ from strata_triton.runtime.cards.holding import HeldExperts
 from strata_triton.runtime.engine import Engine
 from strata_triton.runtime.timeline import Timeline
 
-PROMPTS, REPLY, REPEATS = (627, 2441), 64, 5
+PROMPTS, REPLY = (627, 2441), 48
 WAITING = "wait for the peer"
 BLOCK, DISK_SAMPLE = 4 << 20, 8 << 30
 
@@ -81,7 +82,13 @@ def reads_of_held_experts(engine: Engine) -> Iterator[list[int]]:
         yield counts
 
 
-def timed_prompt(engine: Engine, length: int, turn: int) -> Results:
+def median(runs: list[Results], key: str) -> Results:
+    return sorted(runs, key=lambda run: run[key])[len(runs) // 2]
+
+
+def timed_prompt(engine: Engine, length: int, turn: int, cold: Path | None = None) -> Results:
+    if cold:
+        evict(cold)
     ids, before, began = prompt(length, turn), engine.counts(), time.perf_counter()
     engine.read(ids)
     seconds, after = time.perf_counter() - began, engine.counts()
@@ -109,14 +116,15 @@ def overlap(chunk: phases.TimedChunk) -> Results:
 
 
 def traced(engine: Engine, ids: list[int], trace: Path) -> Results:
-    """Of the run with the median wait."""
-    engine._timeline = timeline = Timeline(trace)
-    with contextlib.redirect_stderr(io.StringIO()) as lines:
+    """The median of three runs."""
+    engine._timeline, runs = Timeline(trace), []
+    with contextlib.redirect_stderr(io.StringIO()):
         for _ in range(3):
             engine.read(ids)
+            host = sum(engine._cutter.seconds.values()) - engine._cutter.seconds["waiting"]
+            runs.append(overlap(engine._timeline.chunks[-1]) | {"host works": round(1e3 * host, 1)})
     engine._timeline = None
-    print(*lines.getvalue().splitlines()[-6:], sep="\n", file=sys.stderr)
-    return sorted(map(overlap, timeline.chunks), key=lambda own: own["main waits"])[len(timeline.chunks) // 2]
+    return median(runs, "chunk")
 
 
 def simulated(engine: Engine, ids: list[int], trace: Path) -> Results:
@@ -148,47 +156,57 @@ def simulated(engine: Engine, ids: list[int], trace: Path) -> Results:
         return traced(engine, ids, trace)
 
 
-def measure(args: argparse.Namespace, name: str, options: Results, runs_cold: bool) -> Results:
+def timelines(engine: Engine, lengths: Sequence[int], stem: Path) -> list[Results]:
+    """Each length whole and cut, whichever the engine would choose."""
+    rows, simulates = [], engine.other_devices == [engine.device] and devices.is_nvidia(engine.device)
+    for way, length, cut in itertools.product([traced] + [simulated] * simulates, lengths, (False, True)):
+        label = {"peer": "real" if way is traced else "simulated", "tokens": length, "read": "cut" if cut else "whole"}
+        with mock.patch.multiple(engine._cutter, shortest=0 if cut else length + 1, _learn=lambda *_: None):
+            trace = Path("-".join(map(str, [stem, *label.values()])) + ".trace.json")
+            rows.append(label | way(engine, prompt(length, 1), trace))
+    return rows
+
+
+def loaded(args: argparse.Namespace, options: Results) -> st.Model:
+    gc.collect()  # the last setup's memory
     read_speed(args.model, args.model.stat().st_size)  # into the page cache
-    common = {"device": args.device, "vram": args.vram, "ram": 0, "draft": None, "cpu_share": 0}
-    with st.load(args.model, **common, **options) as llm, reads_of_held_experts(engine := llm._shared.engine) as held:
-        results = replies(llm) | {"warm": {}, "cold": {}, "timeline": {}, "simulated": {}}
-        for length in PROMPTS:
-            runs = [timed_prompt(engine, length, turn) for turn in range(1, REPEATS + 1)]
-            results["warm"][length] = sorted(runs, key=lambda run: run["ms"])[REPEATS // 2]
-        for length in PROMPTS if engine.plan.exchanges else ():
-            ids, stem = prompt(length, 1), f"{name.replace(', ', '-')}-{length}"
-            results["timeline"][length] = traced(engine, ids, args.out / f"{stem}.trace.json")
-            if engine.other_devices == [engine.device] and devices.is_nvidia(engine.device):
-                results["simulated"][length] = simulated(engine, ids, args.out / f"{stem}-simulated.trace.json")
+    return st.load(args.model, device=args.device, vram=args.vram, ram=0, draft=None, cpu_share=0, **options)
+
+
+def measure(args: argparse.Namespace, name: str, options: Results, runs_cold: bool) -> Results:
+    with loaded(args, options) as llm, reads_of_held_experts(engine := llm._shared.engine) as held:
+        results = replies(llm) | {"experts": sum(sum(card.experts) for card in engine.plan.cards), "cold": []}
+        slow = engine.counts().file_bytes > 0
+        turns = range(1, 4 if slow else 10)
+        results["warm"] = [median([timed_prompt(engine, n, turn) for turn in turns], "ms") for n in PROMPTS]
         for length in PROMPTS if runs_cold and not args.warm_only else ():
-            runs = []
-            for turn in range(1, 2 if results["warm"][length]["file_bytes"] else REPEATS + 1):  # those take long
-                evict(args.model)
-                runs.append(timed_prompt(engine, length, turn))
-            results["cold"][length] = sorted(runs, key=lambda run: run["ms"])[len(runs) // 2]
+            runs = [timed_prompt(engine, length, turn, args.model) for turn in (turns[:1] if slow else turns)]
+            results["cold"].append(median(runs, "ms"))
         results["held experts read"] = sum(held)
+        results["timelines"] = timelines(engine, PROMPTS, args.out / "peer") if name == "peer" else []
     print(name, {key: value for key, value in results.items() if key != "tokens"}, file=sys.stderr, flush=True)
     return results
+
+
+def long_chunk(args: argparse.Namespace) -> list[Results]:
+    with loaded(args, {"peer": args.second, "prefill": args.long}) as llm:
+        return timelines(llm._shared.engine, [args.long], args.out / "peer")
 
 
 def report(results: Results) -> str:
     runs, rows, waits = results["setups"], [], []
     for name, run in reversed(runs.items()):
-        times = [f"{run[cache][n]['ms']:,.0f}" if run[cache] else "" for cache in ("warm", "cold") for n in PROMPTS]
-        read = f"{run['warm'][PROMPTS[-1]]['file_bytes'] / 1e9:.1f}"
-        rows.append([name, *times, read, f"{run['decode_tok_s']:.1f}"])
-        for kind, length in itertools.product(("timeline", "simulated"), PROMPTS):
-            if own := run[kind].get(length):
-                share = f"{own['main waits'] / own['chunk']:.1%}"
-                waits.append(
-                    [name + ", simulated" * (kind == "simulated"), str(length), *map(str, own.values()), share]
-                )
-    header = ["Setup", *(f"{cache} {length}, ms" for cache in ("Warm", "Cold") for length in PROMPTS)]
+        times = [f"{own['ms']:,.0f}" for own in run["warm"] + run["cold"]] + [""] * (len(PROMPTS) - len(run["cold"]))
+        read = f"{run['warm'][-1]['file_bytes'] / 1e9:.1f}"
+        rows.append([name, f"{run['experts']:,}", *times, read, f"{run['decode_tok_s']:.1f}"])
+    for own in itertools.chain(*(run["timelines"] for run in runs.values()), results["long chunk"]):
+        waits.append([*map(str, own.values()), f"{own['main waits'] / own['chunk']:.1%}"])
+    columns = [f"{cache} {length}, ms" for cache in ("Warm", "Cold") for length in PROMPTS]
+    timeline = ["Peer", "Tokens", "Read", "Chunk, ms", "Main waits", "Peer works", "Both work", "Host works", "Waiting"]
     same = all(a["tokens"] == b["tokens"] for a, b in itertools.pairwise(runs.values()))
     return "\n\n".join([
-        table([*header, f"GB read for {PROMPTS[-1]}", "Decode, tokens/s"], rows),
-        table(["Setup", "Tokens", "Chunk, ms", "Main waits", "Peer works", "Both work", "Waiting"], waits),
+        table(["Setup", "Its experts", *columns, f"GB read for {PROMPTS[-1]}", "Decode, tokens/s"], rows),
+        table(timeline, waits),
         f"The greedy replies {'are identical' if same else 'DIFFER'}. Helpers' experts that were read from the file: "
         f"{sum(run['held experts read'] for run in runs.values())}.",
         f"The disk reads {results['disk_gb_s']} GB/s.\n" if "disk_gb_s" in results else "",
@@ -203,12 +221,14 @@ def main() -> None:
     parser.add_argument("--vram", default="11GiB")
     parser.add_argument("--lent", default="14GiB", help="the size of the smaller helper")
     parser.add_argument("--setups", nargs="+", choices=list(setups("", "")), metavar="NAME", help="default: all")
+    parser.add_argument("--long", type=int, default=8192, help="a further chunk for the timelines; 0 leaves it out")
     parser.add_argument("--warm-only", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("results"))
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     chosen = {name: own for name, own in setups(args.second, args.lent).items() if name in (args.setups or [name])}
-    results: Results = {"setups": {name: measure(args, name, *own) for name, own in chosen.items()}}
+    results: Results = {"long chunk": long_chunk(args) if args.long else []}
+    results["setups"] = {name: measure(args, name, *own) for name, own in chosen.items()}
     if not args.warm_only:
         evict(args.model)
         results["disk_gb_s"] = round(read_speed(args.model, min(args.model.stat().st_size, DISK_SAMPLE)), 2)

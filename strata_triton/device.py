@@ -360,25 +360,28 @@ def release_pinned(device: torch.device) -> None:
 
 
 class Fence:
-    """A point in a device's current stream. On the CPU there is nothing to wait for."""
+    """A point in a device's current stream. On the CPU there is nothing to wait for.
 
-    def __init__(self, device: torch.device) -> None:
+    A caller that has that stream at hand may pass it, since torch is slow to look it up.
+    """
+
+    def __init__(self, device: torch.device, stream: Any = None) -> None:
         self._device, self._api = device, _queues(device)
         self._event = self._api.Event() if self._api else None
-        self.renew()
+        self.renew(stream)
 
-    def renew(self) -> None:
+    def renew(self, stream: Any = None) -> None:
         """Move it to the stream's present end."""
         if self._event is not None:
-            self._event.record(self._api.current_stream(self._device))
+            self._event.record(self._api.current_stream(self._device) if stream is None else stream)
 
     def is_passed(self) -> bool:
         return self._event is None or bool(self._event.query())
 
-    def wait(self) -> None:
+    def wait(self, stream: Any = None) -> None:
         """Make the current stream wait, but not the host."""
         if self._event is not None:
-            self._event.wait()
+            self._event.wait(stream)
 
     def synchronize(self) -> None:
         if self._event is not None:
@@ -411,9 +414,9 @@ class SideStream:
             try:
                 self._api.set_stream(self._stream)
                 if after:
-                    after.wait()
+                    after.wait(self._stream)
                 work()
-                return Fence(self._device)
+                return Fence(self._device, self._stream)
             finally:
                 self._api.set_stream(previous)
 

@@ -26,7 +26,7 @@ from ..models.memory import Mark, Memory, Span
 from ..models.tensors import ModelTensors, find_tensors
 from ..progress import progress
 from .cache import CachedExperts
-from .cards.cutting import pieces_of
+from .cards.cutting import Cutter
 from .cards.holding import HeldExperts
 from .cards.peer import WithPeer
 from .cards.seating import Seating
@@ -76,6 +76,7 @@ class Engine:
         target, machine = Target(backend_for(device), device, options.precision == "exact"), Machine.of(device)
         tensors, plan = lay_out(file, config, tensors, options, machine)
         self.plan, self.config, self._file = plan, plan.needs.config, file
+        self._cutter = Cutter(plan.cuts_chunks)
         self.other_devices = [torch.device(card.machine.name) for card in plan.cards]
         self._head_file = tensors.head.file if tensors.head and tensors.head.file is not file else None
 
@@ -91,7 +92,7 @@ class Engine:
             with progress("Loading", self.config.blocks, self._shows_progress) as advance:
                 if plan.peer:
                     own = cache or HeldExperts(target, plan.needs, tensors, seating.main, rules)
-                    self._experts = WithPeer(target, plan, tensors, rules, options, own, seating.peer)
+                    self._experts = WithPeer(target, plan, tensors, rules, options, own, seating.peer, self._cutter)
                     failure.callback(self._experts.close)
                 else:
                     self._experts = cache or AllResident(target, tensors, config.experts_used, rules, advance)
@@ -260,7 +261,8 @@ class Engine:
     def _read_chunk(self, packet: Packet, span: Span) -> torch.Tensor:
         if self._short.padded(span.end - span.first):
             return self._short.hidden(span)
-        return self._model.hidden(packet, span, pieces_of(packet, span) if self.plan.cuts_chunks else ())
+        with self._cutter.reading(packet, span) as pieces:
+            return self._model.hidden(packet, span, pieces)
 
     def _last_state(self, end: int, stops: Sequence[int] = ()) -> torch.Tensor:
         for _, hidden in self._chunks(end, stops):

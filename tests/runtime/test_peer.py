@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,9 +15,8 @@ import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.kernels.scaled import Results
 from strata_triton.models.memory import Mark, Span
-from strata_triton.runtime.cards import link
+from strata_triton.runtime.cards import cutting, link
 from strata_triton.runtime.cards.chunks import ChunkExchange
-from strata_triton.runtime.cards.cutting import cut_for
 from strata_triton.runtime.cards.holding import HeldExperts
 from strata_triton.runtime.cards.windows import WindowExchange
 from tests.conftest import BEST
@@ -110,10 +110,32 @@ def test_pieces_give_the_whole_chunks_bits(headed_models, triton_device, monkeyp
 
 @pytest.mark.parametrize(
     ("length", "marks", "expected"),
-    [(512, [], None), (627, [], 320), (2441, [1024, 2048], 1216), (1000, [475], 507), (1000, [485], 517)],
+    [(40, [], None), (627, [], 320), (2441, [1024, 2048], 1216), (1000, [475], 507), (1000, [485], 517)],
 )
 def test_the_cut_keeps_the_delta_rules_chunks(length, marks, expected):
-    assert cut_for(Span(None, 7, 7 + length, [Mark(at, None, None) for at in marks])) == expected
+    assert cutting.cut_for(Span(None, 7, 7 + length, [Mark(at, None, None) for at in marks])) == expected
+
+
+@pytest.mark.parametrize(
+    ("card_ms_per_token", "expected"),
+    [(1, "whole cut cut cut cut cut cut"), (0.06, "whole cut cut whole whole whole cut")],
+)
+def test_a_chunk_is_cut_only_while_the_host_keeps_up(card_ms_per_token, expected, monkeypatch):
+    """A piece takes the host 100 ms to launch."""
+    clock, cutter = [0.0], cutting.Cutter(True)
+    monkeypatch.setattr(cutting, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(cutting, "pieces_of", lambda *_: ["first", "second"])
+
+    def read(length):
+        with cutter.reading(None, Span(None, 0, length)) as pieces:
+            clock[0] += (launching := 100 * max(len(pieces), 1))
+            with cutter.counted_as("streaming"):
+                clock[0] += 1000
+                with cutter.counted_as("waiting"):
+                    clock[0] += max(length * card_ms_per_token - launching, 0)
+        return "cut" if pieces else "whole"
+
+    assert [read(length) for length in (512, 4096, 2441, 2441, 627, 4096, 4096)] == expected.split()
 
 
 def test_streamed_experts_cross_once_for_both_pieces(mixed, peer, monkeypatch):

@@ -44,6 +44,7 @@ def side_streams(llm):
 def cut_short_chunks(monkeypatch):
     """On any backend."""
     monkeypatch.setattr(cutting, "SHORTEST", 41)
+    monkeypatch.setattr(cutting.Cutter, "_learn", lambda *_: None)
     monkeypatch.setattr(Plan, "cuts_chunks", property(lambda plan: plan.exchanges))
     monkeypatch.setattr("strata_triton.runtime.engine.LENGTHS", ())
 
@@ -58,8 +59,8 @@ def delay(monkeypatch, stream, milliseconds=1.0):
     def late_run(own, work, after=None):
         return run(own, (lambda: (sleep(), work())) if own is stream else work, after)
 
-    def late_renew(fence):
-        renew(fence)
+    def late_renew(fence, given=None):
+        renew(fence, given)
         if torch.cuda.current_stream() == main:
             sleep()
 

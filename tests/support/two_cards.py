@@ -36,8 +36,8 @@ class Event:
     def record(self, stream):
         self._clock = stream.clock.copy()
 
-    def wait(self):
-        if (stream := self._cards.current_stream()) is not self._cards.heedless:
+    def wait(self, stream):
+        if (stream := stream or self._cards.current_stream()) is not self._cards.heedless:
             stream.clock |= self._clock
 
     def synchronize(self):

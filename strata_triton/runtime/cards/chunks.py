@@ -16,6 +16,7 @@ from ...kernels.paths import PathRules
 from ...kernels.scaled import Narrowed, Results, as_words
 from ...models.layers import Target
 from ..plan import Plan
+from .cutting import Cutter
 from .holding import HeldExperts
 from .link import Link
 
@@ -50,8 +51,10 @@ class Errand:
 class ChunkExchange:
     """A piece owns the part of each buffer that its tokens do, so two can be under way."""
 
-    def __init__(self, target: Target, plan: Plan, rules: PathRules, link: Link, experts: HeldExperts) -> None:
-        self._target, self._rules, self._link, self._experts = target, rules, link, experts
+    def __init__(
+        self, target: Target, plan: Plan, rules: PathRules, link: Link, experts: HeldExperts, cutter: Cutter
+    ) -> None:
+        self._target, self._rules, self._link, self._experts, self._cutter = target, rules, link, experts, cutter
         self._used, self.rows = plan.needs.config.experts_used, 0
         self._out_stride, self._back_stride = plan.needs.exchange_bytes(1, plan.machine.repacked)
         sizes = plan.prefill * self._out_stride, plan.prefill * self._back_stride
@@ -94,7 +97,8 @@ class ChunkExchange:
 
     def routes_of(self, errand: Errand) -> Integers:
         """Each route's expert."""
-        errand.sent.synchronize()
+        with self._cutter.counted_as("waiting"):
+            errand.sent.synchronize()
         return errand.ids.numpy().reshape(-1)
 
     def recall(self, errand: Errand) -> None:
@@ -127,10 +131,12 @@ class ChunkExchange:
 
     def complete(self, errand: Errand, rows: Results) -> Results:
         """The main card's `rows` of the piece, with the peer's among them."""
-        self.recall(errand)
         phases.begin("wait for the peer")
-        # With no row to return, the peer may still be reading what it was sent.
-        self._link.wait_for(errand.returned[2] if errand.returned else self._link.run(lambda: None))
+        self.recall(errand)
+        with self._cutter.counted_as(
+            "waiting"
+        ):  # with no row to return, the peer may still be reading what it was sent
+            self._link.wait_for(errand.returned[2] if errand.returned else self._link.run(lambda: None))
         phases.begin("sum")
         del self._errands[errand.first]
         return rows.with_rows(*errand.returned[:2]) if errand.returned else rows

@@ -24,6 +24,7 @@ from ..experts import Ending, ExpertWork, Traffic
 from ..options import LoadOptions
 from ..plan import Plan
 from .chunks import ChunkExchange, Errand
+from .cutting import Cutter
 from .holding import HeldExperts
 from .link import Link
 from .seating import Mask
@@ -46,20 +47,20 @@ class WithPeer:
 
     def __init__(
         self, target: Target, plan: Plan, tensors: ModelTensors, rules: PathRules, options: LoadOptions,
-        own: ExpertWork, held: Mask,
+        own: ExpertWork, held: Mask, cutter: Cutter,
     ) -> None:  # fmt: skip
         assert plan.peer
         self._target, self._plan, self._config, self.own = target, plan, plan.needs.config, own
         self._link = link = Link(
             "peer", torch.device(plan.peer.machine.name), target.device, options.switch("direct_copies")
         )
-        self._layer, self._rehearsing, self._busy = _Layer(), True, False
+        self._layer, self._rehearsing, self._busy, self._cutter = _Layer(), True, False, cutter
 
         def allocate() -> None:
             self._experts = HeldExperts(
                 Target(target.backend, link.device, target.exact), plan.needs, tensors, held, rules
             )
-            self._chunks = ChunkExchange(target, plan, rules, link, self._experts) if plan.exchanges else None
+            self._chunks = ChunkExchange(target, plan, rules, link, self._experts, cutter) if plan.exchanges else None
 
         link.run(allocate)
         self._windows = WindowExchange(target, self._config, link, self._experts)
@@ -132,7 +133,8 @@ class WithPeer:
         def total() -> torch.Tensor:
             if own.rows is None:
                 whole = (torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*own.inputs, strict=True))
-                own.rows, self._layer = self.own.rows(layer, chunk, next(whole), next(whole), routes), _Layer()
+                with self._cutter.counted_as("streaming"):  # which a cut does not double
+                    own.rows, self._layer = self.own.rows(layer, chunk, next(whole), next(whole), routes), _Layer()
                 own.inputs, own.errands = [], []
             rows = own.rows.part(first * ids.shape[1], first * ids.shape[1] + ids.numel())
             return combine(exchange.complete(errand, rows), ids, shares, experts)
