@@ -106,7 +106,7 @@ class ChunkExchange:
         if errand.is_recalled:
             return
         errand.is_recalled, link, computed, errand.computed = True, self._link, errand.computed, None
-        own = np.flatnonzero(self._experts.held[errand.layer][self.routes_of(errand)])
+        own = np.flatnonzero(self._experts.held[errand.layer].take(self.routes_of(errand)))
         if not (computed and len(own)):
             return
         self.rows += len(own)
