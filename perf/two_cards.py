@@ -159,8 +159,10 @@ def simulated(engine: Engine, ids: list[int], trace: Path) -> Results:
 def timelines(engine: Engine, lengths: Sequence[int], stem: Path) -> list[Results]:
     """Each length whole and cut, whichever the engine would choose."""
     rows, simulates = [], engine.other_devices == [engine.device] and devices.is_nvidia(engine.device)
+    copies = "direct" if engine._experts._link.is_direct else "staged"
     for way, length, cut in itertools.product([traced] + [simulated] * simulates, lengths, (False, True)):
-        label = {"peer": "real" if way is traced else "simulated", "tokens": length, "read": "cut" if cut else "whole"}
+        label = {"peer": "real" if way is traced else "simulated", "copies": copies, "tokens": length}
+        label["read"] = "cut" if cut else "whole"
         with mock.patch.multiple(engine._cutter, shortest=0 if cut else length + 1, _learn=lambda *_: None):
             trace = Path("-".join(map(str, [stem, *label.values()])) + ".trace.json")
             rows.append(label | way(engine, prompt(length, 1), trace))
@@ -183,7 +185,7 @@ def measure(args: argparse.Namespace, name: str, options: Results, runs_cold: bo
             runs = [timed_prompt(engine, length, turn, args.model) for turn in (turns[:1] if slow else turns)]
             results["cold"].append(median(runs, "ms"))
         results["held experts read"] = sum(held)
-        results["timelines"] = timelines(engine, PROMPTS, args.out / "peer") if name == "peer" else []
+        results["timelines"] = timelines(engine, PROMPTS, args.out / "peer") if engine.plan.exchanges else []
     print(name, {key: value for key, value in results.items() if key != "tokens"}, file=sys.stderr, flush=True)
     return results
 
@@ -202,11 +204,11 @@ def report(results: Results) -> str:
     for own in itertools.chain(*(run["timelines"] for run in runs.values()), results["long chunk"]):
         waits.append([*map(str, own.values()), f"{own['main waits'] / own['chunk']:.1%}"])
     columns = [f"{cache} {length}, ms" for cache in ("Warm", "Cold") for length in PROMPTS]
-    timeline = ["Peer", "Tokens", "Read", "Chunk, ms", "Main waits", "Peer works", "Both work", "Host works", "Waiting"]
+    figures = ["Chunk, ms", "Main waits", "Peer works", "Both work", "Host works", "Waiting"]
     same = all(a["tokens"] == b["tokens"] for a, b in itertools.pairwise(runs.values()))
     return "\n\n".join([
         table(["Setup", "Its experts", *columns, f"GB read for {PROMPTS[-1]}", "Decode, tokens/s"], rows),
-        table(timeline, waits),
+        table(["Peer", "Copies", "Tokens", "Read", *figures], waits),
         f"The greedy replies {'are identical' if same else 'DIFFER'}. Helpers' experts that were read from the file: "
         f"{sum(run['held experts read'] for run in runs.values())}.",
         f"The disk reads {results['disk_gb_s']} GB/s.\n" if "disk_gb_s" in results else "",

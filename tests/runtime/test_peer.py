@@ -118,7 +118,7 @@ def test_the_cut_keeps_the_delta_rules_chunks(length, marks, expected):
 
 @pytest.mark.parametrize(
     ("card_ms_per_token", "expected"),
-    [(1, "whole cut cut cut cut cut cut"), (0.06, "whole cut cut whole whole whole cut")],
+    [(1, "whole cut cut cut cut cut cut"), (0.07, "whole cut cut whole whole whole cut")],
 )
 def test_a_chunk_is_cut_only_while_the_host_keeps_up(card_ms_per_token, expected, monkeypatch):
     """A piece takes the host 100 ms to launch."""

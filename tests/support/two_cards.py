@@ -31,10 +31,10 @@ class Stream:
 
 class Event:
     def __init__(self, cards):
-        self._cards, self._clock = cards, Counter()
+        self._cards, self._clock, self._asked = cards, Counter(), False
 
     def record(self, stream):
-        self._clock = stream.clock.copy()
+        self._clock, self._asked = stream.clock.copy(), False
 
     def wait(self, stream):
         if (stream := stream or self._cards.current_stream()) is not self._cards.heedless:
@@ -44,8 +44,11 @@ class Event:
         self._cards.host |= self._clock
 
     def query(self):
-        self.synchronize()
-        return True
+        """The card is behind at the first look."""
+        passed, self._asked = self._asked, True
+        if passed:
+            self.synchronize()
+        return passed
 
 
 class Access(NamedTuple):

@@ -93,6 +93,8 @@ class ChunkExchange:
                 errand.computed = self._experts.rows(layer, chunk, Narrowed(values, scales, run), ids)
 
         link.run(compute, after=arrived)
+        if errand.sent.is_passed():  # otherwise the host queues more work before it waits for the routes
+            self.recall(errand)
         return errand
 
     def routes_of(self, errand: Errand) -> Integers:

@@ -16,7 +16,7 @@ from ...models.memory import Span
 from ..needs import LONGEST_GRAPH
 
 SHORTEST = LONGEST_GRAPH + 1  # tokens; graphs gain more than a cut would
-_SPARE = 0.25  # of one piece's launching, which the host must have left over
+_SPARE = 0.5  # of one piece's launching, which the host must have left over
 
 Activity = Literal["launching", "waiting", "streaming"]
 
