@@ -72,6 +72,7 @@ class Plan:
     pools: tuple[Pool, ...] = ()  # none if all the experts are resident
     borrowed_bytes: int = 0  # the most of the slots that a prompt takes for its buffers
     pinned_experts: int = 0  # counted through the layers, without the peer's
+    lacks_ram: bool = False  # to pin as many as the options allow
     headroom: int = 0  # of RAM
     spec: int = 1  # tokens in the longest window
     may_share: bool = False  # misses, with the CPU
@@ -353,7 +354,8 @@ def pin(plan: Plan, options: LoadOptions) -> Plan:
             f"{size_text(whole - min(room, wanted))} short; {remedy}, lower STRATA_RESIDENT_HEADROOM_GIB "
             f"(now {plan.headroom / GIB:.1f}), or leave out resident_experts to read the rest from the file"
         )
-    if room < min(wanted, whole) and machine.present and not options.helpers:
+    lacks_ram = room < min(wanted, whole) and machine.present
+    if lacks_ram and not options.helpers:
         _log.warning(
             "RAM has room for %s of the experts' %s, so the rest are read from the file, which is slower; "
             "STRATA_RESIDENT_HEADROOM_GIB leaves %.1f free",
@@ -365,4 +367,4 @@ def pin(plan: Plan, options: LoadOptions) -> Plan:
         pinned, left = pinned + count, left - count * shape.raw_bytes
         if count < own:
             break
-    return replace(plan, pinned_experts=pinned)
+    return replace(plan, pinned_experts=pinned, lacks_ram=lacks_ram)

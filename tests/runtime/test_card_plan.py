@@ -1,6 +1,7 @@
 """Plans for several cards, and the options that name them."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -79,6 +80,13 @@ def test_a_card_that_is_named_again_shares_its_memory(needs):
 def test_a_card_that_has_nothing_to_do_is_reported(gib, ram, message, needs, caplog):
     plan = planned(needs, card(0, gib), helpers=[Offer(card(1, 16), None)], ram=ram)
     assert message in caplog.text and not any(own.expert_bytes for own in plan.cards)
+
+
+@pytest.mark.parametrize(("gib", "warns"), [(4, True), (40, False)])
+def test_experts_that_are_left_to_the_file_are_reported(gib, warns, needs, caplog):
+    main = replace(card(0, 12), ram=host.Ram(16 * GIB, 16 * GIB))
+    plan = planned(needs, main, helpers=[Offer(card(1, gib), None)])
+    assert bool(plan.file_experts) == ("read from the file" in caplog.text) == warns
 
 
 def test_a_peer_without_room_for_its_buffers_becomes_a_helper(mixed, caplog):

@@ -44,6 +44,11 @@ def plan_with_cards(needs: Needs, options: LoadOptions, machine: Machine, offers
     plan = pin(replace(plan, kept=plan.kept or _lasting(plan)), options)
     for offer in helpers:
         plan = _with_helper(plan, offer)
+    if options.helpers and plan.lacks_ram and plan.file_experts:
+        _log.warning(
+            "RAM and the helpers have no room for %s of the experts, so those are read from the file, which is slower",
+            size_text(needs.raw_bytes(plan.unheld)),
+        )
     fits = needs.table_bytes <= plan.spare_ram
     return replace(plan, maps_tables=bool(plan.cards) and fits and not plan.file_experts)
 
