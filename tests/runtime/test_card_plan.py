@@ -26,7 +26,8 @@ def card(index, gib):
 
 
 def planned(needs, main, peer=None, helpers=(), **options):
-    return plan_with_cards(needs, LoadOptions(**options), main, Offers(peer, tuple(helpers)))
+    names = [own.machine.name for own in helpers]
+    return plan_with_cards(needs, LoadOptions(**options, helpers=names), main, Offers(peer, tuple(helpers)))
 
 
 def test_no_card_is_overfilled_and_no_expert_has_two_seats(needs):
