@@ -158,6 +158,8 @@ def simulated(engine: Engine, ids: list[int], trace: Path) -> Results:
 
 def timelines(engine: Engine, lengths: Sequence[int], stem: Path) -> list[Results]:
     """Each length whole and cut, whichever the engine would choose."""
+    if not engine.plan.exchanges:
+        return []
     rows, simulates = [], engine.other_devices == [engine.device] and devices.is_nvidia(engine.device)
     copies = "direct" if engine._experts._link.is_direct else "staged"
     for way, length, cut in itertools.product([traced] + [simulated] * simulates, lengths, (False, True)):
@@ -185,7 +187,7 @@ def measure(args: argparse.Namespace, name: str, options: Results, runs_cold: bo
             runs = [timed_prompt(engine, length, turn, args.model) for turn in (turns[:1] if slow else turns)]
             results["cold"].append(median(runs, "ms"))
         results["held experts read"] = sum(held)
-        results["timelines"] = timelines(engine, PROMPTS, args.out / "peer") if engine.plan.exchanges else []
+        results["timelines"] = timelines(engine, PROMPTS, args.out / "peer")
     print(name, {key: value for key, value in results.items() if key != "tokens"}, file=sys.stderr, flush=True)
     return results
 

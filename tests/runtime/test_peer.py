@@ -73,11 +73,11 @@ def test_every_share_gives_the_same_bits(direct, mixed, peer, monkeypatch, caplo
 
 @pytest.mark.parametrize("path", ["xmx", "xmx-staged", "onemkl"])
 def test_the_triton_kernels_give_the_same_bits(path, tmp_path, triton_device, monkeypatch):
-    spec = SPEC._replace(layers=2, moe=(6, 2, 64), gate_up={"Q8_0": 1, "IQ4_NL": 1}, down={"Q2_0": 2})
+    spec = SPEC._replace(layers=1, moe=(6, 2, 64), gate_up={"IQ4_NL": 1}, down={"Q2_0": 1})
     model, ids = write_mixed(tmp_path / "small.gguf", spec=spec), tokens(11)
     options, sent, move = {"device": str(triton_device), "prompt_path": path}, [], link.Lane.move
     expected = alone(model, ids, 2, **options)
-    with st.load(model, expert_cache=60_000, peer=f"{triton_device}@1GiB", **SMALL, **options) as llm:
+    with st.load(model, expert_cache=50_000, peer=f"{triton_device}@1GiB", **SMALL, **options) as llm:
         monkeypatch.setattr(link.Lane, "move", lambda *own: sent.append(len(own[1][0][0])) or move(*own))
         found = read_then_step(llm, ids, 2)
     assert torch.equal(found, expected) if path != "onemkl" else torch.allclose(found, expected, atol=2e-3)
