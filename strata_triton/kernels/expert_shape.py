@@ -61,6 +61,16 @@ class ExpertShape:
         joined = gate._replace(rows=gate.rows + up.rows)
         return (joined,) if gate.kind == up.kind and gate.rows % STRIP == 0 else (gate, up), (down,)
 
+    @property
+    def fetched_parts(self) -> tuple[Part, ...]:
+        """Both halves."""
+        first, second = self.halves
+        return first + second
+
+    def tables_for(self, slots: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A row of addresses for each of gate, up and down, from those of the experts' slots."""
+        return slots + np.array([[part.slot_offset] for part in self.parts])
+
     def matrices(self, tables: torch.Tensor, present: torch.Tensor | None = None) -> Pass:
         return [Matrices(*part[:3], table, (), present) for part, table in zip(self.parts, tables, strict=True)]
 

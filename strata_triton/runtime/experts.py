@@ -85,9 +85,9 @@ class ExpertWork(Upkeep, Protocol):
     """One card's part of each layer."""
 
     def rows(
-        self, layer: int, chunk: int, x: torch.Tensor, ids: torch.Tensor, routes: Callable[[], Integers]
+        self, layer: int, chunk: int, x: torch.Tensor, ids: torch.Tensor, routes: Callable[[], Integers] | None = None
     ) -> Results:
-        """For tokens of a prompt chunk. `routes` waits for the router, and gives the ids that are this card's."""
+        """For tokens of a prompt chunk. `routes` waits for the router, and gives this card's ids, if not all are."""
 
     def window(
         self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer, ending: Ending

@@ -10,7 +10,7 @@ from strata_triton.modelfile.reading import OpenFile
 from strata_triton.runtime.cache.sources import FileSource
 from strata_triton.runtime.cards import link
 from tests.conftest import BEST
-from tests.support.cards import SMALL, links, own_side, sized
+from tests.support.cards import CACHED, SMALL, links, own_side, sized
 from tests.support.placement import (
     EXPERTS,
     WHOLE,
@@ -22,8 +22,6 @@ from tests.support.placement import (
     tokens,
     write_strp,
 )
-
-CACHED = SMALL | {"expert_cache": WHOLE // 4, "ram": 0}
 
 
 @pytest.fixture

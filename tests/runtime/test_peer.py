@@ -20,7 +20,7 @@ from strata_triton.runtime.cards.chunks import ChunkExchange
 from strata_triton.runtime.cards.holding import HeldExperts
 from strata_triton.runtime.cards.windows import WindowExchange
 from tests.conftest import BEST
-from tests.support.cards import SMALL, cut_short_chunks, own_side, sized
+from tests.support.cards import CACHED, SMALL, cut_short_chunks, own_side, sized
 from tests.support.graphs import pretend_graphs
 from tests.support.placement import (
     LAYERS,
@@ -37,7 +37,6 @@ from tests.support.placement import (
 )
 
 ONE = max(expert_sizes()) * 11 // 10
-CACHED = SMALL | {"expert_cache": WHOLE // 4, "ram": 0}
 WHOLE_PEER = f"{BEST}@1GiB"
 
 

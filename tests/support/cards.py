@@ -9,9 +9,10 @@ from strata_triton.runtime.cards.peer import WithPeer
 from strata_triton.runtime.options import LoadOptions
 from strata_triton.runtime.plan import Plan
 from strata_triton.runtime.preview import preview
-from tests.support.placement import cache_of
+from tests.support.placement import WHOLE, cache_of
 
 SMALL = {"context": 128, "prefill": 40, "short_read": 0, "cpu_share": 0}
+CACHED = SMALL | {"expert_cache": WHOLE // 4, "ram": 0}
 
 
 def sized(model, device, role, expert_bytes, /, **options):

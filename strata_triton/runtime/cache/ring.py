@@ -73,9 +73,8 @@ class Ring:
         """Repack from the oldest batch, on the main stream, and free its entry."""
         batch = self.queue.popleft()
         (self._stream.run(batch.finish) if batch.finish else batch.copied).wait()
-        for half in self._shapes[batch.layer].halves:
-            for part in half:
-                self._target.backend.fetch(orders, part, False)
+        for part in self._shapes[batch.layer].fetched_parts:
+            self._target.backend.fetch(orders, part, False)
         self._free.append((batch.entry, devices.Fence(self._target.device)))
 
     def deliver(self, layer: int, experts: Integers, targets: Integers) -> None:

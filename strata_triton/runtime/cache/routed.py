@@ -232,8 +232,7 @@ class CachedExperts:
             return self.window(layer, x, ids, shares, sequencer, Ending.alone(self._target, ids, shares, experts))
 
         def real_rows(x: torch.Tensor, span: Span, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-            rows = self.rows(layer, chunk, x, ids, lambda: ids.cpu().numpy().reshape(-1))
-            return self._target.backend.combine(rows, ids, shares, experts)
+            return self._target.backend.combine(self.rows(layer, chunk, x, ids), ids, shares, experts)
 
         return sequencer.apply(real_rows, x, x.shape[1], ids, shares)
 
@@ -276,7 +275,7 @@ class CachedExperts:
         self._landing.deliver(layer, experts % self._needs.config.experts, targets)
 
     def rows(
-        self, layer: int, chunk: int, x: torch.Tensor, ids: torch.Tensor, routes: Callable[[], Integers]
+        self, layer: int, chunk: int, x: torch.Tensor, ids: torch.Tensor, routes: Callable[[], Integers] | None = None
     ) -> Results:
         """`x` is the real rows of a chunk that may be padded."""
         if self._rehearsing:
@@ -286,7 +285,8 @@ class CachedExperts:
         else:
             assert self._streaming
             phases.begin("expert copies")
-            loads = np.bincount(routes(), minlength=self._needs.config.experts)
+            own = routes() if routes else ids.cpu().numpy().reshape(-1)
+            loads = np.bincount(own, minlength=self._needs.config.experts)
             self._prompt_misses += int(loads[self._slots.books.slots[layer] == ABSENT].sum())
             passes = self._streaming.passes(layer, loads, len(x))
         return self._target.backend.expert_rows(x, passes, ids, self._target.exact, self._rules, chunk)

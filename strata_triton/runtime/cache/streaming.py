@@ -55,7 +55,6 @@ class Streaming:
         shape, width = self._needs.shapes[layer], len(routes) + len(routes) % 2
         described, addresses = np.zeros((len(batches) + len(groups), 5, width), np.int64), np.zeros_like(routes)
         addresses[given != ABSENT] = self._slots.addresses(given[given != ABSENT])
-        offsets = np.array([[part.slot_offset] for part in shape.parts])
         members = (routes > 0) & (self._slots.books.slots[layer] != ABSENT)
         for group, own in zip(groups, described[len(batches) :], strict=True):
             for turn, passing in zip(group, addresses_in(self._passing), strict=False):
@@ -68,7 +67,8 @@ class Streaming:
                 sources[: len(rows)] = self._ring.entry_address(turn) + rows * shape.raw_bytes
                 targets[: len(rows)] = addresses[wanted]
             experts, members = np.flatnonzero(members), np.zeros_like(members)
-            own[0, 0], own[1, : len(experts)], own[2:, experts] = len(experts), experts, addresses[experts] + offsets
+            own[0, 0], own[1, : len(experts)] = len(experts), experts
+            own[2:, experts] = shape.tables_for(addresses[experts])
         return described
 
     def passes(self, layer: int, routes: Integers, tokens: int) -> Iterator[Pass]:

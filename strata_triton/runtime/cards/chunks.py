@@ -43,9 +43,8 @@ class Errand:
     landing: torch.Tensor  # and room for what comes back
     sent: devices.Fence  # both are ready, and the ids are on the host
     ids: torch.Tensor  # those
-    computed: Results | None = None  # on the peer, with a row for every route
+    computed: Results | None = None  # on the peer, with a row for every route, until it is recalled
     returned: tuple[torch.Tensor, Results, devices.Fence] | None = None  # the peer's routes, and their rows
-    is_recalled: bool = False
 
 
 class ChunkExchange:
@@ -105,11 +104,11 @@ class ChunkExchange:
 
     def recall(self, errand: Errand) -> None:
         """Queue the return of the rows. That needs their number, so the host waits for the piece's router."""
-        if errand.is_recalled:
+        if errand.computed is None:
             return
-        errand.is_recalled, link, computed, errand.computed = True, self._link, errand.computed, None
+        link, computed, errand.computed = self._link, errand.computed, None
         own = np.flatnonzero(self._experts.held[errand.layer].take(self.routes_of(errand)))
-        if not (computed and len(own)):
+        if not len(own):
             return
         self.rows += len(own)
         on_host, offset = self._routes[errand.first * self._used :][: len(own)], errand.first * self._back_stride
@@ -135,9 +134,8 @@ class ChunkExchange:
         """The main card's `rows` of the piece, with the peer's among them."""
         phases.begin("wait for the peer")
         self.recall(errand)
-        with self._cutter.counted_as(
-            "waiting"
-        ):  # with no row to return, the peer may still be reading what it was sent
+        with self._cutter.counted_as("waiting"):
+            # With no row to return, the peer may still be reading what it was sent.
             self._link.wait_for(errand.returned[2] if errand.returned else self._link.run(lambda: None))
         phases.begin("sum")
         del self._errands[errand.first]

@@ -36,13 +36,13 @@ class HeldExperts(Unmoving):
         self.layers: list[Pass] = []
         for own, shape, slots in zip(held, needs.shapes, self._slots, strict=True):
             tables, experts = np.zeros((3, each + each % 2), np.int64), np.flatnonzero(own)
-            tables[:, experts] = addresses_in(slots) + np.array([[part.slot_offset] for part in shape.parts])
+            tables[:, experts] = shape.tables_for(addresses_in(slots))
             on_card = (torch.from_numpy(numbers).to(device) for numbers in (tables, experts))
             self.layers.append(shape.matrices(next(on_card)[:, :each], next(on_card)))
 
     def rehearse_load(self) -> None:
         orders = Orders(*self.layers[0][0].table.new_zeros(3, 2))
-        for part in dict.fromkeys(part for shape in self._needs.shapes for half in shape.halves for part in half):
+        for part in dict.fromkeys(part for shape in self._needs.shapes for part in shape.fetched_parts):
             self._target.backend.fetch(orders, part, False)
 
     def load(self, label: str, show: bool) -> None:

@@ -118,7 +118,7 @@ class WithPeer:
         if exchange is None or self._rehearsing:
             if exchange:
                 exchange.narrowed(layer, chunk, x)
-            rows = self.own.rows(layer, chunk, x, ids, lambda: ids.cpu().numpy().reshape(-1))
+            rows = self.own.rows(layer, chunk, x, ids)
             return lambda: combine(rows, ids, shares, experts)
         own, first = self._layer, sum(len(rows) for rows, _ in self._layer.inputs)
         own.errands.append(errand := exchange.send(layer, chunk, first, x, ids))

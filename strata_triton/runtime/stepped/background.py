@@ -23,9 +23,8 @@ _log = logging.getLogger(__name__)
 
 
 def _fetch(target: Target, shape: ExpertShape, orders: Orders) -> None:
-    for half in shape.halves:
-        for part in half:
-            target.backend.fetch(orders, part, True, background=True)
+    for part in shape.fetched_parts:
+        target.backend.fetch(orders, part, True, background=True)
 
 
 class Background:
