@@ -6,12 +6,13 @@ import torch
 import strata_triton as st
 from strata_triton import device as devices
 from strata_triton import settings
+from strata_triton.device import pinning, vendor
 from strata_triton.kernels.backend import backend_for
 
 
 @pytest.mark.parametrize(("present", "expected"), [({"xpu", "cuda"}, "xpu:0"), ({"cuda"}, "cuda:0"), (set(), "cpu")])
 def test_auto_prefers_xpu_then_cuda(present, expected, monkeypatch):
-    monkeypatch.setattr(devices, "_count", lambda kind: int(kind in present))
+    monkeypatch.setattr(vendor, "count", lambda kind: int(kind in present))
     monkeypatch.setattr(devices, "is_integrated", lambda device: False)
     for api in (torch.xpu, torch.cuda):
         monkeypatch.setattr(api, "current_device", lambda: 0)
@@ -23,7 +24,7 @@ def test_auto_prefers_xpu_then_cuda(present, expected, monkeypatch):
     [("xpu:0", "XPU build of torch"), ("cuda:2", "cuda:0 to cuda:1"), ("mps", "must be 'auto'"), (0, "must be 'auto'")],
 )
 def test_a_wrong_device_names_the_remedy(name, message, monkeypatch):
-    monkeypatch.setattr(devices, "_count", {"xpu": 0, "cuda": 2}.get)
+    monkeypatch.setattr(vendor, "count", {"xpu": 0, "cuda": 2}.get)
     monkeypatch.setattr(devices, "torch_build", lambda: "CUDA")
     with pytest.raises(st.StrataError, match=message):
         devices.resolve(name)
@@ -74,6 +75,14 @@ def test_a_buffer_that_cannot_be_pinned_is_pageable_with_a_warning(monkeypatch, 
         return empty(*shape, **options)
 
     monkeypatch.setattr(torch, "empty", refusing)
-    devices._warn_of_pageable_buffers.cache_clear()
+    pinning._warn_of_pageable_buffers.cache_clear()
     assert devices.host_buffer((3,), torch.uint8, torch.device("cuda:0")).shape == (3,)
     assert "no more memory can be pinned" in caplog.text
+
+
+def test_a_patch_reaches_the_packages_own_calls_and_is_undone(monkeypatch):
+    cpu = torch.device("cpu")
+    with monkeypatch.context() as patch:
+        patch.setattr(devices, "family", lambda device: "alchemist")
+        assert devices.is_intel(cpu) and devices.largest_allocation(cpu) < 4 << 30
+    assert not devices.is_intel(cpu) and devices.largest_allocation(cpu) > 4 << 30

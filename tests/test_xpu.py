@@ -1,4 +1,4 @@
-"""The XPU branch of `device.py`, against a stand-in."""
+"""The XPU branch of `device`, against a stand-in."""
 
 import inspect
 import re
@@ -11,6 +11,7 @@ import torch
 
 import strata_triton as st
 from strata_triton import device as devices
+from strata_triton.device import vendor
 from tests.support.xpu import A770, B580, GIB, LUNAR_LAKE, card, stand_in
 
 XPU = torch.device("xpu", 0)
@@ -143,7 +144,7 @@ def test_decoding_uses_a_graph_only_if_it_matches_an_eager_step(behaviour, warni
     if behaviour == "refuses":
         state.refusal = RuntimeError("wait cannot be called for a queue which is recording")
     if behaviour == "absent":
-        del devices._api("xpu").XPUGraph
+        del vendor.api(XPU).XPUGraph
     monkeypatch.setattr(devices, "capture", capture_on_xpu)
     with st.load(tiny.gguf, device=options.pop("device"), draft=None) as llm:  # the stand-in holds one graph
         state.calls.clear()

@@ -1,0 +1,3 @@
+from .patching import pass_device_patches_on
+
+pass_device_patches_on()

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from strata_triton import device as devices
+from strata_triton.device import vendor
 from strata_triton.kernels import cpu
 from strata_triton.runtime.cards import offers
 
@@ -87,7 +88,7 @@ class TwoCards(TorchFunctionMode):
             return found._replace(machine=replace(found.machine, name="cpu:1"))
 
         monkeypatch.setattr(offers, "_offer", second)
-        monkeypatch.setattr(devices, "_queues", lambda device: self)
+        monkeypatch.setattr(vendor, "queues", lambda device: self)
         monkeypatch.setattr(devices, "host_buffer", lambda *given: self._own(host_buffer(*given), HOST))
         for name in ("expert_rows", "combine", "linear", "fetch", "add_norm", "choose_experts"):
             monkeypatch.setattr(cpu, name, functools.partial(self._launch, name, getattr(cpu, name)))

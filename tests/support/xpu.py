@@ -1,4 +1,4 @@
-"""A stand-in for `torch.xpu`. It has only what `device.py` may use, and a test holds it to the real signatures."""
+"""A stand-in for `torch.xpu`. It has only what `device` may use, and a test holds it to the real signatures."""
 
 import contextlib
 from types import SimpleNamespace

@@ -15,6 +15,7 @@ from strata_triton import device as devices
 from strata_triton import settings
 from strata_triton.kernels.gpu import launching
 from strata_triton.kernels.tuning import choosing
+from tests.support.patching import pass_device_patches_on
 
 from . import opencl
 from .cards import CARDS
@@ -58,6 +59,7 @@ def pretend(card):
     backends["intel"].compiler.__init__.__globals__["compile_module_from_src"] = lambda *source: nameless
     triton.runtime.driver.set_active(Driver(card))
     settings.current = lambda: replace(settings.read(), interpret=True)  # the Triton backend, on CPU tensors
+    pass_device_patches_on()
     devices.family = lambda device: card.family
     devices.name_and_driver = lambda device: (card.name, "none")
     launching._binaries.clear()

@@ -1,0 +1,69 @@
+"""Everything that differs between XPU, CUDA and the CPU. No other package names a vendor's torch API."""
+
+from .finding import arc_is_unseen, gpus, resolve, why_no_xpu
+from .graphs import Captured, SegmentRecorder, Work, capture, has_graphs
+from .memory import (
+    check_allocation,
+    free_bytes,
+    is_out_of_memory,
+    largest_allocation,
+    release_cached,
+    reserve,
+    used_vram_bytes,
+)
+from .pinning import HostPages, host_buffer, release_pinned, send, upload
+from .report import capabilities
+from .streams import Fence, Moment, SideStream, stream_adopter, synchronize, using
+from .traits import (
+    describe,
+    family,
+    has_warp_products,
+    is_integrated,
+    is_intel,
+    is_nvidia,
+    name_and_driver,
+    overlaps_kernels,
+    reaches,
+)
+from .vendor import torch_build
+
+__all__ = [
+    "Captured",
+    "Fence",
+    "HostPages",
+    "Moment",
+    "SegmentRecorder",
+    "SideStream",
+    "Work",
+    "arc_is_unseen",
+    "capabilities",
+    "capture",
+    "check_allocation",
+    "describe",
+    "family",
+    "free_bytes",
+    "gpus",
+    "has_graphs",
+    "has_warp_products",
+    "host_buffer",
+    "is_integrated",
+    "is_intel",
+    "is_nvidia",
+    "is_out_of_memory",
+    "largest_allocation",
+    "name_and_driver",
+    "overlaps_kernels",
+    "reaches",
+    "release_cached",
+    "release_pinned",
+    "reserve",
+    "resolve",
+    "send",
+    "stream_adopter",
+    "synchronize",
+    "torch_build",
+    "upload",
+    "used_vram_bytes",
+    "using",
+    "why_no_xpu",
+]
