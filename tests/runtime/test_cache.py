@@ -1,5 +1,7 @@
 """The cache by itself: its policy, and its books under random routes and interruptions."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ from strata_triton.kernels.directory import FIRST_TICK, HALF_LIFE, TICKS, warmed
 from strata_triton.kernels.formats.layouts import SUPPORTED
 from strata_triton.kernels.parity.placement import Admit, CopyExperts, Fetch
 from strata_triton.models.memory import Span
-from strata_triton.runtime import needs, plan
+from strata_triton.runtime import needs, plan, planner
 from strata_triton.runtime.cache import streaming
 from tests.conftest import BEST
 from tests.support.placement import (
@@ -88,8 +90,8 @@ def test_random_routes_and_interruptions(seed, mixed, monkeypatch):
         monkeypatch.setattr(backend_for(BEST), "reads_host_memory", lambda *_: False)
     size, ram = int(WHOLE * (0.03, 0.2, 0.4, 0.5, 0.7, 0.95)[seed]), int(WHOLE * (0, 0.6, 2)[seed % 3])
     with st.load(mixed, **OPTIONS) as whole:
-        place, device = plan.place, whole._shared.engine.device
-        monkeypatch.setattr(plan, "place", lambda *given: plan.replace(place(*given), borrowed_bytes=size * seed // 5))
+        place, device = planner.place, whole._shared.engine.device
+        monkeypatch.setattr(planner, "place", lambda *given: replace(place(*given), borrowed_bytes=size * seed // 5))
         monkeypatch.setattr(plan.Plan, "loan_for", lambda own, tokens, all_logits: own.borrowed_bytes * tokens // 64)
         with st.load(mixed, expert_cache=size, ram=ram, **OPTIONS) as llm:
             finished = 0

@@ -148,7 +148,7 @@ def test_a_prompt_leaves_decodes_experts_in_the_cache(mixed):
 def test_buffers_borrow_the_coldest_slots_and_give_them_back(mixed, monkeypatch):
     with st.load(mixed, expert_cache=WHOLE // 2, **SMALL) as llm:
         plan, expected = llm._shared.engine.plan, read_then_step(llm, tokens(60), 30)
-    monkeypatch.setattr("strata_triton.runtime.plan._budget", lambda *_: (plan.device_bytes - WHOLE // 5, 0))
+    monkeypatch.setattr("strata_triton.runtime.planner._budget", lambda *_: (plan.device_bytes - WHOLE // 5, 0))
     with st.load(mixed, expert_cache=WHOLE // 2, vram="1GiB", **SMALL) as llm:
         assert torch.equal(read_then_step(llm, tokens(60), 30), expected)
         slots, held, lend = cache_of(llm)._slots, [], type(cache_of(llm)._slots).lend

@@ -20,7 +20,7 @@ from strata_triton.runtime.cache.slots import Slots
 from strata_triton.runtime.engine import Engine
 from strata_triton.runtime.machine import Machine
 from strata_triton.runtime.options import LoadOptions
-from strata_triton.runtime.plan import make_plan
+from strata_triton.runtime.planner import make_plan
 from strata_triton.sizes import GIB, MIB, parse_size
 from tests.support.allocator import BestFit
 from tests.support.command import run_command

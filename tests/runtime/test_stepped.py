@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from strata_triton.kernels.cpu import pool, workers
 from strata_triton.kernels.directory import WHOLE as ONE_EXPERT
 from strata_triton.kernels.parity.placement import Collect, Publish
 from strata_triton.modelfile import ModelFile
-from strata_triton.runtime import plan
+from strata_triton.runtime import planner
 from strata_triton.runtime.cache import balance, sharing
 from strata_triton.runtime.stepped.background import Background
 from strata_triton.runtime.stepped.helper import Helper
@@ -168,8 +169,8 @@ def test_the_workers_leave_room_for_the_helper(cores, siblings, expected, monkey
 @pytest.mark.parametrize(("fetch", "shared"), [(1e-7, False), (1.0, True)])
 def test_auto_measures_at_the_load(fetch, shared, mixed, monkeypatch):
     monkeypatch.setattr(sharing, "_fetch_seconds", lambda *_: fetch)
-    place = plan.place
-    monkeypatch.setattr(plan, "place", lambda own, options: place(plan.replace(own, may_share=True), options))
+    place = planner.place
+    monkeypatch.setattr(planner, "place", lambda own, options: place(replace(own, may_share=True), options))
     with st.load(mixed, **CACHED) as llm:
         splits = cache_of(llm)._splits
         assert len(splits) == 4 * shared and all(split.share > 0.9 * ONE_EXPERT for split in splits.values())

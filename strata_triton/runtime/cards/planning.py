@@ -11,7 +11,8 @@ from ...sizes import MIB, size_text
 from ..machine import Machine
 from ..needs import Needs
 from ..options import LoadOptions
-from ..plan import CardPlan, Plan, fit, make_plan, pin, place, spare_bytes
+from ..plan import CardPlan, Plan
+from ..planner import fit, make_plan, pin, place, spare_bytes
 from .offers import Offer, Offers
 
 _log = logging.getLogger(__name__)
