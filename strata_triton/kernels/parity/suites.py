@@ -35,7 +35,7 @@ from ..gpu.watching import watching
 from ..tiles import dense_tile
 from ..tuning.choosing import on_path
 from ..tuning.problems import DENSE_PATHS, MATVEC, Choice, Product
-from . import hybrids
+from . import hybrids, recurrent
 from .activations import Choose, Combine, Norm, Sort
 from .attention import Attend, ChooseBlocks, IndexTokens, Rope
 from .check import Check
@@ -56,10 +56,10 @@ CHECK_OF: dict[object, type[Check]] = {
     dense_rows.project_stacked: Stacked,
     indexer.index_tokens: IndexTokens,
     indexer.choose_blocks: ChooseBlocks,
-    convolution.convolve: hybrids.Convolve,
-    delta.delta_rule: hybrids.Delta,
-    delta.accept_drafts: hybrids.AcceptDrafts,
-    joining.join_states: hybrids.JoinStates,
+    convolution.convolve: recurrent.Convolve,
+    delta.delta_rule: recurrent.Delta,
+    delta.accept_drafts: recurrent.AcceptDrafts,
+    joining.join_states: recurrent.JoinStates,
     swiglu.activate: hybrids.Activate,
     shared_expert.add_in_window: hybrids.SharedExpert,
     streams.write_streams: hybrids.WriteStreams,
@@ -97,7 +97,6 @@ class Shapes(NamedTuple):
 
 
 MAIN_TYPES = ("IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "Q2_0")  # of the experts in the files that we aim at
-QWEN3_30B = Shapes(2048, 768, 128, 8, (32, 4, 128))
 FLASH_NEXT = Shapes(2560, 640, 512, 10, (24, 2, 256))
 SMALL = Shapes(256, 32, 3, 2, (2, 1, 32), (1, 2, 32), 4)  # for Triton's interpreter
 
@@ -151,21 +150,21 @@ def hybrid_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Ch
         Stacked((("Q4_K", 6 * width), ("BF16", 96)), width, 6 * width + 96, exact=exact or width < 2048),
         Rope(*shapes.heads, dtype, True, pairs=size // 8, interleaved=False, normed=True, gated=True),
         IndexTokens(*indexing, pairs=size // 8, stride=8 * shapes.delta[2]),
-        hybrids.Convolve(width, 4, 3),
+        recurrent.Convolve(width, 4, 3),
         hybrids.Activate(exact, inner, 3 * inner, gated=True),
         hybrids.SharedExpert("IQ4_NL", width, inner, 3 * inner),
         hybrids.WriteStreams(exact, 4, width),
         hybrids.MixStreams(4, width, 4 * width, dtype),
         hybrids.ReadStreams(4, width, width // 8, (("BF16", width // 8 + 4),), "BF16"),
         hybrids.GateNgrams(4, width),
-        hybrids.AcceptDrafts(*shapes.delta[1:]),
-        hybrids.JoinStates(4, width),
+        recurrent.AcceptDrafts(*shapes.delta[1:]),
+        recurrent.JoinStates(4, width),
     ]
     for window in (True, False):
         checks += [
             Attend(*shapes.heads, dtype, True, window, gate_stride, 4, shapes.blocks),
             ChooseBlocks(*indexing, shapes.blocks, window),
-            hybrids.Delta(*shapes.delta, 4, window, window, exact or window),
+            recurrent.Delta(*shapes.delta, 4, window, window, exact or window),
         ]
     return checks
 

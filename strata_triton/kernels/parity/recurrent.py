@@ -1,0 +1,127 @@
+"""Checks of the kernels that carry state from one token to the next."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ..gpu import convolution, delta, joining
+from ..hybrids import Convolution, DeltaRule, Drafted, Joining, ring_slots, updates_shape
+from ..matrices import WINDOW
+from ..plain import recurrent
+from ..tiles import delta_tiles
+from ..tuning.problems import TOLERANCE
+from .check import FLOAT32_TOLERANCE, Case, Check, normal, paired, position
+
+_WINDOW_TOKENS = 3
+
+
+def _convolution(rng: np.random.Generator, taps: int, channels: int, dilation: int = 1) -> Convolution:
+    ring = normal(rng, ring_slots((taps - 1) * dilation), channels)
+    return Convolution(normal(rng, taps, channels) / taps**0.5, ring, dilation)
+
+
+@dataclass(frozen=True)
+class Convolve(Check):
+    channels: int
+    taps: int
+    dilation: int
+
+    @classmethod
+    def of(cls, x: torch.Tensor, own: Convolution, start: object) -> Check:
+        return cls(x.shape[1], len(own.taps), own.dilation)
+
+    def __str__(self) -> str:
+        return "convolution"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        arguments = normal(rng, 35, self.channels), _convolution(rng, self.taps, self.channels, self.dilation)
+        return paired(
+            convolution.convolve, recurrent.convolve, device, (*arguments, position(2)),
+            lambda out, given: [out, given[1].ring],
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Delta(Check):
+    key_heads: int
+    heads: int
+    size: int
+    taps: int
+    silu_gate: bool
+    window: bool
+    exact: bool
+
+    @classmethod
+    def of(cls, projected: torch.Tensor, rule: DeltaRule, start: object, exact: bool, drafts: int = 0) -> Check:
+        (heads, size, _), window = rule.state.shape, len(projected) <= WINDOW
+        return cls(rule.key_heads, heads, size, len(rule.convolution.taps), rule.silu_gate, window, exact or window)
+
+    def __str__(self) -> str:
+        return f"delta rule in a {'window' if self.window else 'prompt'}"
+
+    @property
+    def tolerance(self) -> float:
+        return FLOAT32_TOLERANCE if self.exact else TOLERANCE
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        heads, size, channels = self.heads, self.size, (2 * self.key_heads + self.heads) * self.size
+        tokens = _WINDOW_TOKENS if self.window else delta_tiles(device, self.exact)[0].keys + 11
+        rates = torch.stack([-torch.logspace(-3, 0, heads), normal(rng, heads)])
+        state = normal(rng, heads, size, size)
+        rule = DeltaRule(
+            _convolution(rng, self.taps, channels),
+            rates,
+            normal(rng, size),
+            1e-4,
+            self.silu_gate,
+            state,
+            normal(rng, *updates_shape(heads, size)),
+        )
+        arguments = normal(rng, tokens, channels + heads * (size + 2)), rule, position(2), self.exact, int(self.window)
+        return paired(
+            delta.delta_rule, recurrent.delta_rule, device, arguments,
+            lambda out, given: [out, given[1].state, given[1].convolution.ring, given[1].updates[0]],
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class AcceptDrafts(Check):
+    heads: int
+    size: int
+
+    @classmethod
+    def of(cls, drafted: Drafted, count: int) -> Check:
+        return cls(drafted.updates.shape[2], drafted.updates.shape[3] // 2 - 2)
+
+    def __str__(self) -> str:
+        return "acceptance of drafts"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        stride = 16 * (self.heads * self.size**2 // 16 + 2)
+        updates = normal(rng, 2, *updates_shape(self.heads, self.size))
+        arguments = Drafted(normal(rng, 2 * stride), torch.tensor([16, stride]), updates), 3
+        return paired(delta.accept_drafts, recurrent.accept_drafts, device, arguments, lambda _, own: [own[0].states])
+
+
+@dataclass(frozen=True)
+class JoinStates(Check):
+    count: int
+    width: int
+
+    @classmethod
+    def of(cls, embedded: torch.Tensor, states: object, own: Joining, start: object) -> Check:
+        return cls(len(own.norms) - 1, embedded.shape[1])
+
+    def __str__(self) -> str:
+        return "input of the draft head"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        wide, tokens = self.count * self.width, ring_slots(1) + 2
+        own = Joining(normal(rng, 1 + self.count, self.width), 0.01, normal(rng, ring_slots(1), wide))
+        arguments = normal(rng, tokens, self.width), normal(rng, tokens, wide), own, position(2)
+        return paired(
+            joining.join_states, recurrent.join_states, device, arguments, lambda out, given: [out, given[2].ring]
+        )
