@@ -1,38 +1,57 @@
 """Spare Triton's interpreter the work that it would only repeat or throw away. That was most of the tests' time."""
 
+import functools
 import operator
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
+import triton.language as tl
 from triton.language import core
 from triton.runtime import interpreter
 
 from strata_triton.kernels.gpu import repack
 from strata_triton.kernels.gpu.launching import rehearsing
 
+from . import replaying
+
 
 def speed_up():
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)  # outside debug mode, nothing reads the result
-    _patch_the_language_once_per_launch()
+    interpreter.TensorHandle.__post_init__ = lambda handle: None  # it checks the interpreter, and no kernel
+    _patch_the_language_for_good()
+    _load_through_numpy()
+    replaying.install()
     _describe_each_type_once()
     _repack_each_tensor_once()
 
 
-def _patch_the_language_once_per_launch():
-    """For each module, and not for each call of a helper."""
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+def _patch_the_language_for_good():
+    """And not for each launch and each call of a helper. Nothing is compiled in this process."""
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": core}))
+    nothing_to_undo = SimpleNamespace(restore=lambda: None)
+    interpreter._patch_lang = lambda function: nothing_to_undo
 
-    def patch_once(function):
-        if function.__module__ in patched:
-            return None
-        patched.add(function.__module__)
-        return patch(function)
 
-    def launch_afresh(*arguments, **options):
-        patched.clear()
-        return launch(*arguments, **options)
+def _load_through_numpy():
+    """It gathers several times faster than Triton's own loop."""
 
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    @functools.cache
+    def memory(dtype):
+        """Element n starts at address n + 1, since NumPy takes no null pointer."""
+        layout = {"version": 3, "data": (1, True), "shape": (1 << 57,), "strides": (1,), "typestr": dtype.str}
+        return np.asarray(SimpleNamespace(__array_interface__=layout))
+
+    def load(addresses, mask, other, dtype):
+        places = np.subtract(addresses.view(np.int64), 1, order="C")
+        if mask.all():
+            return memory(dtype)[places]
+        values = np.array(other, dtype, order="C")
+        values[mask] = memory(dtype)[places[mask]]
+        return values
+
+    interpreter._interpreter.load = load
 
 
 def _describe_each_type_once():
