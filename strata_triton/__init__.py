@@ -10,12 +10,25 @@ from . import ipex as _ipex
 from .api import Model, generate, load
 from .errors import StrataError
 from .runtime.results import Chunk, Completion, Stats
+from .text.calls import ToolCall
+from .text.replies import ReplyParser
 
 if TYPE_CHECKING:
     from . import kernels
 
 __version__ = "0.1.0"
-__all__ = ["Chunk", "Completion", "Model", "Stats", "StrataError", "generate", "kernels", "load"]
+__all__ = [
+    "Chunk",
+    "Completion",
+    "Model",
+    "ReplyParser",
+    "Stats",
+    "StrataError",
+    "ToolCall",
+    "generate",
+    "kernels",
+    "load",
+]
 
 _ipex.keep_torch_from_importing_a_mismatch()  # nothing above has imported torch
 

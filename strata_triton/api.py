@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Generator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from .modelfile import open_model
 from .runtime.options import (
     Keywords,
     LoadKeywords,
@@ -17,27 +16,30 @@ from .runtime.options import (
     parse,
     refuse_unknown,
 )
-from .runtime.results import Chunk, Completion
-from .text.chat import ChatTemplate
-from .text.prompt import Prompt, PromptEncoder
-from .text.tokenizer import Tokenizer, check_ids
+from .runtime.results import Chunk, Completion, joined
 
 if TYPE_CHECKING:
     import torch
     from typing_extensions import Self, Unpack
 
 ModelName = str | os.PathLike[str]
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
 class Model:
     """What `load` returns; the constructor is not public. Threads may share it; their requests take turns."""
 
     def __init__(self, model: ModelName, options: LoadOptions) -> None:
+        # Imports come late, so that --help needs no numpy, and a wrong file or option is reported without torch.
+        from .modelfile import open_model
+
         file = open_model(model)
-        # Imported late, so that a wrong file or option is reported without the wait for torch.
         from .models import read_config
         from .runtime.engine import Engine
+        from .runtime.request import Requests
         from .runtime.shared import SharedEngine
+        from .text.chat import ChatTemplate
+        from .text.tokenizer import Tokenizer
 
         config = read_config(file)
         self.tokenizer = Tokenizer(file.metadata)
@@ -46,35 +48,41 @@ class Model:
                 f"it has {len(self.tokenizer)} tokens but only {config.vocabulary} embeddings; convert the model again"
             )
         self._template = ChatTemplate(file.metadata, self.tokenizer)
-        self._encode = PromptEncoder(self.tokenizer, self._template, config.vocabulary)
-        self._shared = SharedEngine(Engine(file, config, options))
+        self._shared = SharedEngine(engine := Engine(file, config, options))
+        self._path, self._context = file.paths[0], engine.plan.context
+        self._requests = Requests(self.tokenizer, self._template, config.vocabulary, self._context)
 
     def stream(self, prompt: Prompt, **sampling: Unpack[SamplingKeywords]) -> Generator[Chunk, None, None]:
         """The reply to text, token ids or chat messages, as it is made. Bad input raises before the first chunk."""
+        return self._stream(prompt, parse(Sampling, sampling))[1]
+
+    def _stream(
+        self, prompt: Prompt, options: Sampling, reply_start: str = ""
+    ) -> tuple[int, Generator[Chunk, None, None]]:
+        """The prompt's length, and the reply, which goes on from `reply_start`."""
         from .runtime.reply import reply
 
-        options, engine = parse(Sampling, sampling), self._shared.engine
-        ids, turn = self._encode(prompt, options.chat_template_kwargs)
-        engine.check_length(len(ids))
-        return reply(self._shared, self.tokenizer, ids, turn, options)
+        engine = self._shared.engine
+        request = self._requests.make(prompt, options, reply_start)
+        engine.check_length(len(request.ids))
+        return len(request.ids), reply(self._shared, self.tokenizer, request)
 
     def generate(self, prompt: Prompt, **sampling: Unpack[SamplingKeywords]) -> Completion:
         """The whole of what `stream` yields."""
         with self._shared.lock:
-            chunks = list(self.stream(prompt, **sampling))
-        reason, stats = chunks[-1].finish_reason, chunks[-1].stats
-        assert reason and stats
-        tokens = [token for chunk in chunks for token in chunk.tokens]
-        return Completion("".join(chunk.text for chunk in chunks), tokens, reason, stats)
+            return joined(list(self.stream(prompt, **sampling)))
 
     def logits(self, ids: Sequence[int]) -> torch.Tensor:
         """float32 [len(ids), vocabulary] on the CPU, from an empty context."""
+        from .text.tokenizer import check_ids
+
         with self._shared.turn(object()):
             engine = self._shared.engine
             return engine.all_logits(check_ids(ids, engine.config.vocabulary))
 
     def close(self) -> None:
         """Free the model's memory. Closing twice is harmless."""
+        self._template.close()
         self._shared.close()
 
     def __enter__(self) -> Self:

@@ -13,6 +13,20 @@ class ArgumentError(StrataError, ValueError):
     """An option, a prompt or a tensor is not acceptable."""
 
 
+class PromptTooLongError(ArgumentError):
+    """A prompt has more tokens than the context holds."""
+
+    def __init__(self, tokens: int, context: int, is_estimate: bool = False) -> None:
+        super().__init__(tokens, context, is_estimate)
+        self.count, self.context = f"{'at least ' * is_estimate}{tokens}", context
+
+    def __str__(self) -> str:
+        return (
+            f"the prompt has {self.count} tokens but the context holds {self.context}; "
+            "shorten it, or load the model with a larger context"
+        )
+
+
 class DeviceError(StrataError):
     """A device is absent, or has too little memory."""
 

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import functools
 import os
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+import strata_triton as st
 from strata_triton import device as devices
 from strata_triton import settings
 from tests.support.files import Contents
@@ -111,6 +113,23 @@ def tiny(tiny_models):
 def contents(tiny):
     """The tiny model's keys and tensors, to change and write again."""
     return Contents.read(tiny.gguf)
+
+
+@pytest.fixture(scope="session")
+def talkers(tiny_models, tmp_path_factory):
+    """By form of tool call: the tiny model, loaded once, with a template and tags like the real models'."""
+    from tests.support.talking import write_talker
+
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def load(form):
+            path = write_talker(tiny_models("qwen3moe").gguf, tmp_path_factory.mktemp("talker") / f"{form}.gguf", form)
+            with pytest.MonkeyPatch.context() as patch:
+                _choose_backend(patch, "numba")
+                return stack.enter_context(st.load(path, device="cpu", precision="exact", prefill=64, threads=1))
+
+        yield load
 
 
 @pytest.fixture(scope="session")

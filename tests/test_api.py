@@ -1,4 +1,5 @@
 import gc
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -96,6 +97,10 @@ def test_a_full_context_ends_with_length(length, max_tokens, expected, llm):
         (PROMPT, {"repetition_penalty": 0}, "repetition_penalty"),
         (PROMPT, {"seed": "1"}, "seed"),
         (PROMPT, {"stop": [""]}, "stop"),
+        (PROMPT, {"logprobs": 21}, "from 0 to 20"),
+        (PROMPT, {"json_schema": "{}"}, "must be a JSON schema"),
+        (PROMPT, {"tools": [{"name": "clock"}]}, "or no tools"),
+        (PROMPT, {"cancel": True}, "threading.Event"),
         (PROMPT, {"chat_template_kwargs": {"enable_thinking": False}}, "use no chat template"),
         ([{"role": "user", "content": "hi"}], {"chat_template_kwargs": "off"}, "must be a dict"),
         ([{"role": "user", "content": "hi"}], {"chat_template_kwargs": {"messages": []}}, "cannot hold 'messages'"),
@@ -153,6 +158,32 @@ def test_threads_take_turns(llm):
     prompts = [[token] * 10 for token in range(8)]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda p: greedy(llm, p).tokens, prompts)) == [greedy(llm, p).tokens for p in prompts]
+
+
+def test_threads_may_mix_streams_chats_schemas_and_logits(llm):
+    def work(number):
+        prompt = [{"role": "user", "content": f"fox {number}"}] if number % 2 else [number] * 10
+        schema = {"type": "array", "items": {"type": "boolean"}} if number % 3 == 0 else None
+        chunks = llm.stream(prompt, seed=number, max_tokens=8, json_schema=schema)
+        return [(chunk.tokens, llm.logits([number]).tolist()) for chunk in chunks]
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(work, range(12))) == list(map(work, range(12)))
+
+
+def test_cancel_ends_a_reply_with_its_figures(llm):
+    cancel, expected = threading.Event(), greedy(llm).tokens[:1]
+    stream = llm.stream(PROMPT, temperature=0, cancel=cancel)
+    assert next(stream).tokens == expected
+    cancel.set()
+    assert [(chunk.finish_reason, chunk.stats.completion_tokens) for chunk in stream] == [("cancelled", 1)]
+    assert greedy(llm, cancel=cancel).tokens == []
+
+
+def test_special_tokens_in_a_prompt_count_unless_told_otherwise(llm):
+    for prompt in ("<|im_end|>", [{"role": "user", "content": "<|im_end|>"}]):
+        special, plain = (greedy(llm, prompt, parse_special=own).stats.prompt_tokens for own in (None, False))
+        assert plain - special == len("<|im_end|>") - 1
 
 
 def test_the_number_of_workers_changes_no_bit_and_leaves_torch_alone(tiny):

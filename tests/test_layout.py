@@ -13,12 +13,13 @@ PACKAGE = Path(strata_triton.__file__).parent
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 # A module may import from its own room and from those after it.
 ROOMS = [
-    *["__main__", "cli", "__init__", "api", "runtime", "models", "kernels", "text", "modelfile"],
+    *["__main__", "cli", "server", "__init__", "api", "runtime", "models", "kernels", "text", "modelfile"],
     *["phases", "device", "installation", "ipex", "pci"],
     *["copying", "host", "progress", "files", "sizes", "settings", "ggml_types", "errors"],
 ]
 STRANGERS = {
     "cli": {"kernels", "models", "torch"},
+    "server": {"kernels", "models", "torch"},
     "api": {"kernels"},
     "kernels": {"modelfile", "text"},
     "text": {"torch", "device"},
@@ -52,12 +53,12 @@ def test_imports_point_down():
 
 
 def test_only_the_device_module_names_a_vendor():
-    naming = [
-        path.name
+    naming = {
+        room_of(path)
         for path in SOURCES
         if re.search(r"torch\.(cuda|xpu|accelerator|Stream|Event)|pin_memory", path.read_text(encoding="utf-8"))
-    ]
-    assert naming == ["device.py"]
+    }
+    assert naming == {"device"}
 
 
 def test_inline_assembly_stays_in_the_intrinsics():
@@ -65,6 +66,7 @@ def test_inline_assembly_stays_in_the_intrinsics():
     assert [path.name for path in SOURCES if "inline_asm" in path.read_text(encoding="utf-8")] == ["intrinsics.py"]
 
 
-def test_the_command_starts_without_torch():
-    code = "import sys, strata_triton.cli; print(sorted({'torch', 'numba', 'triton'} & set(sys.modules)))"
+def test_the_command_starts_without_any_heavy_package():
+    heavy = {"torch", "numba", "triton", "numpy", "gguf", "jinja2", "tokenizers", "fastapi", "prompt_toolkit"}
+    code = f"import sys, strata_triton.cli; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -13,17 +13,22 @@ from .. import __version__
 from ..errors import StrataError
 from .autotune import autotune
 from .bench import bench
+from .chat import chat
 from .convert import convert
 from .doctor import doctor
 from .generate import generate
 from .inspect import inspect
 from .perplexity import perplexity
 from .plan import plan
+from .serve import serve
 
 app = typer.Typer(
-    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich's help takes twice as long
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (generate, inspect, plan, perplexity, bench, autotune, doctor, convert):
+for command in (generate, chat, serve, inspect, plan, perplexity, bench, autotune, doctor, convert):
     app.command()(command)
 
 

@@ -5,18 +5,19 @@ from __future__ import annotations
 import codecs
 import functools
 import inspect
+import json
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from ..errors import ArgumentError
 from ..files import user_path
-from ..runtime.options import SIZES, LoadOptions
+from ..runtime.options import SIZES, LoadOptions, Sampling
 
-ModelName = Annotated[str, typer.Argument(help="A GGUF file (any shard), its folder, or hf:owner/repo:quant.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ModelName = Annotated[str, Argument(help="A GGUF file (any shard), its folder, or hf:owner/repo:quant.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 _TEXTS = (*SIZES, "cpu_share")  # which `LoadOptions` parses
 _LOADING_HELP = {
@@ -57,7 +58,7 @@ _LOADING_FLAGS = [
     field.replace(
         annotation=Annotated[
             _TYPES.get(name, field.annotation),
-            typer.Option(*_NAMES.get(name, ()), help=_LOADING_HELP[name], rich_help_panel="Loading"),
+            Option(*_NAMES.get(name, ()), help=_LOADING_HELP[name]),
         ],
         default=None if name == "helpers" else field.default,
     )
@@ -66,7 +67,7 @@ _LOADING_FLAGS = [
 _MTP_FLAG = _LOADING_FLAGS[-1].replace(
     name="mtp",
     default=False,
-    annotation=Annotated[bool, typer.Option("--mtp", help="As --draft mtp.", rich_help_panel="Loading")],
+    annotation=Annotated[bool, Option("--mtp", help="As --draft mtp.")],
 )
 
 
@@ -83,6 +84,55 @@ def with_loading_flags(command: Callable[..., None]) -> Callable[..., None]:
     *own, _ = signature.parameters.values()
     run.__signature__ = signature.replace(parameters=[*own, *_LOADING_FLAGS, _MTP_FLAG])  # type: ignore[attr-defined]
     return run
+
+
+def _sampling_flags(
+    think: Annotated[bool | None, Option(help="Set the template's enable_thinking.", show_default=False)] = None,
+    chat_template_kwargs: Annotated[str, Option(help="More variables of the template, as JSON.")] = "{}",
+    max_tokens: Annotated[int | None, Option(help="Longest reply. By default, until the context is full.")] = None,
+    temperature: Annotated[float, Option(help="0 always takes the best token.")] = Sampling.temperature,
+    top_k: Annotated[int, Option(help="Keep this many tokens; 0 keeps all.")] = Sampling.top_k,
+    top_p: Annotated[float, Option(help="Keep the best tokens up to this probability.")] = Sampling.top_p,
+    min_p: Annotated[float, Option(help="Drop tokens under this share of the best odds.")] = Sampling.min_p,
+    repetition_penalty: Annotated[float, Option(help="For tokens seen so far.")] = Sampling.repetition_penalty,
+    presence_penalty: Annotated[float, Option(help="Once, for tokens in the reply.")] = Sampling.presence_penalty,
+    frequency_penalty: Annotated[float, Option(help="For each use in the reply.")] = Sampling.frequency_penalty,
+    seed: Annotated[int | None, Option(help="Repeats a reply.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End the reply before this text. May be repeated.")] = None,
+) -> Sampling:
+    variables = json_object("--chat-template-kwargs", chat_template_kwargs)
+    return Sampling(
+        max_tokens, temperature, top_k, top_p, min_p,
+        repetition_penalty, presence_penalty, frequency_penalty, seed, stop or (),
+        variables if think is None else variables | {"enable_thinking": think},
+    )  # fmt: skip
+
+
+_SAMPLING_FLAGS = inspect.signature(_sampling_flags, eval_str=True).parameters
+
+
+def with_sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the sampling flags, in place of the command's `sampling`. It goes inside `with_loading_flags`."""
+
+    @functools.wraps(command)
+    def run(**flags: Any) -> None:
+        sampling = _sampling_flags(**{name: flags.pop(name) for name in _SAMPLING_FLAGS})
+        command(sampling=sampling, **flags)
+
+    signature = inspect.signature(command, eval_str=True)
+    *own, loading = (parameter for parameter in signature.parameters.values() if parameter.name != "sampling")
+    run.__signature__ = signature.replace(parameters=[*own, *_SAMPLING_FLAGS.values(), loading])  # type: ignore[attr-defined]
+    return run
+
+
+def json_object(flag: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ArgumentError(f"""{flag} must be a JSON object such as '{{"name": 1}}', not {text!r}""")
+    return value
 
 
 def read_text(name: str) -> str:

@@ -10,7 +10,6 @@ import typer
 
 from .. import settings
 from ..errors import ArgumentError
-from ..modelfile import open_model
 from .arguments import Json
 
 _COLUMNS = ("matvec", *reversed(settings.PATHS))
@@ -26,6 +25,8 @@ def autotune(
     """Find the fastest path and tile for each expert product on this GPU, and store them."""
     if not time_limit > 0:
         raise ArgumentError(f"--time-limit must be a positive number of seconds, not {time_limit:g}")
+    from ..modelfile import open_model
+
     file = None if model is None else open_model(model)
     from ..runtime import autotune as tuning
 

@@ -6,13 +6,11 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from ..api import Model
 from ..errors import ArgumentError
 from ..runtime.options import LoadOptions
-from ..text.tokenizer import check_ids
 from .arguments import Json, ModelName, with_loading_flags
 
 _DECODE_PROMPT = 512
@@ -36,7 +34,10 @@ def bench(
         raise ArgumentError(f"this benchmark needs a context of {needed}, not {context}; leave out --context")
     given = None if ids is None else _read_ids(ids, needed)
     with Model(model, LoadOptions(context=context or needed + _SPARE_CONTEXT, **loading)) as llm:
+        import numpy as np
+
         from ..runtime import measure
+        from ..text.tokenizer import check_ids
 
         engine, vocabulary = llm._shared.engine, llm._shared.engine.config.vocabulary
         if given is None:
@@ -54,6 +55,8 @@ def _lengths(text: str) -> list[int]:
 
 
 def _read_ids(path: Path, needed: int) -> Any:
+    import numpy as np
+
     try:
         ids = np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError) as error:

@@ -5,15 +5,12 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Iterator
-from logging.handlers import BufferingHandler
 from typing import Annotated, Any
 
 import typer
 
 from .. import __version__
 from ..api import generate
-from ..modelfile import open_model
-from ..runtime.doctor import examine
 from .arguments import Json
 
 _PROMPT = "The sky is blue because sunlight is scattered by the air, and at sunset it turns"  # longer than a window
@@ -26,6 +23,11 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Check the installation and the kernels on this GPU, and print what a bug report needs."""
+    from logging.handlers import BufferingHandler
+
+    from ..modelfile import open_model
+    from ..runtime.doctor import examine
+
     if model is not None:
         open_model(model)  # a wrong name is reported before the long work
 

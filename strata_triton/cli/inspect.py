@@ -5,14 +5,15 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import numpy as np
 import typer
 
-from ..modelfile import ModelFile, open_model
 from ..sizes import size_text
 from .arguments import Json, ModelName
+
+if TYPE_CHECKING:
+    from ..modelfile import ModelFile
 
 _LONGEST_LIST = 128
 _SUMMARY_KEYS = {
@@ -30,6 +31,8 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Describe a GGUF model without loading it."""
+    from ..modelfile import open_model
+
     report = _report(open_model(model))
     if as_json:
         print(json.dumps(report, indent=2))
@@ -48,6 +51,8 @@ def inspect(
 
 def _plain(value: Any) -> Any:
     """As strict JSON, with vocabularies and the like cut down to their length."""
+    import numpy as np
+
     if isinstance(value, list | np.ndarray):
         if len(value) > _LONGEST_LIST:
             return {"length": len(value)}

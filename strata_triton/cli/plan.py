@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from ..modelfile import open_model
 from ..runtime.options import LoadOptions
 from ..sizes import size_text
 from .arguments import Json, ModelName, with_loading_flags
@@ -14,6 +13,8 @@ from .arguments import Json, ModelName, with_loading_flags
 @with_loading_flags
 def plan(model: ModelName, as_json: Json = False, **loading: Any) -> None:
     """Show where a model would go, without loading it. With --vram, the card need not be here."""
+    from ..modelfile import open_model
+
     options, file = LoadOptions(**loading), open_model(model)
     from ..runtime.preview import preview
 

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from threading import Event
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 
 from .. import copying, phases
 from .. import device as devices
-from ..errors import ArgumentError, NumericalError
+from ..errors import ArgumentError, NumericalError, PromptTooLongError
 from ..kernels.backend import backend_for
 from ..kernels.matrices import WINDOW
 from ..kernels.paths import PathRules
@@ -191,10 +192,7 @@ class Engine:
         if tokens == 0:
             raise ArgumentError("the prompt is empty; give at least one token")
         if tokens > self.plan.context:
-            raise ArgumentError(
-                f"the prompt has {tokens} tokens but the context holds {self.plan.context}; "
-                "shorten it, or load the model with a larger context"
-            )
+            raise PromptTooLongError(tokens, self.plan.context)
 
     def _checked_ids(self, ids: Sequence[int]) -> Ids:
         self.check_length(len(ids))
@@ -264,10 +262,13 @@ class Engine:
         with self._cutter.reading(packet, span) as pieces:
             return self._model.hidden(packet, span, pieces)
 
-    def _last_state(self, end: int, stops: Sequence[int] = ()) -> torch.Tensor:
+    def _last_state(self, end: int, stops: Sequence[int] = (), cancel: Event | None = None) -> torch.Tensor:
+        """Of the last token that it read: `cancel` stops it after a chunk."""
         for _, hidden in self._chunks(end, stops):
             last = hidden[-1:].clone()
             del hidden
+            if cancel and cancel.is_set():
+                break
         return last
 
     def _logits(self, hidden: torch.Tensor) -> Logits:
@@ -280,16 +281,17 @@ class Engine:
             self._history.restart(checked)
             return self._logits(self._last_state(len(ids)))[0]
 
-    def resume(self, ids: Sequence[int], turn: int) -> tuple[Logits, int]:
+    def resume(self, ids: Sequence[int], turn: int, cancel: Event | None = None) -> tuple[Logits, int]:
         """As `read`, but from the longest start that is kept, and for later prompts that follow `ids` up to `turn`.
 
         Also returns how many tokens that saved. The last one never counts, since its logits are worked out anew.
+        If `cancel` is set meanwhile, the logits may be an earlier token's. What was read is kept for a second try.
         """
         checked = self._checked_ids(ids)
         with self._writing():
             position, last, stops = self._history.rewind(checked, turn)
             if last is None:
-                self._history.keep(last := self._last_state(len(ids), stops))
+                self._history.keep(last := self._last_state(len(ids), stops, cancel))
             return self._logits(last)[0], min(position, len(ids) - 1)
 
     def read_all(self, ids: Sequence[int], use: Callable[[int, Logits], None]) -> None:

@@ -8,6 +8,8 @@ import logging
 import math
 import numbers
 import os
+import reprlib
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, TypeVar
@@ -15,14 +17,15 @@ from typing import Any, Literal, TypedDict, TypeVar
 from .. import settings
 from ..errors import ArgumentError
 from ..files import is_path, user_path
-from ..modelfile import hub
 from ..sizes import parse_size
+from ..text.tools import Tool, checked_schema, checked_tools, forced_tools
 from .cards.names import listed_cards, parse_card
 
 _log = logging.getLogger(__name__)
 
 DRAFTERS = ("auto", "mtp", "ngram")
 LONGEST_SPEC = 8  # as many tokens as the decode kernels take
+MOST_LOGPROBS = 20
 SIZES = ("vram", "expert_cache", "ram")  # options that may be given as text
 _FLAGS = (
     *("prefill_timing", "resident_experts", "verify_stepped", "verify_pipe", "pipe_helper_sibling"),
@@ -75,6 +78,14 @@ class SamplingKeywords(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     chat_template_kwargs: Mapping[str, Any] | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    json_schema: dict[str, Any] | None
+    tools: Sequence[Tool] | None
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    parse_special: bool
+    cancel: threading.Event | None
 
 
 class Keywords(LoadKeywords, SamplingKeywords, total=False):
@@ -84,13 +95,22 @@ class Keywords(LoadKeywords, SamplingKeywords, total=False):
 def _check_number(options: Any, name: str, kind: type, least: float, most: float = math.inf) -> None:
     """Check a field, and store it as a plain int or float. None stands for its default."""
     value = getattr(options, name)
-    if value is None:
-        return
+    if value is not None:
+        object.__setattr__(options, name, _number(name, value, kind, least, most))
+
+
+def _number(name: str, value: Any, kind: type, least: float, most: float) -> Any:
     right_kind = isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool)
     if not (right_kind and least <= value <= most and (kind is int or abs(value) < 1e30)):
         limits = f" from {least} to {most}" if most < math.inf else f" of at least {least}" * (least > -math.inf)
         raise ArgumentError(f"{name} must be {'an integer' if kind is int else 'a number'}{limits}, not {value!r}")
-    object.__setattr__(options, name, kind(value))
+    return kind(value)
+
+
+def _check_flags(options: Any, *names: str) -> None:
+    for name in names:
+        if not isinstance(value := getattr(options, name), bool | None):
+            raise ArgumentError(f"{name} must be True or False, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -139,9 +159,7 @@ class LoadOptions:
         for name in ("gate_up_max", "vram_reserve_mib", "short_read"):
             _check_number(self, name, int, 0)
         _check_number(self, "resident_headroom_gib", float, 0)
-        for name in _FLAGS:
-            if not isinstance(value := getattr(self, name), bool | None):
-                raise ArgumentError(f"{name} must be True or False, not {value!r}")
+        _check_flags(self, *_FLAGS)
         for name in SIZES:
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, parse_size(name, value))
@@ -179,6 +197,8 @@ class LoadOptions:
 
 
 def _names_a_file(name: Any) -> bool:
+    from ..modelfile import hub  # late, since it brings in numpy
+
     return is_path(name) and (hub.is_hub_name(name) or os.path.exists(user_path(name)))  # noqa: PTH110 - Path's may raise
 
 
@@ -195,6 +215,14 @@ class Sampling:
     seed: int | None = None
     stop: Sequence[str] = ()
     chat_template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    logprobs: int | None = None
+    json_schema: dict[str, Any] | None = None
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool | None = None
+    parse_special: bool = True
+    cancel: threading.Event | None = None
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "top_k"):
@@ -215,6 +243,20 @@ class Sampling:
             raise ArgumentError(
                 f"chat_template_kwargs must be a dict such as {{'enable_thinking': False}}, not {arguments!r}"
             )
+        _check_number(self, "logprobs", int, 0, MOST_LOGPROBS)
+        _check_flags(self, "parallel_tool_calls", "parse_special")
+        if not isinstance(self.logit_bias, Mapping):
+            raise ArgumentError(
+                f"logit_bias must be a dict of numbers by token id, not {reprlib.repr(self.logit_bias)}"
+            )
+        for bias in self.logit_bias.values():
+            _number("a logit_bias", bias, float, -100, 100)
+        if self.json_schema is not None:
+            checked_schema("json_schema", self.json_schema)
+        object.__setattr__(self, "tools", checked_tools(self.tools))
+        forced_tools(self.tools, self.tool_choice)
+        if self.cancel is not None and not hasattr(self.cancel, "is_set"):
+            raise ArgumentError(f"cancel must be a threading.Event, not {self.cancel!r}")
 
 
 Options = TypeVar("Options", LoadOptions, Sampling)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .options import Sampling
+from .results import Logprobs
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
@@ -16,7 +17,7 @@ _RUN = 512
 
 
 class Sampler:
-    """Applies the penalties, the temperature, then top-k, top-p and min-p, as transformers orders them."""
+    """Applies the bias and the penalties, the temperature, then top-k, top-p and min-p, in transformers' order."""
 
     def __init__(self, options: Sampling, prompt: Sequence[int]) -> None:
         self._options = options
@@ -24,24 +25,31 @@ class Sampler:
         self._seen = set(prompt if options.repetition_penalty != 1 else ())
         self._replied: Counter[int] = Counter()
         self._scratch = np.empty(0, np.float32)
+        self._biased = np.fromiter(options.logit_bias, np.intp)
+        self._bias = np.fromiter(options.logit_bias.values(), np.float32)
 
-    def __call__(self, logits: Floats) -> int:
+    def __call__(self, logits: Floats, allowed: Ids | None = None) -> int:
         if len(self._scratch) != len(logits):  # all work is in place: fresh pages cost more than the arithmetic
             self._scratch = np.empty_like(logits)
         np.copyto(self._scratch, logits)
         logits = self._scratch
         self._penalize(logits)
+        if allowed is not None:
+            logits = logits[allowed]
         if self._options.temperature == 0:
             token = int(logits.argmax())
         else:
             ids, odds = self._candidates(logits)
             token = int(ids[self._draw(odds)])
+        token = token if allowed is None else int(allowed[token])
         self._seen.add(token)
         self._replied[token] += 1
         return token
 
     def _penalize(self, logits: Floats) -> None:
         options = self._options
+        if options.logit_bias:
+            logits[self._biased] += self._bias
         if (factor := options.repetition_penalty) != 1:
             ids = np.fromiter(self._seen, np.intp)
             logits[ids] *= np.where(logits[ids] > 0, 1 / factor, factor)
@@ -80,6 +88,14 @@ class Sampler:
     def _pick(self, odds: Floats) -> int:
         sums = odds.cumsum(dtype=np.float64)
         return int(np.searchsorted(sums, (1 - self._random.random()) * sums[-1]))
+
+
+def logprobs_of(logits: Floats, token: int, alternatives: int) -> Logprobs:
+    """By the model's own odds, before any penalty, temperature or filter."""
+    peak = logits.max()
+    total = float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+    best = _best(logits, min(alternatives, len(logits))).tolist() if alternatives else []
+    return Logprobs(token, float(logits[token]) - total, {own: float(logits[own]) - total for own in best})
 
 
 def _best(logits: Floats, count: int) -> Ids:

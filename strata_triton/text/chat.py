@@ -1,72 +1,86 @@
-"""Chat messages as text, through the model's own template in Jinja's sandbox."""
+"""Chat messages as text, through the model's own template."""
 
 from __future__ import annotations
 
-import datetime
 import functools
 import json
+import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2.ext import loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
-
-from ..errors import ArgumentError, StrataError
+from ..errors import ArgumentError, ModelFileError
 from ..modelfile.metadata import Metadata
+from .calls import GRANITE_OPEN, form_of
+from .renderer import Renderer
+from .replies import THINK
 from .tokenizer import Tokenizer
+from .tools import Tool
+
+_log = logging.getLogger(__name__)
 
 Message = Mapping[str, Any]
 
 
-def _refuse(reason: str) -> NoReturn:
-    raise ArgumentError(f"the model's chat template refuses these messages: {reason}")
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
-        raise SecurityError(f"it reaches for the forbidden attribute {attribute!r}")
-
-
 class ChatTemplate:
     def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
-        self._error = metadata.error
-        self._source = metadata.text("tokenizer.chat_template", "")
+        self._source = source = metadata.text("tokenizer.chat_template", "")
+        self._tokenizer, self._render = tokenizer, Renderer(source)
         named = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
         self._tokens = {name: "" if token is None else tokenizer.decode([token]) for name, token in named.items()}
+        self.present, self.form = bool(source), form_of(source)
+        self.may_think = "enable_thinking" in source and THINK in source
 
-    @property
-    def present(self) -> bool:
-        return bool(self._source)
+    def render(
+        self,
+        messages: Sequence[Message],
+        arguments: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool] = (),
+        parse_special: bool = True,
+    ) -> str:
+        """The conversation, ready for the assistant's next turn. `arguments` are further variables of the template.
 
-    @functools.cached_property
-    def _template(self) -> jinja2.Template:
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals["raise_exception"] = _refuse
-        sandbox.globals["strftime_now"] = lambda layout: datetime.datetime.now().strftime(layout)
-        return sandbox.from_string(self._source)
-
-    def render(self, messages: Sequence[Message], arguments: Mapping[str, Any] | None = None) -> str:
-        """The conversation, ready for the assistant's next turn. `arguments` are further variables of the template."""
+        Without `parse_special`, the special tokens in all of these come out marked as text.
+        """
         if not self.present:
-            raise self._error("it has no chat template; pass the prompt as text")
+            raise ModelFileError("the model has no chat template; pass the prompt as text")
         if arguments and "messages" in arguments:
             raise ArgumentError("chat_template_kwargs cannot hold 'messages'; pass those as the prompt")
         flattened = [_flatten(message, index) for index, message in enumerate(messages)]
+        given = {**(arguments or {}), **({"tools": list(tools)} if tools and self._takes_tools else {})}
+        if not parse_special:
+            flattened, given = list(map(self._marked_message, flattened)), self._marked(given)
+        if self.form == "granite" and "tool_calls" not in self._source:
+            flattened = list(map(_with_granite_calls, flattened))
+        variables = {"add_generation_prompt": True, **self._tokens, **given}
         try:
-            return self._template.render(
-                {"messages": flattened, "add_generation_prompt": True, **self._tokens, **(arguments or {})}
-            )
-        except StrataError:
-            raise
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise self._error(f"its chat template failed ({error}); check the messages, or pass text") from error
+            return self._render(variables | {"messages": flattened})
+        except ArgumentError:
+            # Agents put reminders in later system messages, which Qwen's newer templates refuse.
+            later = [own | {"role": "user"} if own["role"] == "system" else own for own in flattened[1:]]
+            if later == flattened[1:]:
+                raise
+            return self._render(variables | {"messages": flattened[:1] + later})
+
+    def close(self) -> None:
+        self._render.close()
+
+    @functools.cached_property
+    def _takes_tools(self) -> bool:
+        if not (takes := "tools" in self._source):
+            _log.warning("the model's chat template has no place for tools; describe them in a system message")
+        return takes
+
+    def _marked_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Instructions and earlier replies keep tags such as <think>, which templates look for."""
+        keeps_tags = message["role"] in ("system", "assistant")
+        return self._marked(message) | {"content": self._tokenizer.as_text(message["content"], keeps_tags)}
+
+    def _marked(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {self._marked(key): self._marked(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._marked, value))
+        return self._tokenizer.as_text(value) if isinstance(value, str) else value
 
 
 def _flatten(message: Message, index: int) -> dict[str, Any]:
@@ -87,3 +101,15 @@ def _text_of(part: Any, index: int) -> str:
         return str(part["text"])
     found = repr(part.get("type")) if isinstance(part, Mapping) else type(part).__name__
     raise ArgumentError(f"message {index} has a part of type {found}; give only {{'type': 'text', 'text': ...}} parts")
+
+
+def _with_granite_calls(message: dict[str, Any]) -> dict[str, Any]:
+    """Granite's template prints a message's content alone, so its calls go back in as the model wrote them."""
+    if not message.get("tool_calls") or GRANITE_OPEN in message["content"]:
+        return message
+    try:
+        functions = [call.get("function", call) for call in message["tool_calls"]]
+        calls = [{"name": own["name"], "arguments": own.get("arguments", {})} for own in functions]
+        return message | {"content": message["content"] + GRANITE_OPEN + json.dumps(calls, ensure_ascii=False)}
+    except (AttributeError, KeyError, TypeError):
+        raise ArgumentError("tool_calls must be a list of {'function': {'name': ..., 'arguments': {...}}}") from None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import re
 import reprlib
 from collections.abc import Iterable
 from typing import Any
@@ -16,6 +18,8 @@ from ..modelfile.metadata import Metadata
 from ..modelfile.splits import SPLITS
 
 _SPECIAL = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+_MARK = "\udc00"  # breaks up a special token. It is half a character, so no valid text holds it.
+_LONG_TEXT = 1 << 14
 _END_KEYS = ("eos", "eot", "eom")
 # Files name only one or two of their end tokens. These end a turn in any model that has them.
 _END_TEXTS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
@@ -64,7 +68,8 @@ class Tokenizer:
         self._types = metadata.integers("tokenizer.ggml.token_type", len(self._tokens), TokenType.NORMAL)
         ids = {text: index for index, text in enumerate(self._tokens)}
         special = [text for text, kind in zip(self._tokens, self._types, strict=True) if kind in _SPECIAL and text]
-        self._encoder = _encoder(metadata, ids, special, SPLITS[split])
+        self.special = {text: ids[text] for text in special}
+        self._plain, self._encoder = _encoders(metadata, ids, special, SPLITS[split])
 
         def named(role: str) -> int | None:
             key = f"tokenizer.ggml.{role}_token_id"
@@ -87,8 +92,40 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """Special tokens are matched whole. No BOS is added."""
         check_text(text)
-        ids: list[int] = self._encoder.encode(text, add_special_tokens=False).ids
+        return _encode(self._encoder, text)
+
+    def encode_plain(self, text: str) -> list[int]:
+        return _encode(self._plain, text)
+
+    def as_text(self, text: str, keep_tags: bool = False) -> str:
+        """Mark the special tokens as text, for `encode_marked`. `keep_tags` spares those that are not for control."""
+        check_text(text)
+        return self._starts[keep_tags].sub(rf"\1{_MARK}", text)
+
+    def encode_marked(self, text: str) -> list[int]:
+        if _MARK not in text:
+            return self.encode(text)
+        check_text(text.replace(_MARK, ""))
+        ids: list[int] = []
+        for index, piece in enumerate(self._unmarked.split(text)):
+            ids += [self.special[piece]] if index % 2 else self.encode_plain(piece.replace(_MARK, ""))
         return ids
+
+    @functools.cached_property
+    def _starts(self) -> list[re.Pattern[str]]:
+        control = [text for text, token in self.special.items() if self._types[token] != TokenType.USER_DEFINED]
+        return [
+            re.compile(f"(?={_any_of(texts)})(.)", re.DOTALL) for texts in (self.special, control + self.separators)
+        ]
+
+    @functools.cached_property
+    def _unmarked(self) -> re.Pattern[str]:
+        return re.compile(f"({_any_of(self.special)})(?!{_MARK})")
+
+    @functools.cached_property
+    def longest(self) -> int:
+        """The most characters that a token covers."""
+        return max(map(len, self._tokens))
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are spelled out. Bytes that are not UTF-8 become U+FFFD."""
@@ -106,19 +143,31 @@ class Tokenizer:
         return [self.bos, *ids] if self._adds_bos and self.bos is not None and ids[:1] != [self.bos] else ids
 
 
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+
+
+def _encode(encoder: Any, text: str) -> list[int]:
+    if len(text) > _LONG_TEXT:  # only the batch form lets other threads run meanwhile
+        return list(encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+    return list(encoder.encode(text, add_special_tokens=False).ids)
+
+
 def _overlaps(other: str, end: str) -> bool:
     """Whether a match of `other` could take the start of a match of `end`."""
     return (other != end and end in other) or other.endswith(tuple(end[:size] for size in range(1, len(end))))
 
 
-def _encoder(metadata: Metadata, ids: dict[str, int], special: list[str], patterns: list[str]) -> Any:
+def _encoders(metadata: Metadata, ids: dict[str, int], special: list[str], patterns: list[str]) -> tuple[Any, Any]:
+    """One that knows no special tokens, and one that does. They share their tables."""
     pairs = (merge.partition(" ")[::2] for merge in metadata.texts("tokenizer.ggml.merges", []))
     # A merge that leads to no token can never show in a result, but the library refuses it.
     merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
-    encoder = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges))
+    model = tokenizers.models.BPE(ids, merges)
+    plain, encoder = tokenizers.Tokenizer(model), tokenizers.Tokenizer(model)
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
-    encoder.pre_tokenizer = pre_tokenizers.Sequence(
+    plain.pre_tokenizer = encoder.pre_tokenizer = pre_tokenizers.Sequence(
         [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
     encoder.add_special_tokens([tokenizers.AddedToken(text, normalized=False) for text in special])
-    return encoder
+    return plain, encoder

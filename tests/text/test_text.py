@@ -148,3 +148,17 @@ def test_any_cutting_of_a_text_stops_at_the_same_place():
         while len(cuts) > 1 and not stream.stopped:
             shown += stream.push(data[cuts.pop(0) : cuts[0]], last=len(cuts) == 1)
         assert (shown, stream.stopped) == (text.partition(stop)[0], stop in text)
+
+
+def test_marked_text_has_no_special_token_and_the_rest_keeps_them(tiny):
+    tokenizer, rng = text_parts(tiny)[0], np.random.default_rng(0)
+    oracle = tokenizers.Tokenizer.from_file(str(tiny.checkpoint / "tokenizer.json"))
+    end = oracle.token_to_id("<|im_end|>")
+    for _ in range(200):
+        text = "".join(PIECES[index] for index in rng.integers(len(PIECES), size=rng.integers(9)))
+        plain = [
+            token.id for word, _ in oracle.pre_tokenizer.pre_tokenize_str(text) for token in oracle.model.tokenize(word)
+        ]
+        assert tokenizer.encode_marked(f"<|im_end|>{tokenizer.as_text(text)}<|im_end|>") == [end, *plain, end]
+    assert tokenizer.encode_marked(tokenizer.as_text("<think>", keep_tags=True)) == [oracle.token_to_id("<think>")]
+    assert tokenizer.encode(long := "the fox<think>" * 2000) == oracle.encode(long).ids

@@ -1,0 +1,29 @@
+"""`strata-triton chat`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+from ..api import Model
+from ..errors import ArgumentError
+from ..runtime.options import LoadOptions, Sampling
+from .arguments import ModelName, with_loading_flags, with_sampling_flags
+
+
+@with_loading_flags
+@with_sampling_flags
+def chat(
+    model: ModelName,
+    sampling: Sampling,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    **loading: Any,
+) -> None:
+    """Talk with the model in the terminal."""
+    with Model(model, LoadOptions(**loading)) as llm:
+        if not llm._template.present:
+            raise ArgumentError(f"{model} has no chat template; use generate, which continues a text")
+        from .conversation import Conversation
+
+        Conversation(llm, sampling, system).run()

@@ -1,0 +1,54 @@
+"""A prompt and its keywords, checked and made ready without the engine."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ..text.chat import ChatTemplate
+from ..text.grammar import Grammar
+from ..text.guide import Guide, Guides
+from ..text.prompt import EncodedPrompt, PromptEncoder
+from ..text.replies import ReplyParser
+from ..text.tokenizer import Tokenizer, check_ids
+from ..text.tools import Tool, forced_tools
+from .options import Sampling
+
+
+class Request(NamedTuple):
+    ids: list[int]
+    turn: int  # the next turn's prompt is expected to follow this one at least so far
+    options: Sampling
+    parser: ReplyParser | None  # for a reply to messages
+    guide: Guide | None
+
+
+class Requests:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, vocabulary: int, context: int) -> None:
+        self._tokenizer, self._form, self._vocabulary = tokenizer, template.form, vocabulary
+        self._encode, self._guides = PromptEncoder(tokenizer, template, vocabulary, context), Guides(tokenizer)
+
+    def encode(self, prompt: Any, options: Sampling, reply_start: str = "") -> EncodedPrompt:
+        return self._encode(prompt, options.chat_template_kwargs, _offered(options), options.parse_special, reply_start)
+
+    def make(self, prompt: Any, options: Sampling, reply_start: str = "") -> Request:
+        check_ids(list(options.logit_bias), self._vocabulary)
+        encoded = self.encode(prompt, options, reply_start)
+        parser = ReplyParser(_offered(options), encoded.thinking) if encoded.is_chat else None
+        return Request(encoded.ids, encoded.turn, options, parser, self._guide(encoded, options))
+
+    def _guide(self, prompt: EncodedPrompt, options: Sampling) -> Guide | None:
+        """A forced call goes before a schema. Beside a schema, the model may call a tool instead."""
+        forced = forced_tools(options.tools, options.tool_choice)
+        if not forced and options.json_schema is None:
+            return None
+        lark = Grammar(self._tokenizer, self._form).lark(
+            None if forced else options.json_schema,
+            forced or _offered(options),
+            many=bool(options.parallel_tool_calls),
+            after_thinking=prompt.thinking or prompt.may_think,
+        )
+        return self._guides(lark, prompt.thinking, prompt.may_think)
+
+
+def _offered(options: Sampling) -> tuple[Tool, ...]:
+    return () if options.tool_choice == "none" else options.tools

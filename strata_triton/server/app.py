@@ -1,0 +1,113 @@
+"""The routes."""
+
+from __future__ import annotations
+
+import datetime
+import logging
+import re
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..api import Model
+from ..errors import StrataError
+from ..runtime.options import Sampling
+from .anthropic_replies import MessageWriter
+from .anthropic_requests import CountBody, MessagesBody
+from .bodies import read
+from .guard import Guard
+from .jobs import Jobs
+from .metrics import Metrics
+from .openai_replies import ChatWriter, TextWriter
+from .openai_requests import ChatBody, TextBody
+from .options import ServerOptions
+from .refusals import RefusalError, refusal_of
+from .replying import Reply
+
+_log = logging.getLogger(__name__)
+
+_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+
+
+class App:
+    def __init__(self, llm: Model, defaults: Sampling, options: ServerOptions, is_local: bool) -> None:
+        self._llm, self._defaults, self._metrics = llm, defaults, Metrics()
+        self.name, self._started = _ENDING.sub("", llm._path.name), int(time.time())
+        self.jobs = jobs = Jobs(llm, defaults, options.max_queue, self._metrics)
+        self._metrics.running.set_function(lambda: jobs.running)
+        self._metrics.waiting.set_function(lambda: jobs.waiting)
+        routes = FastAPI(openapi_url=None, redirect_slashes=False)
+        routes.get("/health")(self._health)
+        routes.get("/metrics")(self._show_metrics)
+        routes.get("/v1/models")(self._models)
+        routes.get("/v1/models/{name:path}")(self._model)
+        routes.post("/v1/chat/completions")(self._chat)
+        routes.post("/v1/completions")(self._complete)
+        routes.post("/v1/messages")(self._messages)
+        routes.post("/v1/messages/count_tokens")(self._count_tokens)
+        for kind in (RefusalError, StrataError, HTTPException, ClientDisconnect, Exception):
+            routes.add_exception_handler(kind, _refuse)
+        self._app: ASGIApp = Guard(routes, options, is_local)
+        if options.origins:  # outside the guard, since a preflight carries no key
+            self._app = CORSMiddleware(self._app, options.origins, ["GET", "POST"], ["*"], allow_private_network=True)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def counting(message: Message) -> None:
+            if (status := message.get("status", 0)) >= 400:
+                self._metrics.note_refusal(status)
+                _log.info("[%d] %s %a", status, scope["method"], scope["path"][:100])
+            await send(message)
+
+        await self._app(scope, receive, counting)
+
+    async def _health(self) -> dict[str, str]:
+        return {"status": "ok"}
+
+    async def _show_metrics(self) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _models(self) -> dict[str, Any]:
+        ends = {"has_more": False, "first_id": self.name, "last_id": self.name}
+        return {"object": "list", "data": [await self._model(self.name)], **ends}
+
+    async def _model(self, name: str) -> dict[str, Any]:
+        """With the fields of both protocols."""
+        if name != self.name:
+            raise RefusalError(404, f"there is no model {name[:200]!r}; this is {self.name!r}", code="model_not_found")
+        created, context = datetime.datetime.fromtimestamp(self._started, datetime.timezone.utc), self._llm._context
+        openai = {"object": "model", "created": self._started, "owned_by": "strata_triton", "max_model_len": context}
+        anthropic = {"type": "model", "display_name": name, "created_at": created, "max_input_tokens": context}
+        return {"id": name, **openai, **anthropic}
+
+    async def _chat(self, request: Request) -> Response:
+        body = await read(request, ChatBody)
+        writer = ChatWriter(self.name, self._llm.tokenizer, body.stream, body.stream_options.include_usage)
+        return Reply(self.jobs, body.ask(), writer)
+
+    async def _complete(self, request: Request) -> Response:
+        body = await read(request, TextBody)
+        with_usage = body.stream_options.include_usage
+        writer = TextWriter(self.name, self._llm.tokenizer, with_usage, body.single_prompt(), body.echo)
+        return Reply(self.jobs, body.ask(self._defaults.max_tokens), writer)
+
+    async def _messages(self, request: Request) -> Response:
+        return Reply(self.jobs, (await read(request, MessagesBody)).ask(), MessageWriter(self.name))
+
+    async def _count_tokens(self, request: Request) -> dict[str, int]:
+        return {"input_tokens": await self.jobs.count_tokens((await read(request, CountBody)).ask())}
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        where = f"{request.method} {request.scope['path'][:200]}"
+        remedy = "use POST /v1/chat/completions, /v1/completions or /v1/messages, or GET /v1/models"
+        error = RefusalError(error.status_code, f"there is no {where}; {remedy}")
+    elif isinstance(error, ClientDisconnect):
+        error = RefusalError(499, "the client left")
+    return refusal_of(error, has_started=False).response(request.scope)

@@ -1,0 +1,64 @@
+"""The response to a queued request. It watches for the client's leaving all the while."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+
+from fastapi.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from ..runtime.results import joined
+from .exchange import Ask, Writer
+from .jobs import Job, Jobs
+
+KEEP_ALIVE_SECONDS = 2.0
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # for nginx
+]
+
+
+class Reply(Response):
+    def __init__(self, jobs: Jobs, ask: Ask, writer: Writer) -> None:
+        super().__init__()
+        self._jobs, self._ask, self._writer = jobs, ask, writer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        job = self._jobs.submit(self._ask)
+        watcher = asyncio.create_task(self._watch(job, receive))
+        try:
+            await (job.accepted if self._ask.streams else job.ended).wait()
+            if job.refusal:
+                await job.refusal.response(scope)(scope, receive, send)
+            elif job.cancel.is_set():
+                await Response(status_code=499)(scope, receive, send)
+            elif self._ask.streams:
+                await self._stream(job, send)
+            else:
+                await JSONResponse(self._writer.whole(joined(job.take())))(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._jobs.leave(job)
+
+    async def _watch(self, job: Job, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._jobs.leave(job)
+
+    async def _stream(self, job: Job, send: Send) -> None:
+        writer, has_ended, written = self._writer, False, time.monotonic()
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        events = list(writer.opening(job.prompt_tokens))
+        while not has_ended:
+            has_ended = job.ended.is_set()
+            events += [own for chunk in job.take() if not job.cancel.is_set() for own in writer.events(chunk)]
+            if has_ended and job.refusal:
+                events.append(writer.failure(job.refusal))
+            # Also while tokens come, since a tool call is held back until it is whole.
+            if events or has_ended or time.monotonic() - written >= KEEP_ALIVE_SECONDS:
+                body = "".join(events) or writer.keep_alive * (not has_ended)
+                await send({"type": "http.response.body", "body": body.encode(), "more_body": not has_ended})
+                events, written = [], time.monotonic()
+            await job.wait(written + KEEP_ALIVE_SECONDS - time.monotonic())

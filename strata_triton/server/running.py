@@ -1,0 +1,48 @@
+"""Uvicorn around the routes."""
+
+from __future__ import annotations
+
+import logging
+import socket
+
+import uvicorn
+
+from ..api import Model
+from ..runtime.options import Sampling
+from .app import App
+from .listening import is_local, listen, url_of
+from .options import ServerOptions
+
+_log = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 120  # longer than clients keep a connection, or one would close just as it is used again
+_CLOSING_SECONDS = 5
+
+
+class Server(uvicorn.Server):
+    def __init__(self, llm: Model, defaults: Sampling, options: ServerOptions, listener: socket.socket) -> None:
+        self.app, self._listener = App(llm, defaults, options, is_local(listener)), listener
+        config = uvicorn.Config(
+            self.app,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=_CLOSING_SECONDS,
+        )
+        super().__init__(config)
+
+    def serve_until_stopped(self) -> None:
+        listen(self._listener)
+        _log.info("Serving %s at %s", self.app.name, url_of(self._listener))
+        try:
+            self.run([self._listener])
+        finally:
+            self.app.jobs.close()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.app.jobs.refuse_all()  # or it would wait for every reply to end
+        await super().shutdown(sockets)

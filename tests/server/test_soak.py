@@ -1,0 +1,13 @@
+import pytest
+
+from perf.soak import soak
+from tests.support.files import Contents
+from tests.support.talking import TEMPLATES
+
+
+@pytest.mark.slow
+def test_two_thousand_mixed_requests_get_the_answers_that_they_get_alone(headed_models, tmp_path):
+    contents = Contents.read(headed_models("qwen4exp").gguf)
+    contents.keys["tokenizer.chat_template"] = TEMPLATES["xml"]
+    print(result := soak([contents.write(tmp_path / "m.gguf"), "--context", 2048, "--prefill", 128], 2000, 300))
+    assert result["ok"] and set(result["outcomes"]) == {"equal", "refused", "abandoned"}

@@ -1,0 +1,103 @@
+"""Tiny models that take tools, and a way to put words in their mouths."""
+
+import threading
+
+from strata_triton.runtime.sampling import Sampler
+from tests.support.files import Contents
+
+_TURNS = (
+    "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}"
+    "{% if m.role == 'system' and not loop.first %}{{ raise_exception('a late system message') }}{% endif %}"
+    "<|im_start|>{{ m.role }}\n{{ m.reasoning_content }}{{ m.content }}CALLS<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
+_JSON_CALLS = "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>{% endfor %}"
+_XML_CALLS = (
+    "{% for c in m.tool_calls %}<tool_call>\n<function={{ c.function.name }}>\n"
+    "{% for name, value in c.function.arguments | items %}<parameter={{ name }}>\n{{ value }}\n</parameter>\n"
+    "{% endfor %}</function>\n</tool_call>{% endfor %}"
+)
+_NO_THINKING = "{% if enable_thinking is false %}<think>\n\n</think>\n\n"
+# As Qwen3 leaves thinking to the model, Qwen3.6 opens it, and Granite prints no calls.
+TEMPLATES = {
+    "json": _TURNS.replace("CALLS", _JSON_CALLS) + _NO_THINKING + "{% endif %}",
+    "xml": _TURNS.replace("CALLS", _XML_CALLS) + _NO_THINKING + "{% else %}<think>\n{% endif %}",
+    "granite": "{# <|tool_call|> #}" + _TURNS.replace("CALLS", ""),
+}
+_TAGS = {"</think>": 4, "<tool_call>": 4, "</tool_call>": 4, "<|tool_call|>": 3}  # with their token types
+
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "city": {"type": "string", "maxLength": 6},
+                "days": {"type": "integer", "minimum": 1, "maximum": 9},
+                "metric": {"type": "boolean"},
+            },
+            "required": ["city", "days"],
+        },
+    },
+}
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+ARGUMENTS = {"city": "1984", "days": 3, "metric": True}
+CALLS = {
+    "json": '<tool_call>\n{"name": "weather", "arguments": {"city": "1984", "days": 3, "metric": true}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>',
+    "xml": "<tool_call>\n<function=weather>\n<parameter=city>\n1984\n</parameter>\n<parameter=days>\n3\n</parameter>\n"
+    "<parameter=metric>\nTrue\n</parameter>\n</function>\n</tool_call>\n"
+    "<tool_call>\n<function=clock>\n</function>\n</tool_call>",
+    "granite": '<|tool_call|>[{"name": "weather", "arguments": {"city": 1984, "days": "3", "metric": true}}, '
+    '{"name": "clock", "arguments": {}}]',
+}
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+def write_talker(tiny, path, form):
+    contents = Contents.read(tiny)
+    tokens, types = contents.keys["tokenizer.ggml.tokens"], contents.keys["tokenizer.ggml.token_type"]
+    tokens[-len(_TAGS) :], types[-len(_TAGS) :] = _TAGS, _TAGS.values()  # in place of padding
+    contents.keys["tokenizer.chat_template"] = TEMPLATES[form]
+    return contents.write(path)
+
+
+def make_say(monkeypatch, llm, text):
+    """Every reply is this text from now on, as far as a grammar allows it."""
+    script, draw = llm.tokenizer.encode(text + "<|im_end|>"), Sampler.__call__
+
+    def recite(self, logits, allowed=None):
+        logits = logits.copy()
+        if (said := self._replied.total()) < len(script):
+            logits[script[said]] += 1000
+        return draw(self, logits, allowed)
+
+    monkeypatch.setattr(Sampler, "__call__", recite)
+
+
+class Gate:
+    """Holds the model's thread at each call of a method, until it is let through."""
+
+    def __init__(self, monkeypatch, owner, name):
+        self.calls, self._passes, self._arrivals, method = (
+            0,
+            threading.Semaphore(0),
+            threading.Semaphore(0),
+            getattr(owner, name),
+        )
+
+        def held(*arguments, **keywords):
+            self.calls += 1
+            self._arrivals.release()
+            assert self._passes.acquire(timeout=60)
+            return method(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, held)
+
+    def wait_for_arrival(self):
+        assert self._arrivals.acquire(timeout=60)
+
+    def let_through(self, calls=10**5):
+        self._passes.release(calls)
