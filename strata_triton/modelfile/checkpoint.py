@@ -19,7 +19,7 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
         return {}
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ModelFileError(f"{path} is not valid JSON ({error}); download it again") from error
     if not isinstance(content, dict):
         raise ModelFileError(f"{path} does not hold a JSON object; download it again")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import mmap
+import reprlib
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 
 from ..errors import ModelFileError
 from ..ggml_types import BY_NUMBER, GgmlType
+from .quoting import one_line
 
 MAGIC = b"GGUF"
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -20,7 +22,8 @@ _STRING, _ARRAY = 8, 9
 _DEFAULT_ALIGNMENT = 32
 
 # Far above any real model's. A file of many gigabytes could otherwise back a count that takes minutes to refute.
-_MOST_KEYS = _MOST_TENSORS = 1 << 17
+_LARGEST_HEADER = 1 << 27
+_MOST_KEYS = _MOST_TENSORS = _MOST_INNER_ARRAYS = 1 << 17
 _MOST_ITEMS = 1 << 22
 _LONGEST_STRING = 1 << 26
 _LONGEST_NAME = 1 << 16
@@ -63,7 +66,7 @@ def parse_header(data: mmap.mmap | bytes, path: Path) -> Header:
 
     alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1:
-        raise reader.damaged(f"general.alignment is {alignment!r}")
+        raise reader.damaged(f"general.alignment is {reprlib.repr(alignment)}")
     start = reader.position + -reader.position % alignment
     tensors = [TensorInfo(t.name, t.kind, t.shape, start + t.offset) for t in described]
     _check_extent(reader, tensors, alignment)
@@ -96,7 +99,7 @@ def _check_extent(reader: _Reader, tensors: list[TensorInfo], alignment: int) ->
         first = next(tensor for tensor in placed if tensor.offset + tensor.size > size)
         raise ModelFileError(
             f"{reader.path} is truncated: it has {size} bytes of the {end} that its header describes, "
-            f"and tensor {first.name!r} is cut off; download it again"
+            f"and tensor {one_line(repr(first.name))} is cut off; download it again"
         )
     for before, after in itertools.pairwise(placed):
         if before.offset + before.size > after.offset:
@@ -111,19 +114,22 @@ def _check_extent(reader: _Reader, tensors: list[TensorInfo], alignment: int) ->
 class _Reader:
     def __init__(self, data: mmap.mmap | bytes, path: Path) -> None:
         self.data, self.path, self.position = data, path, len(MAGIC)
-        self._items_left = _MOST_ITEMS  # for all the lists together
+        self._end = min(len(data), _LARGEST_HEADER)
+        self._left = {_STRING: _MOST_ITEMS, _ARRAY: _MOST_INNER_ARRAYS}  # for all the lists together
 
     def damaged(self, cause: str) -> ModelFileError:
-        return ModelFileError(f"{self.path} is damaged: {cause}; download it again")
+        return ModelFileError(f"{self.path} is damaged: {one_line(cause)}; download it again")
 
-    def _truncated(self) -> ModelFileError:
+    def _overrun(self) -> ModelFileError:
+        if self._end < len(self.data):
+            return self.damaged(f"its header claims more than {_LARGEST_HEADER >> 20} MiB")
         return ModelFileError(
             f"{self.path} is truncated or damaged: its header runs past its {len(self.data)} bytes; download it again"
         )
 
     def _take(self, size: int) -> bytes:
-        if self.position + size > len(self.data):
-            raise self._truncated()
+        if self.position + size > self._end:
+            raise self._overrun()
         self.position += size
         return self.data[self.position - size : self.position]
 
@@ -134,8 +140,8 @@ class _Reader:
         count: int = self.number("Q")
         if count > most:
             raise self.damaged(f"its header claims an absurd count of {count} {what}")
-        if self.position + count * least_bytes_each > len(self.data):
-            raise self._truncated()
+        if self.position + count * least_bytes_each > self._end:
+            raise self._overrun()
         return count
 
     def string(self, longest: int = _LONGEST_STRING) -> str:
@@ -143,7 +149,7 @@ class _Reader:
 
     def _strings(self, count: int) -> list[str]:
         """As `string`, inlined: a vocabulary and its merges are half a million of them."""
-        data, at, size, length_at = self.data, self.position, len(self.data), struct.Struct("<Q").unpack_from
+        data, at, size, length_at = self.data, self.position, self._end, struct.Struct("<Q").unpack_from
         found = []
         for _ in range(count):
             if at + 8 > size or (length := length_at(data, at)[0]) > _LONGEST_NAME or at + 8 + length > size:
@@ -169,8 +175,9 @@ class _Reader:
         if item in _NUMBERS:
             dtype = np.dtype("<" + _NUMBERS[item])
             return np.frombuffer(self._take(self.count("array items", _MOST_ITEMS, 1) * dtype.itemsize), dtype)
-        count = self.count("array items", self._items_left, 8)
-        self._items_left -= count
+        costly = _STRING if item == _STRING else _ARRAY
+        count = self.count("array items", self._left[costly], 8)
+        self._left[costly] -= count
         return self._strings(count) if item == _STRING else [self.value(item, depth + 1) for _ in range(count)]
 
     def tensor(self) -> TensorInfo:
@@ -180,9 +187,8 @@ class _Reader:
         shape = tuple(self.number("Q") for _ in range(dimensions))[::-1] or (1,)
         number, offset = self.number("I"), self.number("Q")
         if number not in BY_NUMBER:
-            raise ModelFileError(
-                f"{self.path}: tensor {name!r} has the unknown ggml type {number}; use another quantization"
-            )
+            cause = f"tensor {name!r} has the unknown ggml type {number}; use another quantization"
+            raise ModelFileError(f"{self.path}: {one_line(cause)}")
         kind = BY_NUMBER[number]
         if shape[-1] % kind.block_weights:
             raise self.damaged(f"tensor {name!r} has rows of {shape[-1]}, which are not whole {kind.name} blocks")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +11,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelFileError
+from .quoting import one_line
+
+_LEAST_FLOAT, _MOST_FLOAT = 1e-37, 1e38  # the kernels work in float32
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Metadata:
     values: dict[str, Any]
 
     def error(self, cause: str) -> ModelFileError:
-        return ModelFileError(f"{self.path}: {cause}")
+        return ModelFileError(f"{self.path}: {one_line(cause)}")
 
     def _get(self, key: str, default: Any, expected: str, fits: Callable[[Any], bool]) -> Any:
         if key not in self.values:
@@ -35,7 +37,10 @@ class Metadata:
         return self._get(key, default, f"from {least} to {most}", lambda v: type(v) is int and least <= v <= most)
 
     def positive(self, key: str, default: float | None = None) -> float:
-        return float(self._get(key, default, "positive", lambda v: type(v) in (int, float) and 0 < v < math.inf))
+        def fits(value: Any) -> bool:
+            return type(value) in (int, float) and _LEAST_FLOAT <= value <= _MOST_FLOAT
+
+        return float(self._get(key, default, "positive and within float32's range", fits))
 
     def flag(self, key: str, default: bool) -> bool:
         return self._get(key, default, "true or false", lambda v: type(v) is bool)

@@ -136,7 +136,7 @@ def _open_shards(named: Path) -> ModelFile:
             raise ModelFileError(f"{path} is not shard {index + 1}, as its name says; download it again")
         for info in header.tensors:
             if info.name in tensors:
-                raise ModelFileError(f"{path}: tensor {info.name!r} appears twice; download the model again")
+                raise Metadata(path, {}).error(f"tensor {info.name!r} appears twice; download the model again")
             own = np.frombuffer(data, np.uint8, info.size, info.offset)
             tensors[info.name] = MappedTensor(info.kind, info.shape, own, data, info.offset, file)
     metadata = Metadata(paths[0], opened[paths[0]][1].metadata)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from ..modelfile import ModelFile
 
+_MOST_BLOCKS = 1024  # far above any real model's; the work of finding their tensors grows with its square
+
 
 @dataclass(frozen=True)
 class DeltaSizes:
@@ -108,9 +110,11 @@ def read_common(file: ModelFile, architecture: str, expert_width: int) -> Config
             f"{heads} heads over {kv_heads} KV heads, with {rope_dimensions} rotated dimensions, do not divide evenly; "
             "download or convert the model again"
         )
-    experts = keys.integer(prefix + "expert_count")
+    experts, layers = keys.integer(prefix + "expert_count"), keys.integer(prefix + "block_count")
+    if min(layers, len(file.tensors)) > _MOST_BLOCKS:  # with few tensors, the first missing one says more
+        raise keys.error(f"{prefix}block_count is {layers}, over {_MOST_BLOCKS}; download or convert the model again")
     return Config(
-        layers=keys.integer(prefix + "block_count"),
+        layers=layers,
         width=width,
         vocabulary=file.tensors["token_embd.weight"].shape[0],
         trained_context=keys.integer(prefix + "context_length"),

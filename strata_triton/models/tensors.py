@@ -213,6 +213,8 @@ def expert_products(file: ModelFile) -> tuple[list[tuple[tuple[str, ...], int, i
     for name, tensor in file.tensors.items():
         if name.endswith(".ffn_down_exps.weight") and len(tensor.shape) == 3:
             block, (experts, width, inner) = name.removesuffix("ffn_down_exps.weight"), tensor.shape
+            if not experts * width * inner:
+                raise keys.error(f"tensor {name!r} is empty; download or convert the model again")
             gate, up, down = _experts(finder, block, experts, width, inner)
             products += [((gate.kind.name, up.kind.name), inner, width), ((down.kind.name,), width, inner)]
     if not products:
