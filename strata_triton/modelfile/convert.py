@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import ArgumentError, ModelFileError
-from ..files import replacing, user_path
+from ..files import remove_partial_files, replacing, user_path
 from ..ggml_types import BY_NAME, GgmlType
 from ..progress import progress
 from . import hub, iq4
@@ -34,8 +33,7 @@ def convert(source: str, out: Path, experts: str, overwrite: bool = False) -> No
     if experts not in _CHOICES:
         raise ArgumentError(f"the type must be one of {', '.join(_CHOICES)}, not {experts!r}")
     try:
-        if out.is_dir() or (out.exists() and not overwrite):
-            raise ArgumentError(f"{out} already exists; name a new file, or replace a file with --force")
+        _check_target(out, overwrite)
         folder = _checkpoint_folder(source)
         model, checkpoint = describe(folder), Checkpoint(folder)
         planned = [(tensor, _type_of(tensor, experts)) for tensor in sources(model, checkpoint)]
@@ -43,13 +41,20 @@ def convert(source: str, out: Path, experts: str, overwrite: bool = False) -> No
             _log.warning("some experts' rows are not whole %s blocks, so they are %s", experts, ", ".join(substitutes))
         keys = _keys(model, folder, source, experts)
         out.parent.mkdir(parents=True, exist_ok=True)
+        remove_partial_files(out.parent)  # their space counts as free
         size, free = sum(kind.size_of(tensor.shape) for tensor, kind in planned), shutil.disk_usage(out.parent).free
         if size > free:
             raise ModelFileError(f"{out} needs {size / 1e9:.1f} GB but {free / 1e9:.1f} GB are free; use another disk")
         with replacing(out) as partial:
             _write(partial, model.architecture, keys, planned, checkpoint)
+            _check_target(out, overwrite)  # another process may have made it meanwhile
     except OSError as error:
         raise ModelFileError(f"cannot convert {source} to {out}: {error}") from error
+
+
+def _check_target(out: Path, overwrite: bool) -> None:
+    if out.exists() and not (overwrite and out.is_file()):
+        raise ArgumentError(f"{out} already exists; name a new file, or replace a file with --force")
 
 
 def _checkpoint_folder(source: str) -> Path:
@@ -103,8 +108,6 @@ def _write(
                 advance(data.size)
     finally:
         writer.close()
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
 
 
 def _encode(checkpoint: Checkpoint, tensor: Source, part: str, kind: GgmlType) -> NDArray[np.uint8]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import ArgumentError, ModelFileError, StrataError
+from ..files import remove_if_abandoned
 from .names import models_among, shard_names, with_quantization
 
 _log = logging.getLogger(__name__)
@@ -39,6 +40,19 @@ def _reported(name: str) -> Iterator[None]:
         ) from error
 
 
+def _cache_folder(repo: str) -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+
+
+def _remove_killed_downloads(repo: str) -> None:
+    """The client never resumes an ETAG.RANDOM.incomplete, nor removes it. Older ones resume their ETAG.incomplete."""
+    cached = _cache_folder(repo)
+    for partial in cached.glob("blobs/*.*.incomplete"):
+        remove_if_abandoned(partial, cached.parent / ".locks" / cached.name / f"{partial.name.rsplit('.', 2)[0]}.lock")
+
+
 def _list_files(repo: str) -> tuple[list[str], Path | None]:
     """The repository's files. When the hub cannot be asked: those in the cache, and their folder."""
     import huggingface_hub
@@ -46,20 +60,23 @@ def _list_files(repo: str) -> tuple[list[str], Path | None]:
     try:
         return huggingface_hub.list_repo_files(repo), None
     except Exception:
-        from huggingface_hub.constants import HF_HUB_CACHE
-
-        cached = Path(HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+        cached = _cache_folder(repo)
         if not (cached / "refs/main").is_file():
             raise
+        folder = cached / "snapshots" / (cached / "refs/main").read_text().strip()
+        if not (files := [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]):
+            raise  # no download has finished
     _log.warning("the hub cannot be asked about %s, so the cached copy is used", repo)
-    folder = cached / "snapshots" / (cached / "refs/main").read_text().strip()
-    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()], folder
+    return files, folder
 
 
 def _fetch(repo: str, files: list[str], cached: Path | None) -> list[Path]:
     import huggingface_hub
 
-    return [cached / file if cached else Path(huggingface_hub.hf_hub_download(repo, file)) for file in files]
+    _remove_killed_downloads(repo)
+    paths = [cached / file if cached else Path(huggingface_hub.hf_hub_download(repo, file)) for file in files]
+    _remove_killed_downloads(repo)  # of a process that this one has waited for
+    return paths
 
 
 def download_gguf(name: str) -> Path:
@@ -89,4 +106,6 @@ def download_checkpoint(name: str, suffixes: tuple[str, ...]) -> Path:
         files, cached = _list_files(repo)
         if "config.json" not in files:
             raise ModelFileError(f"{name} has no config.json; name the repository of the original checkpoint")
-        return _fetch(repo, [file for file in files if "/" not in file and file.endswith(suffixes)], cached)[0].parent
+        wanted = [file for file in files if "/" not in file and file.endswith(suffixes)]
+        # Weights come last: offline, their lack shows that a download was cut short, and an optional file's would not.
+        return _fetch(repo, sorted(wanted, key=lambda file: file.endswith(".safetensors")), cached)[0].parent

@@ -25,7 +25,8 @@ def _nearest(value: np.float32) -> int:
     return _NEAREST[np.uint32(min(max(value + value + np.float32(256), np.float32(0)), np.float32(511)))]
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+# Not cached: a conversion takes far longer than compiling, and numba's cache fails where it has no folder to write.
+@numba.njit(nogil=True, fastmath=True)
 def _best_scales(groups: Floats) -> Floats:
     """For each trial rounding, the least-squares scale; keep the one that leaves the least error."""
     scales = np.zeros(len(groups), np.float32)
@@ -48,7 +49,7 @@ def _best_scales(groups: Floats) -> Floats:
     return scales
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@numba.njit(nogil=True, fastmath=True)
 def _nibbles(groups: Floats, scales: Floats) -> Bytes:
     packed = np.empty((len(groups), 16), np.uint8)
     for index in range(len(groups)):

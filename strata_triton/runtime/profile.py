@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..errors import ArgumentError
-from ..files import replacing, user_path
+from ..files import read_small, replacing, user_path
 from ..kernels.directory import Integers
 from ..kernels.formats.samples import values_of
 from ..kernels.matrices import WINDOW
@@ -22,7 +22,7 @@ from ..models.tensors import ModelTensors
 
 FORMAT, VERSION = "strata_triton expert profile", 1
 _STRP = struct.Struct("<4s5I")  # version, layers, experts, slots, count
-_LARGEST_FILE = 64 << 20
+_SPARE_BYTES, _BYTES_PER_EXPERT = 2 << 20, 128  # what a file may hold; parsed JSON takes up to 30 times its size
 _SIGNS, _AGREEING = 512, 0.8  # unrelated routers agree in half their signs
 
 
@@ -41,11 +41,7 @@ class Profiles:
         """Experts counted through the layers."""
         path = user_path(name)
         try:
-            if not path.is_file():
-                raise ValueError("it is not a file" if path.exists() else "it does not exist")
-            if path.stat().st_size > _LARGEST_FILE:
-                raise ValueError("it is far too large")
-            data = path.read_bytes()
+            data = self._bytes_of(path)
             pairs = self._from_strata(data) if data.startswith(b"STRP") else self._from_json(data)
             if ((pairs < 0) | (pairs >= (self._layers, self._experts))).any():
                 raise ValueError("it is damaged: it names an expert that the model lacks")
@@ -57,9 +53,16 @@ class Profiles:
         ranking = pairs[:, 0] * self._experts + pairs[:, 1]
         return ranking[np.sort(np.unique(ranking, return_index=True)[1])]
 
+    def _bytes_of(self, path: Path) -> bytes:
+        if not path.exists():
+            raise ValueError("it does not exist")
+        return read_small(path, _SPARE_BYTES + _BYTES_PER_EXPERT * self._layers * self._experts)
+
     def _check(self, version: object, layers: object, experts: object) -> None:
-        if version != VERSION:
+        if _is_count(version) and version != VERSION:
             raise ValueError(f"it has version {version}, and this release reads {VERSION}")
+        if not all(map(_is_count, (version, layers, experts))):
+            raise ValueError("it is damaged")
         if (layers, experts) != (self._layers, self._experts):
             raise ValueError(
                 f"it is of another model, with {layers} layers of {experts} experts, "
@@ -96,7 +99,7 @@ class Profiles:
         if os.path.lexists(path):
             try:
                 self.read(path)
-                self._from_json(path.read_bytes())
+                self._from_json(self._bytes_of(path))
             except (OSError, ValueError) as error:
                 raise ArgumentError(
                     f"{path} exists, and is not our expert profile of this model; give save_expert_profile another name"
@@ -108,8 +111,12 @@ class Profiles:
         return {"format": FORMAT, "version": VERSION, **sizes, "router": self._signs()}
 
 
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**32
+
+
 def _is_pair(item: object) -> bool:
-    return isinstance(item, list) and len(item) == 2 and all(type(part) is int and abs(part) < 2**31 for part in item)
+    return isinstance(item, list) and len(item) == 2 and all(map(_is_count, item))
 
 
 class Tally:

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections import deque
+from pathlib import Path
 from typing import Any
 
 from ..errors import ArgumentError
@@ -52,11 +53,14 @@ class Timeline:
             return
         try:
             if self._path.exists():
+                if not self._path.is_file():  # a pipe would never answer, and a device would be replaced
+                    raise ArgumentError(f"cannot write {self._path}, which is not a file; name a file for the trace")
                 with self._path.open("rb") as file:
                     if file.read(len(_START)) not in (b"", _START.encode()):
                         raise ArgumentError(f"prefill_trace {self._path} exists and is not a trace; name another file")
             elif not os.access(self._path.parent, os.W_OK):
                 raise ArgumentError(f"cannot write {self._path}; name a file in a folder that you may write to")
+            self._path = Path(os.path.realpath(self._path))  # a link stays one, and the working folder may change
         except OSError as error:
             raise self._unwritable(error) from error
 

@@ -1,19 +1,41 @@
 """hf: names, through the real client against a small hub on loopback."""
 
+import contextlib
 import hashlib
 import json
+import os
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from strata_triton import StrataError
+from strata_triton.modelfile import hub as hub_models
 from strata_triton.modelfile.names import models_among, with_quantization
-from tests.support.command import run_command
+from tests.support.command import ROOT, run_command
+from tests.support.headers import RawHeader
+from tests.support.processes import PATIENCE
+
+
+class Stall:
+    """Once armed, the next download stops halfway until it is released."""
+
+    def __init__(self):
+        self.armed = False
+        self.reached, self.asked_again, self.released = (threading.Event() for _ in range(3))
 
 
 @pytest.fixture
-def hub(tmp_path):
+def stall():
+    yield (stall := Stall())
+    stall.released.set()
+
+
+@pytest.fixture
+def hub(tmp_path, stall):
     """The files of the repository some/model, and the environment that points to it."""
     files = {}
 
@@ -31,6 +53,14 @@ def hub(tmp_path):
             self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
             self.send_header("Content-Length", str(len(body or b"")))
             self.end_headers()
+            if stall.reached.is_set() and "/resolve/" in path:
+                stall.asked_again.set()
+            if stall.armed and self.command == "GET" and "/resolve/" in path:
+                stall.armed = False
+                self.wfile.write(body[: len(body) // 2])
+                stall.reached.set()
+                stall.released.wait(PATIENCE)
+                return
             self.wfile.write(body or b"" if self.command == "GET" else b"")
 
         do_HEAD = do_GET
@@ -59,6 +89,44 @@ def test_all_shards_of_the_chosen_model_are_fetched_and_then_serve_offline(hub, 
         done = run_command("inspect", "hf:some/model:f16", "--json", **environment | {"HF_HUB_OFFLINE": offline})
         assert len(json.loads(done.stdout)["tensors"]) == len(contents.tensors)
     assert len(list(tmp_path.glob("home/**/*.gguf"))) == 3
+
+
+def test_a_second_download_spares_a_live_one_and_clears_it_up_once_it_is_killed(hub, stall, tmp_path):
+    files, environment = hub
+    files["m.gguf"], stall.armed = RawHeader.of("qwen3-30b").write(tmp_path / "m").read_bytes(), True
+    blobs = tmp_path / "home/hub/models--some--model/blobs"
+    command = [sys.executable, "-c", "from strata_triton.modelfile import open_model; open_model('hf:some/model')"]
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for started in (stall.reached, stall.asked_again):
+            processes.append(stack.enter_context(subprocess.Popen(command, cwd=ROOT, env=os.environ | environment)))
+            stack.callback(processes[-1].kill)
+            assert started.wait(PATIENCE)
+        assert [path.suffix for path in blobs.iterdir()] == [".incomplete"]
+        processes[0].kill()
+        assert processes[1].wait(PATIENCE) == 0
+    assert [path.read_bytes() == files["m.gguf"] for path in blobs.iterdir()] == [True]
+
+
+def test_offline_an_unfinished_download_is_not_taken_for_the_repository(tmp_path, monkeypatch):
+    def unreachable(repo):
+        raise ConnectionError("no network")
+
+    monkeypatch.setattr("huggingface_hub.list_repo_files", unreachable)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    (refs := tmp_path / "models--some--model/refs").mkdir(parents=True)
+    (refs / "main").write_text("a" * 40)
+    with pytest.raises(StrataError, match="cannot download hf:some/model: no network"):
+        hub_models.download_gguf("hf:some/model")
+
+
+def test_a_checkpoints_weights_are_fetched_last(tmp_path, monkeypatch):
+    listed, fetched = ["config.json", "model.safetensors", "tokenizer_config.json"], []
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda repo: listed)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, file: fetched.append(file) or tmp_path / file)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert hub_models.download_checkpoint("hf:some/model", (".json", ".safetensors")) == tmp_path
+    assert fetched == ["config.json", "tokenizer_config.json", "model.safetensors"]
 
 
 @pytest.mark.parametrize(

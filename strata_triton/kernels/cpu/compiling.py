@@ -5,7 +5,11 @@ Kernels take plain addresses: turning a tensor into an array costs more than som
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import logging
+import pickle
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,9 +19,13 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core import caching, ccallback, serialize
 from numba.extending import intrinsic
 
+from ...files import replacing
 from .simd import F32, I32, I64
+
+_log = logging.getLogger(__name__)
 
 # Sums may be reordered, so that they vectorise. NaN and infinity must still propagate.
 _FAST_MATH = {"contract", "reassoc"}
@@ -34,8 +42,67 @@ def renamed(function: Callable[..., Any], variant: str = "") -> Callable[..., An
 
 def kernel(variant: str = "", parallel: bool = False) -> Callable[[Callable[..., Any]], Any]:
     """Compile at first use, and cache the result on disk."""
-    compiler = numba.njit(cache=True, nogil=True, parallel=parallel, fastmath=_FAST_MATH, error_model="numpy")
-    return lambda function: compiler(renamed(function, variant))
+    compiler = numba.njit(nogil=True, parallel=parallel, fastmath=_FAST_MATH, error_model="numpy")
+    return lambda function: _cached(compiler(renamed(function, variant)), function)
+
+
+def c_function(function: Callable[..., Any], signature: Any, variant: str = "") -> Any:
+    """As `numba.cfunc`, with the kernels' cache."""
+    compiled = ccallback.CFunc(renamed(function, variant), (signature.args, signature.return_type), {}, {})
+    _cached(compiled, function).compile()
+    return compiled
+
+
+def _cached(compiled: Any, function: Callable[..., Any]) -> Any:
+    try:
+        compiled._cache = _SharedCache(function)
+    except RuntimeError:  # numba has tried the package's folder and the user's cache
+        _warn_uncached("no folder can be written")
+    return compiled
+
+
+@functools.cache
+def _warn_uncached(cause: str | None) -> None:
+    _log.warning(
+        "cannot cache the CPU kernels (%s), so each run compiles them; set NUMBA_CACHE_DIR to another folder", cause
+    )
+
+
+class _SharedCache(caching.FunctionCache):
+    """In numba's folder, but with a file for each entry, named after its key.
+
+    numba's own numbers them in an index, so two processes can each take one number, and leave it with the wrong code.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file = _Entries(Path(self.cache_path), function)
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except OSError as error:
+            _warn_uncached(error.strerror)
+
+
+class _Entries:
+    def __init__(self, folder: Path, function: Callable[..., Any]) -> None:
+        self._folder, self._name = folder, function.__qualname__
+        self._origin = function.__module__, function.__code__.co_firstlineno, numba.__version__, sys.version
+
+    def _path(self, key: Any) -> Path:
+        return self._folder / f"{self._name}-{hashlib.sha256(repr((self._origin, key)).encode()).hexdigest()[:16]}.nbc"
+
+    def load(self, key: Any) -> Any:
+        try:
+            written_for, code = pickle.loads(self._path(key).read_bytes())
+        except Exception:  # a damaged pickle can raise anything, and is compiled again like a missing one
+            return None
+        return code if written_for == key else None
+
+    def save(self, key: Any, code: Any) -> None:
+        with replacing(self._path(key)) as partial:
+            partial.write_bytes(serialize.dumps((key, code)))
 
 
 def prepare(

@@ -12,14 +12,15 @@ from pathlib import Path
 import torch
 
 from ... import ipex
-from ...files import replacing
+from ...files import read_small, replacing, taking_turns
 from ..tuning.table import Key
 from .check import Check, Verdict
 
 _log = logging.getLogger(__name__)
 
 FORMAT, VERSION = "strata_triton checks", 1
-_WORST = 1e30  # stands for infinity, which JSON lacks
+_WORST = 1e30  # stands for infinity and NaN, which JSON lacks
+_LARGEST_FILE = 4 << 20
 
 
 class Ledger:
@@ -33,9 +34,10 @@ class Ledger:
     def _read(self) -> dict[str, float]:
         """A file that cannot be used counts as empty: the checks just run again."""
         try:
-            content = json.loads(self.path.read_bytes()) if self.path.is_file() else {}
+            content = json.loads(read_small(self.path, _LARGEST_FILE))
             errors = content.pop("errors")
-            return {name: float(error) for name, error in errors.items()} if content == self._head else {}
+            is_sound = all(type(error) in (int, float) and 0 <= error <= _WORST for error in errors.values())
+            return errors if is_sound and content == self._head else {}
         except (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
             return {}
 
@@ -49,13 +51,13 @@ class Ledger:
 
     def add(self, verdicts: dict[Check, Verdict]) -> None:
         """A kernel that did not run is left out, since installing something may be all that it needs."""
-        new = {repr(check): min(error, _WORST) for check, (error, _) in verdicts.items() if error is not None}
+        new = {repr(check): min(_WORST, error) for check, (error, _) in verdicts.items() if error is not None}
         if not new:
             return
-        self._stored |= self._read() | new
+        self._stored |= new
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self.path) as partial:
+            with taking_turns(self.path.parent), replacing(self.path) as partial:
+                self._stored |= self._read() | new
                 partial.write_text(json.dumps(self._head | {"errors": self._stored}, indent=0), encoding="utf-8")
         except OSError as error:
             _log.warning(

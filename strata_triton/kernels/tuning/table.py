@@ -17,7 +17,7 @@ import triton
 from ... import device as devices
 from ... import settings
 from ...errors import ArgumentError
-from ...files import replacing, user_path
+from ...files import read_small, replacing, taking_turns, user_path
 from ..tiles import Tile
 from .problems import BUCKETS, MATVEC, Measurement, Outcome, Problem, Product
 
@@ -25,7 +25,8 @@ _log = logging.getLogger(__name__)
 
 FORMAT, VERSION = "strata_triton tuning", 1
 SHIPPED = Path(__file__).parent / "shipped"
-_LARGEST_FILE = 16 << 20
+_LARGEST_FILE = 4 << 20  # some 7,000 results
+_MOST_SUMS = 8192  # of a warp: they would fill all its registers
 _BUCKETS = {bucket.name: bucket for bucket in BUCKETS}
 
 Table = dict[Problem, Outcome]
@@ -57,7 +58,11 @@ class Key(NamedTuple):
 def shipped(key: Key) -> Table:
     """What we measured on a card of this name, whatever its driver and Triton."""
     path = SHIPPED / f"{key.slug}.json"
-    return _read(path)[1] if path.exists() else {}
+    try:
+        return _read(path)[1] if path.exists() else {}
+    except (OSError, ValueError) as error:
+        _log.warning("ignoring %s: %s; install the package again", path, error)
+        return {}
 
 
 def stored(key: Key) -> Table:
@@ -77,27 +82,33 @@ def _own(key: Key) -> Table:
     except OSError as error:
         raise ValueError(error.strerror) from error
     if written_for != key:
-        raise ValueError("it is for {}, driver {}, Triton {}".format(*(str(part)[:80] for part in written_for)))
+        raise ValueError("it is for {}, driver {}, Triton {}".format(*map(_excerpt, written_for)))
     return table
+
+
+def _excerpt(text: str) -> str:
+    return ascii(text[:80])[1:-1][:80]
 
 
 def add(key: Key, results: Table) -> None:
     """Merge into the user's file, atomically. One that cannot be used is set aside, not overwritten."""
     path = key.path
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            table = _own(key)
-        except ValueError:
-            spare = (path.with_suffix(f".{number}.bak") for number in range(1 << 30))
-            _log.warning("kept the old file as %s", path.rename(next(name for name in spare if not name.exists())))
-            table = {}
-        with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
-            file.write(as_text(key, table | results))
-            file.flush()
-            os.fsync(file.fileno())
+        with taking_turns(path.parent):
+            try:
+                table = _own(key)
+            except ValueError:
+                _log.warning("kept the old file as %s", path.rename(_spare_name(path)))
+                table = {}
+            with replacing(path) as partial:
+                partial.write_text(as_text(key, table | results), encoding="utf-8")
     except OSError as error:
         raise ArgumentError(f"cannot write {path}: {error.strerror}; set XDG_CACHE_HOME to another folder") from error
+
+
+def _spare_name(path: Path) -> Path:
+    names = (path.with_suffix(f".{number}.bak") for number in range(1 << 30))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def as_record(problem: Problem, outcome: Outcome) -> dict[str, Any]:
@@ -114,24 +125,34 @@ def as_text(key: Key, table: Table) -> str:
 
 
 def _read(path: Path) -> tuple[Key, Table]:
-    if path.stat().st_size > _LARGEST_FILE or not path.is_file():
-        raise ValueError("it is not a tuning file")
+    data = read_small(path, _LARGEST_FILE)
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(data)
         if (content["format"], content["version"]) == (FORMAT, VERSION):
-            return Key(*(content[name] for name in Key._fields)), dict(map(_entry, content["results"]))
+            key = Key(*(_typed(content[name], str) for name in Key._fields))
+            return key, dict(map(_entry, _typed(content["results"], list)))
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise ValueError(f"it is damaged ({type(error).__name__}: {str(error)[:80]})") from error
+        raise ValueError(f"it is damaged ({type(error).__name__}: {_excerpt(str(error))})") from error
     raise ValueError(f"it is not a tuning file of version {VERSION}")
 
 
+def _typed(value: Any, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        raise TypeError(f"{type(value).__name__} in place of {kinds[0].__name__}")
+    return value
+
+
 def _entry(record: dict[str, Any]) -> tuple[Problem, Outcome]:
-    product = Product(tuple(map(str, record["types"])), int(record["rows"]), int(record["columns"]))
+    types = tuple(_typed(name, str) for name in _typed(record["types"], list))
+    product = Product(types, _typed(record["rows"], int), _typed(record["columns"], int))
+    if len(types) not in (1, 2) or not all(0 < size < 2**31 for size in product[1:]):
+        raise ValueError(f"no product is {product}")
     problem, outcome = Problem(product, _BUCKETS[record["load"]]), {}
     for path, best in record["paths"].items():
-        outcome[path] = found = Measurement(Tile(**best["tile"]), float(best["microseconds"]), float(best["error"]))
+        microseconds, error = (float(_typed(best[name], float, int)) for name in ("microseconds", "error"))
+        outcome[path] = found = Measurement(Tile(**best["tile"]), microseconds, error)
         right_path = path in problem.bucket.paths
-        if not (right_path and _can_run(found.tile, path) and 0 < found.microseconds < math.inf and found.error < 1):
+        if not (right_path and _can_run(found.tile, path) and 0 < microseconds < math.inf and 0 <= error < 1):
             raise ValueError(f"{path} cannot have {found}")
     return problem, outcome
 
@@ -145,6 +166,7 @@ def _can_run(tile: Tile, path: str) -> bool:
         and tile.rows in (8, 16, 32, 64, 128, 256)[path != MATVEC :]
         and tile.groups in (1, 2, 4, 8, 16, 32)
         and tile.warps in (1, 2, 4, 8, 16, 32)
+        and tile.tokens * tile.rows <= _MOST_SUMS * tile.warps
         and 1 <= tile.stages <= 8
         and (tile.registers == 0 or 32 <= tile.registers <= 256)
     )
