@@ -1,7 +1,9 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import os
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,8 +11,9 @@ import pytest
 import torch
 
 import strata_triton as st
+from strata_triton import cli, settings
 from strata_triton import device as devices
-from strata_triton import settings
+from strata_triton.device import vendor
 from tests.support.files import Contents
 from tests.support.machine import Machine
 from tests.support.xpu import stand_in
@@ -67,7 +70,7 @@ def xpu(monkeypatch):
 
     def install(*cards):
         api, state = stand_in(*cards)
-        monkeypatch.setattr(devices, "_api", {"xpu": api, "cuda": stand_in()[0]}.get)
+        monkeypatch.setattr(vendor, "_api", {"xpu": api, "cuda": stand_in()[0]}.get)
         devices.family.cache_clear()
         return state
 
@@ -78,6 +81,23 @@ def xpu(monkeypatch):
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     return Machine(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    """The command in this process: its exit code, stdout and stderr."""
+    log = logging.getLogger("strata_triton")
+    monkeypatch.setattr(log, "handlers", [])
+
+    def run(*arguments):
+        capsys.readouterr()  # what other fixtures printed
+        monkeypatch.setattr(sys, "argv", ["strata-triton", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code or 0, *capsys.readouterr()
+
+    yield run
+    log.setLevel(logging.NOTSET)
 
 
 class Tiny(NamedTuple):

@@ -47,5 +47,8 @@ def serve(
             )
         with Model(model, load_options) as llm, contextlib.suppress(KeyboardInterrupt):
             # Uvicorn raises the signal again when it is done. The model must still be closed, to save its profile.
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-            Server(llm, sampling, options, listener).serve_until_stopped()
+            previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            try:
+                Server(llm, sampling, options, listener).serve_until_stopped()
+            finally:
+                signal.signal(signal.SIGTERM, previous)

@@ -6,7 +6,7 @@ import functools
 import operator
 import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import tokenizers
@@ -114,9 +114,7 @@ class Tokenizer:
     @functools.cached_property
     def _starts(self) -> list[re.Pattern[str]]:
         control = [text for text, token in self.special.items() if self._types[token] != TokenType.USER_DEFINED]
-        return [
-            re.compile(f"(?={_any_of(texts)})(.)", re.DOTALL) for texts in (self.special, control + self.separators)
-        ]
+        return [_first_characters(self.special), _first_characters(control + self.separators)]
 
     @functools.cached_property
     def _unmarked(self) -> re.Pattern[str]:
@@ -145,6 +143,11 @@ class Tokenizer:
 
 def _any_of(texts: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+
+
+def _first_characters(texts: Collection[str]) -> re.Pattern[str]:
+    """Of every match, overlapping ones too. It starts with the character, which makes the search fast."""
+    return re.compile(f"({_any_of({text[0] for text in texts})})(?<=(?={_any_of(texts)}).)", re.DOTALL)
 
 
 def _encode(encoder: Any, text: str) -> list[int]:

@@ -6,8 +6,13 @@ from tests.support.talking import TEMPLATES
 
 
 @pytest.mark.slow
-def test_two_thousand_mixed_requests_get_the_answers_that_they_get_alone(headed_models, tmp_path):
+def test_two_thousand_mixed_requests_get_the_answers_that_they_get_alone(headed_models, tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     contents = Contents.read(headed_models("qwen4exp").gguf)
     contents.keys["tokenizer.chat_template"] = TEMPLATES["xml"]
-    print(result := soak([contents.write(tmp_path / "m.gguf"), "--context", 2048, "--prefill", 128], 2000, 300))
+    print(
+        result := soak(
+            [contents.write(tmp_path / "m.gguf"), "--context", 2048, "--prefill", 128, "--threads", 1], 2000, 300
+        )
+    )
     assert result["ok"] and set(result["outcomes"]) == {"equal", "refused", "abandoned"}

@@ -4,7 +4,6 @@ import sys
 from types import ModuleType
 
 from strata_triton import device as devices
-from strata_triton.device import vendor
 
 
 class _AsOneModule(ModuleType):
@@ -17,5 +16,4 @@ class _AsOneModule(ModuleType):
 
 
 def pass_device_patches_on():
-    devices._api = vendor._api  # for the `xpu` fixture
     devices.__class__ = _AsOneModule

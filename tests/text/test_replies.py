@@ -1,3 +1,4 @@
+import itertools
 import random
 import sys
 
@@ -122,7 +123,7 @@ def test_any_text_parses_alike_however_it_is_cut_and_none_is_lost():
             text = text[:at] + rng.choice(junk) + text[at + rng.choice([0, 0, 1, 30]) :]
         cuts = [0, *sorted(rng.choices(range(len(text) + 1), k=20)), len(text)]
         _, content, calls = whole = parsed([text])
-        assert parsed(text[start:end] for start, end in zip(cuts, cuts[1:], strict=False)) == whole
+        assert parsed(text[start:end] for start, end in itertools.pairwise(cuts)) == whole
         assert calls or content == text or text.lstrip().startswith("<think>")
         called += bool(calls)
     assert 300 < called < 1400

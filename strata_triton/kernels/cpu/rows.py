@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -17,7 +16,7 @@ from numba.extending import intrinsic
 from ...ggml_types import BY_NUMBER, GgmlType
 from ..formats.layouts import GROUP
 from . import decoders, stripes_avx2, stripes_vbmi
-from .compiling import at, bits_of_float, float_from_bits, kernel, renamed
+from .compiling import at, bits_of_float, c_function, float_from_bits, kernel
 from .decoders import STRIPE
 from .simd import F32, I8, I32, I64, Simd, Vector, totals
 
@@ -200,7 +199,7 @@ def multiplier(number: int, quantized: bool) -> Any:
         for t in range(0, tokens, TOKENS_AT_ONCE):
             _multiply_tile(number, flag, (weights, rows, row_bytes, columns, x + 8 * t, out + 8 * t, tokens - t))
 
-    return numba.cfunc(types.void(*[types.intp] * 7), cache=True)(renamed(multiply, f"_{number}_{flag}"))
+    return c_function(multiply, types.void(*[types.intp] * 7), f"_{number}_{flag}")
 
 
 @intrinsic
