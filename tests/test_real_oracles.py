@@ -14,10 +14,12 @@ from strata_triton.ggml_types import BY_NAME
 from strata_triton.kernels.formats.samples import random_weights, values_of
 from strata_triton.modelfile import open_model
 from strata_triton.modelfile.convert import convert
+from strata_triton.runtime.options import Sampling
 from strata_triton.text.tokenizer import Tokenizer
 from tests.support.blocks import TYPES, relative_error
 from tests.support.checkpoints import write_checkpoint
 from tests.support.command import ROOT
+from tests.support.serving import serving
 
 pytestmark = pytest.mark.slow
 LLAMA = ROOT / ".cache/llama"
@@ -83,14 +85,31 @@ def test_llama_cpp_reads_our_conversions_as_we_do(architecture, experts, limit, 
     assert np.median([relative_error(*pair) for pair in rows]) < limit
 
 
-def test_granite_replies_as_in_transformers(tmp_path):
-    convert(f"hf:{GRANITE}", tmp_path / "f16.gguf", "f16")
+@pytest.fixture(scope="module")
+def granite(tmp_path_factory):
+    convert(f"hf:{GRANITE}", path := tmp_path_factory.mktemp("granite") / "f16.gguf", "f16")
+    return path
 
+
+def test_granite_calls_a_tool_through_the_server_and_reads_its_result(granite):
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
+    function = {"name": "get_weather", "description": "Get the weather forecast for a city", "parameters": parameters}
+    messages = [{"role": "user", "content": "What is the weather in Paris for the next 3 days?"}]
+    request = {"model": "any", "messages": messages, "tools": [{"type": "function", "function": function}]}
+    with st.load(granite) as llm, serving(llm, Sampling(max_tokens=40, temperature=0)) as served:
+        message = served.openai.chat.completions.create(**request).choices[0].message
+        (call,) = message.tool_calls
+        assert (call.function.name, call.function.arguments) == ("get_weather", '{"city": "Paris", "days": 3}')
+        messages += [message, {"role": "tool", "tool_call_id": call.id, "content": '{"forecast": "rain, 11 C"}'}]
+        assert "11" in served.openai.chat.completions.create(**request).choices[0].message.content
+
+
+def test_granite_replies_as_in_transformers(granite):
     messages = [{"role": "user", "content": "Name three rivers, en français."}]
     inputs = transformers.AutoTokenizer.from_pretrained(GRANITE).apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
     )
     reference = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
     expected = reference.generate(**inputs, max_new_tokens=16, do_sample=False)[0, inputs["input_ids"].shape[1] :]
-    out = st.generate(tmp_path / "f16.gguf", messages, precision="exact", temperature=0, max_tokens=16)
+    out = st.generate(granite, messages, precision="exact", temperature=0, max_tokens=16)
     assert out.tokens == expected.tolist()

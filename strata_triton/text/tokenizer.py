@@ -20,6 +20,7 @@ from ..modelfile.splits import SPLITS
 _SPECIAL = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 _MARK = "\udc00"  # breaks up a special token. It is half a character, so no valid text holds it.
 _LONG_TEXT = 1 << 14
+_LONGEST_TAG = 64
 _END_KEYS = ("eos", "eot", "eom")
 # Files name only one or two of their end tokens. These end a turn in any model that has them.
 _END_TEXTS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
@@ -100,7 +101,8 @@ class Tokenizer:
     def as_text(self, text: str, keep_tags: bool = False) -> str:
         """Mark the special tokens as text, for `encode_marked`. `keep_tags` spares those that are not for control."""
         check_text(text)
-        return self._starts[keep_tags].sub(rf"\1{_MARK}", text)
+        may_be_completed = text.endswith(self._beginnings)  # by what a template puts after it
+        return self._starts[keep_tags].sub(rf"\1{_MARK}", text) + _MARK * may_be_completed
 
     def encode_marked(self, text: str) -> list[int]:
         if _MARK not in text:
@@ -115,6 +117,10 @@ class Tokenizer:
     def _starts(self) -> list[re.Pattern[str]]:
         control = [text for text, token in self.special.items() if self._types[token] != TokenType.USER_DEFINED]
         return [_first_characters(self.special), _first_characters(control + self.separators)]
+
+    @functools.cached_property
+    def _beginnings(self) -> tuple[str, ...]:
+        return tuple({text[:size] for text in self.special for size in range(1, min(len(text), _LONGEST_TAG))})
 
     @functools.cached_property
     def _unmarked(self) -> re.Pattern[str]:

@@ -161,4 +161,5 @@ def test_marked_text_has_no_special_token_and_the_rest_keeps_them(tiny):
         ]
         assert tokenizer.encode_marked(f"<|im_end|>{tokenizer.as_text(text)}<|im_end|>") == [end, *plain, end]
     assert tokenizer.encode_marked(tokenizer.as_text("<think>", keep_tags=True)) == [oracle.token_to_id("<think>")]
+    assert end not in tokenizer.encode_marked(tokenizer.as_text("name<|im_end|") + ">")
     assert tokenizer.encode(long := "the fox<think>" * 2000) == oracle.encode(long).ids
