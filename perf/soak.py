@@ -36,7 +36,7 @@ MISTAKES = [
     {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}},
 ]
 SAMPLES = 10  # of the memory
-MOST_GROWTH_MIB = 32  # after the first
+MOST_GROWTH_MIB = 16  # between the two halves' peaks: VRAM goes up and down as prompts borrow slots
 
 
 class Request(NamedTuple):
@@ -86,7 +86,7 @@ def make_requests(count: int, rng: random.Random) -> list[Request]:
             Request(
                 CHAT, {"tools": [{"name": "f", "parameters": SCHEMA}], "tool_choice": "required", "max_tokens": 99}
             ),
-            Request(CHAT, {}),
+            Request(CHAT, {"logit_bias": {"70": 100, "71": 100}}),  # repeats itself, so drafts are accepted
             Request(MESSAGES, {}),
             Request(TEXT, {"prompt": words(100), "chat_template_kwargs": None}),
         ][kind]
@@ -164,11 +164,12 @@ def soak(flags: Sequence[object], total: int, distinct: int, clients: int = 8) -
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
             connection.request("GET", "/metrics")
             counted = re.findall(r"^strata_triton_(\w+)_total (\S+)", connection.getresponse().read().decode(), re.M)
-    growth = max(own[name] - samples[0][name] for own in samples for name in own if name.endswith("_mib"))
+    series, half = {name: [own[name] for own in samples] for name in samples[0]}, SAMPLES // 2
+    growth = max(max(own[half:]) - max(own[:half]) for name, own in series.items() if name.endswith("_mib"))
     return {
         "ok": not outcomes["wrong"] and growth <= MOST_GROWTH_MIB,
         "outcomes": outcomes,
-        "memory": {name: [own[name] for own in samples] for name in samples[0]},
+        "memory": series,
         "counters": {name: int(float(value)) for name, value in counted},
     }
 

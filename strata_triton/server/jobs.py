@@ -19,7 +19,7 @@ from .metrics import Metrics
 from .refusals import RefusalError, refusal_of
 
 # Waking the event loop for each token would take the interpreter from the model just as it starts the next step.
-_BATCH_SECONDS = 0.02
+_BATCH_SECONDS = 0.04
 
 
 class Job:
