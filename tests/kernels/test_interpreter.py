@@ -37,3 +37,15 @@ def test_operations_that_look_alike_are_told_apart():
     replaying.tapes.clear()
     _alike_kernel[(1,)](torch.tensor([0.0, 2.0]), out := torch.ones(6))
     assert out.tolist() == [0, -2, torch.inf, -torch.inf, 0, 2]
+
+
+@triton.jit
+def _square_kernel(a, b, out):
+    tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    tl.store(out + tile, tl.dot(tl.load(a + tile), tl.load(b + tile)))
+
+
+def test_a_rows_product_is_the_same_anywhere_in_the_tile():
+    b = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    _square_kernel[(1,)](b[0].repeat(64, 1), b, out := torch.empty(64, 64))
+    assert torch.equal(out, (b[0].double() @ b.double()).float().expand(64, 64))

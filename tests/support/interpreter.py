@@ -22,6 +22,7 @@ def speed_up():
     interpreter.TensorHandle.__post_init__ = lambda handle: None  # it checks the interpreter, and no kernel
     _patch_the_language_for_good()
     _load_through_numpy()
+    _multiply_all_rows_alike()
     replaying.install()
     _describe_each_type_once()
     _repack_each_tensor_once()
@@ -52,6 +53,19 @@ def _load_through_numpy():
         return values
 
     interpreter._interpreter.load = load
+
+
+def _multiply_all_rows_alike():
+    """As a GPU does. On some processors NumPy's float32 product rounds a row by its place in the tile."""
+    original = interpreter.InterpreterBuilder.create_dot
+
+    def dot(builder, a, b, total, *options):
+        if total.data.dtype != np.float32 or a.data.dtype.kind != "f":
+            return original(builder, a, b, total, *options)
+        product = np.matmul(a.data, b.data, dtype=np.float64).astype(np.float32)
+        return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = dot
 
 
 def _describe_each_type_once():
