@@ -43,7 +43,8 @@ def main() -> None:
         endless = dict.fromkeys(llm.tokenizer.end_tokens, -100)
         keywords: dict[str, Any] = {"max_tokens": args.tokens, "seed": 0, "logit_bias": endless}
         server = Server(llm, Sampling(seed=0, logit_bias=endless), ServerOptions(), listener)
-        threading.Thread(target=server.serve_until_stopped).start()
+        serving = threading.Thread(target=server.serve_until_stopped)
+        serving.start()
 
         def library() -> float:
             began = time.perf_counter()
@@ -64,6 +65,7 @@ def main() -> None:
             _, *rounds = [{name: way() for name, way in ways.items()} for _ in range(1 + args.rounds)]
         finally:
             server.should_exit = True
+            serving.join()
     speeds = {name: [round(args.tokens / own[name], 1) for own in rounds] for name in ways}
     medians = {name: statistics.median(own) for name, own in speeds.items()}
     cost = {name: f"{1 - own / medians['library']:.1%}" for name, own in medians.items()}

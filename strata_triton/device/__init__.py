@@ -13,7 +13,7 @@ from .memory import (
 )
 from .pinning import HostPages, host_buffer, release_pinned, send, upload
 from .report import capabilities
-from .streams import Fence, Moment, SideStream, stream_adopter, synchronize, using
+from .streams import Fence, Moment, SideStream, before_waits, stream_adopter, synchronize, using
 from .traits import (
     describe,
     family,
@@ -36,6 +36,7 @@ __all__ = [
     "SideStream",
     "Work",
     "arc_is_unseen",
+    "before_waits",
     "capabilities",
     "capture",
     "check_allocation",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,8 @@ import torch
 from ..errors import DeviceError
 from . import vendor
 from .memory import is_out_of_memory
+
+_thread = threading.local()
 
 
 @contextlib.contextmanager
@@ -27,7 +30,19 @@ def using(device: torch.device) -> Iterator[None]:
         raise DeviceError(f"{device} ran out of memory; lower context or prefill, or use a smaller file") from error
 
 
+@contextlib.contextmanager
+def before_waits(errand: Callable[[], None]) -> Iterator[None]:
+    """Call `errand` whenever this thread is about to wait for a device, which is when it delays nothing."""
+    _thread.errand = errand
+    try:
+        yield
+    finally:
+        _thread.errand = None
+
+
 def synchronize(device: torch.device) -> None:
+    if errand := getattr(_thread, "errand", None):
+        errand()
     if api := vendor.queues(device):
         api.current_stream(device).synchronize()
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from .. import device as devices
 from ..api import Model
 from ..runtime.options import Sampling
 from ..runtime.results import Chunk
@@ -18,8 +19,10 @@ from .exchange import Ask
 from .metrics import Metrics
 from .refusals import RefusalError, refusal_of
 
-# Waking the event loop for each token would take the interpreter from the model just as it starts the next step.
+# Between two steps the event loop would take the interpreter from the model, while the device stands idle. So the
+# model's thread wakes it during a step, once for each batch. Where steps are too long for that, a timer does.
 _BATCH_SECONDS = 0.04
+_TIMER_SECONDS = 0.06
 
 
 class Job:
@@ -31,15 +34,24 @@ class Job:
         self.refusal: RefusalError | None = None
         self.last: Chunk | None = None
         self._chunks, self._loop = deque[Chunk](), asyncio.get_running_loop()
-        self._news, self._wants_news = asyncio.Event(), False
+        self._news, self._woken = asyncio.Event(), 0.0
+        self._wants_news = self._wants_batch = False
 
     def run(self, chunks: Iterator[Chunk]) -> None:
-        for self.last in chunks:
-            self.first_token = self.first_token or time.monotonic()
-            self._chunks.append(self.last)
-            if self._wants_news:
-                self._wants_news = False
-                self._loop.call_soon_threadsafe(self._news.set)
+        with devices.before_waits(self._offer_batch):
+            for self.last in chunks:
+                self.first_token = self.first_token or time.monotonic()
+                self._chunks.append(self.last)
+                if self._wants_news:
+                    self._wake()
+
+    def _offer_batch(self) -> None:
+        if self._wants_batch and self._chunks and time.monotonic() - self._woken >= _BATCH_SECONDS:
+            self._wake()
+
+    def _wake(self) -> None:
+        self._wants_news, self._wants_batch, self._woken = False, False, time.monotonic()
+        self._loop.call_soon_threadsafe(self._news.set)
 
     def end(self) -> None:
         for event in (self.accepted, self.ended, self._news):
@@ -51,11 +63,12 @@ class Job:
     async def wait(self, patience: float) -> None:
         """For the next batch of chunks, or the end."""
         if self.first_token:
-            await self._await_news(_BATCH_SECONDS)
+            self._wants_batch = True
+            await self._await_news(_TIMER_SECONDS)
         self._wants_news = True
         if not self._chunks:
             await self._await_news(patience)
-        self._wants_news = False
+        self._wants_news = self._wants_batch = False
 
     async def _await_news(self, seconds: float) -> None:
         if not self.ended.is_set():

@@ -1,5 +1,6 @@
 import pytest
 
+from strata_triton.server import jobs as queue
 from strata_triton.server import replying
 from tests.support.serving import serving, wait_until
 from tests.support.talking import HELLO, Gate
@@ -67,6 +68,20 @@ def test_tokens_arrive_while_the_reply_goes_on(served, monkeypatch):
         for _ in range(3):
             assert next(stream).choices[0].text == served.llm.tokenizer.decode([5])
             gate.let_through(1)
+    gate.let_through()
+    wait_until(lambda: not served.server.app.jobs.running)
+
+
+def test_a_step_sends_the_tokens_before_it_without_the_timer(served, monkeypatch):
+    monkeypatch.setattr(queue, "_BATCH_SECONDS", 0)
+    monkeypatch.setattr(queue, "_TIMER_SECONDS", 1000)
+    gate, word = Gate(monkeypatch, served.llm._shared.engine, "advance"), served.llm.tokenizer.decode([5])
+    with served.openai.completions.create(model="any", prompt=[9], stream=True, **ENDLESS) as stream:
+        for _ in range(2):
+            gate.wait_for_arrival()
+            wait_until(lambda: served.server.app.jobs._running._wants_batch)
+            gate.let_through(1)
+        assert [next(stream).choices[0].text for _ in range(2)] == [word] * 2
     gate.let_through()
     wait_until(lambda: not served.server.app.jobs.running)
 
