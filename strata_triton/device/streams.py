@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +15,7 @@ from ..errors import DeviceError
 from . import vendor
 from .memory import is_out_of_memory
 
-_thread = threading.local()
+_before_wait: contextvars.ContextVar[Callable[[], None] | None] = contextvars.ContextVar("before_wait", default=None)
 
 
 @contextlib.contextmanager
@@ -31,18 +31,18 @@ def using(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def before_waits(errand: Callable[[], None]) -> Iterator[None]:
-    """Call `errand` whenever this thread is about to wait for a device, which is when it delays nothing."""
-    _thread.errand = errand
+def before_waits(callback: Callable[[], None]) -> Iterator[None]:
+    """Have this thread's `synchronize` call `callback` first, while the device still has work."""
+    token = _before_wait.set(callback)
     try:
         yield
     finally:
-        _thread.errand = None
+        _before_wait.reset(token)
 
 
 def synchronize(device: torch.device) -> None:
-    if errand := getattr(_thread, "errand", None):
-        errand()
+    if callback := _before_wait.get():
+        callback()
     if api := vendor.queues(device):
         api.current_stream(device).synchronize()
 
