@@ -80,7 +80,8 @@ def test_the_wheel_is_whole_and_needs_only_what_it_declares(wheel, tiny, tmp_pat
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_real_installation(source, wheel, tiny, tmp_path):
     venv.create(tmp_path / "env", symlinks=True)
-    url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"  # older pips want a host
+    repository = ROOT.as_uri().replace("file://", "git+file://localhost", 1)  # older pips want a host
+    url = wheel.as_uri() if source == "wheel" else repository
     torch = f"torch=={metadata.version('torch').partition('+')[0]}"
     pip("--python", "env/bin/python", "install", "--no-compile", torch, f"strata-triton[server] @ {url}", cwd=tmp_path)
     check_generate_and_serve(tmp_path, tiny.gguf)
