@@ -48,7 +48,7 @@ lint: .venv/.tools
 	else $(BIN)/python -m pip install -e '.[dev]'; fi
 	touch $@
 
-$(XPU)/.tools: tests/xpu/setup.sh tests/xpu/translate.cpp | .venv/.tools
+$(XPU)/.tools: tests/xpu/setup.sh | .venv/.tools
 	bash tests/xpu/setup.sh $(XPU) $(BIN)/python
 	touch $@
 

@@ -1,4 +1,4 @@
-"""The usual reasons why an Intel GPU cannot be used, each with its remedy. Nothing here imports torch or Triton."""
+"""The usual reasons why a GPU cannot be used, each with its remedy. Nothing here imports torch or Triton."""
 
 from __future__ import annotations
 
@@ -15,11 +15,16 @@ from typing import NamedTuple
 
 from . import ipex, pci
 
-_INSTALL_TORCH = "pip install torch --index-url https://download.pytorch.org/whl/xpu"
-_INTEL_TRITONS, _OTHER_TRITONS = ("triton-xpu", "pytorch-triton-xpu"), ("triton", "triton-windows", "pytorch-triton")
+_TORCH_FROM = "pip install torch --index-url https://download.pytorch.org/whl/"
+_INSTALL_TORCH = _TORCH_FROM + "xpu"
+_BUILDS = {pci.INTEL: ("XPU", "xpu"), pci.NVIDIA: ("CUDA", "cu130"), pci.AMD: ("ROCm", "rocm7.2")}  # with their indexes
+_INTEL_TRITONS = ("triton-xpu", "pytorch-triton-xpu")
+_OTHER_TRITONS = ("triton", "triton-windows", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm")
 _PACKAGES = ("torch", *_INTEL_TRITONS, *_OTHER_TRITONS, ipex.DISTRIBUTION, "intel-sycl-rt", "numba", "numpy", "gguf")
 _SYSTEM_HEADERS = (Path("/usr/include"), Path("/usr/local/include"))
-DEVICE_FILTERS = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
+XPU_FILTERS = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
+CUDA_FILTERS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+DEVICE_FILTERS = XPU_FILTERS + CUDA_FILTERS
 
 
 class Fault(NamedTuple):
@@ -53,19 +58,40 @@ def _remedy(linux: str, windows: str) -> str:
     return windows if _on_windows() else linux
 
 
+def _wrong_build(vendor: int, torch_version: str, torch_build: str) -> list[Fault]:
+    (build, index), gpus = _BUILDS[vendor], pci.gpus(vendor)
+    if torch_build == build:
+        return []
+    card = f", which cannot use the {pci.VENDORS[vendor]} GPU {gpus[0]}" if gpus else ""
+    remedy = f"install the {build} build of torch (pip uninstall torch triton, then {_TORCH_FROM}{index})"
+    if vendor == pci.AMD and _on_windows():
+        remedy = "install AMD's own ROCm build of torch for Windows, and triton-windows"
+    return [Fault(f"torch {torch_version} is a {torch_build} build{card}", remedy)]
+
+
+def why_no_cuda(torch_version: str, torch_build: str) -> list[Fault]:
+    """For a torch that finds no "cuda" device, which is its name for AMD's cards too."""
+    cards = [gpu for gpu in pci.gpus(pci.NVIDIA, pci.AMD) if gpu.is_card]
+    present = [gpu.vendor for gpu in cards] or [pci.AMD if torch_build == "ROCm" else pci.NVIDIA]
+    vendor = next((own for own in present if _BUILDS[own][0] == torch_build), present[0])
+    if faults := _wrong_build(vendor, torch_version, torch_build) or _hiding(CUDA_FILTERS):
+        return faults
+    name = pci.VENDORS[vendor]
+    return [Fault(f"torch {torch_version} finds no {name} GPU", f"install or update {name}'s driver")]
+
+
+def _hiding(variables: Iterable[str]) -> list[Fault]:
+    filters = [f"{name}={os.environ[name]}" for name in variables if name in os.environ]
+    return [Fault(f"{' and '.join(filters)} may hide the card", "unset it")] if filters else []
+
+
 def why_no_xpu(torch_version: str, torch_build: str) -> list[Fault]:
     """For a torch that finds no XPU. `torch_build` is XPU, CUDA, ROCm or CPU."""
-    gpus, faults = pci.intel_gpus(), []
-    if torch_build != "XPU":
-        card = f", which cannot use the Intel GPU {gpus[0]}" if gpus else ""
-        remedy = f"install the XPU build of torch (pip uninstall torch triton, then {_INSTALL_TORCH})"
-        faults.append(Fault(f"torch {torch_version} is a {torch_build} build{card}", remedy))
+    gpus, faults = pci.gpus(pci.INTEL), _wrong_build(pci.INTEL, torch_version, torch_build)
     if gpus:
         faults += _access_faults(gpus[0])
-    if faults:
+    if faults := faults or _hiding(XPU_FILTERS):
         return faults
-    if filters := [f"{name}={os.environ[name]}" for name in DEVICE_FILTERS if name in os.environ]:
-        return [Fault(f"{' and '.join(filters)} may hide the card", "unset it")]
     runtime = _remedy("its compute runtime (on Ubuntu, libze1 and libze-intel-gpu1)", "its graphics driver")
     if not gpus:
         return [Fault("the system shows no Intel GPU", f"if it has one, pass it through and install {runtime}")]
@@ -73,7 +99,7 @@ def why_no_xpu(torch_version: str, torch_build: str) -> list[Fault]:
     return [Fault(f"Level Zero {state} the Intel GPU {gpus[0]}", f"install or update {runtime}")]
 
 
-def _access_faults(gpu: pci.IntelGpu) -> Iterator[Fault]:
+def _access_faults(gpu: pci.Gpu) -> Iterator[Fault]:
     if gpu.render_nodes == ():
         yield Fault(
             f"no kernel driver has taken the GPU {gpu}", "update Linux (Battlemage needs 6.12) and its firmware"
@@ -87,8 +113,8 @@ def _access_faults(gpu: pci.IntelGpu) -> Iterator[Fault]:
 
 
 def toolchain_faults() -> list[Fault]:
-    """What Intel's Triton lacks to build its launchers, which it does at its first start."""
-    faults = list(_triton_faults())
+    """What Intel's Triton lacks to build its kernels and their launchers, which it does at its first start."""
+    faults = [*_triton_faults(), *_gpu_compiler_faults()]
     if cxx_compiler() is None:
         named = f"CXX names {os.environ['CXX']}, but " if os.environ.get("CXX") else ""
         windows = "install Visual Studio's C++ build tools, and use their x64 Native Tools prompt"
@@ -100,6 +126,31 @@ def toolchain_faults() -> list[Fault]:
     if not Path(sysconfig.get_path("include"), "Python.h").is_file():
         faults.append(Fault("Python's headers are missing", _remedy("install python3-dev", "reinstall Python")))
     return faults
+
+
+def _gpu_compiler_faults() -> Iterator[Fault]:
+    """Windows' graphics driver has all of this. Linux's packages of the driver need not depend on it."""
+    if _on_windows():
+        return
+    if not all(map(ctypes.util.find_library, ("igc", "igdfcl"))):
+        yield Fault("the libraries of Intel's GPU compiler are missing", "install libigc2 and libigdfcl2")
+    if not shutil.which("ocloc"):
+        yield Fault("ocloc is missing, through which torch and Triton find the matrix unit", "install intel-ocloc")
+
+
+def unused_matrix_unit(card: str) -> Fault:
+    """For a card that has `dpas`, where Triton's target lacks it."""
+    remedy = _remedy("install or update intel-ocloc, libigc2 and libigdfcl2", "update the graphics driver")
+    if "TRITON_INTEL_DEVICE_EXTENSIONS" in os.environ:
+        remedy = "unset TRITON_INTEL_DEVICE_EXTENSIONS"
+    return Fault(f"Triton does not see the matrix unit (dpas) of {card}, so prompts are far slower or fail", remedy)
+
+
+def how_to_get_triton(torch_build: str) -> str:
+    """For a card that torch calls "cuda". On Linux, a ROCm build of torch brings its own."""
+    if torch_build == "ROCm" and not _on_windows():
+        return "reinstall the ROCm build of torch"
+    return "run: pip install " + _remedy("triton", "triton-windows")
 
 
 def _triton_faults() -> Iterator[Fault]:

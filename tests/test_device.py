@@ -5,15 +5,23 @@ import torch
 
 import strata_triton as st
 from strata_triton import device as devices
-from strata_triton import settings
-from strata_triton.device import pinning, vendor
+from strata_triton import host, settings
+from strata_triton.device import finding, pinning, vendor
 from strata_triton.kernels.backend import backend_for
+from strata_triton.kernels.gpu.operands import uses_ptx
+from strata_triton.runtime.cards.offers import Offers
+from strata_triton.runtime.machine import Machine
+from strata_triton.runtime.options import LoadOptions
+from tests.support.xpu import stand_in
+
+CUDA = torch.device("cuda", 0)
 
 
 @pytest.mark.parametrize(("present", "expected"), [({"xpu", "cuda"}, "xpu:0"), ({"cuda"}, "cuda:0"), (set(), "cpu")])
 def test_auto_prefers_xpu_then_cuda(present, expected, monkeypatch):
     monkeypatch.setattr(vendor, "count", lambda kind: int(kind in present))
     monkeypatch.setattr(devices, "is_integrated", lambda device: False)
+    monkeypatch.setattr(finding, "is_too_old", lambda device: False)
     for api in (torch.xpu, torch.cuda):
         monkeypatch.setattr(api, "current_device", lambda: 0)
     assert devices.resolve("auto") == torch.device(expected)
@@ -53,19 +61,64 @@ def test_a_gpu_decodes_by_replaying_a_graph(tiny, triton_device, monkeypatch):
         assert first + [token for chunk in stream for token in chunk.tokens] == expected
 
 
+def nvidia(major, minor):
+    return SimpleNamespace(name="a GeForce", major=major, minor=minor)
+
+
+@pytest.fixture
+def cuda(xpu, monkeypatch):
+    """Call it with some cards' properties to make them the machine's only GPUs."""
+
+    def install(*cards, hip=None):
+        xpu()
+        monkeypatch.setattr(vendor, "_api", {"xpu": stand_in()[0], "cuda": stand_in(*cards)[0]}.get)
+        monkeypatch.setattr(torch.version, "hip", hip)
+
+    return install
+
+
 @pytest.mark.parametrize(
-    ("kind", "properties", "family"),
+    ("capability", "family", "overlaps", "has_warp_products"),
     [
-        ("xpu", {"has_subgroup_matrix_multiply_accumulate": True, "sub_group_sizes": [16, 32]}, "battlemage"),
-        ("xpu", {"has_subgroup_matrix_multiply_accumulate": True, "sub_group_sizes": [8, 16, 32]}, "alchemist"),
-        ("xpu", {"has_subgroup_matrix_multiply_accumulate": False, "sub_group_sizes": [16, 32]}, "alchemist"),
-        ("cuda", {"major": 9}, "hopper"),
-        ("cuda", {"major": 12}, "cuda"),
+        ((7, 5), "turing", False, False),
+        ((8, 6), "cuda", False, True),
+        ((9, 0), "hopper", True, True),
+        ((12, 0), "cuda", True, True),
     ],
 )
-def test_families(kind, properties, family, monkeypatch):
-    monkeypatch.setattr(getattr(torch, kind), "get_device_properties", lambda device: SimpleNamespace(**properties))
-    assert devices.family.__wrapped__(torch.device(kind, 0)) == family
+def test_nvidias_families(capability, family, overlaps, has_warp_products, cuda):
+    cuda(nvidia(*capability))
+    found = devices.family(CUDA), devices.overlaps_kernels(CUDA), devices.has_warp_products(CUDA)
+    assert found == (family, overlaps, has_warp_products)
+
+
+@pytest.mark.parametrize(("major", "architecture"), [(9, "gfx942"), (11, "gfx1100"), (12, "gfx1201")])
+def test_an_amd_card_gets_nothing_of_nvidias(major, architecture, cuda):
+    cuda(
+        SimpleNamespace(name="a Radeon", major=major, minor=0, gcnArchName=architecture, total_memory=16 << 30),
+        hip="7.2",
+    )
+    facts = devices.capabilities(CUDA)
+    assert (facts["family"], facts["architecture"], facts["driver"]) == ("rocm", architecture, "HIP 7.2")
+    assert not (uses_ptx(CUDA) or devices.overlaps_kernels(CUDA) or devices.has_warp_products(CUDA))
+
+
+@pytest.mark.parametrize("capability", [(6, 1), (7, 0)])
+def test_a_card_before_turing_is_refused_at_once(capability, cuda, tiny):
+    cuda(nvidia(*capability))
+    message = r"cuda:0 \(a GeForce\) has compute capability {}.{}, and the kernels need 7.5".format(*capability)
+    with pytest.raises(st.StrataError, match=message):
+        st.load(tiny.gguf)
+    cuda(nvidia(*capability), nvidia(7, 5))
+    assert devices.resolve("auto").index == 1
+
+
+def test_an_old_card_may_lend_its_memory_but_not_compute(cuda, monkeypatch):
+    cuda(nvidia(8, 6), nvidia(6, 1))
+    monkeypatch.setattr(Machine, "of", lambda device: Machine(str(device), "cuda", 8 << 30, host.ram()))
+    assert Offers.of(LoadOptions(helpers=["cuda:1"]), Machine.of(CUDA)).helpers
+    with pytest.raises(st.StrataError, match=r"compute capability 6\.1"):
+        Offers.of(LoadOptions(peer="cuda:1"), Machine.of(CUDA))
 
 
 def test_a_buffer_that_cannot_be_pinned_is_pageable_with_a_warning(monkeypatch, caplog):

@@ -1,4 +1,4 @@
-"""The usual faults of an Arc machine, and the advice that each gets."""
+"""The usual faults of a machine with a GPU, and the advice that each gets."""
 
 import contextlib
 import mmap
@@ -17,10 +17,10 @@ from strata_triton.kernels.gpu.launching import launch_failure
 from tests.support.command import run_command
 
 
-def refusal(monkeypatch, build):
+def refusal(monkeypatch, build, name="xpu:0"):
     monkeypatch.setattr(devices, "torch_build", lambda: build)
     with pytest.raises(st.StrataError) as caught:
-        devices.resolve("xpu:0")
+        devices.resolve(name)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -36,10 +36,44 @@ def test_another_build_of_torch_on_an_arc_machine(build, machine, xpu, monkeypat
     assert "running on the CPU" in caplog.text and "whl/xpu" in caplog.text
 
 
-def test_no_warning_without_a_discrete_intel_card(machine, xpu, caplog):
+@pytest.mark.parametrize(
+    ("vendor", "device_id", "named", "index"),
+    [
+        (0x10DE, 0x1E84, "NVIDIA GPU 10de:1e84", "whl/cu130"),  # RTX 2070 Super
+        (0x10DE, 0x2B85, "NVIDIA GPU 10de:2b85", "whl/cu130"),  # RTX 5090
+        (0x1002, 0x744C, "AMD GPU 1002:744c", "whl/rocm"),  # RX 7900 XTX
+        (0x1002, 0x7550, "AMD GPU 1002:7550", "whl/rocm"),  # RX 9070 XT
+    ],
+)
+def test_a_cpu_build_of_torch_beside_another_vendors_card(
+    vendor, device_id, named, index, machine, xpu, monkeypatch, caplog
+):
+    xpu()
+    machine.plug_in(0x164E, vendor=0x1002)  # a Ryzen's own graphics
+    machine.plug_in(device_id, vendor=vendor)
+    message = refusal(monkeypatch, "CPU", "cuda:0")
+    assert devices.resolve("auto").type == "cpu" and "running on the CPU" in caplog.text
+    for text in (message, caplog.text):
+        assert f"is a CPU build, which cannot use the {named}" in text and index in text
+
+
+def test_why_the_right_build_sees_no_nvidia_or_amd_card(machine, xpu, monkeypatch):
+    xpu()
+    machine.plug_in(0x744C, vendor=0x1002)
+    assert "is a CUDA build, which cannot use the AMD GPU" in refusal(monkeypatch, "CUDA", "cuda")
+    machine.plug_in(0x2684, vendor=0x10DE)
+    assert "update NVIDIA's driver" in refusal(monkeypatch, "CUDA", "cuda")
+    assert "update AMD's driver" in refusal(monkeypatch, "ROCm", "cuda")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    assert "CUDA_VISIBLE_DEVICES=3 may hide" in refusal(monkeypatch, "CUDA", "cuda")
+
+
+def test_no_warning_without_a_card_that_could_be_used(machine, xpu, caplog):
     xpu()
     machine.plug_in(0x4680)
-    machine.plug_in(0x56A0, vendor=0x10DE)
+    machine.plug_in(0x1B80, vendor=0x10DE)  # a GTX 1080
+    machine.plug_in(0x164E, vendor=0x1002)
+    machine.plug_in(0x2000, vendor=0x1A03)  # a server's console
     machine.plug_in(0xE2F7, kind=0x040300)  # a B580's sound device
     assert (devices.resolve("auto").type, caplog.text) == ("cpu", "")
 
@@ -48,7 +82,7 @@ def test_why_an_xpu_build_sees_no_card(machine, xpu, monkeypatch):
     xpu()
     assert "the system shows no Intel GPU" in refusal(monkeypatch, "XPU")
     node = machine.plug_in(0x56A0)
-    monkeypatch.setattr(installation.ctypes.util, "find_library", lambda name: None)
+    machine.libraries.clear()
     assert "Level Zero is not installed" in refusal(monkeypatch, "XPU")
     monkeypatch.setenv("ZE_AFFINITY_MASK", "3")
     assert "ZE_AFFINITY_MASK=3 may hide" in refusal(monkeypatch, "XPU")
@@ -69,7 +103,9 @@ def test_a_card_that_no_kernel_driver_has_taken(machine, xpu, monkeypatch):
     [
         (lambda machine: machine.packages.update(triton="3.9.0"), "over triton-xpu.*pip uninstall triton triton-xpu"),
         (lambda machine: machine.packages.pop("triton-xpu"), "Intel's Triton is missing.*whl/xpu"),
-        (lambda machine: machine.programs.clear(), r"no C\+\+ compiler.*install"),
+        (lambda machine: machine.programs.remove("g++"), r"no C\+\+ compiler.*install"),
+        (lambda machine: machine.programs.remove("ocloc"), "ocloc is missing.*matrix unit: install intel-ocloc"),
+        (lambda machine: machine.libraries.remove("igc"), "GPU compiler are missing: install libigc2"),
         (lambda machine: machine.header.unlink(), "Level Zero headers are missing: (install libze-dev|unpack)"),
     ],
 )
@@ -87,7 +123,7 @@ def test_headers_and_compilers_named_by_the_environment_count(machine, monkeypat
     monkeypatch.setenv("CXX", "g++-14")
     assert [fault.cause[:12] for fault in installation.toolchain_faults()] == ["CXX names g+", "the Level Ze"]
     monkeypatch.setenv("ZE_PATH", str(machine.header.parents[2]))
-    machine.programs = {"g++-14"}
+    machine.programs = {"g++-14", "ocloc"}
     assert installation.toolchain_faults() == []
 
 
@@ -97,15 +133,22 @@ def test_a_triton_that_does_not_import_is_never_answered_with_the_plain_one_on_x
     monkeypatch.delattr(st.kernels, "gpu")
     with pytest.raises(st.StrataError, match=r"Triton cannot be imported.*installed over triton-xpu"):
         backend.backend_for(torch.device("xpu:0"))
-    with pytest.raises(st.StrataError, match="pip install triton"):
-        backend.backend_for(torch.device("cuda:0"))
+    for build, windows, advice in [
+        ("CUDA", False, "pip install triton$"),
+        ("CUDA", True, "pip install triton-windows"),
+        ("ROCm", False, "ROCm build"),
+    ]:
+        monkeypatch.setattr(devices, "torch_build", lambda build=build: build)
+        monkeypatch.setattr(installation, "_on_windows", lambda windows=windows: windows)
+        with pytest.raises(st.StrataError, match=advice):
+            backend.backend_for(torch.device("cuda:0"))
 
 
 @pytest.mark.skipif(torch.xpu.is_available(), reason="there is an XPU")
 def test_the_command_gives_the_advice_in_one_line(tiny):
     done = run_command("generate", tiny.gguf, "hi", "--device", "xpu:0")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
-    assert str(devices.why_no_xpu()[0]) in done.stderr
+    assert str(devices.why_none("xpu")[0]) in done.stderr
 
 
 def test_windows_finds_its_cards_in_the_registry_and_gets_its_own_remedies(monkeypatch):
@@ -125,7 +168,7 @@ def test_windows_finds_its_cards_in_the_registry_and_gets_its_own_remedies(monke
     for module in (pci, installation):
         monkeypatch.setattr(module, "sys", SimpleNamespace(platform="win32", prefix=sys.prefix))
     monkeypatch.setattr(installation.shutil, "which", lambda name: None)
-    assert list(map(str, pci.intel_gpus())) == ["8086:e20b", "8086:a780"]
+    assert list(map(str, pci.gpus(pci.INTEL, pci.NVIDIA))) == ["10de:2684", "8086:e20b", "8086:a780"]
     assert "Visual Studio" in installation.advice(installation.toolchain_faults())
 
 

@@ -76,6 +76,23 @@ def test_the_wheel_is_whole_and_needs_only_what_it_declares(wheel, tiny, tmp_pat
     check_generate_and_serve(tmp_path, tiny.gguf)
 
 
+@pytest.mark.parametrize(("system", "triton"), [("linux", "triton"), ("win32", "triton-windows")])
+def test_the_cuda_extra_names_a_triton_that_the_system_has(system, triton):
+    declared = map(Requirement, metadata.requires("strata-triton"))
+    there = {"extra": "cuda", "sys_platform": system}
+    assert [needed.name for needed in declared if needed.marker and needed.marker.evaluate(there)] == [triton]
+
+
+@pytest.mark.slow
+def test_the_nvidia_line_resolves_to_wheels_for_windows(tmp_path):
+    """pip judges markers by its own system, so this takes uv."""
+    pip("install", "--target", "tools", "uv", cwd=tmp_path)
+    there = "--python-platform", "x86_64-pc-windows-msvc", "--python-version", "3.12", "--only-binary", ":all:"
+    extras = "--extra", "cuda", "--extra", "server"
+    pins = run(tmp_path / "tools/bin/uv", "pip", "compile", ROOT / "pyproject.toml", *extras, *there, cwd=tmp_path)
+    assert "\ntriton-windows==" in pins and "\ntriton==" not in pins
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_real_installation(source, wheel, tiny, tmp_path):

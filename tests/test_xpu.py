@@ -12,7 +12,7 @@ import torch
 import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.device import vendor
-from tests.support.xpu import A770, B580, GIB, LUNAR_LAKE, card, stand_in
+from tests.support.xpu import A770, B580, GIB, LUNAR_LAKE, card, pretend_target, stand_in
 
 XPU = torch.device("xpu", 0)
 
@@ -73,6 +73,37 @@ def test_what_is_said_of_each_family(xpu):
     assert devices.name_and_driver(XPU) == (B580.name, B580.driver_version)
     assert devices.describe(XPU) == f"xpu:0 ({B580.name})"
     assert [devices.largest_allocation(gpu) < 4 * GIB for gpu in devices.gpus()] == [False, True]
+
+
+@pytest.mark.parametrize("has_ocloc", [True, False])
+@pytest.mark.parametrize(
+    ("own", "family"),
+    [
+        (B580, "battlemage"),
+        (LUNAR_LAKE, "battlemage"),
+        (A770, "alchemist"),
+        (card("Arc(TM) Graphics", 0x7D55, 30, [8, 16, 32], True), "alchemist"),
+        (card("Data Center GPU Max 1550", 0x0BD5, 64, [16, 32]), "battlemage"),
+        (card("Data Center GPU Max 1550VG", 0x0BD4, 64, [16, 32]), "alchemist"),  # ocloc lists no matrix unit for it
+    ],
+)
+def test_the_family_does_not_depend_on_torchs_flag(own, family, has_ocloc, xpu):
+    xpu(SimpleNamespace(**vars(own) | {"has_subgroup_matrix_multiply_accumulate": has_ocloc}))
+    assert devices.family(XPU) == family
+
+
+@pytest.mark.parametrize(
+    ("own", "sees_dpas", "warns"), [(B580, False, True), (B580, True, False), (A770, False, False)]
+)
+def test_a_load_warns_if_triton_does_not_see_the_matrix_unit(own, sees_dpas, warns, xpu, monkeypatch, caplog):
+    from strata_triton.kernels.gpu import preparing
+    from strata_triton.kernels.parity import selftest
+
+    xpu(own)
+    pretend_target(monkeypatch, sees_dpas)
+    monkeypatch.setattr(selftest, "compile_and_check", lambda *_: None)
+    preparing.prepare(print, 16, 4, 2, XPU, False)
+    assert ("does not see the matrix unit" in caplog.text and "intel-ocloc" in caplog.text) == warns
 
 
 def test_streams_events_and_pinned_memory(xpu):

@@ -75,6 +75,7 @@ def _bug_report(report: dict[str, Any]) -> Iterator[str]:
         ("C++ compiler", report["compiler"] or "none"),
         ("switches", _pairs(report["switches"], "=")),
         ("Intel on PCI", ", ".join(report["intel_gpus"]) or "none"),
+        ("others on PCI", ", ".join(report["other_gpus"])),
         *[("GPU", _pairs(gpu)) for gpu in report["gpus"]],
         ("device", report["device"] or "none"),
         ("checks", checks and f"{len(checks) - len(failed)} of {len(checks)} pass, with errors up to {worst:.1e}"),

@@ -1,6 +1,6 @@
-"""Everything that differs between XPU, CUDA and the CPU. No other package names a vendor's torch API."""
+"""Everything that differs between XPU, CUDA, ROCm and the CPU. No other package names a vendor's torch API."""
 
-from .finding import arc_is_unseen, gpus, resolve, why_no_xpu
+from .finding import check_age, gpus, resolve, unseen_kinds, why_none
 from .graphs import Captured, SegmentRecorder, Work, capture, has_graphs
 from .memory import (
     check_allocation,
@@ -35,10 +35,10 @@ __all__ = [
     "SegmentRecorder",
     "SideStream",
     "Work",
-    "arc_is_unseen",
     "before_waits",
     "capabilities",
     "capture",
+    "check_age",
     "check_allocation",
     "describe",
     "family",
@@ -63,8 +63,9 @@ __all__ = [
     "stream_adopter",
     "synchronize",
     "torch_build",
+    "unseen_kinds",
     "upload",
     "used_vram_bytes",
     "using",
-    "why_no_xpu",
+    "why_none",
 ]

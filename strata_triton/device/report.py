@@ -9,7 +9,7 @@ import torch
 from . import vendor
 from .graphs import graph_class
 from .memory import reported_memory
-from .traits import family, is_integrated, name_and_driver
+from .traits import family, is_integrated, name_and_driver, pci_id
 
 
 def capabilities(device: torch.device) -> dict[str, Any]:
@@ -21,10 +21,14 @@ def capabilities(device: torch.device) -> dict[str, Any]:
         "integrated": is_integrated(device), "vram_mib": properties.total_memory >> 20,
         "free_mib": memory and memory[0] >> 20, "graphs": graph_class(device) is not None,
     }  # fmt: skip
+    if family(device) == "rocm":
+        return facts | {"architecture": properties.gcnArchName}
     if device.type != "xpu":
         return facts | {"compute_capability": f"{properties.major}.{properties.minor}"}
+    device_id = pci_id(device)
     return facts | {
-        "matrix_unit": properties.has_subgroup_matrix_multiply_accumulate,
+        "pci_id": device_id and f"{device_id:04x}",
+        "matrix_unit": properties.has_subgroup_matrix_multiply_accumulate or family(device) == "battlemage",
         "block_loads": properties.has_subgroup_2d_block_io,
         "float64": properties.has_fp64,
         "sub_group_sizes": list(properties.sub_group_sizes),

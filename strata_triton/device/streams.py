@@ -100,7 +100,10 @@ def stream_adopter(device: torch.device) -> Callable[[], None]:
 
 
 class SideStream:
-    """A queue whose work runs beside the main one's, on any device."""
+    """A queue whose work runs beside the main one's, on any device.
+
+    While a graph is captured, that work must allocate nothing: on XPU the graph would not own the memory.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._api = device, vendor.queues(device)

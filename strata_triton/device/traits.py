@@ -12,19 +12,28 @@ from .. import pci
 from . import vendor
 
 _DISCRETE_NAME = re.compile(r"\b(A\d\d|B[5-9]\d)\d?[EM]?\b|Data Center")  # B370 and B390 are integrated
+_WITHOUT_MATRIX_UNIT = (0x0BD4,)  # the Max 1550VG; Intel's other GPUs with sub-groups from 16 lanes up all have one
+_OLDEST_NVIDIA = 7, 5
+
+
+def pci_id(device: torch.device) -> int | None:
+    """Of an Intel GPU. The oldest releases of torch have it only in the name of a card newer than its driver."""
+    properties = vendor.properties(device)
+    if hasattr(properties, "device_id"):
+        return int(properties.device_id)
+    unnamed = re.search(r"\[0x([0-9a-fA-F]{4})\]", properties.name)
+    return int(unnamed[1], 16) if unnamed else None
 
 
 def is_integrated(device: torch.device) -> bool:
-    """Older releases of torch do not say, and the oldest give no PCI id either."""
+    """Older releases of torch do not say."""
     if device.type != "xpu":
         return False
     properties = vendor.properties(device)
     if hasattr(properties, "is_integrated_gpu"):
         return bool(properties.is_integrated_gpu)
-    if hasattr(properties, "device_id"):
-        return not pci.is_discrete(properties.device_id)
-    if unnamed := re.search(r"\[0x([0-9a-fA-F]{4})\]", properties.name):  # a card newer than its driver
-        return not pci.is_discrete(int(unnamed[1], 16))
+    if (device_id := pci_id(device)) is not None:
+        return not pci.Gpu(pci.INTEL, device_id).is_card
     return not _DISCRETE_NAME.search(properties.name)
 
 
@@ -36,14 +45,23 @@ def is_nvidia(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None  # torch calls AMD's cards "cuda" too
 
 
+def is_too_old(device: torch.device) -> bool:
+    return is_nvidia(device) and _capability(device) < _OLDEST_NVIDIA
+
+
+def _capability(device: torch.device) -> tuple[int, int]:
+    properties = vendor.properties(device)
+    return properties.major, properties.minor
+
+
 def overlaps_kernels(device: torch.device) -> bool:
     """Whether a kernel may start before the one ahead of it ends, as on NVIDIA's cards from Hopper on."""
-    return is_nvidia(device) and (family(device) == "hopper" or vendor.properties(device).major > 9)
+    return is_nvidia(device) and _capability(device) >= (9, 0)
 
 
 def has_warp_products(device: torch.device) -> bool:
     """Whether one warp can multiply 16 x 16 float16 by itself, as on NVIDIA's cards from Ampere on."""
-    return is_nvidia(device) and (family(device) == "hopper" or vendor.properties(device).major >= 8)
+    return is_nvidia(device) and _capability(device) >= (8, 0)
 
 
 def is_intel(device: torch.device) -> bool:
@@ -55,11 +73,23 @@ def family(device: torch.device) -> str:
     """Devices of one family share default kernels. On the CPU, only Triton's interpreter asks."""
     if device.type == "cpu":
         return "interpreter"
-    properties = vendor.properties(device)
-    if device.type == "xpu":  # Triton uses the matrix unit only where no sub-group is narrower than 16
-        has_matrix_unit = properties.has_subgroup_matrix_multiply_accumulate and min(properties.sub_group_sizes) >= 16
-        return "battlemage" if has_matrix_unit else "alchemist"
-    return "hopper" if is_nvidia(device) and properties.major == 9 else "cuda"
+    return _intel_family(device) if device.type == "xpu" else _cuda_family(device)
+
+
+def _intel_family(device: torch.device) -> str:
+    """Triton uses a matrix unit only where no sub-group is narrower than 16 lanes.
+
+    Torch's own flag for that unit is of no use here: it is False wherever `ocloc` is not installed.
+    """
+    is_wide = min(vendor.properties(device).sub_group_sizes) >= 16
+    return "battlemage" if is_wide and pci_id(device) not in _WITHOUT_MATRIX_UNIT else "alchemist"
+
+
+def _cuda_family(device: torch.device) -> str:
+    if not is_nvidia(device):
+        return "rocm"
+    major, _ = _capability(device)
+    return "turing" if major < 8 else "hopper" if major == 9 else "cuda"
 
 
 def name_and_driver(device: torch.device) -> tuple[str, str]:

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import torch
 
+from .. import device as devices
 from .. import installation, ipex, settings
 from ..errors import DeviceError, reason_for
 from ..ggml_types import GgmlType
@@ -84,8 +85,14 @@ class Backend(Protocol):
 
     def collect(self, routed: torch.Tensor, sums: torch.Tensor) -> None: ...
 
-    def fetch(self, orders: Orders, part: Part, from_host: bool, background: bool = False) -> None:
-        """In the `background` it leaves most of the card to other work."""
+    def fetch_scratch(
+        self, part: Part, device: torch.device, from_host: bool, background: bool = False
+    ) -> torch.Tensor | None: ...
+
+    def fetch(
+        self, orders: Orders, part: Part, from_host: bool, background: bool = False, scratch: torch.Tensor | None = None
+    ) -> None:
+        """In the `background` it leaves most of the card to other work. Given its `scratch`, it allocates nothing."""
 
     def copy_experts(self, orders: Orders, size: int, from_host: bool) -> None: ...
 
@@ -178,8 +185,9 @@ def backend_for(device: torch.device) -> Backend:
     try:
         from . import gpu
     except (ImportError, AttributeError, OSError, RuntimeError) as error:  # it is absent, or a mix of two wheels
-        advice = "run: pip install triton"
+        advice = installation.how_to_get_triton(devices.torch_build())
         if device.type == "xpu":  # where that would do harm
             advice = installation.advice(installation.toolchain_faults()) or "reinstall the XPU build of torch"
         raise DeviceError(f"Triton cannot be imported ({reason_for(error)}); {advice}") from error
+    devices.check_age(device)
     return gpu

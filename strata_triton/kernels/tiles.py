@@ -1,12 +1,13 @@
 """Launch configurations. They depend on shapes and the device family, never on where weights live.
 
-The experts' come from `tuning`. Of those here, CUDA's fast ones are at or near the best of a sweep over
-Qwen3-30B-A3B's shapes on an H100. Intel's are untimed: they follow the spills that `make xpu-check` reports.
+The experts' come from `tuning`. Of those here, Hopper's are at or near the best of a sweep over Qwen3-30B-A3B's shapes
+on an H100. The other families' are untimed: they follow the spills and the shared memory that compilers report.
 """
 
 from __future__ import annotations
 
 import functools
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -28,20 +29,22 @@ class Tile(NamedTuple):
     stages: int = 1
     registers: int = 0  # per thread; 0 leaves it to the compiler
 
-    def config(self, vendor: str) -> triton.Config:
+    def config(self, device: torch.device) -> triton.Config:
         values: dict[str, Any] = {"TILE_TOKENS": self.tokens, "TILE_ROWS": self.rows, "STEP": self.groups}
-        limit = self.registers if vendor == "cuda" and self.registers else None
-        if vendor == "xpu":
+        limit = self.registers if devices.is_nvidia(device) and self.registers else None
+        if devices.is_intel(device):
             values |= _intel_registers(self.registers)
         return triton.Config(values, num_warps=self.warps, num_stages=self.stages, maxnreg=limit)
 
 
 FRAGMENT_ROWS = 8192
+_INTEL_LANE_ROWS = 4
 INTEL_WITHOUT_DPAS = Tile(16, 32, 1, 32, 1, 256)  # one sum a thread: each holds a whole step of both its operands
+NO_MATRIX_UNIT = Tile(32, 32, 1, 4)  # elsewhere: for float32, and on Turing, whose unit Triton leaves idle
 
 
 def triton_version() -> tuple[int, ...]:
-    return tuple(map(int, triton.__version__.split(".")[:2]))
+    return tuple(map(int, re.findall(r"\d+", triton.__version__)[:3]))
 
 
 def _intel_renamed_its_options() -> bool:
@@ -78,7 +81,7 @@ def compiler_options(device: torch.device, may_overlap: bool = False) -> dict[st
 
 @functools.cache
 def launch_options(tile: Tile, device: torch.device) -> dict[str, Any]:
-    return dict(tile.config("xpu" if devices.is_intel(device) else device.type).all_kwargs())
+    return dict(tile.config(device).all_kwargs())
 
 
 class AttentionTile(NamedTuple):
@@ -88,7 +91,10 @@ class AttentionTile(NamedTuple):
     stages: int
     registers: int = 0  # on Intel
     columns: int = 0  # of a head, in one dot; 0 takes them all
-    results: int = 0  # columns of the result in one program of a prompt, if they divide the head
+    results: int = 0  # columns of the result in one program, if they divide the head
+
+    def owned(self, head_size: int) -> int:
+        return self.results if self.results and head_size % self.results == 0 else head_size
 
     @property
     def options(self) -> dict[str, Any]:
@@ -110,18 +116,30 @@ def interpreted(device: torch.device) -> bool:
     return devices.family(device) == "interpreter"
 
 
-def lanes_of(tile: Tile, device: torch.device) -> int:
-    """The threads that a mat-vec deals its tile's cells to."""
-    return max(min(warp_lanes(device) * tile.warps, tile.rows * tile.groups), 8 * tile.groups)
+@functools.cache
+def matvec_options(tile: Tile, device: torch.device) -> dict[str, Any]:
+    """A mat-vec's launch options, with the threads that it deals its cells to, and the rows that each loads at once."""
+    threads, cells = warp_lanes(device) * tile.warps, tile.rows * tile.groups
+    if devices.is_intel(device) and cells == _INTEL_LANE_ROWS * threads:
+        lanes = {"LANES": threads, "LANE_ROWS": _INTEL_LANE_ROWS}
+    else:
+        lanes = {"LANES": max(min(threads, cells), 8 * tile.groups), "LANE_ROWS": 1}
+    return launch_options(tile, device) | lanes
+
+
+def intel_matvec_tile(step: int, registers: int = 0, rows: int = 8) -> Tile:
+    """A lane takes four neighbouring rows, so that it loads 16 bytes at a time. A program has at least two warps."""
+    rows = max(rows, 2 * 16 * _INTEL_LANE_ROWS // step)
+    return Tile(1, rows, step, rows * step // (16 * _INTEL_LANE_ROWS), 1, registers)
 
 
 def matvec_tile(device: torch.device, rows: int, groups: int, roomy: bool = False) -> Tile:
     """For a dense layer. Few rows need more threads on each to fill the card. `roomy` asks Intel for more registers."""
     if interpreted(device):
         return Tile(1, 256, min(power_of_two(groups), 32), 4)
-    if devices.is_intel(device):  # one cell a thread; more spill
+    if devices.is_intel(device):
         step = min(max(power_of_two(groups), 4), 32 if rows <= 2048 else 16)
-        return Tile(1, 8, step, warps_of(8 * step, device), 1, 256 * roomy)
+        return intel_matvec_tile(step, 256 if roomy or devices.family(device) == "alchemist" else 0)
     step = min(max(power_of_two(groups), 4), 16 if rows > 4096 else 32 if groups % 64 else 64)
     return Tile(1, 32 if rows > 32768 else 16 if rows > 8192 else 8, step, step // 4)
 
@@ -144,7 +162,7 @@ def stream_tiles(device: torch.device, count: int, width: int, rank: int) -> tup
     if interpreted(device):
         return Tile(1, 64, down, 4), Tile(1, 32 * strips, up, 4)
     if devices.is_intel(device):
-        return Tile(1, 8, 32, 16, 1, 256), Tile(1, 8 * strips, 2, strips, 1, 256)
+        return intel_matvec_tile(32, 256), intel_matvec_tile(max(16 // strips, 2), 256, 8 * strips)
     return Tile(1, 8, down, down // 4), Tile(1, 8 * strips, up, max(strips * up // 8, up // 4))
 
 
@@ -156,8 +174,10 @@ def gemm_tile(device: torch.device, exact: bool, outputs: int = 0) -> Tile:
         if exact or devices.family(device) == "alchemist":
             return INTEL_WITHOUT_DPAS
         return Tile(64, 256, 1, 16, 1, 256) if outputs >= 1 << 20 else Tile(32, 128, 2, 16, 1, 256)
-    if exact:  # float32 products use no matrix unit, and larger tiles would spill
-        return Tile(32, 32, 1, 4)
+    if exact or devices.family(device) == "turing":
+        return NO_MATRIX_UNIT
+    if devices.family(device) == "rocm":
+        return Tile(64, 128, 1, 8)
     if outputs >= 1 << 22 and devices.family(device) == "hopper":
         return Tile(128, 128, 4, 8, 3)
     return Tile(64, 64, 4, 4, 3)
@@ -171,7 +191,7 @@ def dense_splits(device: torch.device, tile: Tile, rows: int, groups: int, token
 
 def dense_tile(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Tile:
     if tokens <= WINDOW:
-        return window_dense_tile(device, rows, ceil_div(columns, GROUP), exact)
+        return window_dense_tile(device, rows, ceil_div(columns, GROUP), exact, kind.is_float)
     stays_small = kind.is_float and devices.is_intel(device)  # their cells take many registers
     return gemm_tile(device, exact, 0 if stays_small else tokens * rows)
 
@@ -191,26 +211,40 @@ def attention_tile(device: torch.device, head_size: int, exact: bool) -> Attenti
     if devices.is_intel(device):  # each warp holds a dot's keys whole, so they come few and narrow
         if exact or devices.family(device) == "alchemist":
             return AttentionTile(32, 16, 32, 1, 256, 32)
-        return AttentionTile(128, 16, 16, 1, 256, 32, 128)
+        return AttentionTile(128, 16, 16, 1, 256, 64 if head_size > 128 else 32, 64)
+    if devices.family(device) == "turing":  # whole heads of 256 would pass its 64 KB of shared memory
+        return AttentionTile(32, 16, 8, 1, 0, 32)
+    if devices.family(device) == "rocm":
+        return AttentionTile(32, 16, 8, 1, 0, 32) if exact else AttentionTile(64, 16, 8, 1, 0, 64)
+    if devices.family(device) == "hopper":
+        return AttentionTile(16, 32, 4, 1) if exact else AttentionTile(64, 32 if head_size > 128 else 64, 4, 2)
     if exact:
-        return AttentionTile(16, 32, 4, 1)
-    if head_size > 128:
-        return AttentionTile(64, 32, 4, 2)
+        return AttentionTile(32, 16, 8, 1, 0, 32)
+    if head_size > 128:  # four warps would spill
+        return AttentionTile(64, 32, 8, 2)
     return AttentionTile(64, 64, 4, 2)  # a third stage would pass a consumer card's 99 KB of shared memory
+
+
+def _has_small_tiles(device: torch.device) -> bool:
+    """Turing and AMD's cards have 64 KB of shared memory, and need more registers for a dot."""
+    return devices.family(device) in ("turing", "rocm")
 
 
 def window_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:
     """For attention in a decode window. Its queries are the heads that share a KV head, padded to at least these."""
+    if _has_small_tiles(device):
+        return AttentionTile(16, 16, 4, 1, 0, 32)
     if not devices.is_intel(device):
-        return AttentionTile(16, attention_tile(device, head_size, exact).keys, 4, 2)
+        is_wide = interpreted(device) or (head_size <= 128 and not exact)
+        return AttentionTile(16, 64 if is_wide else 32, 4, 2)
     if exact or devices.family(device) == "alchemist":
         return AttentionTile(8, 32, 32, 1, 256, 32)
-    return AttentionTile(16, 16, 8, 1, 256, 32) if head_size > 128 else AttentionTile(8, 16, 2, 1, 256, 32)
+    return AttentionTile(8, 16, 2, 1, 256, 64 if head_size > 128 else 32, 64)
 
 
 def sparse_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:
     """As `window_tile`, for a prompt's tokens that each read their own blocks."""
-    if exact or interpreted(device) or devices.is_intel(device):
+    if exact or interpreted(device) or devices.is_intel(device) or _has_small_tiles(device):
         return window_tile(device, head_size, exact)
     return AttentionTile(16, 32, 2, 2)
 
@@ -223,7 +257,9 @@ def score_tile(device: torch.device, window: bool, exact: bool) -> AttentionTile
         if exact or devices.family(device) == "alchemist":
             return AttentionTile(16, 32, 32, 1, 256, 32)
         return AttentionTile(16, 64, 4, 1, 256, 32) if window else AttentionTile(64, 64, 16, 1, 256, 32)
-    return AttentionTile(16, 32, 4, 1) if window or exact else AttentionTile(64, 128, 4, 2)
+    if window or exact:
+        return AttentionTile(16, 32, 4, 1)
+    return AttentionTile(32, 32, 8, 1, 0, 32) if _has_small_tiles(device) else AttentionTile(64, 128, 4, 2)
 
 
 def select_block(device: torch.device, window: bool) -> tuple[int, int]:
@@ -241,8 +277,10 @@ def delta_tiles(device: torch.device, exact: bool) -> tuple[AttentionTile, Atten
         if exact or devices.family(device) == "alchemist":
             return AttentionTile(16, 16, 16, 1, 256, 32), AttentionTile(16, 16, 16, 1, 256, 32)
         return AttentionTile(16, 16, 2, 1, 256, 32), AttentionTile(32, 16, 4, 1, 256, 32)
-    if exact:
+    if exact or devices.family(device) == "turing":
         return AttentionTile(16, 16, 4, 1, 0, 32), AttentionTile(16, 16, 4, 1, 0, 32)
+    if devices.family(device) == "rocm":
+        return AttentionTile(16, 16, 1, 1, 0, 32), AttentionTile(64, 16, 4, 1, 0, 32)
     return AttentionTile(32, 32, 1, 1), AttentionTile(64, 32, 4, 3)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
-import threading
+import queue
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,9 @@ class OpenFile:
     """It stays the same file if its name is removed or given to another. Threads may share it."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._seeking = path, threading.Lock()
+        self.path, self._real_path = path, path.resolve()
+        self._idle: queue.SimpleQueue[io.FileIO] = queue.SimpleQueue()  # handles for `_read_by_seeking`
+        weakref.finalize(self, _close_all, self._idle)
         self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         weakref.finalize(self, os.close, self.descriptor)
         status = os.fstat(self.descriptor)
@@ -66,6 +69,29 @@ class OpenFile:
     def _read_some(self, offset: int, buffers: list[memoryview]) -> int:
         if hasattr(os, "preadv"):
             return os.preadv(self.descriptor, buffers[:_MOST_BUFFERS], offset)
-        with self._seeking, open(self.descriptor, "rb", buffering=0, closefd=False) as file:  # Windows
-            file.seek(offset)
-            return file.readinto(buffers[0])
+        return self._read_by_seeking(offset, buffers[0])
+
+    def _read_by_seeking(self, offset: int, buffer: memoryview) -> int:
+        """For Windows, where reads through one handle take turns. Each read that is under way has its own."""
+        try:
+            handle = self._idle.get_nowait()
+        except queue.Empty:
+            handle = self._open_again()
+        try:
+            handle.seek(offset)
+            return handle.readinto(buffer)
+        finally:
+            self._idle.put(handle)
+
+    def _open_again(self) -> io.FileIO:
+        """By its name, which Windows does not let an open file lose."""
+        handle = io.FileIO(self._real_path)
+        if not os.path.sameopenfile(handle.fileno(), self.descriptor):
+            handle.close()
+            raise self._error("has been replaced while in use")
+        return handle
+
+
+def _close_all(handles: queue.SimpleQueue[io.FileIO]) -> None:
+    while not handles.empty():
+        handles.get().close()

@@ -48,12 +48,14 @@ def autotune(layers: Layers, device_name: str, seconds: float, again: bool) -> d
     """Tune what has no stored result yet, or all of it `again`. Each result is saved as soon as it is known."""
     deadline, device = time.monotonic() + seconds, devices.resolve(device_name)
     if device.type == "cpu" and not settings.current().interpret:
-        raise ArgumentError("the CPU kernels have nothing to tune; run this on an Intel or NVIDIA GPU")
+        raise ArgumentError("the CPU kernels have nothing to tune; run this on a GPU")
     backend_for(device)  # says what is wrong if Triton cannot run here
+    from ..kernels.gpu.preparing import warn_of_target
     from ..kernels.tuning import choosing, table
     from ..kernels.tuning.problems import BUCKETS, Problem, Product
     from ..kernels.tuning.tuner import Tuner
 
+    warn_of_target(device)
     key = table.Key.of(device)
     problems = [Problem(Product(*product), bucket) for product in layers.products for bucket in BUCKETS]
     results = {} if again else table.stored(key)

@@ -25,7 +25,7 @@ _SWITCHES = (
     "STRATA_RESIDENT_",
     "TRITON_INTERPRET",
     "SYCL_",
-    "CUDA_VISIBLE_DEVICES",
+    "TRITON_INTEL_",
     *installation.DEVICE_FILTERS,
 )
 _UPDATE = "mend any fault above, then update the GPU's driver and torch; if it persists, report it"
@@ -41,7 +41,8 @@ def examine(device_name: str, reply_on: Callable[[str], str] | None) -> dict[str
         "packages": installation.versions(),
         "compiler": compiler and Path(compiler).name,
         "switches": {name: value for name, value in os.environ.items() if name.startswith(_SWITCHES)},
-        "intel_gpus": list(map(str, pci.intel_gpus())),
+        "intel_gpus": list(map(str, pci.gpus(pci.INTEL))),
+        "other_gpus": list(map(str, pci.gpus(pci.NVIDIA, pci.AMD))),
         "torch_build": None, "gpus": [], "device": None, "checks": [], "graph": None, "microseconds": {}, "reply": None,
     }  # fmt: skip
     # A suspect may do no harm: it does not make the machine unready by itself.
@@ -72,14 +73,17 @@ def _examine_devices(
     report["torch_build"] = devices.torch_build()
     report["gpus"] = [devices.capabilities(gpu) for gpu in devices.gpus()]
     asked = device_name.strip().lower()
-    sees_xpu = any(gpu.type == "xpu" for gpu in devices.gpus())
-    wants_xpu = asked.startswith("xpu") or (asked == "auto" and not report["gpus"] and _meant_for_arc())
-    if wants_xpu and not sees_xpu:
-        blocking += devices.why_no_xpu() + installation.toolchain_faults()
+    seen, unseen = {gpu.type for gpu in devices.gpus()}, devices.unseen_kinds()
+    wanted = asked.partition(":")[0]
+    if asked == "auto" and not seen:
+        wanted = "xpu" if report["torch_build"] == "XPU" and not unseen else next(iter(unseen), "cpu")
+    if wanted in ("xpu", "cuda") and wanted not in seen:
+        blocking += devices.why_none(wanted)
+        if wanted == "xpu":
+            blocking += installation.toolchain_faults()
         return
-    if devices.arc_is_unseen():
-        suspects += devices.why_no_xpu()
-    if sees_xpu or report["torch_build"] == "XPU":
+    suspects += [fault for kind in unseen for fault in devices.why_none(kind)]
+    if "xpu" in seen or report["torch_build"] == "XPU":
         suspects += installation.toolchain_faults()
     device = devices.resolve(device_name)
     report["device"] = str(device)
@@ -90,16 +94,11 @@ def _examine_devices(
         report["reply"] = reply_on(str(device))
 
 
-def _meant_for_arc() -> bool:
-    from .. import device as devices
-
-    return devices.arc_is_unseen() or devices.torch_build() == "XPU"
-
-
 def _examine_kernels(report: dict[str, Any], device: torch.device, forget: bool) -> list[Fault]:
     from ..kernels.backend import backend_for
 
     backend_for(device)  # says what is wrong if Triton cannot run here
+    from ..kernels.gpu.preparing import target_faults
     from ..kernels.parity import examination
     from ..kernels.parity.ledger import Ledger
 
@@ -107,7 +106,7 @@ def _examine_kernels(report: dict[str, Any], device: torch.device, forget: bool)
         Ledger(device).erase()
     report["checks"] = checks = examination.check_kernels(device, _log.isEnabledFor(logging.INFO))
     failed = [check for check in checks if check["fault"]]
-    faults = []
+    faults = target_faults(device)
     if failed:
         cause = f"{len(failed)} of {len(checks)} checks failed; the first, {failed[0]['name']}, {failed[0]['fault']}"
         faults.append(Fault(cause, _UPDATE))

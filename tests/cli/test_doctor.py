@@ -12,7 +12,7 @@ from strata_triton.kernels.parity import examination, suites
 from strata_triton.kernels.parity.activations import Norm
 from tests.support.command import run_command
 from tests.support.layer import PATHS
-from tests.support.xpu import A770, B580
+from tests.support.xpu import A770, B580, pretend_target
 
 
 @pytest.fixture
@@ -62,9 +62,37 @@ def test_all_the_faults_of_an_arc_machine_come_at_once(arguments, call, machine,
     monkeypatch.setattr(devices, "torch_build", lambda: "CUDA")
     monkeypatch.setattr(os, "access", lambda path, mode: path != node)
     code, out, _ = call("doctor", *arguments)
-    assert (code, out.count("Remedy:")) == (1, 6) and "Not ready" in out
-    for cause in ("CUDA build", "no permission", "over triton-xpu", "C++ compiler", "Level Zero headers", "IPEX 2.1"):
+    assert (code, out.count("Remedy:")) == (1, 7) and "Not ready" in out
+    for cause in (
+        "CUDA build",
+        "no permission",
+        "over triton-xpu",
+        "ocloc is missing",
+        "C++ compiler",
+        "Level Zero headers",
+        "IPEX 2.1",
+    ):
         assert all(cause in part for part in out.split("```text"))
+
+
+@pytest.mark.parametrize(("arguments", "code"), [([], 1), (["--device", "cuda"], 1), (["--device", "cpu"], 0)])
+def test_it_names_an_nvidia_card_that_torch_cannot_use(arguments, code, call, machine, xpu, monkeypatch):
+    xpu()
+    machine.plug_in(0x2684, vendor=0x10DE)
+    monkeypatch.setattr(devices, "torch_build", lambda: "CPU")
+    found, out, _ = call("doctor", *arguments)
+    assert (found, out.count("Remedy:")) == (code, 1) and "NVIDIA GPU 10de:2684" in out and "whl/cu130" in out
+
+
+def test_it_names_a_matrix_unit_that_triton_does_not_see(call, machine, xpu, monkeypatch):
+    xpu(B580)
+    machine.programs.remove("ocloc")
+    pretend_target(monkeypatch, sees_dpas=False)
+    monkeypatch.setattr(examination, "check_kernels", lambda *_: [])
+    monkeypatch.setattr(examination, "graph_fault", lambda device: "")
+    monkeypatch.setattr(examination, "time_paths", lambda *_: {})
+    code, out, _ = call("doctor")
+    assert code == 1 and "Fault: ocloc is missing" in out and "Fault: Triton does not see the matrix unit" in out
 
 
 def test_it_lists_each_card(call, machine, xpu):

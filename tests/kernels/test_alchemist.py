@@ -9,17 +9,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.kernels import gpu, paths, tiles
-from strata_triton.kernels.gpu import attention, library, repack
+from strata_triton.kernels.gpu import attention, dense_rows, library, matvec, repack
 from strata_triton.kernels.gpu.launching import rehearse
 from strata_triton.kernels.parity.attention import Attend
+from strata_triton.kernels.parity.weights import Dense, Experts
 from strata_triton.kernels.paths import PathRules
 from strata_triton.kernels.tuning import choosing
+from strata_triton.kernels.tuning.problems import Choice, Product
 from tests.support.blocks import random_tensor, relative_error
 from tests.support.layer import PATHS, Layer
 from tests.support.xpu import A770, B580
 
 
-@pytest.mark.parametrize(("family", "path"), [("alchemist", "onemkl"), ("battlemage", "xmx")])
+@pytest.mark.parametrize(
+    ("family", "path"), [("alchemist", "onemkl"), ("battlemage", "xmx"), ("turing", "onemkl"), ("rocm", "xmx")]
+)
 def test_each_familys_default_path_for_experts_and_dense_layers(family, path, triton_device, monkeypatch):
     gate, up, down = (tensor._matrices for tensor in Layer(triton_device, experts=1).tensors)
     monkeypatch.setattr(devices, "family", lambda device: family)
@@ -50,6 +54,27 @@ def test_dense_layers_through_the_library_in_several_bands(exact, tolerance, tri
     choosing.set_aside(triton_device, "xmx")
     found = gpu.linear(x.to(triton_device), [tensor._matrices for tensor in tensors], exact)
     assert max(map(relative_error, found, x.double() @ torch.cat(values).T)) < tolerance
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "IQ1_M", "IQ2_XS", "MXFP4", "BF16"])
+def test_mat_vecs_with_four_rows_a_lane(name, triton_device, monkeypatch):
+    """Between them the types have every kind of plane. The last strip is not full, and the last step is not whole."""
+    if triton_device.type != "cpu":
+        pytest.skip("on a GPU, the first load checks its own form")
+    tile, shape = tiles.intel_matvec_tile(16), (13, 768)
+    for module in (dense_rows, matvec):
+        monkeypatch.setattr(module, "matvec_options", lambda *_: options)
+    with monkeypatch.context() as patch:
+        patch.setattr(devices, "family", lambda device: "battlemage")
+        patch.setattr(tiles, "launch_options", tiles.launch_options.__wrapped__)
+        options = tiles.matvec_options.__wrapped__(tile, triton_device)
+    assert options["LANE_ROWS"] == 4
+    choice = Choice("matvec", tile)
+    checks = [
+        Dense(Product((name,), *shape), choice, True, shape[0]),
+        *(Experts(Product((name,) * count, *shape), choice, False, 2, 1) for count in (1, 2)),
+    ]
+    assert [check.run(triton_device).fault for check in checks] == [""] * 3
 
 
 @pytest.mark.parametrize("window", [True, False])

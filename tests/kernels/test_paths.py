@@ -127,7 +127,7 @@ def every_candidate(family):
     return list({(path, *tile[: 4 if path == "matvec" else 3]): (path, tile) for path, tile, _ in choices}.values())
 
 
-@pytest.mark.parametrize("family", ["battlemage", "hopper", "cuda"])
+@pytest.mark.parametrize("family", ["battlemage", "hopper", "cuda", "rocm"])
 def test_each_vendors_candidates(family, triton_device, monkeypatch):
     layer = Layer(triton_device, ("Q4_1", "Q2_0", "Q8_0"), experts=1, width=64, inner=32)
     monkeypatch.setattr(gemm, "fragment_run", lambda device: 4 if family == "cuda" else 2)

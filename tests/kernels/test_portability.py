@@ -7,9 +7,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-import triton
 
 from tests.support.command import ROOT, run_python
+from tests.support.targets import has_compilers
 
 _AVX2 = "+sse4.2,+ssse3,+avx,+avx2,+fma,+f16c"
 
@@ -34,7 +34,7 @@ def test_cpu_kernels_on_other_instruction_sets(name, features):
 
 def test_the_triton_kernels_compile_for_a_gpu(tiny, headed_models):
     """The interpreter accepts much that the compiler does not."""
-    if not any(Path(triton.__file__).parent.glob("backends/nvidia/bin/ptxas*")):
+    if not has_compilers():
         pytest.skip("this Triton has no NVIDIA compiler")
     report = json.loads(run(["-m", "tests.support.compile_only", str(headed_models("qwen4exp").gguf), str(tiny.gguf)]))
     sources = "".join(path.read_text() for path in (ROOT / "strata_triton/kernels/gpu").glob("*.py"))
@@ -51,7 +51,7 @@ from strata_triton.kernels.gpu import compile_helpers, launching
 from strata_triton.kernels.parity.placement import Fetch
 from strata_triton.kernels.parity.weights import Expand
 
-compile_only.pretend(nvidia=True)
+compile_only.pretend("sm_90")
 cpu, cache = torch.device("cpu"), pathlib.Path(os.environ["TRITON_CACHE_DIR"])
 variants = [*Fetch("Q4_0", 64).variants(cpu), *Expand("IQ4_NL", 64).variants(cpu)]
 launching.hash_sources(variants)
@@ -62,6 +62,6 @@ print(len(list(cache.rglob("*.cubin"))))
 
 
 def test_a_helper_process_compiles_the_very_binaries_that_the_load_needs(tmp_path):
-    if not any(Path(triton.__file__).parent.glob("backends/nvidia/bin/ptxas*")):
+    if not has_compilers():
         pytest.skip("this Triton has no NVIDIA compiler")
     assert run(["-c", _HELPED], TRITON_CACHE_DIR=str(tmp_path)).split() == ["0", "3", "3"]

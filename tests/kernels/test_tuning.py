@@ -181,7 +181,7 @@ def test_the_h100s_table_is_shipped_and_the_users_results_come_first(monkeypatch
     assert [problem for problem in shipped if known[problem] != shipped[problem]] == [Problem(product, PROMPTS[1])]
 
 
-@pytest.mark.parametrize("family", ["hopper", "cuda", "battlemage", "alchemist", "interpreter"])
+@pytest.mark.parametrize("family", ["hopper", "cuda", "turing", "rocm", "battlemage", "alchemist", "interpreter"])
 def test_every_candidate_can_be_stored(family):
     key = table.Key(family, "1", "3")
     for product in (GATE_UP, Product(("F16",), 2560, 512)):
@@ -192,11 +192,14 @@ def test_every_candidate_can_be_stored(family):
 
 
 def test_register_modes_are_spelled_for_the_vendor_and_the_version(monkeypatch):
-    tile = TILE._replace(registers=256)
-    assert tile.config("cuda").all_kwargs()["maxnreg"] == 256
+    tile, card = TILE._replace(registers=256), torch.device("cpu")
+    for family, limit in [("cuda", 256), ("rocm", None), ("battlemage", None)]:
+        monkeypatch.setattr(devices, "family", lambda device, family=family: family)
+        monkeypatch.setattr(devices, "is_nvidia", lambda device, family=family: family == "cuda")
+        assert tile.config(card).all_kwargs().get("maxnreg") == limit
     for version, expected in [("3.3.0", "large"), ("3.6.0+git", "256"), ("3.10.0", "256")]:
         monkeypatch.setattr(triton, "__version__", version)
-        options = tile.config("xpu").all_kwargs()
+        options = tile.config(card).all_kwargs()
         assert (options["grf_mode"], "maxnreg" in options) == (expected, False)
 
 

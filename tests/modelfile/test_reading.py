@@ -1,16 +1,21 @@
 import contextlib
+import io
 import os
 import struct
+import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
 import pytest
 
 import strata_triton as st
-from strata_triton.modelfile import open_model
+from strata_triton.modelfile import open_model, reading
 from strata_triton.modelfile.header import parse_header
+from strata_triton.modelfile.reading import OpenFile
 from tests.support.files import Contents
 
 
@@ -166,3 +171,35 @@ def test_a_large_vocabulary_is_read_in_under_a_second(tmp_path):
     file = open_model(path)
     assert time.thread_time() - began < 1
     assert file.metadata.texts("tokenizer.ggml.merges") == tokens
+
+
+def test_without_preadv_reads_do_not_wait_for_each_other(tmp_path, monkeypatch):
+    """As on Windows. No read can end until all four have begun."""
+    (path := tmp_path / "bytes").write_bytes(bytes(range(256)))
+    file, all_reading = OpenFile(path), threading.Barrier(4)
+
+    class Meeting(io.FileIO):
+        def readinto(self, buffer):
+            all_reading.wait(timeout=10)
+            return super().readinto(buffer)
+
+    def read(offset):
+        file.read_into(offset, [memoryview(buffer := bytearray(3))])
+        return bytes(buffer)
+
+    monkeypatch.delattr(os, "preadv", raising=False)
+    monkeypatch.setattr(reading, "io", SimpleNamespace(FileIO=Meeting))
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(read, range(0, 80, 10))) == [bytes(range(at, at + 3)) for at in range(0, 80, 10)]
+    assert file._idle.qsize() == 4, "the second four reads take the first four's handles"
+
+
+@pytest.mark.skipif(not hasattr(os, "preadv"), reason="Windows keeps an open file's name")
+def test_without_preadv_another_file_of_the_name_is_not_read(tmp_path, monkeypatch):
+    (path := tmp_path / "bytes").write_bytes(b"old")
+    file = OpenFile(path)
+    (tmp_path / "new").write_bytes(b"new")
+    (tmp_path / "new").replace(path)
+    monkeypatch.delattr(os, "preadv")
+    with pytest.raises(st.StrataError, match="has been replaced"):
+        file.read_into(0, [memoryview(bytearray(3))])

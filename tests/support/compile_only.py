@@ -3,38 +3,23 @@
 import json
 import sys
 from collections import defaultdict
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 import strata_triton as st
-from strata_triton import device as devices
-from strata_triton import settings
 from strata_triton.kernels import gpu, tiles
 from strata_triton.kernels.gpu.launching import compile_in_parallel
 from strata_triton.kernels.parity import selftest
 from strata_triton.kernels.parity.check import Verdict
-from strata_triton.kernels.tuning import choosing
 from strata_triton.runtime.engine import Engine
 from strata_triton.runtime.stepped import SteppedWindow
+from tests.support import targets
 from tests.support.blocks import TYPES, random_tensor
 
 binaries, checked, unchecked = {}, set(), []
-
-
-class NoDriver:
-    def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
 
 
 def compile_instead(kernel, *arguments, grid, warmup, launch=triton.JITFunction.run, **options):
@@ -54,11 +39,9 @@ def compile_without_checking(checks, device, show, also):
     return dict.fromkeys(checks, Verdict(0.0)), compile_in_parallel(also, device, lambda count: None)
 
 
-def pretend(nvidia):
-    triton.runtime.driver.set_active(NoDriver())
+def pretend(card):
+    targets.pretend(card)
     triton.JITFunction.run = compile_instead
-    settings.current = lambda: replace(settings.read(), interpret=True)
-    devices.family, devices.is_nvidia = lambda device: "hopper", lambda device: nvidia
     tiles.FRAGMENT_ROWS = 300  # the tiny models' outputs
     Engine._checked = lambda engine, logits: logits  # nothing runs, so they hold anything
     SteppedWindow._checked = lambda window, outcome, layer: 0
@@ -76,7 +59,7 @@ def every_type(tokens):
 
 if __name__ == "__main__":
     report = defaultdict(list)
-    pretend(nvidia=True)
+    pretend("sm_90")
     for file, path in zip(sys.argv[1:], ("auto", "xmx-staged"), strict=True):
         with st.load(file, device="cpu", prefill=100, prompt_path=path, gate_up_max=15) as llm:
             at_load = set(binaries)
@@ -88,7 +71,6 @@ if __name__ == "__main__":
     report["unchecked"] = unchecked
     report["kernels"] = [binary.name for binary in binaries.values()]
     report["assembly on nvidia"] = every_type(20)
-    pretend(nvidia=False)
-    choosing.forget()
+    pretend("gfx1100")
     report["assembly elsewhere"] = every_type(1)
     print(json.dumps(report))

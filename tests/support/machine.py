@@ -10,7 +10,7 @@ class Machine:
 
     def __init__(self, folder, monkeypatch):
         self.packages = {"torch": "2.13.0+xpu", "triton-xpu": "3.7.2"}
-        self.programs = {"g++"}
+        self.programs, self.libraries = {"g++", "ocloc"}, {"ze_loader", "igc", "igdfcl"}
         self.header = folder / "include/level_zero/ze_api.h"
         self.header.parent.mkdir(parents=True)
         self.header.touch()
@@ -27,6 +27,9 @@ class Machine:
         monkeypatch.setattr(installation, "_triton_folder", lambda: folder if "triton-xpu" in self.packages else None)
         monkeypatch.setattr(installation.sysconfig, "get_path", lambda name: folder / "include")
         monkeypatch.setattr(installation.shutil, "which", lambda name: name if name in self.programs else None)
+        monkeypatch.setattr(
+            installation.ctypes.util, "find_library", lambda name: name if name in self.libraries else None
+        )
         monkeypatch.setattr(metadata, "version", self._version)
 
     def _version(self, name):

@@ -3,6 +3,8 @@
 import contextlib
 from types import SimpleNamespace
 
+from tests.support.graphs import capturing
+
 GIB = 1 << 30
 
 
@@ -66,7 +68,8 @@ def stand_in(*cards):
     @contextlib.contextmanager
     def graph(xpu_graph, pool=None, stream=None):
         previous, state.stream = state.stream, stream
-        yield
+        with capturing():
+            yield
         if state.refusal:  # as in torch, the stream is then not put back
             raise state.refusal
         state.stream = previous
@@ -99,3 +102,12 @@ def stand_in(*cards):
         set_stream=lambda stream: setattr(state, "stream", stream),
     )  # fmt: skip
     return api, state
+
+
+def pretend_target(monkeypatch, sees_dpas):
+    """What Intel's Triton has found out about the card."""
+    import triton
+
+    backend = SimpleNamespace(properties={"has_subgroup_matrix_multiply_accumulate": sees_dpas})
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(get_current_target=dict)))
+    monkeypatch.setattr(triton.compiler, "make_backend", lambda target: backend)

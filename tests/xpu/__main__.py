@@ -18,16 +18,16 @@ os.environ |= {
     "CL_CONFIG_LLVM_OPTIONS": "-optimize-regalloc=false -regalloc=fast",  # the usual allocator can take a minute
     "PYOPENCL_NO_CACHE": "1",
     "TRITON_CACHE_DIR": str(_TOOLS.parent / "triton"),
-    "TRITON_DISABLE_LINE_INFO": "1",  # IGC's SPIR-V reader is too old for it
+    "TRITON_DISABLE_LINE_INFO": "1",  # so an edit that moves lines leaves the binaries, and their reports, as they are
     "OMP_NUM_THREADS": "1",
 }
 
 from strata_triton.kernels import gpu  # noqa: E402 - Triton reads the environment when it is imported
 from strata_triton.kernels.formats.layouts import SUPPORTED  # noqa: E402
 from strata_triton.kernels.parity.suites import MAIN_TYPES  # noqa: E402
-from tests.support.files import write_hollow  # noqa: E402
+from tests.support.launches import model_files  # noqa: E402
 
-from . import controls, driver, engine, judge, tasks  # noqa: E402
+from . import controls, decode_cost, driver, engine, judge, tasks, tools  # noqa: E402
 from .cards import CARDS  # noqa: E402
 from .report import Report  # noqa: E402
 
@@ -40,11 +40,11 @@ def arguments():
     return parser.parse_args()
 
 
-def submit(pool, work):
+def submit(pool, work, short):
     """Tasks of one name go to one worker, which then builds what they share once."""
     groups = defaultdict(list)
     for task, card in work:
-        groups[str(task.check)].append((task, card))
+        groups[str(task.check)].append((task._replace(by_driver=task.default and not short), card))
     return [pool.submit(judge.carry_out_all, group) for group in groups.values()]
 
 
@@ -56,19 +56,17 @@ def start(pool, folder, form, names):
         by_type += [(task, card) for name in names for task in tasks.of_type(name, short)]
         if form == "candidates":
             by_type += [(task, card) for name in names for task in tasks.of_candidates(name, card.family)]
-    jobs = submit(pool, by_type)
+    jobs = submit(pool, by_type, short)
+    jobs += [pool.submit(decode_cost.of_type, name) for name in names]
+    jobs += [pool.submit(decode_cost.of_type, name, ["dense"]) for name in decode_cost.DENSE_TYPES if short]
 
-    specs = engine.BENCHMARKS | ({} if short else {"demo": engine.DEMO})
-    files = [
-        write_hollow(folder / f"{name}.gguf", spec, 4 if spec.gdn_heads else 1, mtp=bool(spec.gdn_heads))
-        for name, spec in specs.items()
-    ]
+    files = model_files(folder, with_demo=not short)
     for card in CARDS.values():
         driver.pretend(card)
         more, kernels = tasks.of_the_engine(files, short, [task for task, own in by_type if own == card])
         by_engine += [(task, card) for task in more]
         launched |= kernels
-    jobs += submit(pool, by_engine)
+    jobs += submit(pool, by_engine, short)
     if not short:
         for architecture in ("qwen3moe", "qwen4exp"):
             jobs += [pool.submit(engine.whole_model, folder, card, architecture) for card in CARDS.values()]
@@ -78,6 +76,7 @@ def start(pool, folder, form, names):
 
 def main():
     given, report = arguments(), Report()
+    print(tools.versions(), flush=True)
     pool = ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn"))
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder  # no stored tuning or checks

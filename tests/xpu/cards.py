@@ -10,9 +10,9 @@ class Card(NamedTuple):
     has_block_loads: bool
     has_float64: bool
     shared_bytes: int  # for one program
-    platform: tuple  # product, core, PCI device and IP version, in the numbers of IGC's igfxfmid.h
-    size: tuple  # Xe cores, and vector engines in each
+    target: str  # ocloc's name for it
     disassembler: str  # iga64's name for it
+    simulated: tuple  # the driver's name for it, and its slices x cores x vector engines
 
     @property
     def properties(self):
@@ -27,13 +27,9 @@ class Card(NamedTuple):
         }
 
 
-def _ip_version(major, minor, revision):
-    return major << 22 | minor << 14 | revision
-
-
-_B580 = 1274, 0xC09, 0xE20B, _ip_version(20, 1, 4)
-_A770 = 1270, 0xC07, 0x56A0, _ip_version(12, 55, 8)
 CARDS = {
-    "battlemage": Card("battlemage", "Arc B580", (16, 32), True, True, 128 << 10, _B580, (20, 8), "2"),
-    "alchemist": Card("alchemist", "Arc A770", (8, 16, 32), False, False, 64 << 10, _A770, (32, 16), "12p71"),
+    "battlemage": Card("battlemage", "Arc B580", (16, 32), True, True, 128 << 10, "bmg-g21", "2", ("bmg", "5x4x8")),
+    "alchemist": Card(
+        "alchemist", "Arc A770", (8, 16, 32), False, False, 64 << 10, "acm-g10", "12p71", ("dg2", "8x4x16")
+    ),
 }

@@ -12,7 +12,7 @@ from strata_triton.kernels.parity import suites
 from strata_triton.kernels.tiles import Tile
 from strata_triton.kernels.tuning.problems import Choice
 
-from . import driver, judge, opencl
+from . import decode_cost, driver, judge, opencl
 from .cards import CARDS
 from .judge import CPU, Finding, Task
 
@@ -23,18 +23,40 @@ def _cube_in_float64(values):
     tl.store(values, wide * wide * wide)
 
 
+@triton.jit
+def _reverse_without_a_fence(values):
+    index = tl.arange(0, 128)
+    tl.store(values + index, index.to(tl.float32))
+    tl.debug_barrier()
+    tl.store(values + 128 + index, tl.load(values + 127 - index))
+
+
+def _faults_of_kernel(kernel, card, **how):
+    driver.pretend(card)
+    (variant,) = launching.rehearse(lambda: launching.launch(kernel, (1,), torch.zeros(256)))
+    return judge.inspect(variant, card, "", **how).faults
+
+
 def _faults(check, runs=False):
     return [fault for *_, found in judge.carry_out(Task(check, runs), CARDS["battlemage"]) for fault in found.faults]
 
 
 def run():
-    driver.pretend(CARDS["alchemist"])
-    (variant,) = launching.rehearse(lambda: launching.launch(_cube_in_float64, (1,), torch.zeros(1)))
-    found = {"it uses float64": judge.inspect(variant, CARDS["alchemist"], "").faults}
-
-    driver.pretend(CARDS["battlemage"])
+    battlemage, alchemist = CARDS["battlemage"], CARDS["alchemist"]
+    # The driver gets a card without float64, and ocloc one with it.
+    mismatched = battlemage._replace(simulated=alchemist.simulated)
+    found = {
+        "it uses float64": _faults_of_kernel(_cube_in_float64, alchemist),
+        "Level Zero does not build it": _faults_of_kernel(_cube_in_float64, mismatched, by_driver=True),
+        "does not fence global memory": _faults_of_kernel(_reverse_without_a_fence, battlemage),
+    }
     window, fused, *_ = suites.expert_checks("IQ4_NL", suites.SMALL, CPU)
     found["a default spills"] = _faults(replace(fused, choice=Choice("xmx", Tile(64, 128, 1, 8, 1, 128))))
+    one_row = replace(
+        suites.expert_checks("IQ2_XXS", suites.FLASH_NEXT, CPU)[0], choice=Choice("matvec", Tile(1, 8, 16, 8))
+    )
+    costly = decode_cost.measure("IQ2_XXS", "gate/up", one_row).faults
+    found |= {"under 16 bytes at a time": costly, "over 24 instructions a byte": costly}
     with mock.patch.object(matvec, "uses_ptx", lambda device: True):
         found["only CUDA has"] = _faults(window)
     shifted = opencl.DPAS_SOURCE.replace("factors[inner]", "factors[inner ^ 1]")

@@ -1,37 +1,11 @@
-"""What the engine launches, on models of real shapes."""
-
-from unittest import mock
+"""A whole model on Intel's compiler and the CPU."""
 
 import torch
 
 import strata_triton as st
-from perf import synth_model
-from strata_triton import device as devices
-from strata_triton import models
-from strata_triton.kernels.parity import selftest
-from strata_triton.kernels.parity.suites import record
-from strata_triton.runtime.engine import Engine
-from strata_triton.runtime.options import LoadOptions
 
 from . import driver
 from .judge import Finding
-
-BENCHMARKS = {name: spec for name, spec in synth_model.MODELS.items() if spec.arch in models._ARCHITECTURES}
-DEMO = synth_model.MODELS["qwen3-30b"]._replace(
-    width=1024, attention=(16, 8, 64), moe=(32, 8, 512), gate_up={"IQ4_XS": 48}, down={"IQ4_XS": 48},
-    dense=("Q8_0",), head="Q8_0",
-)  # fmt: skip
-
-
-def launches(file, **options):
-    """The checks that stand for a load and every length of prompt, and the names of all the kernels in them."""
-    with (
-        mock.patch.object(selftest, "compile_and_check", lambda work, device, show: work()),
-        mock.patch.object(devices, "upload", lambda array, device: torch.empty(array.shape, dtype=torch.uint8)),
-    ):
-        config = models.read_config(file)
-        checks, variants = record(lambda: Engine(file, config, LoadOptions(device="cpu", **options)))
-    return checks, {variant.kernel.__name__ for variant in variants}
 
 
 def whole_model(folder, card, architecture):

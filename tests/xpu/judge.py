@@ -20,6 +20,7 @@ class Task(NamedTuple):
     check: Check
     runs: bool  # on the CPU, against its twin; otherwise it is only compiled
     default: bool = True  # the tuner's other candidates may spill
+    by_driver: bool = False  # whether Level Zero builds it too
 
 
 class Finding(NamedTuple):
@@ -31,9 +32,11 @@ class Finding(NamedTuple):
     code: native.Native | None = None
     ran: tuple = ()  # the kernels that a run launched
     error: float | None = None
+    by_driver: bool = False
+    cost: tuple | None = None  # of an inner loop
 
 
-def inspect(variant, card, subject, default=True):
+def inspect(variant, card, subject, default=True, by_driver=False):
     name = variant.kernel.__name__
     try:
         binary = variant.compile(CPU)
@@ -44,6 +47,8 @@ def inspect(variant, card, subject, default=True):
         faults.append("it holds assembly or a call that only CUDA has")
     if spirv.uses_float64(binary.kernel) and not card.has_float64:
         faults.append("it uses float64")
+    if "gpu.barrier" in binary.asm["ttir"] and not spirv.fences_global_memory(binary.kernel):
+        faults.append("its barrier does not fence global memory")
     try:
         code = native.build(binary.kernel, binary.name, binary.metadata.build_flags, card)
     except RuntimeError as error:
@@ -52,9 +57,15 @@ def inspect(variant, card, subject, default=True):
         faults.append("it passes the scratch limit")
     if card.family == "battlemage" and _FLOAT16_DOT.search(binary.asm["ttir"]) and not code.dpas:
         faults.append("its float16 dot has no dpas")
-    if card.family == "battlemage" and default and (code.spilled or code.rebuilt):
+    spills = code.spilled or code.rebuilt
+    if by_driver:
+        try:
+            spills = native.spill_in_the_driver(binary.kernel, binary.name, code.flags, card) or spills
+        except RuntimeError as error:
+            faults.append(f"Level Zero does not build it ({reason_for(error)})")
+    if card.family == "battlemage" and default and spills:
         faults.append("a default spills")
-    return Finding(subject, faults, name, code)
+    return Finding(subject, faults, name, code, by_driver=by_driver)
 
 
 def carry_out_all(work):
@@ -66,7 +77,9 @@ def carry_out(task, card):
     driver.pretend(card)
     check, variants = task.check, task.check.variants(CPU)
     subject = f"{check} {' '.join(map(str, check.choice.tile))}" if hasattr(check, "choice") else str(check)
-    findings = [(card, repr(variant), inspect(variant, card, subject, task.default)) for variant in variants]
+    findings = [
+        (card, repr(variant), inspect(variant, card, subject, task.default, task.by_driver)) for variant in variants
+    ]
     if task.runs:
         error, fault = check.run(CPU)
         names = tuple(variant.kernel.__name__ for variant in variants)

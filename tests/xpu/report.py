@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+from .decode_cost import ROLES
+
 _GEMMS = {"_gemm_kernel", "_staged_kernel"}
 
 
@@ -18,14 +20,16 @@ class Report:
 
     def conclude(self, launched, written):
         """Returns the exit code."""
-        faults = [f"{name} is never launched by the models in engine.py" for name in sorted(written - launched)]
+        faults = [f"{name} is never launched by the benchmark models" for name in sorted(written - launched)]
         print()
+        self._print_costs()
         for family, own in self._findings.items():
             findings = own.values()
             codes = [finding.code for finding in findings if finding.code]
             errors = [finding.error for finding in findings if finding.error is not None]
             print(
-                f"{family}: {len(codes)} binaries, {sum(code.dpas > 0 for code in codes)} with dpas; "
+                f"{family}: {len(codes)} binaries, {sum(code.dpas > 0 for code in codes)} with dpas, "
+                f"{sum(finding.by_driver for finding in findings)} also built by Level Zero; "
                 f"{sum(code.spilled > 0 for code in codes)} spill, and the most scratch is "
                 f"{max((code.scratch for code in codes), default=0)} bytes; "
                 f"{len(errors)} runs, with errors up to {max(errors, default=0):.1e}"
@@ -38,9 +42,24 @@ class Report:
         print(*faults, f"{len(faults)} faults" if faults else "no faults", sep="\n")
         return int(bool(faults))
 
+    def _print_costs(self):
+        by_type = defaultdict(dict)
+        for finding in self._findings["battlemage"].values():
+            if finding.cost:
+                by_type[finding.cost.kind][finding.cost.role] = finding.cost
+        print("Battlemage's inner loops, in instructions a byte of weights. It is a static count, and no speed.")
+        print(f"{'':8}" + "".join(f"{role:>9}" for role in ROLES) + "   dense loads a step, in bytes a lane")
+        for kind, costs in by_type.items():
+            counts = [f"{costs[role].per_byte:9.1f}" if role in costs else " " * 9 for role in ROLES]
+            loads = [f"{count} of {size}" for size, count in sorted(costs["dense"].loads.items(), reverse=True)]
+            print(f"{kind:8}{''.join(counts)}   {', '.join(loads)}")
+        print()
+
 
 def _line(family, finding):
     facts = "" if finding.error is None else f"{'ran':11} error {finding.error:.1e}"
+    if finding.cost:
+        facts = f"{'counted':11} {finding.cost.per_byte:.1f} instructions a byte"
     if code := finding.code:
         facts = (
             f"{finding.kernel.strip('_').removesuffix('_kernel'):11} {code.instructions:5} instructions, "

@@ -1,11 +1,11 @@
-"""Read SPIR-V, and take out the hints that the older readers of this check reject. None changes a result."""
+"""Read SPIR-V, and take out a hint that the CPU runtime rejects. It changes no result."""
 
 import numpy as np
 
 _HEADER_WORDS = 5
-_EXTENSION, _EXECUTION_MODE, _CAPABILITY, _TYPE_FLOAT, _DECORATE = 10, 16, 17, 22, 71
+_EXTENSION, _EXECUTION_MODE, _CAPABILITY, _TYPE_FLOAT, _CONSTANT, _BARRIER = 10, 16, 17, 22, 43, 224
+_GLOBAL_MEMORY = 0x200  # among a barrier's semantics
 _KERNEL_ATTRIBUTES, _MOST_WORK_ITEMS = 5892, 5893
-_UNUSED_POINTER = [38, 7]  # FuncParamAttr NoReadWrite
 
 
 def instructions(binary):
@@ -28,17 +28,15 @@ def _is_hint(opcode, words):
     )
 
 
-def _without(binary, unwanted):
-    kept = [word for opcode, words in instructions(binary) if not unwanted(opcode, words) for word in words]
+def for_the_cpu_runtime(binary):
+    kept = [word for opcode, words in instructions(binary) if not _is_hint(opcode, words) for word in words]
     return binary[: 4 * _HEADER_WORDS] + _bytes(kept)
 
 
-def for_the_cpu_runtime(binary):
-    return _without(binary, _is_hint)
-
-
-def for_igc(binary):
-    return _without(binary, lambda opcode, words: opcode == _DECORATE and words[2:] == _UNUSED_POINTER)
+def fences_global_memory(binary):
+    """Whether any of its barriers does."""
+    constants = {words[2]: words[3] for opcode, words in instructions(binary) if opcode == _CONSTANT}
+    return any(opcode == _BARRIER and constants[words[3]] & _GLOBAL_MEMORY for opcode, words in instructions(binary))
 
 
 def uses_float64(binary):

@@ -10,12 +10,12 @@ from strata_triton.kernels.parity.weights import Dequantize
 from strata_triton.kernels.tuning.candidates import candidates
 from strata_triton.kernels.tuning.problems import BUCKETS, PROMPTS, Problem
 from strata_triton.settings import PATHS
+from tests.support.launches import CACHED, launches
 
-from . import engine
 from .judge import CPU, Task
 
 _SHAPES = suites.FLASH_NEXT
-_DOWN_TYPES = ("IQ4_NL", "Q2_0")
+_DOWN_TYPES = ("IQ4_NL", "Q2_0", "Q5_0")
 
 
 def of_type(name, short):
@@ -50,13 +50,10 @@ def of_the_engine(files, short, done):
     checks, launched = {}, set()
     for file in files:
         for precision in ("fast",) if short else ("fast", "exact"):
-            for options in [
-                *({"prompt_path": path} for path in PATHS[::-1]),
-                {"kv": "int8", "expert_cache": "16MiB", "ram": 0, "cpu_share": 0.5},
-            ]:
-                own, names = engine.launches(file, precision=precision, **options)
+            for options in [*({"prompt_path": path} for path in PATHS[::-1]), CACHED]:
+                own, variants = launches(file, precision=precision, **options)
                 checks |= dict.fromkeys(own)
-                launched |= names
+                launched |= {variant.kernel.__name__ for variant in variants}
     if not short:
         wider = [check for dtype in (torch.float16, torch.float32) for check in suites.other_checks(_SHAPES, dtype)]
         return [Task(check, runs=True) for check in dict.fromkeys([*checks, *wider])], launched

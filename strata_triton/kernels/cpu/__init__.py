@@ -5,7 +5,7 @@ from ..plain.exchange import collect, publish
 from ..plain.recurrent import join_states
 from .attention import attend, rotate_and_cache
 from .compiling import prepare
-from .fetching import copy_experts, fetch, reads_host_memory
+from .fetching import copy_experts, fetch, fetch_scratch, reads_host_memory
 from .hybrids import (
     accept_drafts,
     add_shared_expert,
@@ -48,6 +48,7 @@ __all__ = [
     "expert_rows",
     "experts_wait_for_host",
     "fetch",
+    "fetch_scratch",
     "gate_ngrams",
     "index_tokens",
     "join_states",

@@ -15,7 +15,13 @@ def _copy(orders: Orders, source_offset: int, target_offset: int, size: int) -> 
         ctypes.memmove(target + target_offset, source + source_offset, size)
 
 
-def fetch(orders: Orders, part: Part, from_host: bool, background: bool = False) -> None:
+def fetch_scratch(part: Part, device: torch.device, from_host: bool, background: bool = False) -> None:
+    """A plain copy needs none."""
+
+
+def fetch(
+    orders: Orders, part: Part, from_host: bool, background: bool = False, scratch: torch.Tensor | None = None
+) -> None:
     _copy(orders, part.raw_offset, part.slot_offset, part.rows * part.row_bytes)
 
 

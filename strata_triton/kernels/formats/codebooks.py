@@ -32,6 +32,8 @@ def iq4_magnitudes() -> tuple[int, ...]:
 
 def table(name: str) -> NDArray[np.uint8]:
     """What the Triton decoder gathers from."""
+    if name.startswith("IQ1"):  # -1, 0 and 1 fit the upper byte of a float16; a word's first pair takes its odd bytes
+        return grid(name).astype(np.float16).view(np.uint8).reshape(-1, 8)[:, [5, 1, 7, 3]].flatten()
     if name in _GRIDS:
         return _packed_grid(name).view(np.uint8)
     if name in _LEVELS:  # for each byte, the levels of its two nibbles
@@ -46,8 +48,7 @@ def _packed_grid(name: str) -> NDArray[np.uint32]:
 
     The second pair of codes is rotated right by 8, into the bits that the first leaves free.
     """
-    codes = grid(name).astype(np.float16)
-    codes = codes + 3 if name.startswith("IQ1") else codes * 2 if name == "IQ3_S" else codes
+    codes = grid(name).astype(np.float16) * (2 if name == "IQ3_S" else 1)
     first, second = (codes.reshape(-1).view(np.uint32) & 0x1FE01FE0).reshape(-1, 2).T
     packed: NDArray[np.uint32] = first | second >> 8 | second << 24
     return packed

@@ -5,6 +5,8 @@ A decoder takes the records and heads of some cells (`layouts.py`) and returns e
 
 Types with unsigned codes also return offsets, shaped like the scales, and the middle of the codes'
 range, which they have subtracted so that float16 sums stay small: (code + middle) * scale + offset.
+
+The IQ1 types return float16 shifts [cells, 1 or 4] as a third value, and a weight is (code + shift) * scale.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ import triton.language as tl
 
 from .unpack import (
     BYTE_SIGNS,
-    field,
+    eighth,
     grid_pairs,
     halves,
     integers,
@@ -24,6 +26,7 @@ from .unpack import (
     signed,
     stack,
     step,
+    ternary,
     two_steps,
     with_parity,
 )
@@ -112,18 +115,14 @@ def q6_k(record: tl.tuple, head: tl.tensor, codebook: tl.tensor, PTX: tl.constex
 
 @triton.jit
 def iq1_s(record: tl.tuple, head: tl.tensor, codebook: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
-    shift = (-2.875 - 0.25 * step(record, 47, 1)).to(tl.float16)  # the table holds 3 more than the codes
-    codes = halves(grid_pairs(record, codebook, 0, 11, 8, PTX), PTX) + shift
-    return codes, low_half(head) * (2.0 * step(record, 44, 3) + 1.0)
+    scales = low_half(head) * (2.0 * step(record, 44, 3) + 1.0)
+    return ternary(record, codebook, PTX), scales, eighth(record, 47)[:, None]
 
 
 @triton.jit
 def iq1_m(record: tl.tuple, head: tl.tensor, codebook: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
-    shifts: tl.tuple = ()
-    for pair in tl.static_range(16):  # the table's 3, less or more an eighth by the octet's sign
-        shifts = shifts + (0x41C041C0 + field(record, 44 + pair // 4, 1) * 0x800080,)
-    codes = halves(grid_pairs(record, codebook, 0, 11, 8, PTX), PTX) - halves(shifts, PTX)
-    return codes, low_half(head) * (2.0 * two_steps(record, 48, 51, 3) + 1.0)
+    shifts = stack((eighth(record, 44), eighth(record, 45), eighth(record, 46), eighth(record, 47)))
+    return ternary(record, codebook, PTX), low_half(head) * (2.0 * two_steps(record, 48, 51, 3) + 1.0), shifts
 
 
 @triton.jit

@@ -53,9 +53,30 @@ def dot_pairs(first: tl.tensor, second: tl.tensor, PTX: tl.constexpr) -> tl.tens
         chains = tl.reduce(tl.reshape(products, (A, B, C, CHAINS, 8)), 4, _add_pairs)
         low, high = split_halves(tl.reduce(chains, 3, _add_pairs), PTX)
         sums = tl.join(low, high)
-    else:
+    elif PTX:
         sums = tl.sum(tl.sum(tl.reshape(first * second, (A, B, C, CHAINS, 8, 2)), 4), 3)
+    else:  # Intel's compiler does not fuse a sum of products by itself
+        left, right = _links(first), _links(second)
+        chains = left[0] * right[0]
+        for link in tl.static_range(1, 8):
+            chains = tl.fma(left[link], tl.broadcast_to(right[link], chains.shape), chains)
+        sums = tl.sum(chains, 3)
     return sums
+
+
+@triton.jit
+def _links(pairs: tl.tensor) -> tl.tuple:
+    """[a, b, c, 8 * chains, 2] as eight [a, b, c, chains, 2], one for each link of the chains."""
+    links = tl.reshape(pairs, (pairs.shape[0], pairs.shape[1], pairs.shape[2], pairs.shape[3] // 8, 2, 2, 2, 2))
+    items: tl.tuple = (tl.permute(links, (0, 1, 2, 3, 7, 4, 5, 6)),)
+    for _ in tl.static_range(3):
+        evens: tl.tuple = ()
+        odds: tl.tuple = ()
+        for i in tl.static_range(len(items)):
+            even, odd = tl.split(items[i])
+            evens, odds = evens + (even,), odds + (odd,)
+        items = evens + odds
+    return items
 
 
 @triton.jit

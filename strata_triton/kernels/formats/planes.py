@@ -37,40 +37,69 @@ def prefetch_rows(
 
 
 @triton.jit
-def _load(plane: tl.tensor, cell: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    return tl.load(plane.to(tl.pointer_type(KIND)) + cell).to(tl.int32)
+def _load(plane: tl.tensor, cell: tl.tensor, KIND: tl.constexpr, LANE_ROWS: tl.constexpr) -> tl.tensor:
+    """With several LANE_ROWS, each lane loads that many neighbours at once, and the result has a layer for each."""
+    start = plane.to(tl.pointer_type(KIND)) + cell
+    if LANE_ROWS == 1:
+        values = tl.load(start)
+    else:
+        # A strip may start at any multiple of 8 bytes. Intel's cards, which take this form, ask for only 4.
+        run = tl.multiple_of(start[:, None] + tl.arange(0, LANE_ROWS)[None, :], (16, 16))
+        values = tl.reshape(tl.trans(tl.load(run)), (LANE_ROWS * cell.shape[0],))
+    return values.to(tl.int32)
+
+
+@triton.jit
+def _in_layers(values: tl.tensor, LAYERS: tl.constexpr) -> tl.tensor:
+    """A value for each lane, repeated for each of its cells."""
+    if LAYERS > 1:
+        values = tl.reshape(tl.broadcast_to(values[None, :], (LAYERS, values.shape[0])), (LAYERS * values.shape[0],))
+    return values
 
 
 @triton.jit
 def load_cells(
-    matrix: tl.tensor, row: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, LAYOUT: tl.constexpr
+    matrix: tl.tensor,
+    row: tl.tensor,
+    group: tl.tensor,
+    GROUPS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    LANE_ROWS: tl.constexpr = 1,
 ) -> tl.tuple:
-    """The cells' records as a tuple of int32 words, and their heads as one more word."""
+    """The cells' records as a tuple of int32 words, and their heads as one more word.
+
+    With 4 LANE_ROWS, each `row` stands for the half of a strip that it lies in, whose words are loaded 16 bytes at a
+    time. The result then has the first rows of all those halves, then their second rows, and so on.
+    """
     RECORD_BYTES: tl.constexpr = LAYOUT & 255
     HEAD_BYTES: tl.constexpr = (LAYOUT >> 8) & 255
     CELLS: tl.constexpr = 8 * GROUPS
-    strip = strip_start(matrix, row, GROUPS, LAYOUT)
-    cell = tl.max_contiguous(group * 8 + (row & 7), 1)
+    strip, line = strip_start(matrix, row, GROUPS, LAYOUT), row & (8 - LANE_ROWS)
+    cell = tl.max_contiguous(group * 8 + line, 1)
     words = strip.to(tl.pointer_type(tl.int32)) + cell
     record: tl.tuple = ()
     for word in tl.static_range(RECORD_BYTES // 4):
-        record = record + (tl.load(words + word * CELLS),)
-    tail = strip + RECORD_BYTES // 4 * 4 * CELLS
-    block = tl.max_contiguous(group // (LAYOUT >> 16) * 8 + (row & 7), 1)
+        if LANE_ROWS == 1:
+            record = record + (tl.load(words + word * CELLS),)
+        else:
+            record = record + (_load(strip + 4 * word * CELLS, cell, tl.int32, LANE_ROWS),)
+    tail, heads = strip + RECORD_BYTES // 4 * 4 * CELLS, strip + RECORD_BYTES * CELLS
+    block = tl.max_contiguous(group // (LAYOUT >> 16) * 8 + line, 1)
     if HEAD_BYTES == 8:
         tl.static_assert(RECORD_BYTES % 4 == 1)
-        nibbles = _load(strip + RECORD_BYTES * CELLS + 4 * GROUPS, block, tl.int32)
-        record = record + (_load(tail, cell, tl.uint8) | (nibbles >> 4 * (group & 7) << 8),)
+        nibbles = _load(heads + 4 * GROUPS, block, tl.int32, LANE_ROWS) >> _in_layers(4 * (group & 7), LANE_ROWS)
+        record = record + (_load(tail, cell, tl.uint8, LANE_ROWS) | (nibbles << 8),)
     elif RECORD_BYTES % 4 == 1:
-        record = record + (_load(tail, cell, tl.uint8),)
+        record = record + (_load(tail, cell, tl.uint8, LANE_ROWS),)
     elif RECORD_BYTES % 4 == 2:
-        record = record + (_load(tail, cell, tl.uint16),)
+        record = record + (_load(tail, cell, tl.uint16, LANE_ROWS),)
     elif RECORD_BYTES % 4 == 3:
-        record = record + (_load(tail, cell, tl.uint16) | (_load(tail + 2 * CELLS, cell, tl.uint8) << 16),)
+        low = _load(tail, cell, tl.uint16, LANE_ROWS)
+        record = record + (low | (_load(tail + 2 * CELLS, cell, tl.uint8, LANE_ROWS) << 16),)
     if HEAD_BYTES >= 4:
-        head = _load(strip + RECORD_BYTES * CELLS, block, tl.int32)
+        head = _load(heads, block, tl.int32, LANE_ROWS)
     elif HEAD_BYTES == 2:
-        head = _load(strip + RECORD_BYTES * CELLS, block, tl.uint16)
+        head = _load(heads, block, tl.uint16, LANE_ROWS)
     else:
-        head = block * 0
+        head = _in_layers(block * 0, LANE_ROWS)
     return record, head

@@ -10,6 +10,7 @@ from .intrinsics import gather, mask_and_set, permute_bytes, split_halves
 
 SIGN_BITS = tl.constexpr(-0x7FFF8000)  # 0x80008000 as an int32
 BYTE_SIGNS = tl.constexpr(-0x7F7F7F80)  # 0x80808080
+UPPER_BYTES = tl.constexpr(-0xFF0100)  # 0xFF00FF00
 IQ4_0, IQ4_4, IQ4_8, IQ4_12 = map(tl.constexpr, iq4_magnitudes())
 
 
@@ -157,6 +158,32 @@ def grid_pairs(
 
 
 @triton.jit
+def ternary(record: tl.tuple, codebook: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """The codes of IQ1's four indices. The table has the upper byte of each one's float16."""
+    words: tl.tuple = ()
+    for i in tl.static_range(4):
+        words = words + _look_up(record, codebook, 11 * i, 11, 2, PTX)
+    entries = stack(words)
+    if PTX:
+        low, high = split_halves(tl.join(entries & UPPER_BYTES, (entries << 8) & UPPER_BYTES), PTX)
+    else:  # Intel moves each float16 out of its word anyway, and can mask or shift it on the way
+        low, high = _spread_bytes(entries.to(tl.int16)), _spread_bytes((entries >> 16).to(tl.int16))
+    return tl.reshape(tl.join(low, high), (low.shape[0], 32))
+
+
+@triton.jit
+def _spread_bytes(values: tl.tensor) -> tl.tensor:
+    """Each int16's upper and lower byte, as the upper bytes of two float16."""
+    return tl.join(values & -0x100, values << 8).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def eighth(record: tl.tuple, SIGN: tl.constexpr) -> tl.tensor:
+    """1/8 as float16 [cells], negative where the record's bit SIGN is set."""
+    return (field(record, SIGN, 1) << 15 | 0x3000).to(tl.int16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
 def signed(pairs: tl.tuple, signs: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """Magnitudes and their sign word as [cells, 32] codes."""
     result: tl.tuple = ()
@@ -172,3 +199,13 @@ def with_parity(signs: tl.tensor) -> tl.tensor:
     folded = folded ^ (folded << 8)
     folded = folded ^ (folded << 4)
     return signs ^ (folded & -0x10000000)
+
+
+@triton.jit
+def shifted(decoded: tl.tuple) -> tl.tensor:
+    """A decoder's codes, plus their shifts if the type has any."""
+    codes = decoded[0]
+    if len(decoded) == 3:
+        runs = tl.reshape(codes, (codes.shape[0], decoded[2].shape[1], 32 // decoded[2].shape[1]))
+        codes = tl.reshape(runs + decoded[2][:, :, None], codes.shape)
+    return codes

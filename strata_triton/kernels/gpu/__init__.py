@@ -6,7 +6,7 @@ from .convolution import convolve
 from .delta import accept_drafts, delta_rule
 from .dequantize import dequantize_rows, expand
 from .exchange import collect, publish
-from .fetching import copy_experts, fetch
+from .fetching import copy_experts, fetch, fetch_scratch
 from .indexer import choose_blocks, index_tokens
 from .joining import join_states
 from .norm import add_norm
@@ -37,6 +37,7 @@ __all__ = [
     "expert_rows",
     "experts_wait_for_host",
     "fetch",
+    "fetch_scratch",
     "gate_ngrams",
     "index_tokens",
     "join_states",

@@ -10,6 +10,7 @@ from .. import directory as books
 from ..directory import TICKS, Directory, Place, Split
 from ..formats.intrinsics import await_inputs
 from ..tiles import power_of_two, warps_of
+from .barrier import barrier
 from .launching import launch
 from .watching import watched
 
@@ -76,7 +77,7 @@ def _admit_kernel(
     turns = tl.where(absent, tl.where(urgent == misses, 0, BLOCK), BLOCK)  # by heat, as far as that matters
     follows = own < 0
     later += layer * (3 * ORDERS)
-    tl.debug_barrier()
+    barrier()
 
     if misses > 0:
         # The layer's earlier copies have landed, so their slots are no longer busy.
@@ -91,7 +92,7 @@ def _admit_kernel(
         fetched, follows = turns < urgent, (turns >= urgent) & (turns < urgent + following)
         ranks = tl.cumsum(fetched.to(tl.int32) | follows.to(tl.int32) << 16, 0)
         rank = tl.where(fetched, (ranks & 0xFFFF) - 1, tl.where(follows, urgent + (ranks >> 16) - 1, -1))
-        tl.debug_barrier()
+        barrier()
         least, found, done = tl.full((), -1, tl.int64), 0, 0
         while done < urgent + following:
             lanes = tl.full((SCANNED,), BUSY, tl.int64)
@@ -112,7 +113,7 @@ def _admit_kernel(
         evicted = tl.load(owners + slot, kept, other=-1)
         address = tl.load(addresses + slot, kept, other=0)
         address += tl.load(spares + (rank - found), fetched & (slot < 0), other=0)
-        tl.debug_barrier()
+        barrier()
         tl.store(missed + 2 + rank, expert, fetched)
         tl.store(sources + rank, home, fetched)
         tl.store(targets + rank, address, fetched)

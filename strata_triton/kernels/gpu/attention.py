@@ -89,22 +89,23 @@ def _window_kernel(
     SHARING: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    OWNED: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
-    """One token's heads that share a KV head, over every SPLITS-th tile of the keys that it reads.
+    """OWNED columns of one token's heads that share a KV head, over every SPLITS-th tile of the keys that it reads.
 
     With one split `out` gets the result, and otherwise it and `weights` get what `_merge_kernel` needs.
     """
     await_inputs(OVERLAP)
     split, token, kv_head = tl.program_id(0) % SPLITS, skipped + tl.program_id(0) // SPLITS, tl.program_id(1)
-    row = tl.arange(0, ROWS)
+    row, column = tl.arange(0, ROWS), tl.program_id(2) * OWNED if OWNED < SIZE else 0
     head = token.to(tl.int64) * HEADS + kv_head * SHARING + row
-    own, peak, mass, totals = begin(queries + head * SIZE, row < SHARING, WIDTH, SIZE, SIZE)
+    own, peak, mass, totals = begin(queries + head * SIZE, row < SHARING, WIDTH, SIZE, OWNED)
     place = kv_head.to(tl.int64) * context * SIZE
-    own_keys, own_values = head_of(keys, key_scales, place), head_of(values, value_scales, place)
+    own_keys, own_values = head_of(keys, key_scales, place), head_of(values, value_scales, place + column)
     length = tl.load(start) + token + 1
     if chosen is not None:
         chosen += (token - skipped).to(tl.int64) * BUDGET
@@ -120,18 +121,19 @@ def _window_kernel(
                 tl.where(block < listed, tl.load(chosen + block, block < listed), block + dropped) * RATIO + key % RATIO
             )
         peak, mass, totals = absorb(
-            peak, mass, totals, own, own_keys, own_values, key, live, live[None, :], scale, SIZE, SIZE
+            peak, mass, totals, own, own_keys, own_values, key, live, live[None, :], scale, SIZE, OWNED
         )
     if SPLITS == 1:
         if gates is not None:
-            gates += token.to(tl.int64) * GATE_STRIDE + 2 * (kv_head * SHARING + row) * SIZE
-        conclude(out + head * SIZE, totals, mass, gates, row < SHARING, SIZE)
+            gates += token.to(tl.int64) * GATE_STRIDE + 2 * (kv_head * SHARING + row) * SIZE + column
+        conclude(out + head * SIZE + column, totals, mass, gates, row < SHARING, OWNED)
     else:
         part = head * SPLITS + split
         for piece in tl.static_range(len(totals)):
-            store_piece(out + part * SIZE, totals[piece], row < SHARING, piece, SIZE)
-        tl.store(weights + 2 * part, peak * scale, row < SHARING)
-        tl.store(weights + 2 * part + 1, mass, row < SHARING)
+            store_piece(out + part * SIZE + column, totals[piece], row < SHARING, piece, OWNED)
+        if column == 0:
+            tl.store(weights + 2 * part, peak * scale, row < SHARING)
+            tl.store(weights + 2 * part + 1, mass, row < SHARING)
 
 
 @triton.jit
@@ -182,7 +184,7 @@ def attend(
     together = 0 if tokens <= WINDOW else tokens - (len(selection.blocks) if selection else 0)
     if together:
         tile = attention_tile(device, size, exact)
-        owned = tile.results if tile.results and size % tile.results == 0 else size
+        owned = tile.owned(size)
         launch(
             _prompt_kernel, (heads, ceil_div(together, tile.queries), size // owned),
             queries, *cache, gates, start, out, scale, together, context, gate_stride,
@@ -199,11 +201,12 @@ def attend(
     chosen, ratio, budget = (
         (selection.blocks, selection.ratio, selection.blocks.shape[1]) if selection else (None, 0, 0)
     )
+    owned = tile.owned(size)
     launch(
-        _window_kernel, ((tokens - together) * splits, kv_heads),
+        _window_kernel, ((tokens - together) * splits, kv_heads, size // owned),
         queries, *cache, gates, start, totals, scale, weights, chosen, together, context, ratio, budget, gate_stride,
-        heads, sharing, size, min(tile.columns or block, block), max(power_of_two(sharing), tile.queries), tile.keys,
-        splits, **tile.options,
+        heads, sharing, size, min(tile.columns or block, block), owned, max(power_of_two(sharing), tile.queries),
+        tile.keys, splits, **tile.options,
     )  # fmt: skip
     if splits > 1:
         block = min(block, 128)

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ..hybrids import Convolution
 from ..tiles import ceil_div, interpreted, power_of_two, warps_of
+from .barrier import barrier
 from .launching import launch
 from .watching import watched
 
@@ -50,7 +51,7 @@ def remember(
     token = tokens - 1 - back
     live = live & (back < SLOTS) & (token >= 0)
     rows = tl.load(x + token.to(tl.int64) * STRIDE + channel, live)
-    tl.debug_barrier()
+    barrier()
     tl.store(ring + (start + token) % SLOTS * CHANNELS + channel, rows, live)
 
 

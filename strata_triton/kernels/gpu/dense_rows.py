@@ -12,7 +12,7 @@ from ..formats.intrinsics import await_inputs
 from ..formats.planes import prefetch_rows
 from ..matrices import Matrices
 from ..scaled import Narrowed
-from ..tiles import Tile, ceil_div, lanes_of, launch_options, window_dense_tile
+from ..tiles import Tile, ceil_div, matvec_options, window_dense_tile
 from .launching import launch
 from .narrow import Activations
 from .operands import operand, uses_ptx
@@ -38,6 +38,7 @@ def _fill_tile(
     GROUPS: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     LANES: tl.constexpr,
+    LANE_ROWS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -52,10 +53,10 @@ def _fill_tile(
         x += first * ((GROUPS + 3) // 4 * 128)
     else:
         x += first * (32 * GROUPS)
-    line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP)
+    line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP, LANE_ROWS)
     row = tl.minimum(tile * TILE_ROWS + line, ROWS - 1)
     sums = row_sums(
-        matrix, codebook, DECODE, LAYOUT, PTX, row, group, 0, x, tokens - first, GROUPS, GROUPS, LANES, STEP
+        matrix, codebook, DECODE, LAYOUT, PTX, row, group, 0, x, tokens - first, GROUPS, GROUPS, LANES, LANE_ROWS, STEP
     )
     tl.store(out + token * OUT_STRIDE + column, sums * scale, (column < ROWS) & (token < tokens))
 
@@ -73,6 +74,7 @@ def _stacked_kernel(
     GROUPS: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     LANES: tl.constexpr,
+    LANE_ROWS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -88,17 +90,17 @@ def _stacked_kernel(
     if B_ROWS == 0 or tile < A_TILES:
         _fill_tile(
             a, a_codebook, A_DECODE, A_LAYOUT, A_ROWS, PTX, x, scales, out, tokens, tile,
-            GROUPS, OUT_STRIDE, LANES, TILE_TOKENS, TILE_ROWS, STEP, OVERLAP,
+            GROUPS, OUT_STRIDE, LANES, LANE_ROWS, TILE_TOKENS, TILE_ROWS, STEP, OVERLAP,
         )  # fmt: skip
     elif C_ROWS == 0 or tile < A_TILES + B_TILES:
         _fill_tile(
             b, b_codebook, B_DECODE, B_LAYOUT, B_ROWS, PTX, x, scales, out + A_ROWS, tokens, tile - A_TILES,
-            GROUPS, OUT_STRIDE, LANES, TILE_TOKENS, TILE_ROWS, STEP, OVERLAP,
+            GROUPS, OUT_STRIDE, LANES, LANE_ROWS, TILE_TOKENS, TILE_ROWS, STEP, OVERLAP,
         )  # fmt: skip
     else:
         _fill_tile(
             c, c_codebook, C_DECODE, C_LAYOUT, C_ROWS, PTX, x, scales, out + A_ROWS + B_ROWS, tokens,
-            tile - A_TILES - B_TILES, GROUPS, OUT_STRIDE, LANES, TILE_TOKENS, TILE_ROWS, STEP, OVERLAP,
+            tile - A_TILES - B_TILES, GROUPS, OUT_STRIDE, LANES, LANE_ROWS, TILE_TOKENS, TILE_ROWS, STEP, OVERLAP,
         )  # fmt: skip
 
 
@@ -110,7 +112,7 @@ def multiply_rows(x: Activations | Narrowed, parts: Sequence[Matrices], out: tor
     launch(
         _stacked_kernel, (ceil_div(len(out), tile.tokens), sum(ceil_div(part.rows, tile.rows) for part in parts)),
         *operands, uses_ptx(device), values, scales, out, len(out), parts[0].groups, out.stride(0),
-        lanes_of(tile, device), **launch_options(tile, device),
+        **matvec_options(tile, device),
     )  # fmt: skip
 
 

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ...ggml_types import GgmlType
 from ..formats.planes import load_cells
+from ..formats.unpack import shifted
 from ..matrices import Matrices, padded_columns, stored_bytes
 from ..tiles import ceil_div, interpreted, power_of_two
 from .launching import launch
@@ -21,9 +22,9 @@ def scaled(decoded: tl.tuple, GAIN: tl.constexpr, KIND: tl.constexpr) -> tl.tens
     """A decoder's result as [cells, 32] weights times GAIN, with the scale applied in precision KIND."""
     CELLS: tl.constexpr = decoded[1].shape[0]
     PARTS: tl.constexpr = decoded[1].shape[1]
-    codes = tl.reshape(decoded[0], (CELLS, PARTS, 32 // PARTS))
+    codes = tl.reshape(shifted(decoded), (CELLS, PARTS, 32 // PARTS))
     scales = (decoded[1] * GAIN).to(KIND)[:, :, None]
-    if len(decoded) == 2:
+    if len(decoded) < 4:
         weights = codes * scales
     elif tl.float32 == KIND:  # rounded as ggml rounds it
         weights = (codes + decoded[3]) * scales + (decoded[2] * GAIN)[:, :, None]

@@ -63,8 +63,8 @@ def _publish_kernel(
     OVERLAP: tl.constexpr = False,
 ) -> None:
     """A program fills one row."""
-    row = tl.multiple_of(tl.load(mailbox).to(tl.pointer_type(tl.int32)), 16) + tl.program_id(0) * ROW_WORDS
     await_inputs(OVERLAP)
+    row = tl.multiple_of(tl.load(mailbox).to(tl.pointer_type(tl.int32)), 16) + tl.program_id(0) * ROW_WORDS
     token = tl.program_id(0) - _ORDER_ROWS
     if token >= 0:
         live, chosen = tl.arange(0, ROUTE_BLOCK) < USED, _words(ids + token * USED, USED, ROUTE_BLOCK)

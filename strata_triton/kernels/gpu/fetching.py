@@ -14,7 +14,8 @@ from ..expert_shape import Orders, Part
 from ..formats.intrinsics import await_inputs
 from ..formats.layouts import GROUP, STRIP, UNUSED, layout_of
 from ..matrices import padded_columns
-from ..tiles import ceil_div, fetch_tile
+from ..tiles import FetchTile, ceil_div, fetch_tile
+from .barrier import barrier
 from .launching import launch
 from .watching import watched
 
@@ -62,7 +63,7 @@ def _fetch_kernel(
             within = (word >= 0) & (word < held * STRIP_WORDS)
             tl.store(own + word, tl.load(source.to(tl.pointer_type(tl.int64)) + word, within), within)
             start += COPIED
-        tl.debug_barrier()
+        barrier()
 
         start = 0
         while start < held * 8 * BLOCKS:
@@ -87,7 +88,7 @@ def _fetch_kernel(
                     plane = out + RECORD * PLANE + (built - GROUPS * RECORD_WORDS) * 32 * BLOCKS
                     _store_word(plane, block * 8 + row, value, live, HEAD, PLANE)
             start += LANES
-        tl.debug_barrier()
+        barrier()
         task += tl.num_programs(0)
 
 
@@ -155,20 +156,32 @@ def _recipe(name: str) -> _Recipe:
     return _Recipe(*(tuple(map(tl.constexpr, numbers)) for numbers in (ends, *zip(*terms, strict=True))))
 
 
+def _strips_at_once(part: Part, tile: FetchTile) -> int:
+    return max(tile.bytes // (STRIP * part.row_bytes), 1)
+
+
+def fetch_scratch(part: Part, device: torch.device, from_host: bool, background: bool = False) -> torch.Tensor:
+    """A row for each of `fetch`'s programs."""
+    tile = fetch_tile(device, from_host)
+    programs = tile.copying_programs if background else tile.programs
+    return torch.empty(programs, _strips_at_once(part, tile) * part.row_bytes, dtype=torch.int64, device=device)
+
+
 @watched
-def fetch(orders: Orders, part: Part, from_host: bool, background: bool = False) -> None:
+def fetch(
+    orders: Orders, part: Part, from_host: bool, background: bool = False, scratch: torch.Tensor | None = None
+) -> None:
     """One matrix of each expert. Its twin is `repack_twin`, and it is compiled per type to keep up with the bus."""
     device, layout = orders.number.device, layout_of(part.kind.name)
     blocks = padded_columns(part.columns) // (GROUP * layout.block_groups)
     tile = fetch_tile(device, from_host)
-    together = max(tile.bytes // (STRIP * part.row_bytes), 1)
-    programs = tile.copying_programs if background else tile.programs
-    scratch = torch.empty(programs * together * part.row_bytes, dtype=torch.int64, device=device)
+    if scratch is None:
+        scratch = fetch_scratch(part, device, from_host, background)
     launch(
-        _fetch_kernel, (programs,),
+        _fetch_kernel, (len(scratch),),
         *orders, scratch, part.raw_offset, part.slot_offset, ceil_div(part.rows, STRIP),
-        blocks, part.row_bytes // blocks, layout.key, _recipe(part.kind.name), together, tile.lanes, tile.copied,
-        **tile.options,
+        blocks, part.row_bytes // blocks, layout.key, _recipe(part.kind.name), _strips_at_once(part, tile),
+        tile.lanes, tile.copied, **tile.options,
     )  # fmt: skip
 
 

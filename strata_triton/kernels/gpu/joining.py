@@ -9,6 +9,7 @@ import triton.language as tl
 from ..formats.intrinsics import await_inputs
 from ..hybrids import Joining
 from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
+from .barrier import barrier
 from .launching import launch
 from .watching import watched
 
@@ -51,7 +52,7 @@ def _join_kernel(
     out += (token * COUNT + stream) * (2 * WIDTH)
     _store_normed(out, tl.load(embedded + token * WIDTH + column, live, other=0.0), norms, epsilon, live, WIDTH)
     _store_normed(out + WIDTH, earlier, norms + (1 + stream) * WIDTH, epsilon, live, WIDTH)
-    tl.debug_barrier()
+    barrier()
     if tl.program_id(0) == 0:
         last = tl.maximum(known - SLOTS, 0)
         while last < known:

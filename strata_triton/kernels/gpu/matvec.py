@@ -10,7 +10,7 @@ from ..formats.decoders import WITH_OFFSETS
 from ..formats.intrinsics import await_inputs, dot_pairs
 from ..formats.planes import load_cells
 from ..matrices import Matrices
-from ..tiles import Tile, ceil_div, lanes_of, launch_options
+from ..tiles import Tile, ceil_div, matvec_options
 from .launching import launch
 from .narrow import narrow
 from .operands import locate, operand, uses_ptx
@@ -37,6 +37,26 @@ def load_groups(x: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, WHOLE: tl.
 
 
 @triton.jit
+def deal(index: tl.tensor, STEP: tl.constexpr, LANE_ROWS: tl.constexpr) -> tl.tuple:
+    """The row in a tile, and the group in a step, of each of its cells or of each run of LANE_ROWS cells."""
+    ACROSS: tl.constexpr = 8 // LANE_ROWS
+    return index // (ACROSS * STEP) * 8 + index % ACROSS * LANE_ROWS, index // ACROSS % STEP
+
+
+@triton.jit
+def sum_groups(sums: tl.tensor, STEP: tl.constexpr, LANE_ROWS: tl.constexpr) -> tl.tensor:
+    """The [layers, lanes, products] sums of cells that `deal` has dealt, as [strips, 8, products] sums of rows."""
+    STRIPS: tl.constexpr = sums.shape[0] * sums.shape[1] // (8 * STEP)
+    PRODUCTS: tl.constexpr = sums.shape[2]
+    if LANE_ROWS == 1:
+        rows = tl.sum(tl.reshape(sums, (STRIPS, STEP, 8, PRODUCTS)), 1)
+    else:
+        layers = tl.sum(tl.reshape(sums, (LANE_ROWS, STRIPS, STEP, 8 // LANE_ROWS, PRODUCTS)), 2)
+        rows = tl.reshape(tl.permute(layers, (1, 2, 0, 3)), (STRIPS, 8, PRODUCTS))
+    return rows
+
+
+@triton.jit
 def dot_cells(
     decoded: tl.tuple, x: tl.tensor, totals: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
@@ -46,7 +66,12 @@ def dot_cells(
     PARTS: tl.constexpr = decoded[1].shape[1]
     inputs = tl.reshape(x, (1, LANES, PARTS, 16 // PARTS, 2))
     codes = tl.reshape(decoded[0], (LAYERS, LANES, PARTS, 16 // PARTS, 2)).to(x.dtype)
-    sums = tl.sum(dot_pairs(codes, inputs, PTX).to(tl.float32), 3) * tl.reshape(decoded[1], (LAYERS, LANES, PARTS))
+    sums = tl.sum(dot_pairs(codes, inputs, PTX).to(tl.float32), 3)
+    if len(decoded) == 3:  # a lane's cells share the sums of its activations, so this costs less than shifting codes
+        SHIFTS: tl.constexpr = decoded[2].shape[1]
+        runs = tl.sum(tl.reshape(x, (1, LANES, PARTS, SHIFTS // PARTS, 32 // SHIFTS)), 4)
+        sums += tl.sum(tl.reshape(decoded[2], (LAYERS, LANES, PARTS, SHIFTS // PARTS)) * runs, 3)
+    sums *= tl.reshape(decoded[1], (LAYERS, LANES, PARTS))
     if len(decoded) == 4:
         if x.dtype == tl.float16:  # an offset may be large, and would magnify the rounding of a float16 sum
             run = totals + 2 * group
@@ -81,12 +106,16 @@ def _matvec_kernel(
     FAN_OUT: tl.constexpr,
     GATED: tl.constexpr,
     LANES: tl.constexpr,
+    LANE_ROWS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
-    """A lane is a thread. The tile's cells are dealt to the lanes in layers."""
+    """A lane is a thread. The tile's cells are dealt to the lanes in layers.
+
+    Cells are loaded a step ahead, unless a lane has several LANE_ROWS, whose registers would not hold two steps.
+    """
     tl.static_assert(TILE_TOKENS == 1)
     LAYERS: tl.constexpr = TILE_ROWS * STEP // LANES
     STRIPS: tl.constexpr = TILE_ROWS // 8
@@ -106,35 +135,40 @@ def _matvec_kernel(
     if totals is not None:
         totals += route // FAN_OUT * (GROUPS * 2)
 
-    cell = tl.arange(0, LAYERS * LANES)
-    row = tl.program_id(0) * TILE_ROWS + cell // (8 * STEP) * 8 + cell % 8
+    line, group = deal(tl.arange(0, LAYERS * LANES // LANE_ROWS), STEP, LANE_ROWS)
+    row = tl.program_id(0) * TILE_ROWS + line
     if ROWS % TILE_ROWS != 0:
         row = tl.minimum(row, ROWS - 1)
     first_sums = tl.zeros((LAYERS, LANES), tl.float32)
     second_sums = tl.zeros((LAYERS, LANES), tl.float32)
-    group = tl.minimum(cell // 8 % STEP, GROUPS - 1)  # cells are loaded a step ahead
-    first_record, first_head = load_cells(first_matrix, row, group, GROUPS, FIRST_LAYOUT)
-    second_record, second_head = load_cells(second_matrix, row, group, GROUPS, SECOND_LAYOUT)
+    AHEAD: tl.constexpr = STEP if LANE_ROWS == 1 else 0
+    ahead = tl.minimum(group, GROUPS - 1)
+    first_record, first_head = load_cells(first_matrix, row, ahead, GROUPS, FIRST_LAYOUT, LANE_ROWS)
+    second_record, second_head = load_cells(second_matrix, row, ahead, GROUPS, SECOND_LAYOUT, LANE_ROWS)
     for start in range(0, GROUPS, STEP):
-        ahead = tl.minimum(start + STEP + cell // 8 % STEP, GROUPS - 1)
-        first_next = load_cells(first_matrix, row, ahead, GROUPS, FIRST_LAYOUT)
+        ahead = tl.minimum(start + AHEAD + group, GROUPS - 1)
+        first_next = load_cells(first_matrix, row, ahead, GROUPS, FIRST_LAYOUT, LANE_ROWS)
         if GATED:
-            second_next = load_cells(second_matrix, row, ahead, GROUPS, SECOND_LAYOUT)
-        own = start + tl.arange(0, LANES) // 8 % STEP
+            second_next = load_cells(second_matrix, row, ahead, GROUPS, SECOND_LAYOUT, LANE_ROWS)
+        own = start + deal(tl.arange(0, LANES), STEP, LANE_ROWS)[1]
         inputs = load_groups(x, own, GROUPS, GROUPS % STEP == 0)
+        if AHEAD == 0:
+            first_record, first_head = first_next
         decoded = FIRST_DECODE(first_record, first_head, first_codebook, PTX)
         first_sums += dot_cells(decoded, inputs, totals, own, GROUPS, PTX)
         first_record, first_head = first_next
         if GATED:
+            if AHEAD == 0:
+                second_record, second_head = second_next
             second_decoded = SECOND_DECODE(second_record, second_head, second_codebook, PTX)
             second_sums += dot_cells(second_decoded, inputs, totals, own, GROUPS, PTX)
             second_record, second_head = second_next
 
     if GATED:
-        gate, up = tl.split(tl.sum(tl.reshape(tl.join(first_sums, second_sums), (STRIPS, STEP, 8, 2)), 1) * scale)
+        gate, up = tl.split(sum_groups(tl.join(first_sums, second_sums), STEP, LANE_ROWS) * scale)
         result = gate * tl.sigmoid(gate) * up
     else:
-        result = tl.sum(tl.reshape(first_sums, (STRIPS, STEP, 8)), 1) * scale
+        result = tl.reshape(sum_groups(first_sums[:, :, None], STEP, LANE_ROWS), (STRIPS, 8)) * scale
     tl.store(out + route * OUT_STRIDE + column, result, column < ROWS)
 
 
@@ -160,5 +194,5 @@ def matvec(
         _matvec_kernel, (ceil_div(weights.rows, tile.rows), len(out)),
         *operand(weights, True), *operand(second, True), uses_ptx(x.device), x, scales, totals, ids, out,
         weights.rows, weights.groups, out.stride(0), len(weights.table), len(out) // len(x),
-        up is not None, lanes_of(tile, x.device), **launch_options(tile, x.device),
+        up is not None, **matvec_options(tile, x.device),
     )  # fmt: skip

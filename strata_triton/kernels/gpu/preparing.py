@@ -6,13 +6,34 @@ import logging
 from collections.abc import Callable
 
 import torch
+import triton
 
 from ... import device as devices
+from ... import installation
 from ..expert_shape import Part
 from ..tiles import interpreted, triton_version
 from ..tuning.problems import telling_lengths
 
 _log = logging.getLogger(__name__)
+
+
+def target_faults(device: torch.device) -> list[installation.Fault]:
+    """What Triton's idea of the card lacks, of that which the family's tiles count on."""
+    if device.type != "xpu" or devices.family(device) != "battlemage":
+        return []
+    try:
+        with devices.using(device):
+            target = triton.compiler.make_backend(triton.runtime.driver.active.get_current_target()).properties
+    except Exception:  # then no kernel starts either, and the first one says why
+        return []
+    if target["has_subgroup_matrix_multiply_accumulate"]:
+        return []
+    return [installation.unused_matrix_unit(devices.describe(device))]
+
+
+def warn_of_target(device: torch.device) -> None:
+    for fault in target_faults(device):
+        _log.warning("%s", fault)
 
 
 def prepare(
@@ -25,6 +46,7 @@ def prepare(
             read(tokens)
 
     if not interpreted(device):  # the interpreter has no compiler or driver that could fail
+        warn_of_target(device)
         compile_and_check(every_choice, device, show)
 
 

@@ -12,18 +12,20 @@ import triton.language as tl
 from ..formats.intrinsics import dot_fragments
 from ..formats.planes import load_cells
 from .dequantize import scaled
-from .matvec import dot_cells, load_groups
+from .matvec import deal, dot_cells, load_groups, sum_groups
 from .results import GAIN
 
 FRAGMENT_ORDER = 4, 8  # the step and the run that `narrow` must give float16 activations
 
 
 @triton.jit
-def tile_cells(TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, STEP: tl.constexpr) -> tl.tuple:
-    """Each cell's row in the tile, and its group in a step."""
-    cell = tl.arange(0, TILE_ROWS * STEP)
+def tile_cells(
+    TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, STEP: tl.constexpr, LANE_ROWS: tl.constexpr
+) -> tl.tuple:
+    """The row in the tile, and the group in a step, of each cell or of each run of LANE_ROWS cells."""
+    cell = tl.arange(0, TILE_ROWS * STEP // LANE_ROWS)
     if TILE_TOKENS == 1:
-        line, group = cell // (8 * STEP) * 8 + cell % 8, cell // 8 % STEP
+        line, group = deal(cell, STEP, LANE_ROWS)
     else:
         LANES: tl.constexpr = TILE_ROWS * STEP // 2
         line = cell % LANES // (8 * STEP) * 16 + cell // LANES * 8 + cell // 4 % 8
@@ -46,24 +48,29 @@ def row_sums(
     COUNT: tl.constexpr,
     GROUPS: tl.constexpr,
     LANES: tl.constexpr,
+    LANE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
     """[rows, tokens] sums over COUNT of the GROUPS groups of each row, from `first` on, times those of `x`.
 
     Rows of float16 lie a whole number of 128 columns apart.
     """
-    CELLS: tl.constexpr = row.shape[0]
+    CELLS: tl.constexpr = row.shape[0] * LANE_ROWS
     lane = tl.arange(0, LANES)
-    record, head = load_cells(matrix, row, first + tl.minimum(group, COUNT - 1), GROUPS, LAYOUT)
+    record, head = load_cells(matrix, row, first + tl.minimum(group, COUNT - 1), GROUPS, LAYOUT, LANE_ROWS)
     if x.dtype.element_ty == tl.float32:
+        AHEAD: tl.constexpr = STEP if LANE_ROWS == 1 else 0  # as in the experts' mat-vec
         sums = tl.zeros((CELLS // LANES, LANES), tl.float32)
         for start in range(0, COUNT, STEP):
-            ahead = load_cells(matrix, row, first + tl.minimum(start + STEP + group, COUNT - 1), GROUPS, LAYOUT)
-            own = start + lane // 8 % STEP
+            wanted = first + tl.minimum(start + AHEAD + group, COUNT - 1)
+            ahead = load_cells(matrix, row, wanted, GROUPS, LAYOUT, LANE_ROWS)
+            if AHEAD == 0:
+                record, head = ahead
+            own = start + deal(lane, STEP, LANE_ROWS)[1]
             inputs = load_groups(x, own, COUNT, COUNT % STEP == 0)
             sums += dot_cells(DECODE(record, head, codebook, PTX), inputs, None, own, COUNT, PTX)
             record, head = ahead
-        result = tl.reshape(tl.sum(tl.reshape(sums, (CELLS // (8 * STEP), STEP, 8)), 1), (CELLS // STEP, 1))
+        result = tl.reshape(sum_groups(sums[:, :, None], STEP, LANE_ROWS), (CELLS // STEP, 1))
     else:
         zeros, token, warp = tl.zeros((LANES,), tl.float32), lane // 4 % 8, lane // 32 % (STEP // 4)
         parts = (zeros, zeros, zeros, zeros)

@@ -9,7 +9,8 @@ import triton.language as tl
 from ..formats.intrinsics import await_inputs
 from ..formats.planes import prefetch_rows
 from ..matrices import WINDOW, Matrices
-from ..tiles import ceil_div, lanes_of, launch_options, matvec_tile, power_of_two
+from ..tiles import ceil_div, matvec_options, matvec_tile, power_of_two
+from .barrier import barrier
 from .launching import launch
 from .operands import operand, uses_ptx
 from .products import linear
@@ -34,6 +35,7 @@ def _shared_expert_kernel(
     INNER: tl.constexpr,
     BLOCK: tl.constexpr,
     LANES: tl.constexpr,
+    LANE_ROWS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -42,7 +44,7 @@ def _shared_expert_kernel(
     prefetch_rows(down, tl.program_id(0) * TILE_ROWS, TILE_ROWS, ROWS, (INNER + 31) // 32, LAYOUT, OVERLAP)
     await_inputs(OVERLAP)
     projected += tl.program_id(1) * STRIDE
-    line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP)
+    line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP, LANE_ROWS)
     row = tl.minimum(tl.program_id(0) * TILE_ROWS + line, ROWS - 1)
     column = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
     at = tl.program_id(1) * ROWS + column
@@ -51,9 +53,11 @@ def _shared_expert_kernel(
     gate = tl.load(projected + inner, inner < INNER, other=0.0)
     scratch += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * BLOCK  # cheaper than each lane's own SwiGLU
     tl.store(scratch + inner, gate * tl.sigmoid(gate) * tl.load(projected + INNER + inner, inner < INNER, other=0.0))
-    tl.debug_barrier()
+    barrier()
     GROUPS: tl.constexpr = (INNER + 31) // 32
-    sums = row_sums(down, codebook, DECODE, LAYOUT, PTX, row, group, 0, scratch, 1, GROUPS, GROUPS, LANES, STEP)
+    sums = row_sums(
+        down, codebook, DECODE, LAYOUT, PTX, row, group, 0, scratch, 1, GROUPS, GROUPS, LANES, LANE_ROWS, STEP
+    )
     tl.store(out + at, others + share * sums, column < ROWS)
 
 
@@ -65,7 +69,7 @@ def add_in_window(routed: torch.Tensor, projected: torch.Tensor, down: Matrices)
     launch(
         _shared_expert_kernel, grid,
         *operand(down, False), uses_ptx(device), projected, routed, out.new_empty(*grid, block), out,
-        projected.stride(0), down.rows, down.columns, block, lanes_of(tile, device), **launch_options(tile, device),
+        projected.stride(0), down.rows, down.columns, block, **matvec_options(tile, device),
     )  # fmt: skip
     return out
 

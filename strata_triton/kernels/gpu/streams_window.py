@@ -14,7 +14,8 @@ import triton.language as tl
 from ..formats.intrinsics import await_inputs, prefetch
 from ..formats.planes import prefetch_rows
 from ..hybrids import Connection, Streams
-from ..tiles import ceil_div, lanes_of, launch_options, power_of_two, stream_tiles
+from ..tiles import ceil_div, matvec_options, power_of_two, stream_tiles
+from .barrier import barrier
 from .launching import launch
 from .operands import operand, uses_ptx
 from .row_sums import row_sums, tile_cells
@@ -64,6 +65,7 @@ def _streams_down_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     LANES: tl.constexpr,
+    LANE_ROWS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -86,13 +88,27 @@ def _streams_down_kernel(
     if tl.program_id(0) + FIRST_ROW == 0:
         tl.store(written + index * WIDTH + column, values, column < WIDTH)
         tl.store(normed + index * WIDTH + column, values * gain * inverse, column < WIDTH)
-    tl.debug_barrier()
-    line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP)
+    barrier()
+    line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP, LANE_ROWS)
     row = tl.minimum(tl.program_id(0) * TILE_ROWS + line, ROWS - 1)
     place = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
     OWN: tl.constexpr = WIDTH // 32
     sums = row_sums(
-        down, codebook, DECODE, LAYOUT, PTX, row, group, stream * OWN, scratch, 1, OWN, COUNT * OWN, LANES, STEP
+        down,
+        codebook,
+        DECODE,
+        LAYOUT,
+        PTX,
+        row,
+        group,
+        stream * OWN,
+        scratch,
+        1,
+        OWN,
+        COUNT * OWN,
+        LANES,
+        LANE_ROWS,
+        STEP,
     )
     tl.store(low + index * LOW_STRIDE + FIRST_ROW + place, sums * inverse, place < ROWS)
 
@@ -115,6 +131,7 @@ def _streams_up_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     LANES: tl.constexpr,
+    LANE_ROWS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -126,7 +143,7 @@ def _streams_up_kernel(
         prefetch_rows(up, own * WIDTH + first, COLUMNS, COUNT * WIDTH, (RANK + 31) // 32, LAYOUT, OVERLAP)
     await_inputs(OVERLAP)
     token = tl.program_id(1)
-    line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP)
+    line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP, LANE_ROWS)
     row = tl.minimum(line // COLUMNS, COUNT - 1) * WIDTH + first + line % COLUMNS
     stream, column = tl.arange(0, TILE_ROWS // COLUMNS)[:, None], first + tl.arange(0, COLUMNS)
     values = tl.load(normed + (token * COUNT + stream) * WIDTH + column[None, :], stream < COUNT, other=0.0)
@@ -135,9 +152,11 @@ def _streams_up_kernel(
         total += tl.load(low + (token * COUNT + term) * LOW_STRIDE + inner, inner < RANK, other=0.0) * (1 / COUNT)
     scratch += (token * tl.num_programs(0) + tl.program_id(0)) * BLOCK
     tl.store(scratch + inner, total * tl.sigmoid(total))
-    tl.debug_barrier()
+    barrier()
     GROUPS: tl.constexpr = (RANK + 31) // 32
-    gates = row_sums(up, codebook, DECODE, LAYOUT, PTX, row, group, 0, scratch, 1, GROUPS, GROUPS, LANES, STEP)
+    gates = row_sums(
+        up, codebook, DECODE, LAYOUT, PTX, row, group, 0, scratch, 1, GROUPS, GROUPS, LANES, LANE_ROWS, STEP
+    )
     tl.store(out + token * WIDTH + column, tl.sum(tl.sigmoid(tl.reshape(gates, values.shape)) * values, 0) / COUNT)
 
 
@@ -154,12 +173,12 @@ def read_in_window(streams: Streams, branch: torch.Tensor, connection: Connectio
             _streams_down_kernel, (ceil_div(part.rows, down.rows), count, tokens),
             *operand(part, False), uses_ptx(device), streams.values, branch, *injections_of(streams), connection.norm,
             written, normed, scratch, low, connection.epsilon, part.rows, first, low.shape[2], count, width,
-            power_of_two(width), lanes_of(down, device), **launch_options(down, device),
+            power_of_two(width), **matvec_options(down, device),
         )  # fmt: skip
         first += part.rows
     launch(
         _streams_up_kernel, (width // columns, tokens),
         *operand(connection.up, False), uses_ptx(device), low, normed, scratch, out,
-        columns, rank, low.shape[2], count, width, block, lanes_of(up, device), **launch_options(up, device),
+        columns, rank, low.shape[2], count, width, block, **matvec_options(up, device),
     )  # fmt: skip
     return Streams(written, low[:, :, rank:rows]), out

@@ -64,7 +64,7 @@ class Fetch(Check):
     pinned: bool = False  # the source; a model's own binaries are checked without that risk
 
     @classmethod
-    def of(cls, orders: Orders, part: Part, from_host: bool, background: bool = False) -> Check:
+    def of(cls, orders: Orders, part: Part, from_host: bool, *rest: object, **named: object) -> Check:
         return cls(part.kind.name, part.columns)
 
     def __str__(self) -> str:

@@ -96,7 +96,7 @@ class Shapes(NamedTuple):
     blocks: int = 512  # that sparse attention reads
 
 
-MAIN_TYPES = ("IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "Q2_0")  # of the experts in the files that we aim at
+MAIN_TYPES = ("IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "Q2_0", "Q5_0")  # of the experts in real files
 FLASH_NEXT = Shapes(2560, 640, 512, 10, (24, 2, 256))
 SMALL = Shapes(256, 32, 3, 2, (2, 1, 32), (1, 2, 32), 4)  # for Triton's interpreter
 

@@ -5,7 +5,16 @@ from __future__ import annotations
 import torch
 
 from ...ggml_types import BY_NAME
-from ..tiles import INTEL_WITHOUT_DPAS, Tile, ceil_div, gemm_tile, matvec_tile, power_of_two
+from ..tiles import (
+    INTEL_WITHOUT_DPAS,
+    NO_MATRIX_UNIT,
+    Tile,
+    ceil_div,
+    gemm_tile,
+    intel_matvec_tile,
+    matvec_tile,
+    power_of_two,
+)
 from .problems import MATVEC, PROMPTS, Choice, Problem, Product
 
 # Tile heights for each bucket of PROMPTS, the default first.
@@ -17,24 +26,31 @@ _BATTLEMAGE_HEIGHTS = {  # gate and up have twice the sums, and in some types sp
     "gate/up": ((16,), (16, 32), (32, 16), (32, 48), (32, 48), (32, 48), (32, 48)),
     "down": ((16,), (16, 32), (32, 16), (64, 32), (64, 128), (64, 128), (64, 128)),
 }
+_ROCM_HEIGHTS = ((16,), (16, 32), (32, 16), (32, 64), (64, 32), (64, 32), (64, 32))
+_INTEL = ("alchemist", "battlemage")
+_NEED_256_REGISTERS = ("Q5_1", "IQ1_S", "IQ1_M")  # in Battlemage's mat-vec
 _MOST_SUMS = 128  # per CUDA thread; more spill
 
 
 def default_path(family: str) -> str:
-    return "onemkl" if family == "alchemist" else "xmx"  # Triton does not use Alchemist's matrix unit
+    return "onemkl" if family in ("alchemist", "turing") else "xmx"  # Triton does not use their matrix units
 
 
 def tiles_for(family: str, problem: Problem, path: str) -> list[Tile]:
-    """The default comes first. Hopper's follow what won on an H100, and Intel's what does not spill."""
+    """The default comes first. Hopper's follow what won on an H100, and the others' what does not spill."""
     if path == MATVEC:
         return _matvec_tiles(family, problem)
     if family == "interpreter":
         return [gemm_tile(torch.device("cpu"), exact=False)]
     if path == "onemkl":
-        return [Tile(16, 128, 1, 4 if family in _CUDA_HEIGHTS else 16)]
+        return [Tile(16, 128, 1, 16 if family in _INTEL else 4)]
     index = PROMPTS.index(problem.bucket)
     if family in _CUDA_HEIGHTS:
         return (_cuda_fused if path == "xmx" else _cuda_staged)(_CUDA_HEIGHTS[family][index], problem.product)
+    if family == "rocm":
+        return _rocm_tiles(_ROCM_HEIGHTS[index], problem.product)
+    if family == "turing":
+        return [NO_MATRIX_UNIT, NO_MATRIX_UNIT._replace(tokens=16)]
     if family == "alchemist":
         return [INTEL_WITHOUT_DPAS, INTEL_WITHOUT_DPAS._replace(rows=64)]
     heights = _BATTLEMAGE_HEIGHTS[problem.product.role][index]
@@ -46,15 +62,23 @@ def _matvec_tiles(family: str, problem: Problem) -> list[Tile]:
     if family == "interpreter":
         return [matvec_tile(torch.device("cpu"), problem.product.rows, groups)]
     steps = [step for step in (16, 8) if groups % step == 0] or [4]
-    if family not in _CUDA_HEIGHTS:  # warps of 16 lanes
-        shapes = [(8, 0), (16, 0), (8, 256)]
-        return [Tile(1, rows, step, rows * step // 16, 1, registers) for step in steps for rows, registers in shapes]
+    if family in _INTEL:
+        return [tile for step in steps for tile in _intel_matvec(family, step, problem.product)]
     return [
         Tile(1, layers * warps * 32 // step, step, warps)
         for step in steps
         for layers, warps in [(1, 4), (2, 4), (1, 8), (2, 2)]
         if step <= 4 * warps
     ]
+
+
+def _intel_matvec(family: str, step: int, product: Product) -> list[Tile]:
+    """Four rows a lane come first, where the registers hold them: not those of two matrices of floats."""
+    floats, one_row = any(BY_NAME[name].is_float for name in product.types), Tile(1, 8, step, step // 2)
+    if floats and product.gated:
+        return [one_row, one_row._replace(registers=256)]
+    spills = floats or family == "alchemist" or any(name in _NEED_256_REGISTERS for name in product.types)
+    return [*(intel_matvec_tile(step, registers) for registers in ((256,) if spills else (0, 256))), one_row]
 
 
 def _cuda_fused(heights: tuple[int, ...], product: Product) -> list[Tile]:
@@ -76,6 +100,14 @@ def _cuda_fused(heights: tuple[int, ...], product: Product) -> list[Tile]:
 def _cuda_staged(heights: tuple[int, ...], product: Product) -> list[Tile]:
     height = power_of_two(heights[0])
     return [Tile(height, 64, 2, 4, 3), Tile(height, 128, 2, 8, 2 if product.gated else 3)]
+
+
+def _rocm_tiles(heights: tuple[int, ...], product: Product) -> list[Tile]:
+    """For both GEMMs. RDNA 3 holds each operand of its matrix unit twice, so longer steps spill."""
+    shapes = [(128, 1, 8), (64, 2, 8)]
+    if any(BY_NAME[name].is_float for name in product.types):
+        shapes = [(64, 1, 8)]
+    return [Tile(height, *shape) for height in heights for shape in shapes]
 
 
 def _battlemage_fused(heights: tuple[int, ...], product: Product) -> list[Tile]:

@@ -94,6 +94,6 @@ class Tuner:
             path = fastest(outcome)
             print(
                 f"Triton autotuning for {problem.product}, load {problem.bucket.name}, finished after {seconds:.2f}s; "
-                f"best config selected: {path}, {outcome[path].tile.config(self._device.type)};",
+                f"best config selected: {path}, {outcome[path].tile.config(self._device)};",
                 file=sys.stderr,
             )

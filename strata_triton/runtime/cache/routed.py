@@ -14,7 +14,6 @@ import torch
 from ... import device as devices
 from ... import phases
 from ...kernels.directory import ABSENT, FIRST_TICK, LENT, Integers, Split
-from ...kernels.expert_shape import Part
 from ...kernels.matrices import WINDOW
 from ...kernels.paths import PathRules
 from ...kernels.scaled import Results
@@ -261,14 +260,13 @@ class CachedExperts:
         backend, exact, passes = self._target.backend, self._target.exact, [self._matrices[layer]]
         if not by_kernel:
             return backend.expert_rows(x, passes, ids, exact, self._rules, len(x))
-        first, second = self._needs.shapes[layer].halves
-        self._fetch(first)
-        fetched = self._side.run(lambda: self._fetch(second), after=devices.Fence(x.device))
+        (gate_up, (down,)), orders = self._needs.shapes[layer].halves, self._slots.directory.orders
+        for part in gate_up:
+            backend.fetch(orders, part, True)
+        # An XPU graph owns only what its capture stream allocates, and would replay into a side stream's freed block.
+        scratch = backend.fetch_scratch(down, x.device, True)
+        fetched = self._side.run(lambda: backend.fetch(orders, down, True, scratch=scratch), devices.Fence(x.device))
         return backend.expert_rows(x, passes, ids, exact, self._rules, len(x), fetched.wait)
-
-    def _fetch(self, parts: tuple[Part, ...]) -> None:
-        for part in parts:
-            self._target.backend.fetch(self._slots.directory.orders, part, True)
 
     def _serve(self, layer: int) -> None:
         experts, targets = self._slots.last_misses()

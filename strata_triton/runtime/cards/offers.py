@@ -38,6 +38,8 @@ class Offers(NamedTuple):
                 f"peer {peer.machine.name} is not of the same kind as {main.name}, so its results would differ; "
                 "name it in helpers" + ", or let the CPU compute with cpu_share" * main.on_gpu
             )
+        if main.present:
+            devices.check_age(torch.device(peer.machine.name))  # a helper runs no kernel, and may be of any age
         return cls(peer._replace(speed=_relative_speed(peer.machine, main)), helpers)
 
     @property

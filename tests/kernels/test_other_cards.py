@@ -1,0 +1,23 @@
+"""The default kernels, compiled for cards on which they have never run. Each card needs a process of its own."""
+
+import json
+
+import pytest
+
+from tests.support.command import run_python
+from tests.support.targets import CARDS, has_compilers
+
+
+@pytest.mark.skipif(not has_compilers(), reason="this Triton has no NVIDIA compiler")
+@pytest.mark.parametrize("form", ["short", pytest.param("full", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("card", ["sm_75", "sm_86", "sm_120", "gfx1100", "gfx1201"])
+def test_the_defaults_fit_the_card(card, form):
+    done = run_python("-m", "tests.support.compile_defaults", card, form)
+    assert done.returncode == 0, done.stderr[-4000:]
+    binaries = list(map(json.loads, done.stdout.splitlines()))
+    assert [binary for binary in binaries if binary["shared"] > CARDS[card].shared_bytes] == []
+    prompt_attention = [binary for binary in binaries if binary["kernel"] == "_prompt_kernel"]
+    assert prompt_attention
+    if card.startswith("sm_"):
+        assert [binary for binary in prompt_attention if binary["spilled"]] == []
+    assert any(binary["assembly"] for binary in binaries) == card.startswith("sm_")
