@@ -30,7 +30,7 @@ compiler_and_driver() {
   echo "deb [signed-by=$keyring] $mirror unstable main" >"$apt/sources"
   apt-get "${private[@]}" update
   (cd "$apt" && apt-get "${private[@]}" download intel-ocloc libigc2 libigc2-tools libigdfcl2 \
-    libze1 libze-dev libze-intel-gpu1 libigdgmm12 libc6 libgcc-s1 libstdc++6 zlib1g)
+    libze1 libze-intel-gpu1 libigdgmm12 libc6 libgcc-s1 libstdc++6 zlib1g)
   for package in "$apt"/*.deb; do dpkg -x "$package" "$dir/igc"; done
   for package in "$apt"/{libigc2,libze-intel-gpu1}_*.deb; do dpkg-deb --show "$package"; done >"$dir/igc/versions"
   rm -r "$apt"
