@@ -11,6 +11,7 @@ import pyopencl as cl
 from . import spirv
 
 DPAS_SOURCE = Path(__file__).with_name("dpas.cl").read_text()
+_NARROWING_SOURCE = Path(__file__).with_name("narrowing.cl").read_text()
 _SCALARS = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
 
 
@@ -32,10 +33,9 @@ def _compiled(source):
 
 @functools.lru_cache(16)  # a kernel without a dot is often the same for both cards
 def load(binary, name):
-    program = cl.Program(_context(), spirv.for_the_cpu_runtime(binary))
-    if b"matrix_mad" in binary:
-        return cl.Kernel(cl.link_program(_context(), [program.compile(), _compiled(DPAS_SOURCE)]), name)
-    return cl.Kernel(program.build(), name)
+    program = cl.Program(_context(), spirv.for_the_cpu_runtime(binary)).compile()
+    sources = [_NARROWING_SOURCE, DPAS_SOURCE] if b"matrix_mad" in binary else [_NARROWING_SOURCE]
+    return cl.Kernel(cl.link_program(_context(), [program, *map(_compiled, sources)]), name)
 
 
 def _pointer(tensor):
