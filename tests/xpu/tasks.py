@@ -7,8 +7,8 @@ import torch
 from strata_triton.kernels.parity import suites
 from strata_triton.kernels.parity.placement import Fetch
 from strata_triton.kernels.parity.weights import Dequantize
-from strata_triton.kernels.tuning.candidates import candidates
-from strata_triton.kernels.tuning.problems import BUCKETS, PROMPTS, Problem
+from strata_triton.kernels.tuning.candidates import candidates, exact_tile
+from strata_triton.kernels.tuning.problems import BUCKETS, MATVEC, PROMPTS, WINDOWS, Choice, Problem
 from strata_triton.settings import PATHS
 from tests.support.launches import CACHED, launches
 
@@ -31,6 +31,10 @@ def of_type(name, short):
             if not (short and check.path == "xmx-staged"):  # it shares its decoding kernel with onemkl
                 tasks.append(Task(check, runs=fused or check.path is None))
     if not short:
+        for gated in (True, False):
+            window = suites.expert_checks(name, _SHAPES, CPU, gated)[0]
+            choice = Choice(MATVEC, exact_tile(CPU, Problem(window.product, WINDOWS), MATVEC))
+            tasks.append(Task(replace(window, choice=choice, exact=True), runs=False))
         for rows, exact in [(128, False), (5120, False), (5120, True)]:
             tasks += [Task(check, runs=False) for check in suites.dense_checks(name, rows, _SHAPES.width, CPU, exact)]
     return tasks

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ... import device as devices
 from ...ggml_types import BY_NAME
 from ..tiles import (
     INTEL_WITHOUT_DPAS,
@@ -55,6 +56,14 @@ def tiles_for(family: str, problem: Problem, path: str) -> list[Tile]:
         return [INTEL_WITHOUT_DPAS, INTEL_WITHOUT_DPAS._replace(rows=64)]
     heights = _BATTLEMAGE_HEIGHTS[problem.product.role][index]
     return (_battlemage_fused if path == "xmx" else _battlemage_staged)(heights, problem.product)
+
+
+def exact_tile(device: torch.device, problem: Problem, path: str) -> Tile:
+    """For float32 activations, which take twice the registers."""
+    if path != MATVEC:
+        return gemm_tile(device, exact=True)
+    tile = _matvec_tiles(devices.family(device), problem)[0]
+    return tile._replace(registers=256) if devices.is_intel(device) else tile
 
 
 def _matvec_tiles(family: str, problem: Problem) -> list[Tile]:

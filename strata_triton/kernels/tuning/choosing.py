@@ -14,9 +14,9 @@ from ...ggml_types import GgmlType
 from ..formats.layouts import GROUP
 from ..matrices import WINDOW, Matrices
 from ..paths import PathRules
-from ..tiles import ceil_div, dense_splits, dense_tile, gemm_tile
+from ..tiles import ceil_div, dense_splits, dense_tile
 from . import table
-from .candidates import default_path, tiles_for
+from .candidates import default_path, exact_tile, tiles_for
 from .problems import DENSE_PATHS, MATVEC, WINDOWS, Choice, Outcome, Problem, Product, bucket_of, fastest
 
 UNTUNED_GATE_UP_MAX = 250  # tokens per expert; where the library overtook the staged GEMM in Strata, on an A770
@@ -35,8 +35,8 @@ def choose(parts: Sequence[Matrices], load: float | None, exact: bool, rules: Pa
 def _choose(device: torch.device, problem: Problem, past_limit: bool, exact: bool, rules: PathRules) -> Choice:
     outcome = None if exact else _known(device).get(problem)  # float32 products are not tuned
     path = MATVEC if problem.bucket == WINDOWS else _path(device, problem, outcome, past_limit, rules)
-    if exact and path != MATVEC:
-        return Choice(path, gemm_tile(device, exact))
+    if exact:
+        return Choice(path, exact_tile(device, problem, path))
     if outcome is not None and path not in outcome and not _set_aside[device]:
         raise DeviceError(
             f"autotune found no {path} kernel that works for {problem.product} on {device}; "
