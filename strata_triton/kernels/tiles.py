@@ -138,8 +138,9 @@ def matvec_tile(device: torch.device, rows: int, groups: int, roomy: bool = Fals
     if interpreted(device):
         return Tile(1, 256, min(power_of_two(groups), 32), 4)
     if devices.is_intel(device):
-        step = min(max(power_of_two(groups), 4), 32 if rows <= 2048 else 16)
-        return intel_matvec_tile(step, 256 if roomy or devices.family(device) == "alchemist" else 0)
+        is_alchemist = devices.family(device) == "alchemist"  # its registers are half as wide
+        step = min(max(power_of_two(groups), 4), 16 if rows > 2048 or is_alchemist else 32)
+        return intel_matvec_tile(step, 256 if roomy or is_alchemist else 0)
     step = min(max(power_of_two(groups), 4), 16 if rows > 4096 else 32 if groups % 64 else 64)
     return Tile(1, 32 if rows > 32768 else 16 if rows > 8192 else 8, step, step // 4)
 
@@ -162,7 +163,9 @@ def stream_tiles(device: torch.device, count: int, width: int, rank: int) -> tup
     if interpreted(device):
         return Tile(1, 64, down, 4), Tile(1, 32 * strips, up, 4)
     if devices.is_intel(device):
-        return intel_matvec_tile(32, 256), intel_matvec_tile(max(16 // strips, 2), 256, 8 * strips)
+        one_row = Tile(1, 8, 32, 16, 1, 256)  # on Alchemist, fewer threads would spill the stream that they norm
+        down_tile = one_row if devices.family(device) == "alchemist" else intel_matvec_tile(32, 256)
+        return down_tile, intel_matvec_tile(max(16 // strips, 2), 256, 8 * strips)
     return Tile(1, 8, down, down // 4), Tile(1, 8 * strips, up, max(strips * up // 8, up // 4))
 
 

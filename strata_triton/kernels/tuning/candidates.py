@@ -85,7 +85,7 @@ def _intel_matvec(family: str, step: int, product: Product) -> list[Tile]:
     """Four rows a lane come first, where the registers hold them: not those of two matrices of floats."""
     floats, one_row = any(BY_NAME[name].is_float for name in product.types), Tile(1, 8, step, step // 2)
     if floats and product.gated:
-        return [one_row, one_row._replace(registers=256)]
+        return [one_row._replace(registers=registers) for registers in ((256,) if family == "alchemist" else (0, 256))]
     spills = floats or family == "alchemist" or any(name in _NEED_256_REGISTERS for name in product.types)
     return [*(intel_matvec_tile(step, registers) for registers in ((256,) if spills else (0, 256))), one_row]
 
