@@ -17,3 +17,16 @@ class _AsOneModule(ModuleType):
 
 def pass_device_patches_on():
     devices.__class__ = _AsOneModule
+
+
+def forget_the_card():
+    """Drop all that was cached for a device, which may now stand for another card."""
+    # Not at the top, since Triton reads TRITON_INTERPRET when it is imported.
+    from strata_triton.kernels import tiles
+    from strata_triton.kernels.gpu import launching
+    from strata_triton.kernels.tuning import choosing
+
+    for cached in vars(tiles).values():
+        getattr(cached, "cache_clear", lambda: None)()
+    launching._binaries.clear()
+    choosing.forget()

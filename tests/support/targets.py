@@ -14,10 +14,7 @@ from triton.backends.compiler import GPUTarget
 from strata_triton import device as devices
 from strata_triton import settings
 from strata_triton.device import traits
-from strata_triton.kernels import tiles
-from strata_triton.kernels.gpu import launching
-from strata_triton.kernels.tuning import choosing
-from tests.support.patching import pass_device_patches_on
+from tests.support.patching import forget_the_card, pass_device_patches_on
 
 _NVIDIAS_TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 
@@ -56,10 +53,7 @@ def pretend(name):
     devices.is_nvidia = lambda device: target.backend == "cuda"
     traits._capability = lambda device: divmod(target.arch, 10)
     devices.family = traits._cuda_family
-    for cached in vars(tiles).values():
-        getattr(cached, "cache_clear", lambda: None)()
-    launching._binaries.clear()
-    choosing.forget()
+    forget_the_card()
 
 
 def spilled_bytes(binary):

@@ -13,9 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from strata_triton import device as devices
 from strata_triton import settings
-from strata_triton.kernels.gpu import launching
-from strata_triton.kernels.tuning import choosing
-from tests.support.patching import pass_device_patches_on
+from tests.support.patching import forget_the_card, pass_device_patches_on
 
 from . import opencl
 from .cards import CARDS
@@ -62,5 +60,4 @@ def pretend(card):
     pass_device_patches_on()
     devices.family = lambda device: card.family
     devices.name_and_driver = lambda device: (card.name, "none")
-    launching._binaries.clear()
-    choosing.forget()
+    forget_the_card()
