@@ -132,6 +132,7 @@ class Engine:
         ]
         with experts.working():
             self._windows.capture(experts)
+            experts.catch_up()  # the trial runs' copies end before the next capture begins
             self._short = SegmentedChunks(self._model, self._lookup, lengths, self.device)
             if lengths and self._short.padded(lengths[0]):
                 experts.make_room(lengths[0], all_logits=False)

@@ -64,7 +64,7 @@ class Upkeep(Protocol):
         """Before each chunk."""
 
     def catch_up(self) -> None:
-        """Before each decode step."""
+        """Before each decode step, and before a capture."""
 
     def send_off(self) -> None:
         """Once a decode step is queued."""

@@ -64,7 +64,7 @@ class DecodeStep:
 
         experts.catch_up()
         if experts.pauses_in(tokens) and devices.has_graphs(device):
-            self._run, fault = _capture_segments(step, span, device, matches_eager)
+            self._run, fault = _capture_segments(step, span, experts, device, matches_eager)
         else:
             self._run, fault = devices.capture(step, device, matches_eager)
         if fault:
@@ -87,9 +87,11 @@ class DecodeStep:
 
 
 def _capture_segments(
-    step: Callable[..., None], span: Span, device: torch.device, is_faithful: Callable[[devices.Work], bool]
-) -> devices.Captured:
+    step: Callable[..., None], span: Span, experts: Placement, device: torch.device,
+    is_faithful: Callable[[devices.Work], bool],
+) -> devices.Captured:  # fmt: skip
     step()  # so that its tables and kernels are in place
+    experts.catch_up()  # a thread may still be queuing its copies, on a side stream that the capture joins
     recorder = devices.SegmentRecorder(device)
     stepped = _Stepped(span, recorder.cut)
     graphs, fault = recorder.record(lambda: step(stepped))
