@@ -208,7 +208,8 @@ def fragment_run(device: torch.device) -> int:
     return 4 if devices.family(device) == "cuda" else 2
 
 
-def attention_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:
+def attention_tile(device: torch.device, head_size: int, exact: bool, coded: bool = False) -> AttentionTile:
+    """For a prompt. A `coded` cache has 8 bits, and decoding its keys takes registers."""
     if interpreted(device):
         return AttentionTile(64, 64, 4, 1)
     if devices.is_intel(device):  # each warp holds a dot's keys whole, so they come few and narrow
@@ -222,10 +223,11 @@ def attention_tile(device: torch.device, head_size: int, exact: bool) -> Attenti
     if devices.family(device) == "hopper":
         return AttentionTile(16, 32, 4, 1) if exact else AttentionTile(64, 32 if head_size > 128 else 64, 4, 2)
     if exact:
-        return AttentionTile(32, 16, 8, 1, 0, 32)
-    if head_size > 128:  # four warps would spill
-        return AttentionTile(64, 32, 8, 2)
-    return AttentionTile(64, 64, 4, 2)  # a third stage would pass a consumer card's 99 KB of shared memory
+        return AttentionTile(16, 16, 8, 1, 0, 32)
+    if head_size > 128:  # four warps, or a whole head in one dot, would spill
+        return AttentionTile(64, 32, 8, 2, 0, 128)
+    # A third stage would pass a consumer card's 99 KB of shared memory.
+    return AttentionTile(64, 32 if coded and head_size > 64 else 64, 4, 2)
 
 
 def _has_small_tiles(device: torch.device) -> bool:

@@ -28,10 +28,12 @@ def short_form():
     return [
         Attend(*SHAPES.heads, torch.float16, False, False, 3 * heads * size),
         Attend(*SHAPES.heads, torch.float16, True, True),
-        Attend(32, 4, 128, torch.float16, False, False),
+        Attend(32, 4, 128, torch.float16, True, False),
         ChooseBlocks(4, 128, torch.float16, 4, SHAPES.blocks, False),
         recurrent.Delta(*SHAPES.delta, 4, False, False, False),
         *on_the_default_path(suites.expert_checks("IQ3_XXS", SHAPES, CPU)),
+        # Its one shift for a whole group has a form of its own, since ptxas crashes on the common one.
+        *(check for check in suites.expert_checks("IQ1_S", SHAPES, CPU, False) if check.path is None),
         *on_the_default_path(suites.dense_checks("Q6_K", 10240, SHAPES.width, CPU)),
     ]
 

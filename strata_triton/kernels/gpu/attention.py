@@ -183,7 +183,7 @@ def attend(
     scale, gate_stride = scale * math.log2(math.e), 0 if gates is None else gates.stride(0)
     together = 0 if tokens <= WINDOW else tokens - (len(selection.blocks) if selection else 0)
     if together:
-        tile = attention_tile(device, size, exact)
+        tile = attention_tile(device, size, exact, cache.is_coded)
         owned = tile.owned(size)
         launch(
             _prompt_kernel, (heads, ceil_div(together, tile.queries), size // owned),

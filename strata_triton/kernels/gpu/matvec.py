@@ -9,6 +9,7 @@ import triton.language as tl
 from ..formats.decoders import WITH_OFFSETS
 from ..formats.intrinsics import await_inputs, dot_pairs
 from ..formats.planes import load_cells
+from ..formats.unpack import shifted
 from ..matrices import Matrices
 from ..tiles import Tile, ceil_div, matvec_options
 from .launching import launch
@@ -64,6 +65,9 @@ def dot_cells(
     LANES: tl.constexpr = x.shape[0]
     LAYERS: tl.constexpr = decoded[1].shape[0] // LANES
     PARTS: tl.constexpr = decoded[1].shape[1]
+    if PTX and len(decoded) == 3:  # noqa: SIM102
+        if decoded[2].shape[1] == 1:  # ptxas 12.9 crashes for sm_86 on LLVM's form of a sum of 32 float16
+            decoded = (shifted(decoded), decoded[1])
     inputs = tl.reshape(x, (1, LANES, PARTS, 16 // PARTS, 2))
     codes = tl.reshape(decoded[0], (LAYERS, LANES, PARTS, 16 // PARTS, 2)).to(x.dtype)
     sums = tl.sum(dot_pairs(codes, inputs, PTX).to(tl.float32), 3)
