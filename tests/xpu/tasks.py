@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from strata_triton.kernels.parity import suites
+from strata_triton.kernels.parity.attention import Attend
 from strata_triton.kernels.parity.placement import Fetch
 from strata_triton.kernels.parity.weights import Dequantize
 from strata_triton.kernels.tuning.candidates import candidates, exact_tile
@@ -16,6 +17,9 @@ from .judge import CPU, Task
 
 _SHAPES = suites.FLASH_NEXT
 _DOWN_TYPES = ("IQ4_NL", "Q2_0", "Q5_0")
+# The CPU's OpenCL compiler takes a minute for a wide head, and 12 seconds for a gated mat-vec. The short form builds
+# all of them for the card, and runs only these.
+_SHORT_HEAD, _SHORT_GATED_TYPE = 64, "IQ2_S"
 
 
 def of_type(name, short):
@@ -28,8 +32,9 @@ def of_type(name, short):
         usual = gated != (name in _DOWN_TYPES)
         for check in suites.expert_checks(name, _SHAPES, CPU, gated, loads) if usual or not short else ():
             fused = check.path == "xmx" and name in suites.MAIN_TYPES and usual
+            matvec = check.path is None and not (short and gated and name != _SHORT_GATED_TYPE)
             if not (short and check.path == "xmx-staged"):  # it shares its decoding kernel with onemkl
-                tasks.append(Task(check, runs=fused or check.path is None))
+                tasks.append(Task(check, runs=fused or matvec))
     if not short:
         for gated in (True, False):
             window = suites.expert_checks(name, _SHAPES, CPU, gated)[0]
@@ -65,6 +70,9 @@ def of_the_engine(files, short, done):
     for check in [*(task.check for task in done if task.runs), *checks]:
         names = {variant.kernel.__name__ for variant in check.variants(CPU)}
         if check in checks and not names <= covered:
-            tasks.append(Task(check, runs=True))
+            if isinstance(check, Attend):
+                tasks += [Task(check, runs=False), Task(replace(check, size=_SHORT_HEAD), runs=True)]
+            else:
+                tasks.append(Task(check, runs=True))
         covered |= names
     return tasks, launched
