@@ -223,7 +223,7 @@ def attention_tile(device: torch.device, head_size: int, exact: bool, coded: boo
     if devices.family(device) == "hopper":
         return AttentionTile(16, 32, 4, 1) if exact else AttentionTile(64, 32 if head_size > 128 else 64, 4, 2)
     if exact:
-        return AttentionTile(16, 16, 8, 1, 0, 32)
+        return AttentionTile(32 if head_size > 64 else 16, 16, 8, 1, 0, 32)
     if head_size > 128:  # four warps, or a whole head in one dot, would spill
         return AttentionTile(64, 32, 8, 2, 0, 128)
     # A third stage would pass a consumer card's 99 KB of shared memory.
