@@ -28,6 +28,7 @@ def short_form():
     return [
         Attend(*SHAPES.heads, torch.float16, False, False, 3 * heads * size),
         Attend(*SHAPES.heads, torch.float16, True, True),
+        Attend(32, 4, 128, torch.float16, False, False),
         Attend(32, 4, 128, torch.float16, True, False),
         ChooseBlocks(4, 128, torch.float16, 4, SHAPES.blocks, False),
         recurrent.Delta(*SHAPES.delta, 4, False, False, False),
