@@ -15,7 +15,7 @@ from synth_model import MODELS
 from strata_triton import StrataError
 from strata_triton import device as devices
 from strata_triton.kernels.tuning.workload import SKEW
-from strata_triton.settings import PATHS
+from strata_triton.support.settings import PATHS
 
 HERE = Path(__file__).parent
 TABLE_LENGTHS = [1, 4, 512, 4096]

@@ -16,9 +16,9 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_triton.ggml_types import BY_NAME
 from strata_triton.kernels.cpu.rows import PLANES, call_multiplier, multiplier, quantize_row
 from strata_triton.kernels.formats.samples import random_weights
+from strata_triton.support.ggml_types import BY_NAME
 
 UP, DOWN = (640, 2560), (2560, 640)  # Flash-Next's experts, as rows and columns
 UP_TYPES = ["Q2_0", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS"]

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from strata_triton import device as devices
-from strata_triton.ggml_types import BY_NAME
 from strata_triton.kernels import QuantTensor, expert_ffn
 from strata_triton.kernels.formats.samples import random_weights
-from strata_triton.kernels.matrices import WINDOW
+from strata_triton.kernels.matrices import DECODE_ROWS
 from strata_triton.kernels.paths import PathRules
 from strata_triton.kernels.tuning.choosing import choose
 from strata_triton.kernels.tuning.workload import draw_routes
+from strata_triton.support.ggml_types import BY_NAME
 
 EXPERTS, WIDTH, HIDDEN, USED = 512, 2560, 640, 10
 PAIRS = [
@@ -74,7 +74,7 @@ class Layer:
     def _waits_for_the_host(self, tokens: int, path: str) -> bool:
         """The library path does, so it cannot be a graph."""
         gate, up, down = (tensor._matrices for tensor in self._tensors)
-        load = None if tokens <= WINDOW and path == "auto" else tokens * USED / EXPERTS
+        load = None if tokens <= DECODE_ROWS and path == "auto" else tokens * USED / EXPERTS
         rules = PathRules.given(None if path == "auto" else path)
         return any(choose(parts, load, False, rules).path == "onemkl" for parts in ((gate, up), (down,)))
 

@@ -64,9 +64,12 @@ def main() -> None:
         has_head = any(".nextn." in tensor["name"] for tensor in facts["tensors"])
         usual = {"context": CONTEXT, "prefill": PREFILL, "cpu_share": 0, "draft": "mtp" if has_head else "ngram"}
         for name, options in placements(facts["expert_bytes"], args.device).items():
-            with st.load(model, device=args.device, **usual | options) as llm:
-                line = {"model": model.name, "placement": name} | fingerprint(llm, facts["vocabulary"])
-            print(json.dumps(line), flush=True)
+            try:
+                with st.load(model, device=args.device, **usual | options) as llm:
+                    result = fingerprint(llm, facts["vocabulary"])
+            except st.StrataError as error:  # not every model takes every option
+                result = {"error": str(error)}
+            print(json.dumps({"model": model.name, "placement": name} | result), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from synth_model import token_ids
 
 import strata_triton as st
 from strata_triton.kernels import cpu
-from strata_triton.kernels.directory import FIRST_TICK, HALF_LIFE, TICKS, warmed
+from strata_triton.kernels.slot_table import FIRST_TICK, HALF_LIFE, TICKS, warmed
 
 UNSCORED, TEXT_TOKENS, BENCHMARK_TOKENS = 512, 1024, 2048
 

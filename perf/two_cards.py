@@ -23,12 +23,13 @@ from from_file import evict
 from synth_model import token_ids
 
 import strata_triton as st
-from strata_triton import copying, phases
 from strata_triton import device as devices
+from strata_triton.device import phases
 from strata_triton.runtime.cache.sources import FileSource
 from strata_triton.runtime.cards.holding import HeldExperts
 from strata_triton.runtime.engine import Engine
 from strata_triton.runtime.timeline import Timeline
+from strata_triton.support import copying
 
 PROMPTS, REPLY = (627, 2441), 48
 WAITING = "wait for the peer"
@@ -64,7 +65,7 @@ def read_speed(path: Path, size: int) -> float:
                 file.readinto(block)
 
     began = time.perf_counter()
-    for task in [copying.start(read, share) for share in copying.shares(size, size // BLOCK)]:
+    for task in [copying.start(read, share) for share in copying.split_evenly(size, size // BLOCK)]:
         task.result()
     return size / (time.perf_counter() - began) / 1e9
 

@@ -6,10 +6,10 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from . import ipex as _ipex
 from .api import Model, generate, load
-from .errors import StrataError
 from .runtime.results import Chunk, Completion, Stats
+from .support import ipex as _ipex
+from .support.errors import StrataError
 from .text.calls import ToolCall
 from .text.replies import ReplyParser
 

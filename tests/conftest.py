@@ -11,9 +11,10 @@ import pytest
 import torch
 
 import strata_triton as st
-from strata_triton import cli, settings
+from strata_triton import cli
 from strata_triton import device as devices
 from strata_triton.device import vendor
+from strata_triton.support import settings
 from tests.support.files import Contents
 from tests.support.machine import Machine
 from tests.support.xpu import stand_in

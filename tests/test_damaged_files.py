@@ -21,7 +21,7 @@ from strata_triton.models import read_config
 from strata_triton.models.tensors import find_tensors
 from strata_triton.runtime.profile import Profiles
 from strata_triton.runtime.timeline import Timeline
-from strata_triton.settings import PATHS
+from strata_triton.support.settings import PATHS
 from tests.support.fuzzing import allocating_under, assert_one_line, fuzz, mutate_bytes, mutate_value
 from tests.support.headers import RawHeader
 from tests.support.placement import write_strp

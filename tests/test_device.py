@@ -5,13 +5,13 @@ import torch
 
 import strata_triton as st
 from strata_triton import device as devices
-from strata_triton import host, settings
 from strata_triton.device import finding, pinning, vendor
-from strata_triton.kernels.backend import backend_for
+from strata_triton.kernels.backend import kernels_for
 from strata_triton.kernels.gpu.operands import uses_ptx
 from strata_triton.runtime.cards.offers import Offers
 from strata_triton.runtime.machine import Machine
 from strata_triton.runtime.options import LoadOptions
+from strata_triton.support import host, settings
 from tests.support.xpu import stand_in
 
 CUDA = torch.device("cuda", 0)
@@ -41,7 +41,7 @@ def test_a_wrong_device_names_the_remedy(name, message, monkeypatch):
 def test_the_interpreter_is_refused_on_a_gpu(monkeypatch):
     monkeypatch.setattr(settings, "current", lambda: settings.Settings(interpret=True))
     with pytest.raises(st.StrataError, match="TRITON_INTERPRET"):
-        backend_for(torch.device("cuda:0"))
+        kernels_for(torch.device("cuda:0"))
 
 
 def test_running_out_of_memory_is_our_error(device):

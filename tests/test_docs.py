@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from strata_triton import settings
 from strata_triton.modelfile import hub
 from strata_triton.server.running import Server
+from strata_triton.support import settings
 from tests.support.command import ROOT
 from tests.support.serving import serving
 

@@ -11,9 +11,9 @@ import torch
 
 import strata_triton as st
 from strata_triton import device as devices
-from strata_triton import installation, pci
 from strata_triton.kernels import backend
 from strata_triton.kernels.gpu.launching import launch_failure
+from strata_triton.support import installation, pci
 from tests.support.command import run_command
 
 
@@ -132,7 +132,7 @@ def test_a_triton_that_does_not_import_is_never_answered_with_the_plain_one_on_x
     monkeypatch.setitem(sys.modules, "strata_triton.kernels.gpu", None)
     monkeypatch.delattr(st.kernels, "gpu")
     with pytest.raises(st.StrataError, match=r"Triton cannot be imported.*installed over triton-xpu"):
-        backend.backend_for(torch.device("xpu:0"))
+        backend.kernels_for(torch.device("xpu:0"))
     for build, windows, advice in [
         ("CUDA", False, "pip install triton$"),
         ("CUDA", True, "pip install triton-windows"),
@@ -141,7 +141,7 @@ def test_a_triton_that_does_not_import_is_never_answered_with_the_plain_one_on_x
         monkeypatch.setattr(devices, "torch_build", lambda build=build: build)
         monkeypatch.setattr(installation, "_on_windows", lambda windows=windows: windows)
         with pytest.raises(st.StrataError, match=advice):
-            backend.backend_for(torch.device("cuda:0"))
+            backend.kernels_for(torch.device("cuda:0"))
 
 
 @pytest.mark.skipif(torch.xpu.is_available(), reason="there is an XPU")

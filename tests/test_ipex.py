@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from strata_triton import ipex
-from strata_triton.kernels.backend import backend_for
+from strata_triton.kernels.backend import kernels_for
+from strata_triton.support import ipex
 from tests.support.command import run_command
 
 MODULE = "intel_extension_for_pytorch"
@@ -29,7 +29,7 @@ def activate(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.setattr(torch, "__version__", torch_version)
         monkeypatch.setattr(ipex, "activate", ipex.activate.__wrapped__)
-        backend_for(torch.device("xpu:0"))
+        kernels_for(torch.device("xpu:0"))
 
     monkeypatch.delitem(sys.modules, MODULE, raising=False)
     yield run

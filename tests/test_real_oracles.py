@@ -10,11 +10,11 @@ import torch
 import transformers
 
 import strata_triton as st
-from strata_triton.ggml_types import BY_NAME
 from strata_triton.kernels.formats.samples import random_weights, values_of
 from strata_triton.modelfile import open_model
 from strata_triton.modelfile.convert import convert
 from strata_triton.runtime.options import Sampling
+from strata_triton.support.ggml_types import BY_NAME
 from strata_triton.text.tokenizer import Tokenizer
 from tests.support.blocks import TYPES, relative_error
 from tests.support.checkpoints import write_checkpoint

@@ -14,8 +14,7 @@ import pytest
 import torch
 
 import strata_triton as st
-from strata_triton import files
-from strata_triton.files import replacing, taking_turns
+from strata_triton.device.phases import TimedChunk
 from strata_triton.kernels.cpu import compiling
 from strata_triton.kernels.parity.check import Verdict
 from strata_triton.kernels.parity.ledger import Ledger
@@ -24,8 +23,9 @@ from strata_triton.kernels.tiles import Tile
 from strata_triton.kernels.tuning import table
 from strata_triton.kernels.tuning.problems import WINDOWS, Measurement, Problem, Product
 from strata_triton.modelfile import convert as conversion
-from strata_triton.phases import TimedChunk
 from strata_triton.runtime.timeline import Timeline
+from strata_triton.support import files
+from strata_triton.support.files import replacing, taking_turns
 from tests.support.processes import PATIENCE, kill_in, run_together
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")

@@ -96,8 +96,7 @@ def test_the_family_does_not_depend_on_torchs_flag(own, family, has_ocloc, xpu):
     ("own", "sees_dpas", "warns"), [(B580, False, True), (B580, True, False), (A770, False, False)]
 )
 def test_a_load_warns_if_triton_does_not_see_the_matrix_unit(own, sees_dpas, warns, xpu, monkeypatch, caplog):
-    from strata_triton.kernels.gpu import preparing
-    from strata_triton.kernels.parity import selftest
+    from strata_triton.kernels.parity import preparing, selftest
 
     xpu(own)
     pretend_target(monkeypatch, sees_dpas)
@@ -199,11 +198,11 @@ def test_a_side_stream_waits_and_is_waited_for(xpu):
 
 @pytest.mark.parametrize("version", [(3, 6), (3, 7)])
 def test_kernels_are_kept_from_pinned_memory_unless_they_can_read_it(version, xpu, monkeypatch, caplog):
-    from strata_triton.ggml_types import BY_NAME
     from strata_triton.kernels.expert_shape import Part
-    from strata_triton.kernels.gpu import preparing
+    from strata_triton.kernels.parity import preparing
     from strata_triton.kernels.parity.check import Verdict
     from strata_triton.kernels.parity.placement import Fetch
+    from strata_triton.support.ggml_types import BY_NAME
 
     xpu(B580)
     monkeypatch.setattr(preparing, "triton_version", lambda: version)

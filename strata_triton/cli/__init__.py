@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from .. import __version__
-from ..errors import StrataError
+from ..support.errors import StrataError
 from .autotune import autotune
 from .bench import bench
 from .chat import chat

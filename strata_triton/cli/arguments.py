@@ -12,9 +12,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ..errors import ArgumentError
-from ..files import user_path
 from ..runtime.options import SIZES, LoadOptions, Sampling
+from ..support.errors import ArgumentError
+from ..support.files import user_path
 
 ModelName = Annotated[str, Argument(help="A GGUF file (any shard), its folder, or hf:owner/repo:quant.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import settings
-from ..errors import ArgumentError
+from ..support import settings
+from ..support.errors import ArgumentError
 from .arguments import Json
 
 _COLUMNS = ("matvec", *reversed(settings.PATHS))

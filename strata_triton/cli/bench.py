@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from ..api import Model
-from ..errors import ArgumentError
 from ..runtime.options import LoadOptions
+from ..support.errors import ArgumentError
 from .arguments import Json, ModelName, with_loading_flags
 
 _DECODE_PROMPT = 512

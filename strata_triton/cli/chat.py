@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from ..api import Model
-from ..errors import ArgumentError
 from ..runtime.options import LoadOptions, Sampling
+from ..support.errors import ArgumentError
 from .arguments import ModelName, with_loading_flags, with_sampling_flags
 
 

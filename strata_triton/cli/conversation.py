@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..api import Model
-from ..errors import PromptTooLongError, StrataError
 from ..runtime.options import Sampling
 from ..runtime.results import Chunk, joined
+from ..support.errors import PromptTooLongError, StrataError
 from .terminal import lines_typed, showing
 
 _HELP = "/clear starts afresh, /undo takes back a turn, /exit or Ctrl-D leaves. Ctrl-C stops a reply."

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ..files import user_path
+from ..support.files import user_path
 
 
 def convert(

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from ..api import Model, Prompt
-from ..errors import ArgumentError
 from ..runtime.options import LoadOptions, Sampling
+from ..support.errors import ArgumentError
 from .arguments import ModelName, json_object, read_text, with_loading_flags, with_sampling_flags
 
 

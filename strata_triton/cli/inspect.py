@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..sizes import size_text
+from ..support.sizes import size_text
 from .arguments import Json, ModelName
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from ..api import Model
-from ..errors import ArgumentError
 from ..runtime.options import LoadOptions
+from ..support.errors import ArgumentError
 from .arguments import ModelName, read_text, with_loading_flags
 
 

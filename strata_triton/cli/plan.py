@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from ..runtime.options import LoadOptions
-from ..sizes import size_text
+from ..support.sizes import size_text
 from .arguments import Json, ModelName, with_loading_flags
 
 

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from ..api import Model
-from ..errors import ArgumentError
 from ..runtime.options import LoadOptions, Sampling
 from ..server.options import ServerOptions
+from ..support.errors import ArgumentError
 from .arguments import ModelName, with_loading_flags, with_sampling_flags
 
 _log = logging.getLogger(__name__)

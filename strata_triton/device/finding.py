@@ -7,8 +7,8 @@ import re
 
 import torch
 
-from .. import installation, pci
-from ..errors import ArgumentError, DeviceError
+from ..support import installation, pci
+from ..support.errors import ArgumentError, DeviceError
 from . import vendor
 from .traits import describe, is_integrated, is_too_old
 from .vendor import torch_build

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import reason_for
+from ..support.errors import reason_for
 from . import vendor
 from .memory import is_out_of_memory
 from .streams import synchronize

@@ -8,8 +8,8 @@ import sys
 
 import torch
 
-from .. import host
-from ..errors import DeviceError
+from ..support import host
+from ..support.errors import DeviceError
 from . import vendor
 from .traits import family
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .. import copying
+from ..support import copying
 from . import vendor
 from .streams import using
 from .traits import is_nvidia

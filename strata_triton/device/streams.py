@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..errors import DeviceError
+from ..support.errors import DeviceError
 from . import vendor
 from .memory import is_out_of_memory
 

@@ -8,7 +8,7 @@ import re
 
 import torch
 
-from .. import pci
+from ..support import pci
 from . import vendor
 
 _DISCRETE_NAME = re.compile(r"\b(A\d\d|B[5-9]\d)\d?[EM]?\b|Data Center")  # B370 and B390 are integrated

@@ -8,19 +8,19 @@ from typing import Protocol
 import torch
 
 from .. import device as devices
-from .. import installation, ipex, settings
-from ..errors import DeviceError, reason_for
-from ..ggml_types import GgmlType
-from .directory import Directory, Place, Split
-from .expert_shape import Orders, Part, Pass
-from .heads import HeadNorms, KeyValueCache, Rotation
-from .hybrids import Connection, Convolution, DeltaRule, Drafted, Indexer, Joining, Selection, Streams
+from ..support import installation, ipex, settings
+from ..support.errors import DeviceError, reason_for
+from ..support.ggml_types import GgmlType
+from .expert_shape import CopyList, ExpertPass, Part
+from .heads import HeadNorms, KeyValueCache, RopeTable
+from .hybrids import Connection, Convolution, DeltaRule, DraftUpdates, HyperState, Indexer, Joining, Selection
 from .matrices import Bytes, Matrices
 from .paths import PathRules
-from .scaled import Narrowed, Results
+from .scaled import CastRows, Results
+from .slot_table import LayerSlots, SlotTable, Split
 
 
-class Backend(Protocol):
+class Kernels(Protocol):
     """What `gpu` and `cpu` both offer. Activations are float32, and nothing is checked. They are contiguous,
     except that a projection may be handed on as a range of its columns.
 
@@ -42,20 +42,20 @@ class Backend(Protocol):
         up: Matrices,
         down: Matrices,
         ids: torch.Tensor,
-        shares: torch.Tensor,
+        routing_weights: torch.Tensor,
         exact: bool,
         rules: PathRules,
     ) -> torch.Tensor: ...
 
-    def narrow_for(
+    def cast_for(
         self, x: torch.Tensor, gate: Matrices, up: Matrices, routes: int, exact: bool, rules: PathRules
-    ) -> Narrowed:
+    ) -> CastRows:
         """As these experts, which may be another card's, read `x` in a prompt chunk with so many routes."""
 
     def expert_rows(
         self,
-        x: torch.Tensor | Narrowed,
-        passes: Iterable[Pass],
+        x: torch.Tensor | CastRows,
+        passes: Iterable[ExpertPass],
         ids: torch.Tensor,
         exact: bool,
         rules: PathRules,
@@ -68,17 +68,19 @@ class Backend(Protocol):
         called. A route that no pass has is left unwritten; in a window it gets zeros, and so does an id of -1.
         """
 
-    def combine(self, results: Results, ids: torch.Tensor, shares: torch.Tensor, experts: int) -> torch.Tensor: ...
+    def combine(
+        self, results: Results, ids: torch.Tensor, routing_weights: torch.Tensor, experts: int
+    ) -> torch.Tensor: ...
 
-    def admit(self, ids: torch.Tensor, directory: Directory, place: Place, split: Split) -> None:
+    def admit(self, ids: torch.Tensor, slot_table: SlotTable, place: LayerSlots, split: Split) -> None:
         """It passes over an id of -1, as `publish` does."""
 
     def publish(
         self,
         x: torch.Tensor,
         ids: torch.Tensor,
-        shares: torch.Tensor,
-        directory: Directory,
+        routing_weights: torch.Tensor,
+        slot_table: SlotTable,
         layer: int,
         mailbox: torch.Tensor,
     ) -> None: ...
@@ -90,11 +92,16 @@ class Backend(Protocol):
     ) -> torch.Tensor | None: ...
 
     def fetch(
-        self, orders: Orders, part: Part, from_host: bool, background: bool = False, scratch: torch.Tensor | None = None
+        self,
+        copy_list: CopyList,
+        part: Part,
+        from_host: bool,
+        background: bool = False,
+        scratch: torch.Tensor | None = None,
     ) -> None:
         """In the `background` it leaves most of the card to other work. Given its `scratch`, it allocates nothing."""
 
-    def copy_experts(self, orders: Orders, size: int, from_host: bool) -> None: ...
+    def copy_experts(self, copy_list: CopyList, size: int, from_host: bool) -> None: ...
 
     def reads_host_memory(self, device: torch.device, part: Part) -> bool: ...
 
@@ -117,7 +124,7 @@ class Backend(Protocol):
         self,
         projected: torch.Tensor,
         norms: HeadNorms | None,
-        rotation: Rotation,
+        rope_table: RopeTable,
         cache: KeyValueCache,
         start: torch.Tensor,
         gated: bool = False,
@@ -134,7 +141,7 @@ class Backend(Protocol):
     ) -> torch.Tensor: ...
 
     def index_tokens(
-        self, projected: torch.Tensor, indexer: Indexer, rotation: Rotation, start: torch.Tensor
+        self, projected: torch.Tensor, indexer: Indexer, rope_table: RopeTable, start: torch.Tensor
     ) -> torch.Tensor: ...
 
     def choose_blocks(
@@ -148,7 +155,7 @@ class Backend(Protocol):
     ) -> torch.Tensor:
         """The last `drafts` tokens of a window leave the state as it is, until `accept_drafts`."""
 
-    def accept_drafts(self, drafted: Drafted, count: int) -> None: ...
+    def accept_drafts(self, drafted: DraftUpdates, count: int) -> None: ...
 
     def join_states(
         self, embedded: torch.Tensor, states: torch.Tensor | None, joining: Joining, start: torch.Tensor
@@ -158,12 +165,12 @@ class Backend(Protocol):
         self, routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool
     ) -> torch.Tensor: ...
 
-    def read_streams(
-        self, streams: Streams, branch: torch.Tensor, connection: Connection, exact: bool
-    ) -> tuple[Streams, torch.Tensor]: ...
+    def hyper_connection(
+        self, streams: HyperState, branch: torch.Tensor, connection: Connection, exact: bool
+    ) -> tuple[HyperState, torch.Tensor]: ...
 
     def gate_ngrams(
-        self, streams: Streams, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
+        self, streams: HyperState, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
     ) -> torch.Tensor: ...
 
 
@@ -172,7 +179,7 @@ def runs_triton(device: torch.device) -> bool:
     return device.type != "cpu" or settings.current().interpret
 
 
-def backend_for(device: torch.device) -> Backend:
+def kernels_for(device: torch.device) -> Kernels:
     """Imported on demand: a CPU installation has no Triton, and a GPU run needs no numba."""
     if not runs_triton(device):
         from . import cpu

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..ggml_types import GgmlType
+from ..support.ggml_types import GgmlType
 from .formats.layouts import STRIP
 from .matrices import Matrices, padded_columns, stored_bytes
 
 _LINE = 128  # bytes that a card reads from the bus at once
 
-Pass = Sequence[Matrices]  # gate, up and down, with some of a layer's experts present
+ExpertPass = Sequence[Matrices]  # gate, up and down, with some of a layer's experts present
 
 
 class Part(NamedTuple):
@@ -71,11 +71,11 @@ class ExpertShape:
         """A row of addresses for each of gate, up and down, from those of the experts' slots."""
         return slots + np.array([[part.slot_offset] for part in self.parts])
 
-    def matrices(self, tables: torch.Tensor, present: torch.Tensor | None = None) -> Pass:
+    def matrices(self, tables: torch.Tensor, present: torch.Tensor | None = None) -> ExpertPass:
         return [Matrices(*part[:3], table, (), present) for part, table in zip(self.parts, tables, strict=True)]
 
 
-class Orders(NamedTuple):
+class CopyList(NamedTuple):
     """Experts to fetch, all as int64 on the device."""
 
     number: torch.Tensor  # its first element

@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 
 from .. import device as devices
-from .. import settings
-from ..errors import ArgumentError
+from ..support import settings
+from ..support.errors import ArgumentError
 from .paths import PathRules, route_bytes
 from .quant_tensor import QuantTensor
 
@@ -35,11 +35,17 @@ def expert_ffn(
     _check(x, gate, up, down, ids, weights)
     if ids.numel() == 0:
         return torch.zeros_like(x)
-    rules = PathRules.given() if path == "auto" else PathRules.given(path, windows_too=True)
+    rules = PathRules.given() if path == "auto" else PathRules.given(path, decode_too=True)
 
-    def run(x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        x, ids, shares = x.detach().float().contiguous(), ids.contiguous(), shares.detach().float().contiguous()
-        return gate._backend.expert_ffn(x, gate._matrices, up._matrices, down._matrices, ids, shares, False, rules)
+    def run(x: torch.Tensor, ids: torch.Tensor, routing_weights: torch.Tensor) -> torch.Tensor:
+        x, ids, routing_weights = (
+            x.detach().float().contiguous(),
+            ids.contiguous(),
+            routing_weights.detach().float().contiguous(),
+        )
+        return gate._backend.expert_ffn(
+            x, gate._matrices, up._matrices, down._matrices, ids, routing_weights, False, rules
+        )
 
     most = max(devices.largest_allocation(x.device) // (ids.shape[1] * route_bytes(x.shape[1], gate.shape[1])), 1)
     with devices.using(x.device):

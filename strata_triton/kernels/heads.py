@@ -51,15 +51,15 @@ class KeyValueCache(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Rotation:
-    turns: torch.Tensor  # float32 [context, 2, pairs]: cosines and sines; later dimensions stay as they are
+class RopeTable:
+    cos_sin: torch.Tensor  # float32 [context, 2, pairs]: cosines and sines; later dimensions stay as they are
     interleaved: bool  # pairs are (2j, 2j + 1) rather than (j, j + pairs)
 
     @staticmethod
-    def build(context: int, dimensions: int, base: float, interleaved: bool, device: torch.device) -> Rotation:
+    def build(context: int, dimensions: int, base: float, interleaved: bool, device: torch.device) -> RopeTable:
         frequencies = base ** -(torch.arange(0, dimensions, 2, dtype=torch.float64) / dimensions)
         angles = torch.arange(context, dtype=torch.float64)[:, None] * frequencies
-        return Rotation(torch.stack([angles.cos().float(), angles.sin().float()], dim=1).to(device), interleaved)
+        return RopeTable(torch.stack([angles.cos().float(), angles.sin().float()], dim=1).to(device), interleaved)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 import torch
 
 from .heads import HeadNorms
-from .matrices import WINDOW, Matrices
+from .matrices import DECODE_ROWS, Matrices
 
 DELTA_CHUNK = 32  # tokens; a multiple of those that the delta rule takes together in a prompt, on any card
 
 
 def ring_slots(reach: int) -> int:
     """A ring holds position p in row p % slots. A window's writes must miss the `reach` rows that it looks back on."""
-    return reach + WINDOW
+    return reach + DECODE_ROWS
 
 
 def updates_shape(heads: int, size: int) -> tuple[int, int, int]:
     """A row is key | correction | fade, and turns a head's state into state * fade + outer(key, correction)."""
-    return WINDOW - 1, heads, 2 * size + 4
+    return DECODE_ROWS - 1, heads, 2 * size + 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class DeltaRule:
 
 
 @dataclass(frozen=True, eq=False)
-class Drafted:
+class DraftUpdates:
     """All of a model's delta nets, for the drafts that turn out to be accepted."""
 
     states: torch.Tensor  # flat, with other things between them
@@ -92,7 +92,7 @@ class Selection:
 
 
 @dataclass(frozen=True, eq=False)
-class Streams:
+class HyperState:
     """A hyper-connected residual. The last branch is written into it at the next read, which saves a pass."""
 
     values: torch.Tensor  # [tokens, streams, width]

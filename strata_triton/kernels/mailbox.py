@@ -12,16 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .matrices import WINDOW, padded_columns
+from .matrices import DECODE_ROWS, padded_columns
 
-ORDER_ROWS = 2
+COPY_LIST_ROWS = 2
 HEAD_WORDS = 4  # the checksum, and a gap that keeps the rest aligned
 
 
 class MailboxShape(NamedTuple):
     used: int
     width: int
-    orders: int  # int64 in each of the orders' three parts
+    copy_list: int  # int64 in each of the orders' three parts
 
     @property
     def route_words(self) -> int:
@@ -35,8 +35,8 @@ class MailboxShape(NamedTuple):
     @property
     def rows(self) -> tuple[int, int]:
         """There is room for zeros after the activations, up to a whole group."""
-        words = HEAD_WORDS + max(2 * self.route_words + padded_columns(self.width), 6 * self.orders)
-        return ORDER_ROWS + WINDOW, words + -words % 32
+        words = HEAD_WORDS + max(2 * self.route_words + padded_columns(self.width), 6 * self.copy_list)
+        return COPY_LIST_ROWS + DECODE_ROWS, words + -words % 32
 
 
 def checksum(words: NDArray[np.int32], layer: int) -> int:

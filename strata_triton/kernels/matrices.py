@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..ggml_types import GgmlType
+from ..support.ggml_types import GgmlType
 from .formats.layouts import GROUP, STRIP, layout_of
 
 Bytes = NDArray[np.uint8]
 
-WINDOW = 8  # up to this many tokens take the decode kernels, whose arithmetic ignores their number
+DECODE_ROWS = 8  # up to this many tokens take the decode kernels, whose arithmetic ignores their number
 
 
 def padded_columns(columns: int) -> int:

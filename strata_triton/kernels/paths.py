@@ -7,7 +7,7 @@ import contextvars
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .. import settings
+from ..support import settings
 
 STAGING_BYTES = 128 << 20
 SCORE_BYTES = 128 << 20  # of the indexer, which takes as many tokens at a time as fit
@@ -18,14 +18,14 @@ _whole_chunk = contextvars.ContextVar("whole_chunk", default=0)
 class PathRules(NamedTuple):
     path: str = "auto"  # or one of settings.PATHS
     gate_up_max: int | None = None  # tokens per expert above which staged gate and up go to the library
-    windows_too: bool = False  # whether `path` also replaces the mat-vec
+    decode_too: bool = False  # whether `path` also replaces the mat-vec
 
     @classmethod
-    def given(cls, path: str | None = None, gate_up_max: int | None = None, windows_too: bool = False) -> PathRules:
+    def given(cls, path: str | None = None, gate_up_max: int | None = None, decode_too: bool = False) -> PathRules:
         """A keyword that is None leaves it to the environment."""
         switches = settings.current()
         return cls(
-            path or switches.prompt_path, switches.gate_up_max if gate_up_max is None else gate_up_max, windows_too
+            path or switches.prompt_path, switches.gate_up_max if gate_up_max is None else gate_up_max, decode_too
         )
 
 

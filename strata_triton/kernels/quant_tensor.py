@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from .. import device as devices
-from ..errors import ArgumentError
-from ..ggml_types import BY_NUMBER, GgmlType
-from .backend import Backend, backend_for
+from ..support.errors import ArgumentError
+from ..support.ggml_types import BY_NUMBER, GgmlType
+from .backend import Kernels, kernels_for
 from .formats.layouts import SUPPORTED
 from .matrices import Bytes, Matrices, padded_columns
 
@@ -41,7 +41,7 @@ class QuantTensor:
 
     shape: tuple[int, ...]
     _matrices: Matrices = field(repr=False)
-    _backend: Backend = field(repr=False)
+    _backend: Kernels = field(repr=False)
 
     @classmethod
     def from_bytes(
@@ -66,7 +66,7 @@ class QuantTensor:
         if raw.size != kind.size_of(sizes):
             raise ArgumentError(f"{kind.name} of shape {sizes} takes {kind.size_of(sizes)} bytes, not {raw.size}")
         target = devices.resolve(device)
-        backend = backend_for(target)
+        backend = kernels_for(target)
         with devices.using(target):
             (matrices,) = backend.store([as_matrices(np.ascontiguousarray(raw), kind, sizes)], kind, sizes[-1], target)
         return cls(sizes, matrices, backend)

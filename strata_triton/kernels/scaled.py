@@ -10,7 +10,7 @@ LONGEST_STEP = 128  # columns, in any tile of the fused GEMM
 LEAST_SPAN = 16  # rows, in any tile of a prompt's products
 
 
-class Narrowed(NamedTuple):
+class CastRows(NamedTuple):
     """Rows over their scales, padded with zeros to whole steps."""
 
     values: torch.Tensor
@@ -18,7 +18,7 @@ class Narrowed(NamedTuple):
     run: int = 32  # as in `narrow`; at 32 the columns keep their order, which suits any product
 
     @classmethod
-    def empty(cls, rows: int, width: int, exact: bool, device: torch.device, zeros: bool = False) -> Narrowed:
+    def empty(cls, rows: int, width: int, exact: bool, device: torch.device, zeros: bool = False) -> CastRows:
         """For a kernel that narrows its own results. `zeros` is for one that does not write the padding."""
         make = torch.zeros if zeros and width % LONGEST_STEP else torch.empty
         values = make(
@@ -26,7 +26,7 @@ class Narrowed(NamedTuple):
         )
         return cls(values, torch.empty(rows, dtype=torch.float32, device=device))
 
-    def narrowed(self, dtype: torch.dtype, step: int, run: int) -> Narrowed:
+    def cast(self, dtype: torch.dtype, step: int, run: int) -> CastRows:
         return self
 
 

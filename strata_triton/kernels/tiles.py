@@ -14,9 +14,9 @@ import torch
 import triton
 
 from .. import device as devices
-from ..ggml_types import GgmlType
+from ..support.ggml_types import GgmlType
 from .formats.layouts import GROUP
-from .matrices import WINDOW
+from .matrices import DECODE_ROWS
 
 
 class Tile(NamedTuple):
@@ -151,7 +151,7 @@ def window_dense_tile(device: torch.device, rows: int, groups: int, exact: bool,
     On an H100, one token would lose 2 to 4 microseconds there on a shorter one. It needs the layouts of Triton 3.6 on.
     """
     if rows >= FRAGMENT_ROWS and not exact and devices.has_warp_products(device) and triton_version() >= (3, 6):
-        return Tile(WINDOW, 16, 8, 2)
+        return Tile(DECODE_ROWS, 16, 8, 2)
     return matvec_tile(device, rows, groups, roomy)
 
 
@@ -193,7 +193,7 @@ def dense_splits(device: torch.device, tile: Tile, rows: int, groups: int, token
 
 
 def dense_tile(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Tile:
-    if tokens <= WINDOW:
+    if tokens <= DECODE_ROWS:
         return window_dense_tile(device, rows, ceil_div(columns, GROUP), exact, kind.is_float)
     stays_small = kind.is_float and devices.is_intel(device)  # their cells take many registers
     return gemm_tile(device, exact, 0 if stays_small else tokens * rows)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ..errors import ModelFileError
+from ..support.errors import ModelFileError
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:

@@ -11,10 +11,10 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import ArgumentError, ModelFileError
-from ..files import remove_partial_files, replacing, user_path
-from ..ggml_types import BY_NAME, GgmlType
-from ..progress import progress
+from ..support.errors import ArgumentError, ModelFileError
+from ..support.files import remove_partial_files, replacing, user_path
+from ..support.ggml_types import BY_NAME, GgmlType
+from ..support.progress import progress
 from . import hub, iq4
 from .checkpoint import Checkpoint
 from .translate import Description, Source, describe, sources

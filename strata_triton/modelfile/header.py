@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ModelFileError
-from ..ggml_types import BY_NUMBER, GgmlType
+from ..support.errors import ModelFileError
+from ..support.ggml_types import BY_NUMBER, GgmlType
 from .quoting import one_line
 
 MAGIC = b"GGUF"

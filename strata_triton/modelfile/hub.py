@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import ArgumentError, ModelFileError, StrataError
-from ..files import remove_if_abandoned
+from ..support.errors import ArgumentError, ModelFileError, StrataError
+from ..support.files import remove_if_abandoned
 from .names import models_among, shard_names, with_quantization
 
 _log = logging.getLogger(__name__)

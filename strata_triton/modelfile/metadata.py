@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ModelFileError
+from ..support.errors import ModelFileError
 from .quoting import one_line
 
 _LEAST_FLOAT, _MOST_FLOAT = 1e-37, 1e38  # the kernels work in float32

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import ModelFileError
+from ..support.errors import ModelFileError
 
 _SAMPLES, _SAMPLE_BYTES = 32, 256
 _MOST_BUFFERS = 1024  # in one call of the system

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import ArgumentError, ModelFileError
-from ..files import is_path, user_path
-from ..ggml_types import GgmlType
+from ..support.errors import ArgumentError, ModelFileError
+from ..support.files import is_path, user_path
+from ..support.ggml_types import GgmlType
 from . import hub
 from .header import Header, parse_header
 from .metadata import Metadata

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..errors import ModelFileError
+from ..support.errors import ModelFileError
 from .checkpoint import Checkpoint, read_json
 from .metadata import Metadata
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from gguf import TokenType
 
-from ..errors import ModelFileError
+from ..support.errors import ModelFileError
 from .checkpoint import read_json
 from .splits import SPLITS
 

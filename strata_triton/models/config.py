@@ -61,7 +61,7 @@ class Config:
     rope_base: float
     epsilon: float
     experts: int
-    experts_used: int
+    top_k: int
     expert_width: int
     attention_scale: float
     head_norms: bool = False
@@ -125,7 +125,7 @@ def read_common(file: ModelFile, architecture: str, expert_width: int) -> Config
         rope_base=keys.positive(prefix + "rope.freq_base", 1e4),
         epsilon=keys.positive(prefix + "attention.layer_norm_rms_epsilon"),
         experts=experts,
-        experts_used=keys.integer(prefix + "expert_used_count", most=experts),
+        top_k=keys.integer(prefix + "expert_used_count", most=experts),
         expert_width=expert_width,
         attention_scale=head_size**-0.5,
     )

@@ -6,8 +6,8 @@ from collections.abc import Generator, Sequence
 
 import torch
 
-from .. import phases
-from ..kernels.heads import Rotation
+from ..device import phases
+from ..kernels.heads import RopeTable
 from ..kernels.paths import in_pieces
 from .config import Config
 from .head import DraftHead
@@ -24,7 +24,7 @@ class Decoder:
         self, target: Target, config: Config, tensors: ModelTensors, experts: Sequence[RoutedExperts], memory: Memory
     ) -> None:
         self._backend, self._config, self._embedding = target.backend, config, tensors.embedding
-        rotation = Rotation.build(
+        rope_table = RopeTable.build(
             memory.context, config.rope_dimensions, config.rope_base, config.interleaved_rope, target.device
         )
 
@@ -34,7 +34,7 @@ class Decoder:
         def mixer(own: AttentionTensors | DeltaTensors, index: int) -> Attention | DeltaNet:
             if isinstance(own, DeltaTensors):
                 return DeltaNet(target, config, own, index, memory)
-            return Attention(target, config, own, index, memory, rotation)
+            return Attention(target, config, own, index, memory, rope_table)
 
         self._layers = [
             (
@@ -52,7 +52,7 @@ class Decoder:
         self.head = None
         if head := tensors.head:
             output = self._output if head.output is tensors.output else Linear(target, head.output)
-            self.head = DraftHead(target, config, head, experts[-1], memory, rotation, output)
+            self.head = DraftHead(target, config, head, experts[-1], memory, rope_table, output)
 
     def hidden(self, packet: Packet, sequencer: Sequencer, pieces: Sequence[tuple[Packet, Span]] = ()) -> torch.Tensor:
         """Read tokens into the memory, and return their final states.

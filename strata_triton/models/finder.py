@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ..ggml_types import GgmlType
 from ..kernels.formats.layouts import SUPPORTED
 from ..kernels.matrices import Bytes
 from ..kernels.quant_tensor import as_matrices
 from ..modelfile import MappedTensor, ModelFile
+from ..support.ggml_types import GgmlType
 
 
 @dataclass(frozen=True, eq=False)

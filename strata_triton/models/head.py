@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from .. import phases
-from ..kernels.heads import Rotation
-from ..kernels.hybrids import Joining, Streams
+from ..device import phases
+from ..kernels.heads import RopeTable
+from ..kernels.hybrids import HyperState, Joining
 from .config import Config
 from .layers import Linear, MixtureOfExperts, RoutedExperts, Target
 from .lookup import Packet
@@ -19,7 +19,7 @@ from .tensors import AttentionTensors, HeadTensors
 class DraftHead:
     def __init__(
         self, target: Target, config: Config, tensors: HeadTensors, experts: RoutedExperts, memory: Memory,
-        rotation: Rotation, output: Linear,
+        rope_table: RopeTable, output: Linear,
     ) -> None:  # fmt: skip
         self._backend, self._config, self._embedding, layer = target.backend, config, tensors.embedding, tensors.layer
         assert isinstance(layer.mixer, AttentionTensors)
@@ -27,7 +27,7 @@ class DraftHead:
         norms = torch.cat([target.floats(norm).view(-1, config.width) for norm in tensors.norms])
         self._joining = Joining(norms, config.epsilon, self._state.tensors[0])
         self._project, self._output = Linear(target, tensors.projection), output
-        self._attention = Attention(target, config, layer.mixer, config.layers, memory, rotation)
+        self._attention = Attention(target, config, layer.mixer, config.layers, memory, rope_table)
         self._experts = MixtureOfExperts(target, config, layer, experts)
         self._mixer_read, self._expert_read, self._output_read = (
             reader(target, config, own, 1.0) for own in (layer.mixer_read, layer.expert_read, tensors.output_read)
@@ -42,7 +42,7 @@ class DraftHead:
             return self._mixer_read(torch.zeros_like(projected), projected)
         values = projected.unflatten(0, (-1, streams.count))
         return self._mixer_read(
-            Streams(values, values.new_zeros(len(values), 1, streams.count)), values.new_zeros(values[:, 0].shape)
+            HyperState(values, values.new_zeros(len(values), 1, streams.count)), values.new_zeros(values[:, 0].shape)
         )
 
     def follow(self, packet: Packet, states: torch.Tensor, sequencer: Sequencer) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from .. import device as devices
-from .. import phases
-from ..kernels.backend import Backend
+from ..device import phases
+from ..kernels.backend import Kernels
 from ..kernels.formats.layouts import STRIP
 from ..kernels.matrices import Matrices
 from .config import Config
@@ -42,7 +42,7 @@ def in_turn(*passes: Generator[None, None, _Result]) -> list[_Result]:
 class Target:
     """Where and how precisely a model runs."""
 
-    backend: Backend
+    backend: Kernels
     device: torch.device
     exact: bool
 
@@ -87,8 +87,8 @@ class MixtureOfExperts:
     def steps(self, x: torch.Tensor, sequencer: Sequencer) -> Generator[None, None, torch.Tensor]:
         backend, projected = self._target.backend, self._project(x)
         logits = projected[:, -self._config.experts :] if self._down else projected
-        ids, shares = backend.choose_experts(logits, self._config.experts_used)
-        routed = self._experts(x, ids, shares, sequencer)
+        ids, routing_weights = backend.choose_experts(logits, self._config.top_k)
+        routed = self._experts(x, ids, routing_weights, sequencer)
         if callable(routed):
             yield
             routed = routed()

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .. import copying
-from ..kernels.matrices import WINDOW, Bytes
+from ..kernels.matrices import DECODE_ROWS, Bytes
+from ..support import copying
 from .config import Config, NgramHashing
 from .finder import FileTensor
 from .tensors import ModelTensors
@@ -116,6 +116,6 @@ class Lookup:
         if not (self._hasher and self._ngrams):
             return waiting
         rows = self._hasher.rows(ids, first, end)
-        if end - first <= WINDOW:  # too few for threads, yet each may be a read from the disk
+        if end - first <= DECODE_ROWS:  # too few for threads, yet each may be a read from the disk
             self._ngrams.table.mapped.prefetch(rows.tolist())
         return waiting + self._gather(packet.ngrams.numpy()[: len(rows)], self._ngrams.table, rows)

@@ -9,9 +9,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from ..errors import ArgumentError
 from ..kernels.heads import CACHE_GROUP, KeyValueCache
-from ..kernels.hybrids import Drafted, ring_slots, updates_shape
+from ..kernels.hybrids import DraftUpdates, ring_slots, updates_shape
+from ..support.errors import ArgumentError
 from .config import Config
 
 Shape = tuple[int, ...]
@@ -106,7 +106,7 @@ class Memory:
         self.rows: list[Rows] = []
         updates = self.recurrent.new_zeros(footprint.drafts_shape())
         self.drafted, self._nets = (
-            Drafted(self.recurrent, updates.new_zeros(len(updates), dtype=torch.int64), updates),
+            DraftUpdates(self.recurrent, updates.new_zeros(len(updates), dtype=torch.int64), updates),
             0,
         )
 

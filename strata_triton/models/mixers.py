@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from .. import phases
-from ..kernels.heads import HeadNorms, Rotation
+from ..device import phases
+from ..kernels.heads import HeadNorms, RopeTable
 from ..kernels.hybrids import Convolution, DeltaRule, Indexer, Selection
-from ..kernels.matrices import WINDOW
+from ..kernels.matrices import DECODE_ROWS
 from .config import Config
 from .layers import Linear, Target
 from .memory import Memory, Sequencer, Span
@@ -16,11 +16,17 @@ from .tensors import AttentionTensors, DeltaTensors
 
 class _BlockChooser:
     def __init__(
-        self, target: Target, config: Config, tensors: AttentionTensors, layer: int, memory: Memory, rotation: Rotation
+        self,
+        target: Target,
+        config: Config,
+        tensors: AttentionTensors,
+        layer: int,
+        memory: Memory,
+        rope_table: RopeTable,
     ) -> None:
         sizes = config.indexer
         assert sizes
-        self._backend, self._rotation, ratio = target.backend, rotation, sizes.ratios[layer]
+        self._backend, self._rotation, ratio = target.backend, rope_table, sizes.ratios[layer]
         self._state = memory.take_state(memory.footprint.mixer_state(layer))
         norms = HeadNorms(target.floats(*tensors.indexer_norms), config.epsilon)
         keys = memory.take_rows(1, sizes.size, memory.footprint.dtype, ratio)
@@ -37,20 +43,31 @@ class _BlockChooser:
         queries, dense = self.index(projected, span), self._indexer.dense_positions
         if span.end <= dense:
             return None
-        skipped = max(dense - span.first, 0) if len(queries) > WINDOW else 0
+        skipped = max(dense - span.first, 0) if len(queries) > DECODE_ROWS else 0
         return self._backend.choose_blocks(queries, self._indexer, span.start, skipped, span.end)
 
 
 class Attention:
     def __init__(
-        self, target: Target, config: Config, tensors: AttentionTensors, layer: int, memory: Memory, rotation: Rotation
+        self,
+        target: Target,
+        config: Config,
+        tensors: AttentionTensors,
+        layer: int,
+        memory: Memory,
+        rope_table: RopeTable,
     ) -> None:
-        self._backend, self._config, self._rotation, self._cache = target.backend, config, rotation, memory.take_cache()
+        self._backend, self._config, self._rotation, self._cache = (
+            target.backend,
+            config,
+            rope_table,
+            memory.take_cache(),
+        )
         self._project, self._output = Linear(target, *tensors.projections), Linear(target, tensors.output)
         self._norms = HeadNorms(target.floats(*tensors.head_norms), config.epsilon) if tensors.head_norms else None
         self._columns = sum(part.data.shape[1] for part in tensors.projections[:3])
         sparse = config.block_ratio(layer)
-        self._choose = _BlockChooser(target, config, tensors, layer, memory, rotation) if sparse else None
+        self._choose = _BlockChooser(target, config, tensors, layer, memory, rope_table) if sparse else None
 
     def _cache_keys(self, projected: torch.Tensor, span: Span) -> torch.Tensor:
         gated = self._config.gated_attention

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from .. import phases
-from ..kernels.hybrids import Connection, Convolution, Streams
+from ..device import phases
+from ..kernels.hybrids import Connection, Convolution, HyperState
 from .config import Config
 from .layers import Linear, Target
 from .memory import Memory, Sequencer, Span
 from .tensors import NgramTensors, ReadTensors
 
-Residual = torch.Tensor | Streams
+Residual = torch.Tensor | HyperState
 
 
 def empty_residual(config: Config, embedded: torch.Tensor) -> Residual:
@@ -19,7 +19,7 @@ def empty_residual(config: Config, embedded: torch.Tensor) -> Residual:
     if config.streams is None:
         return torch.zeros_like(embedded)
     tokens, count = len(embedded), config.streams.count
-    return Streams(embedded.new_zeros(tokens, count, config.width), embedded.new_zeros(tokens, 1, count))
+    return HyperState(embedded.new_zeros(tokens, count, config.width), embedded.new_zeros(tokens, 1, count))
 
 
 class AddNorm:
@@ -39,9 +39,9 @@ class HyperConnection:
         self._target, self._connection = target, Connection(norm, config.epsilon, target.matrices(*tensors.down), up)
 
     def __call__(self, residual: Residual, branch: torch.Tensor) -> tuple[Residual, torch.Tensor]:
-        assert isinstance(residual, Streams)
+        assert isinstance(residual, HyperState)
         phases.begin("hyper-connections")
-        return self._target.backend.read_streams(residual, branch, self._connection, self._target.exact)
+        return self._target.backend.hyper_connection(residual, branch, self._connection, self._target.exact)
 
 
 def reader(target: Target, config: Config, tensors: ReadTensors, scale: float) -> AddNorm | HyperConnection:
@@ -50,7 +50,7 @@ def reader(target: Target, config: Config, tensors: ReadTensors, scale: float) -
 
 def carried_state(residual: Residual, read: torch.Tensor) -> torch.Tensor:
     """What a draft head takes from the last read: the streams before it, or else its result."""
-    return residual.values.flatten(1) if isinstance(residual, Streams) else read
+    return residual.values.flatten(1) if isinstance(residual, HyperState) else read
 
 
 class NgramEmbedding:
@@ -70,7 +70,7 @@ class NgramEmbedding:
         return span.carry(self._state, lambda rows, start: self._backend.convolve(rows, self._convolution, start), x)
 
     def __call__(self, residual: Residual, branch: torch.Tensor, raw: torch.Tensor, sequencer: Sequencer) -> None:
-        assert isinstance(residual, Streams)
+        assert isinstance(residual, HyperState)
         phases.begin("n-grams")
         rows = self._backend.expand(raw, self._table.kind, self._table.columns).view(len(branch), -1)
         if self._scale is not None:

@@ -8,12 +8,12 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import device as devices
-from .. import settings
-from ..errors import ArgumentError
-from ..kernels.backend import backend_for
+from ..kernels.backend import kernels_for
 from ..modelfile import ModelFile
 from ..models.tensors import expert_products
-from ..progress import progress
+from ..support import settings
+from ..support.errors import ArgumentError
+from ..support.progress import progress
 
 if TYPE_CHECKING:
     from ..kernels.tuning.problems import Outcome, Problem
@@ -49,8 +49,8 @@ def autotune(layers: Layers, device_name: str, seconds: float, again: bool) -> d
     deadline, device = time.monotonic() + seconds, devices.resolve(device_name)
     if device.type == "cpu" and not settings.current().interpret:
         raise ArgumentError("the CPU kernels have nothing to tune; run this on a GPU")
-    backend_for(device)  # says what is wrong if Triton cannot run here
-    from ..kernels.gpu.preparing import warn_of_target
+    kernels_for(device)  # says what is wrong if Triton cannot run here
+    from ..kernels.parity.preparing import warn_of_target
     from ..kernels.tuning import choosing, table
     from ..kernels.tuning.problems import BUCKETS, Problem, Product
     from ..kernels.tuning.tuner import Tuner

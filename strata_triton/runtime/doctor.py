@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import installation, ipex, pci, settings
-from ..errors import ArgumentError, StrataError, reason_for
-from ..installation import Fault
+from ..support import installation, ipex, pci, settings
+from ..support.errors import ArgumentError, StrataError, reason_for
+from ..support.installation import Fault
 
 if TYPE_CHECKING:
     import torch
@@ -95,12 +95,12 @@ def _examine_devices(
 
 
 def _examine_kernels(report: dict[str, Any], device: torch.device, forget: bool) -> list[Fault]:
-    from ..kernels.backend import backend_for
+    from ..kernels.backend import kernels_for
 
-    backend_for(device)  # says what is wrong if Triton cannot run here
-    from ..kernels.gpu.preparing import target_faults
+    kernels_for(device)  # says what is wrong if Triton cannot run here
     from ..kernels.parity import examination
     from ..kernels.parity.ledger import Ledger
+    from ..kernels.parity.preparing import target_faults
 
     if forget:  # so that the model's own kernels are checked again
         Ledger(device).erase()

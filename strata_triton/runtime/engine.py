@@ -12,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .. import copying, phases
 from .. import device as devices
-from ..errors import ArgumentError, NumericalError, PromptTooLongError
-from ..kernels.backend import backend_for
-from ..kernels.matrices import WINDOW
+from ..device import phases
+from ..kernels.backend import kernels_for
+from ..kernels.matrices import DECODE_ROWS
 from ..kernels.paths import PathRules
 from ..modelfile import ModelFile
 from ..models.config import Config
@@ -25,7 +24,9 @@ from ..models.layers import Target
 from ..models.lookup import Ids, Lookup, Packet
 from ..models.memory import Mark, Memory, Span
 from ..models.tensors import ModelTensors, find_tensors
-from ..progress import progress
+from ..support import copying
+from ..support.errors import ArgumentError, NumericalError, PromptTooLongError
+from ..support.progress import progress
 from .cache import CachedExperts
 from .cards.cutting import Cutter
 from .cards.holding import HeldExperts
@@ -74,7 +75,7 @@ class Engine:
         trace = options.switch("prefill_trace")
         self._timeline = Timeline(trace) if trace or options.switch("prefill_timing") else None
         rules = PathRules.given(options.prompt_path, options.gate_up_max)
-        target, machine = Target(backend_for(device), device, options.precision == "exact"), Machine.of(device)
+        target, machine = Target(kernels_for(device), device, options.precision == "exact"), Machine.of(device)
         tensors, plan = lay_out(file, config, tensors, options, machine)
         self.plan, self.config, self._file = plan, plan.needs.config, file
         self._cutter = Cutter(plan.cuts_chunks)
@@ -96,7 +97,7 @@ class Engine:
                     self._experts = WithPeer(target, plan, tensors, rules, options, own, seating.peer, self._cutter)
                     failure.callback(self._experts.close)
                 else:
-                    self._experts = cache or AllResident(target, tensors, config.experts_used, rules, advance)
+                    self._experts = cache or AllResident(target, tensors, config.top_k, rules, advance)
                 memory = self._load_dense(target, tensors)
             self._get_ready(target, seating)
             self._speculator = Speculator(self._drafters(options.draft), plan.spec, options.draft == "auto")
@@ -123,12 +124,14 @@ class Engine:
     def _get_ready(self, target: Target, seating: Seating) -> None:
         """Compile, capture the graphs, and forget what their trial runs did to the cache."""
         config, plan, experts, show = self.config, self.plan, self._experts, self._shows_progress
-        sizes = plan.prefill, config.experts, config.experts_used
+        sizes = plan.prefill, config.experts, config.top_k
         experts.open(lambda: target.backend.prepare(self._rehearse, *sizes, self.device, show), show)
         lengths = [
             length
             for length in sorted({min(length, plan.prefill) for length in LENGTHS})
-            if length > WINDOW and not self._timeline and not experts.waits_for_host(length)  # graphs hide the phases
+            if length > DECODE_ROWS
+            and not self._timeline
+            and not experts.waits_for_host(length)  # graphs hide the phases
         ]
         with experts.working():
             self._windows.capture(experts)
@@ -152,16 +155,16 @@ class Engine:
 
     def counts(self) -> Counts:
         misses, file_bytes, *cards = self._experts.traffic()
-        routes = self._routes + self._windows.guesses * self.config.experts_used
+        routes = self._routes + self._windows.guesses * self.config.top_k
         return Counts(routes - misses, misses, file_bytes, self._drafted, self._accepted, *cards)
 
     def _count(self, tokens: int) -> None:
-        self._routes += tokens * self.config.layers * self.config.experts_used
+        self._routes += tokens * self.config.layers * self.config.top_k
 
     def _rehearse(self, tokens: int) -> None:
         """The launches of a chunk and its logits."""
         if tokens == 1:
-            self._windows.rehearse()
+            self._windows.dry_run()
         packet, late = self._lookup.blank(tokens, self.device), self.config.indexer and tokens in (1, self.plan.prefill)
         for first in (0, self.plan.context - tokens) if late else (0,):  # attention turns sparse further on
             self._model.logits(self._model.hidden(packet, Span(packet.start, first, first + tokens))[:LOGIT_ROWS])
@@ -224,7 +227,7 @@ class Engine:
     ) -> Iterator[tuple[int, torch.Tensor]]:
         """Read the history's ids up to `end`, with checkpoints at `stops`. Yields each chunk's start and states."""
         history, plan = self._history, self.plan
-        size = min(plan.prefill, WINDOW) if end - history.length <= plan.short_read else plan.prefill
+        size = min(plan.prefill, DECODE_ROWS) if end - history.length <= plan.short_read else plan.prefill
         if (longest := min(end - history.length, size)) > self._longest_chunk:
             self._longest_chunk = longest
             devices.release_cached(self.device)  # or the buffers of ever longer prompts would pile up

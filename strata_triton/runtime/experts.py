@@ -8,14 +8,14 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from ..kernels.directory import Integers
-from ..kernels.expert_shape import Pass
+from ..kernels.expert_shape import ExpertPass
 from ..kernels.paths import PathRules
 from ..kernels.scaled import Results
+from ..kernels.slot_table import Integers
 from ..models.layers import RoutedExperts, Target
 from ..models.memory import Sequencer
 from ..models.tensors import ModelTensors
-from ..progress import Advance
+from ..support.progress import Advance
 
 
 class Traffic(NamedTuple):
@@ -34,8 +34,8 @@ class Ending(NamedTuple):
     wait: Callable[[], None] | None = None  # for the host to call before, if the peer computes its own experts
 
     @classmethod
-    def alone(cls, target: Target, ids: torch.Tensor, shares: torch.Tensor, experts: int) -> Ending:
-        return cls(lambda rows: target.backend.combine(rows, ids, shares, experts))
+    def alone(cls, target: Target, ids: torch.Tensor, routing_weights: torch.Tensor, experts: int) -> Ending:
+        return cls(lambda rows: target.backend.combine(rows, ids, routing_weights, experts))
 
     def after(self, rows: Results, sequencer: Sequencer) -> torch.Tensor:
         if wait := self.wait:
@@ -90,11 +90,17 @@ class ExpertWork(Upkeep, Protocol):
         """For tokens of a prompt chunk. `routes` waits for the router, and gives this card's ids, if not all are."""
 
     def window(
-        self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer, ending: Ending
+        self,
+        layer: int,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        routing_weights: torch.Tensor,
+        sequencer: Sequencer,
+        ending: Ending,
     ) -> torch.Tensor: ...
 
 
-def waits_for_host(target: Target, layers: Iterable[Pass], routes: int, rules: PathRules) -> bool:
+def waits_for_host(target: Target, layers: Iterable[ExpertPass], routes: int, rules: PathRules) -> bool:
     return any(
         target.backend.experts_wait_for_host(gate, up, down, routes, target.exact, rules) for gate, up, down in layers
     )
@@ -130,7 +136,7 @@ class Unmoving:
 
 class AllResident(Unmoving):
     def __init__(self, target: Target, tensors: ModelTensors, used: int, rules: PathRules, advance: Advance) -> None:
-        self._target, self._used, self._rules, self._layers = target, used, rules, list[Pass]()
+        self._target, self._used, self._rules, self._layers = target, used, rules, list[ExpertPass]()
         for layer in tensors.blocks:
             self._layers.append([target.matrices(part)[0] for part in layer.experts])
             advance(1)
@@ -142,7 +148,9 @@ class AllResident(Unmoving):
             self._rules,
             self._layers[layer],
         )
-        return lambda x, ids, shares, _: backend.expert_ffn(x, gate, up, down, ids, shares, exact, rules)
+        return lambda x, ids, routing_weights, _: backend.expert_ffn(
+            x, gate, up, down, ids, routing_weights, exact, rules
+        )
 
     def waits_for_host(self, tokens: int) -> bool:
         return waits_for_host(self._target, self._layers, tokens * self._used, self._rules)

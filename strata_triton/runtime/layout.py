@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 
-from ..errors import DeviceError, ModelFileError
 from ..modelfile import ModelFile, open_model
 from ..models.config import Config
 from ..models.head_file import with_head
 from ..models.memory import Footprint
 from ..models.tensors import ModelTensors
+from ..support.errors import DeviceError, ModelFileError
 from .cards.offers import Offers
 from .cards.planning import plan_with_cards
 from .machine import Machine

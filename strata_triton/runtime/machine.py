@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from .. import device as devices
-from .. import host
 from ..kernels.backend import runs_triton
-from ..sizes import GIB, MIB
+from ..support import host
+from ..support.sizes import GIB, MIB
 
 # The driver's own context, with our kernels and graphs. NVIDIA's is an H100's 870; Intel's is a guess.
 _DRIVER_BYTES = {"cuda": 896 * MIB, "xpu": 384 * MIB, "cpu": 0}

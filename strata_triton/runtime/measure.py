@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .. import device as devices
-from ..progress import progress
+from ..support.progress import progress
 from .engine import Engine
 from .step import Logits
 

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..kernels.expert_shape import ExpertShape
-from ..kernels.matrices import WINDOW, stored_bytes
+from ..kernels.matrices import DECODE_ROWS, stored_bytes
 from ..kernels.paths import SCORE_BYTES, STAGING_BYTES, route_bytes
 from ..kernels.scaled import LEAST_SPAN, LONGEST_STEP
 from ..models.config import Config
 from ..models.finder import FileTensor
 from ..models.memory import Footprint
 from ..models.tensors import ModelTensors
-from ..sizes import MIB
+from ..support.sizes import MIB
 from .checkpoints import CHECKPOINTS
 from .pages import SHELF_BYTES
 
@@ -70,7 +70,7 @@ class Needs:
     @property
     def window_experts(self) -> int:
         """The most that a layer needs at once in a decode window."""
-        return min(WINDOW * self.config.experts_used, self.config.experts)
+        return min(DECODE_ROWS * self.config.top_k, self.config.experts)
 
     def raw_bytes(self, experts: Sequence[int]) -> int:
         """Of so many of each layer."""
@@ -95,7 +95,7 @@ class Needs:
         """A chunk's activations. Unless they are cut from one block, the experts' and a mixer's count side by side."""
         config, mixer = self.config, self._projected_columns
         results = config.width // 2 if in_one_block and on_gpu and not self.footprint.exact else config.width
-        experts = config.experts_used * (results + 2 * config.expert_width) + 3 * config.shared_width
+        experts = config.top_k * (results + 2 * config.expert_width) + 3 * config.shared_width
         floats = max(experts, 2 * mixer) if in_one_block else experts + 3 * mixer
         scores = min(SCORE_BYTES, 4 * tokens * (context + 128)) if config.indexer else 0
         return 4 * tokens * (floats + 5 * config.width + 2 * self._stream_columns) + scores + STAGING_BYTES * on_gpu
@@ -105,7 +105,7 @@ class Needs:
 
     def batch_bytes(self, tokens: int) -> int:
         """That an entry of the ring holds, for a chunk."""
-        routed = min(tokens * self.config.experts_used, self.config.experts)
+        routed = min(tokens * self.config.top_k, self.config.experts)
         return max(min(BATCH_BYTES, -(-routed // _LEAST_BATCHES) * self.largest_expert), self.largest_expert)
 
     def ring_bytes(self, tokens: int) -> int:
@@ -115,7 +115,7 @@ class Needs:
     @property
     def landing_bytes(self) -> int:
         """For the misses that the host serves in a decode window."""
-        return max(min(self.config.experts_used * self.largest_expert, BATCH_BYTES), self.largest_expert)
+        return max(min(self.config.top_k * self.largest_expert, BATCH_BYTES), self.largest_expert)
 
     @property
     def staging_bytes(self) -> int:
@@ -124,14 +124,14 @@ class Needs:
 
     def exchange_bytes(self, tokens: int, repacked: bool) -> tuple[int, int]:
         """That go to a peer, and the most that come back. A token's have room to be aligned."""
-        width, used, halved = self.config.width, self.config.experts_used, repacked and not self.footprint.exact
+        width, used, halved = self.config.width, self.config.top_k, repacked and not self.footprint.exact
         out = (width + -width % LONGEST_STEP) * (2 if halved else 4) + 4 + 4 * used
         back = used * (8 + (2 * width + 4 * -(-width // LEAST_SPAN) if halved else 4 * width))
         return tokens * ((out + 32) // 128 + 1) * 128, tokens * ((back + 32) // 128 + 1) * 128
 
     def peer_work_bytes(self, tokens: int, repacked: bool, on_gpu: bool) -> int:
         """A peer's buffers while it computes a chunk. Its experts are loaded through the same room."""
-        hidden = 8 * tokens * self.config.experts_used * (self.config.expert_width + LONGEST_STEP * repacked)
+        hidden = 8 * tokens * self.config.top_k * (self.config.expert_width + LONGEST_STEP * repacked)
         work = hidden + self.exchange_bytes(tokens, repacked)[1] + STAGING_BYTES * (on_gpu and tokens > 0)
         return max(work, self.landing_bytes * on_gpu)
 
@@ -145,7 +145,7 @@ class Needs:
         config = self.config
         router = config.experts + 3 * config.shared_width
         dense = 4 * max(self._projected_columns, self._stream_columns + config.width, router)
-        return max(allocation // max(dense, config.experts_used * route_bytes(config.width, config.expert_width)), 1)
+        return max(allocation // max(dense, config.top_k * route_bytes(config.width, config.expert_width)), 1)
 
     @property
     def _projected_columns(self) -> int:

@@ -14,12 +14,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, TypeVar
 
-from .. import settings
-from ..errors import ArgumentError
-from ..files import is_path, user_path
-from ..sizes import parse_size
+from ..support import settings
+from ..support.card_names import listed_cards, parse_card
+from ..support.errors import ArgumentError
+from ..support.files import is_path, user_path
+from ..support.sizes import parse_size
 from ..text.tools import Tool, checked_schema, checked_tools, forced_tools
-from .cards.names import listed_cards, parse_card
 
 _log = logging.getLogger(__name__)
 

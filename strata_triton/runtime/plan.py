@@ -6,8 +6,8 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..kernels.directory import MOST_SAVED
-from ..sizes import MIB
+from ..kernels.slot_table import MOST_SAVED
+from ..support.sizes import MIB
 from .machine import Machine
 from .needs import LONGEST_GRAPH, RING_ENTRIES, Needs
 

@@ -6,9 +6,9 @@ import logging
 from collections import defaultdict
 from dataclasses import replace
 
-from ..errors import ArgumentError, DeviceError
 from ..kernels.paths import PathRules
-from ..sizes import GIB, MIB, size_text
+from ..support.errors import ArgumentError, DeviceError
+from ..support.sizes import GIB, MIB, size_text
 from .machine import Machine
 from .needs import Needs
 from .options import LoadOptions

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from .. import device as devices
-from ..errors import DeviceError
 from ..modelfile import ModelFile
 from ..models import read_config
 from ..models.tensors import find_tensors
+from ..support.errors import DeviceError
 from .layout import lay_out
 from .machine import Machine
 from .options import LoadOptions

@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..errors import ArgumentError
-from ..files import read_small, replacing, user_path
-from ..kernels.directory import Integers
 from ..kernels.formats.samples import values_of
-from ..kernels.matrices import WINDOW
+from ..kernels.matrices import DECODE_ROWS
+from ..kernels.slot_table import Integers
 from ..models.config import Config
 from ..models.layers import Later, RoutedExperts
 from ..models.memory import Sequencer, Span
 from ..models.tensors import ModelTensors
+from ..support.errors import ArgumentError
+from ..support.files import read_small, replacing, user_path
 
 FORMAT, VERSION = "strata_triton expert profile", 1
 _STRP = struct.Struct("<4s5I")  # version, layers, experts, slots, count
@@ -137,13 +137,13 @@ class Tally:
             return x
 
         def counted(
-            x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer
+            x: torch.Tensor, ids: torch.Tensor, routing_weights: torch.Tensor, sequencer: Sequencer
         ) -> torch.Tensor | Later:
-            if len(x) <= WINDOW:
-                count(shares, None, ids)
+            if len(x) <= DECODE_ROWS:
+                count(routing_weights, None, ids)
             else:  # where a chunk's padding is left out
-                sequencer.apply(count, shares, shares.shape[1], ids)
-            return experts(x, ids, shares, sequencer)
+                sequencer.apply(count, routing_weights, routing_weights.shape[1], ids)
+            return experts(x, ids, routing_weights, sequencer)
 
         return counted
 

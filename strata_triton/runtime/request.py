@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..text.chat import ChatTemplate
 from ..text.grammar import Grammar
-from ..text.guide import Guide, Guides
+from ..text.matcher import GrammarCompiler, GrammarMatcher
 from ..text.prompt import EncodedPrompt, PromptEncoder
 from ..text.replies import ReplyParser
 from ..text.tokenizer import Tokenizer, check_ids
@@ -19,13 +19,13 @@ class Request(NamedTuple):
     turn: int  # the next turn's prompt is expected to follow this one at least so far
     options: Sampling
     parser: ReplyParser | None  # for a reply to messages
-    guide: Guide | None
+    guide: GrammarMatcher | None
 
 
 class Requests:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, vocabulary: int, context: int) -> None:
         self._tokenizer, self._form, self._vocabulary = tokenizer, template.form, vocabulary
-        self._encode, self._guides = PromptEncoder(tokenizer, template, vocabulary, context), Guides(tokenizer)
+        self._encode, self._guides = PromptEncoder(tokenizer, template, vocabulary, context), GrammarCompiler(tokenizer)
 
     def encode(self, prompt: Any, options: Sampling, reply_start: str = "") -> EncodedPrompt:
         return self._encode(prompt, options.chat_template_kwargs, _offered(options), options.parse_special, reply_start)
@@ -36,7 +36,7 @@ class Requests:
         parser = ReplyParser(_offered(options), encoded.thinking) if encoded.is_chat else None
         return Request(encoded.ids, encoded.turn, options, parser, self._guide(encoded, options))
 
-    def _guide(self, prompt: EncodedPrompt, options: Sampling) -> Guide | None:
+    def _guide(self, prompt: EncodedPrompt, options: Sampling) -> GrammarMatcher | None:
         """A forced call goes before a schema. Beside a schema, the model may call a tool instead."""
         forced = forced_tools(options.tools, options.tool_choice)
         if not forced and options.json_schema is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..sizes import size_text
+from ..support.sizes import size_text
 from ..text.calls import ToolCall
 
 FinishReason = Literal["stop", "length", "cancelled"]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from .. import device as devices
-from ..kernels.matrices import WINDOW
+from ..kernels.matrices import DECODE_ROWS
 from ..models.decoder import Decoder
 from ..models.lookup import Lookup
 from ..models.memory import Operation, Span
@@ -131,7 +131,7 @@ class SegmentedChunks:
 
     def padded(self, tokens: int) -> int | None:
         """The length whose graphs would read so many tokens."""
-        return min((length for length in self._replays if WINDOW < tokens <= length), default=None)
+        return min((length for length in self._replays if DECODE_ROWS < tokens <= length), default=None)
 
     def hidden(self, span: Span) -> torch.Tensor:
         """As the model's, for the padded packet in `buffer`. The result is overwritten by the next call."""

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 
 from .. import device as devices
-from ..errors import ArgumentError, DeviceError
+from ..support.errors import ArgumentError, DeviceError
 from .engine import Engine
 
 

@@ -9,9 +9,9 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from ..errors import ArgumentError
-from ..files import replacing, user_path
-from ..phases import MAIN, TimedChunk, totals
+from ..device.phases import MAIN, TimedChunk, totals
+from ..support.errors import ArgumentError
+from ..support.files import replacing, user_path
 
 _KEPT_CHUNKS = 8  # the file is written anew after each
 _START = '{"traceEvents"'

@@ -26,7 +26,7 @@ class Windows:
         self._steps: list[DecodeStep] = []
         self.guesses = 0
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         device, context, head = self._target.device, self._plan.context, self._model.head
         for tokens in range(1, self._plan.spec + 1):
             packet = self._lookup.blank(tokens, device)

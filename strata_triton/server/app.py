@@ -16,8 +16,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..api import Model
-from ..errors import StrataError
 from ..runtime.options import Sampling
+from ..support.errors import StrataError
 from .anthropic_replies import MessageWriter
 from .anthropic_requests import CountBody, MessagesBody
 from .bodies import read

@@ -8,7 +8,7 @@ import os
 import socket
 from collections.abc import Iterator
 
-from ..errors import ArgumentError
+from ..support.errors import ArgumentError
 
 
 @contextlib.contextmanager

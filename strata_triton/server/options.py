@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..errors import ArgumentError
+from ..support.errors import ArgumentError
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+")
 _HOST = re.compile(r"\*|\[[0-9a-f:.]+\]|[\w.-]+")

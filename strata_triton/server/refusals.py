@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from ..errors import ArgumentError, ModelFileError, PromptTooLongError
+from ..support.errors import ArgumentError, ModelFileError, PromptTooLongError
 
 _log = logging.getLogger(__name__)
 

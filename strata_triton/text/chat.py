@@ -8,8 +8,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..errors import ArgumentError, ModelFileError
 from ..modelfile.metadata import Metadata
+from ..support.errors import ArgumentError, ModelFileError
 from .calls import GRANITE_OPEN, form_of
 from .renderer import Renderer
 from .replies import THINK

@@ -8,7 +8,7 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..errors import ArgumentError, PromptTooLongError
+from ..support.errors import ArgumentError, PromptTooLongError
 from .chat import ChatTemplate
 from .replies import END_THINK, THINK
 from .tokenizer import Tokenizer, check_ids, check_text

@@ -13,7 +13,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from ..errors import ArgumentError, ModelFileError
+from ..support.errors import ArgumentError, ModelFileError
 
 _SECONDS = 5.0  # real templates take milliseconds
 _START = "import sys; sys.path[:] = sys.argv[2:]; import runpy; runpy.run_path(sys.argv[1], run_name='__main__')"

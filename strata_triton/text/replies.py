@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..errors import ArgumentError
+from ..support.errors import ArgumentError
 from .calls import CLOSE, GRANITE_OPEN, OPEN, ToolCall, UnfinishedError, parse_calls
 from .tools import Tool, checked_tools, parameters_of
 

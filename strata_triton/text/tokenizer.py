@@ -13,9 +13,9 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import pre_tokenizers
 
-from ..errors import ArgumentError
 from ..modelfile.metadata import Metadata
 from ..modelfile.splits import SPLITS
+from ..support.errors import ArgumentError
 
 _SPECIAL = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 _MARK = "\udc00"  # breaks up a special token. It is half a character, so no valid text holds it.

@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import ArgumentError
+from ..support.errors import ArgumentError
 from . import strict_json
 
 Tool = Mapping[str, Any]

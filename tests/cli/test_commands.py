@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import strata_triton as st
-from strata_triton import progress
+from strata_triton.support import progress
 from tests.support.command import run_command, run_python
 
 TEXT = "the quick brown fox naps in the café, and the lazy dog jumps"

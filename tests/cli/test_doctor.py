@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from strata_triton import device as devices
-from strata_triton.kernels.gpu import norm, products
+from strata_triton.kernels.gpu import matmul, norm
 from strata_triton.kernels.parity import examination, suites
 from strata_triton.kernels.parity.activations import Norm
 from tests.support.command import run_command
@@ -36,7 +36,7 @@ def test_it_checks_every_operation_and_times_the_three_paths(call, triton_device
 def test_a_wrong_path_is_named_and_not_timed(call, triton_device, monkeypatch):
     checks = [Norm(32), *suites.expert_checks("Q4_0", suites.SMALL, triton_device, gated=False)]
     monkeypatch.setattr(examination, "standard", lambda *_: checks)
-    monkeypatch.setitem(products._GEMMS, "xmx", lambda *_: None)
+    monkeypatch.setitem(matmul._GEMMS, "xmx", lambda *_: None)
     code, out, _ = call("doctor", "--device", triton_device)
     assert code == 1 and "1 of 5 checks failed; the first, down Q4_0 256x32 (xmx), differs from its twin" in out
     assert "xmx failed, xmx-staged " in out.split("```")[1]

@@ -10,7 +10,7 @@ import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.kernels import gpu, paths, tiles
 from strata_triton.kernels.gpu import attention, dense_rows, library, matvec, repack
-from strata_triton.kernels.gpu.launching import rehearse
+from strata_triton.kernels.gpu.launching import dry_run
 from strata_triton.kernels.parity.attention import Attend
 from strata_triton.kernels.parity.weights import Dense, Experts
 from strata_triton.kernels.paths import PathRules
@@ -106,7 +106,7 @@ def test_no_allocation_passes_the_cards_limit(path, precision, tiny, triton_devi
     options = {"device": str(triton_device), "prefill": 2048, "prompt_path": path, "precision": precision}
     with st.load(tiny.gguf, **options) as llm, Allocations() as seen:
         engine = llm._shared.engine
-        rehearse(lambda: engine._rehearse(engine.plan.prefill))
+        dry_run(lambda: engine._rehearse(engine.plan.prefill))
     assert limit / 2 < seen.largest <= limit and torch.float64 not in seen.dtypes
     assert f"prefill is lowered to {engine.plan.prefill}" in caplog.text
 
@@ -128,7 +128,7 @@ def test_the_public_layer_takes_many_tokens_in_pieces(triton_device, monkeypatch
     inputs = layer.inputs(40)
     monkeypatch.setattr(devices, "largest_allocation", lambda device: limit)
     with Allocations() as seen:
-        rehearse(lambda: layer.run(*inputs, path="xmx"))
+        dry_run(lambda: layer.run(*inputs, path="xmx"))
     assert seen.largest <= limit
     layer.check(*inputs)
 

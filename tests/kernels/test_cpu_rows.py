@@ -8,9 +8,9 @@ import numpy as np
 import psutil
 import pytest
 
-from strata_triton.ggml_types import BY_NAME
 from strata_triton.kernels.cpu.rows import PLANES, multiplier, quantize_row
 from strata_triton.kernels.formats.samples import random_blocks, random_weights, values_of
+from strata_triton.support.ggml_types import BY_NAME
 from tests.support.blocks import TYPES
 
 QUANTIZED = [name for name in TYPES if not BY_NAME[name].is_float]

@@ -3,11 +3,11 @@ import pytest
 import torch
 
 import strata_triton as st
-from strata_triton.ggml_types import BY_NAME
 from strata_triton.kernels import QuantTensor
 from strata_triton.kernels.formats.layouts import SUPPORTED, UNUSED, layout_of
 from strata_triton.kernels.formats.samples import random_blocks, values_of
 from strata_triton.kernels.gpu import repack
+from strata_triton.support.ggml_types import BY_NAME
 from tests.support.blocks import TYPES, random_tensor
 
 
@@ -82,13 +82,13 @@ def test_q4_k_and_q5_k_take_no_more_than_in_the_file(name, block_bytes):
 
 
 @pytest.mark.parametrize("name", ["IQ1_M", "IQ2_XS", "Q5_K", "Q2_0", "MXFP4", "F16"])
-def test_repack_matches_its_twin(name, triton_device):
+def test_repack_matches_its_reference(name, triton_device):
     kind = BY_NAME[name]
     source = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (2, 11, kind.size_of([512])), dtype=np.uint8))
     target = torch.zeros(2 * repack.stored_bytes(kind, 11, 512), dtype=torch.uint8, device=triton_device)
     repack.repack(source.to(triton_device), target, kind)
     block_bytes = kind.size_of([32 * layout_of(name).block_groups])
-    assert torch.equal(target.cpu(), repack.repack_twin(source, layout_of(name), block_bytes))
+    assert torch.equal(target.cpu(), repack.repack_reference(source, layout_of(name), block_bytes))
 
 
 @pytest.mark.parametrize("upload_bytes", [400, 3000])

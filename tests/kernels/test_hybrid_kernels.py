@@ -7,14 +7,14 @@ from gguf import GGMLQuantizationType, quants
 
 from strata_triton import device as devices
 from strata_triton.kernels import tiles
-from strata_triton.kernels.backend import backend_for
+from strata_triton.kernels.backend import kernels_for
 from strata_triton.kernels.gpu import attention, indexer
-from strata_triton.kernels.heads import HeadNorms, KeyValueCache, Rotation
+from strata_triton.kernels.heads import HeadNorms, KeyValueCache, RopeTable
 from strata_triton.kernels.hybrids import Convolution, DeltaRule, Indexer, Selection, ring_slots, updates_shape
 from strata_triton.kernels.parity.check import moved, position
 from strata_triton.kernels.parity.weights import Dense, Stacked
-from strata_triton.kernels.plain import indexer as plain_indexer
-from strata_triton.kernels.plain import recurrent
+from strata_triton.kernels.reference import indexer as indexer_reference
+from strata_triton.kernels.reference import recurrent
 from strata_triton.kernels.tiles import gemm_tile
 from strata_triton.kernels.tuning.problems import Choice, Product
 from tests.support.blocks import relative_error
@@ -52,7 +52,7 @@ def test_delta_rule_from_the_start_over_stale_state(rate, repeated, exact, toler
         torch.zeros(updates_shape(1, size)),
     )
     given = on(device, projected, rule, position(0), exact)
-    found = backend_for(device).delta_rule(*given)
+    found = kernels_for(device).delta_rule(*given)
     assert relative_error(found, recurrent.delta_rule(projected, rule, position(0), exact)) < tolerance
     assert relative_error(given[1].state, rule.state) < tolerance
 
@@ -65,7 +65,7 @@ def test_the_choice_among_more_blocks_than_a_program_holds(keys, triton_device, 
     own = Indexer(None, torch.full((1, 380, 16), torch.nan) if cached is None else cached, None, 2, 150)
     arguments = torch.randn(10, 2, 16).round(), own, position(700), 7, 760
     found = indexer.choose_blocks(*on(triton_device, *arguments)).blocks.cpu()
-    assert torch.equal(found, plain_indexer.choose_blocks(*arguments).blocks)  # with NaN too, the blocks must exist
+    assert torch.equal(found, indexer_reference.choose_blocks(*arguments).blocks)  # with NaN too, the blocks must exist
 
 
 @pytest.mark.parametrize("tokens", [2, 11])
@@ -74,40 +74,40 @@ def test_sparse_attention_reads_only_its_blocks(tokens, device):
     cache = KeyValueCache(*torch.randn(2, 2, 60, 32))
     queries, gates = torch.randn(tokens, 4, 32), torch.randn(tokens, 8, 32)[:, 1::2]
     arguments = [queries, cache, position(start), 0.2, gates, Selection(blocks, 4)]
-    expected = attention.attend_twin(*arguments)[-2:]
+    expected = attention.attend_reference(*arguments)[-2:]
     for part in cache[:2]:
         part[:, 8:16] = part[:, 20:32] = torch.nan  # a mask over all keys would let these through
-    assert relative_error(backend_for(device).attend(*on(device, *arguments))[-2:], expected) < 2e-6
+    assert relative_error(kernels_for(device).attend(*on(device, *arguments))[-2:], expected) < 2e-6
 
 
 @pytest.mark.parametrize("tokens", [3, 12])
 def test_an_8_bit_cache_holds_q8_0_and_attention_reads_it(tokens, device):
-    backend, projected = backend_for(device), torch.randn(tokens, 4 * 64) * torch.logspace(-1, 0, 4 * 64)
+    backend, projected = kernels_for(device), torch.randn(tokens, 4 * 64) * torch.logspace(-1, 0, 4 * 64)
     projected[0, -32:] = 0
     cache = KeyValueCache(*torch.zeros(2, 1, 20, 64, dtype=torch.int8), *torch.zeros(2, 1, 20, 2, dtype=torch.float16))
-    rotation, norms = Rotation.build(20, 16, 1e4, False, "cpu"), HeadNorms(torch.ones(2, 64), 1e-6)
-    *given, cache, start = on(device, projected, norms, rotation, cache, position(0))
+    rope_table, norms = RopeTable.build(20, 16, 1e4, False, "cpu"), HeadNorms(torch.ones(2, 64), 1e-6)
+    *given, cache, start = on(device, projected, norms, rope_table, cache, position(0))
     queries = backend.rotate_and_cache(*given, cache, start)
     found, cache = backend.attend(queries, cache, start, 0.1), moved(cache, "cpu")
 
     blocks = quants.quantize(projected[:, -64:].numpy(), GGMLQuantizationType.Q8_0).reshape(tokens, 2, 34)
     assert np.array_equal(cache.values[0, :tokens].numpy(), blocks[..., 2:].view(np.int8).reshape(tokens, 64))
     assert np.array_equal(cache.value_scales[0, :tokens].numpy(), blocks[..., :2].view(np.float16)[..., 0])
-    assert relative_error(found, attention.attend_twin(queries.cpu(), cache, position(0), 0.1)) < 6e-4
+    assert relative_error(found, attention.attend_reference(queries.cpu(), cache, position(0), 0.1)) < 6e-4
 
 
 def test_an_8_bit_cache_does_not_hide_a_nan(device):
-    backend, projected = backend_for(device), torch.randn(1, 3 * 32)
+    backend, projected = kernels_for(device), torch.randn(1, 3 * 32)
     projected[0, -5] = torch.nan
     cache = KeyValueCache(*torch.zeros(2, 1, 4, 32, dtype=torch.int8), *torch.zeros(2, 1, 4, 1, dtype=torch.float16))
-    *given, cache, start = on(device, projected, None, Rotation.build(4, 16, 1e4, False, "cpu"), cache, position(0))
+    *given, cache, start = on(device, projected, None, RopeTable.build(4, 16, 1e4, False, "cpu"), cache, position(0))
     assert not backend.attend(backend.rotate_and_cache(*given, cache, start), cache, start, 0.1).isfinite().all()
 
 
 @pytest.mark.parametrize("narrowed", [False, True])
-def test_a_dense_product_split_along_its_columns(narrowed, triton_device):
+def test_a_dense_product_split_along_its_columns(cast, triton_device):
     choice = Choice("xmx", gemm_tile(triton_device, exact=False), splits=4)
-    verdict = Dense(Product(("BF16",), 20, 1024), choice, False, 28, 4, narrowed).run(triton_device)
+    verdict = Dense(Product(("BF16",), 20, 1024), choice, False, 28, 4, cast).run(triton_device)
     assert verdict.error < 6e-4
 
 

@@ -10,8 +10,8 @@ import triton.language as tl
 from strata_triton import device as devices
 from strata_triton.kernels import gpu
 from strata_triton.kernels.formats import unpack
-from strata_triton.kernels.gpu import gemm, matvec, operands, products, staging
-from strata_triton.kernels.gpu.products import expert_ffn_twin
+from strata_triton.kernels.gpu import gemm, matmul, matvec, operands, staging
+from strata_triton.kernels.gpu.matmul import expert_ffn_reference
 from strata_triton.kernels.paths import PathRules
 from strata_triton.kernels.tuning.candidates import candidates
 from strata_triton.kernels.tuning.problems import PROMPTS, WINDOWS, Choice, Problem, Product
@@ -64,10 +64,10 @@ def test_a_decoder_with_a_wrong_index_fails(path, triton_device, monkeypatch):
 @every_path
 def test_more_experts_than_the_staging_buffer_and_the_same_bits_twice(path, triton_device):
     layer = Layer(triton_device, ("Q4_0",) * 3, experts=21, width=32, inner=32)
-    x, ids, shares = layer.inputs(30)
+    x, ids, routing_weights = layer.inputs(30)
     ids[ids == 4] = 5
-    layer.check(x, ids, shares, path=path)
-    assert torch.equal(layer.run(x, ids, shares, path=path), layer.run(x, ids, shares, path=path))
+    layer.check(x, ids, routing_weights, path=path)
+    assert torch.equal(layer.run(x, ids, routing_weights, path=path), layer.run(x, ids, routing_weights, path=path))
 
 
 @pytest.mark.parametrize("path", ["xmx-staged", "onemkl"])
@@ -88,16 +88,18 @@ def test_awkward_shapes(types, width, inner, tokens, path, triton_device):
 @pytest.mark.parametrize(("size", "gain"), [(1e-6, 1), (1e6, 1), (1, 1e-3), (1, 300)])
 def test_extreme_activations_and_weights(size, gain, path, triton_device):
     layer = Layer(triton_device, ("Q4_0",) * 3, experts=2, gain=gain)
-    x, ids, shares = layer.inputs(5)
-    layer.check(x * size, ids, shares, path=path)
+    x, ids, routing_weights = layer.inputs(5)
+    layer.check(x * size, ids, routing_weights, path=path)
 
 
 @every_path
 def test_a_bad_token_spoils_only_itself(path, triton_device):
     layer = Layer(triton_device, ("Q4_0",) * 3, experts=2)
-    x, ids, shares = (part.to(triton_device).contiguous() for part in layer.inputs(12))
+    x, ids, routing_weights = (part.to(triton_device).contiguous() for part in layer.inputs(12))
     x[1, 7], x[2, 0], ids[3, 0] = torch.nan, torch.inf, 99
-    found = gpu.expert_ffn(x, *(tensor._matrices for tensor in layer.tensors), ids, shares, False, PathRules(path))
+    found = gpu.expert_ffn(
+        x, *(tensor._matrices for tensor in layer.tensors), ids, routing_weights, False, PathRules(path)
+    )
     assert (
         found.isfinite().any(1).tolist() == found.isfinite().all(1).tolist() == [t not in (1, 2, 3) for t in range(12)]
     )
@@ -106,10 +108,10 @@ def test_a_bad_token_spoils_only_itself(path, triton_device):
 @every_path
 def test_exact_precision(path, triton_device):
     layer = Layer(triton_device, ("Q4_1", "IQ4_NL", "Q8_0"), experts=2)
-    x, ids, shares = layer.inputs(12)
-    moved = [part.to(triton_device).contiguous() for part in (x, ids, shares)]
+    x, ids, routing_weights = layer.inputs(12)
+    moved = [part.to(triton_device).contiguous() for part in (x, ids, routing_weights)]
     found = gpu.expert_ffn(moved[0], *(tensor._matrices for tensor in layer.tensors), *moved[1:], True, PathRules(path))
-    assert relative_error(found, expert_ffn_twin(x.double(), *layer.values, ids, shares.double())) < 2e-6
+    assert relative_error(found, expert_ffn_reference(x.double(), *layer.values, ids, routing_weights.double())) < 2e-6
 
 
 @every_path
@@ -132,7 +134,7 @@ def test_each_vendors_candidates(family, triton_device, monkeypatch):
     layer = Layer(triton_device, ("Q4_1", "Q2_0", "Q8_0"), experts=1, width=64, inner=32)
     monkeypatch.setattr(gemm, "fragment_run", lambda device: 4 if family == "cuda" else 2)
     for path, tile in every_candidate(family):
-        monkeypatch.setattr(products, "choose", mock.Mock(return_value=Choice(path, tile._replace(registers=0))))
+        monkeypatch.setattr(matmul, "choose", mock.Mock(return_value=Choice(path, tile._replace(registers=0))))
         layer.check(*layer.uneven([1 if path == "matvec" else tile.tokens + 1]))
 
 

@@ -10,9 +10,10 @@ import triton
 
 import strata_triton as st
 from strata_triton import device as devices
-from strata_triton.kernels.gpu import gemm, norm, preparing, products, staged
-from strata_triton.kernels.gpu.launching import Variant, compile_in_parallel, rehearsing
-from strata_triton.kernels.gpu.narrow import Activations
+from strata_triton.kernels.gpu import gemm, matmul, norm, staged
+from strata_triton.kernels.gpu.cast import Activations
+from strata_triton.kernels.gpu.launching import Variant, compile_in_parallel, in_dry_run
+from strata_triton.kernels.parity import preparing
 from strata_triton.kernels.parity.check import Check
 from strata_triton.kernels.parity.ledger import Ledger
 from strata_triton.kernels.parity.selftest import compile_and_check
@@ -44,8 +45,8 @@ def new_process():
 def test_a_wrong_path_is_set_aside_before_any_text_and_stays_so(tiny, triton_device, ran, monkeypatch, caplog):
     ids = list(range(10))
     monkeypatch.setattr(preparing, "interpreted", lambda device: False)
-    monkeypatch.setattr(products, "gemm", lambda x, *rest: gemm.gemm(Activations(x.values * 1.01), *rest))
-    monkeypatch.setitem(products._GEMMS, "xmx", products.gemm)
+    monkeypatch.setattr(matmul, "gemm", lambda x, *rest: gemm.gemm(Activations(x.values * 1.01), *rest))
+    monkeypatch.setitem(matmul._GEMMS, "xmx", matmul.gemm)
     monkeypatch.setattr(choosing, "default_path", lambda family: "xmx")
     options = {"device": str(triton_device), "prefill": 10}
     with st.load(tiny.gguf, **options) as llm:
@@ -66,7 +67,7 @@ def test_paths_that_do_not_start_are_set_aside_but_tried_again_next_time(triton_
     inputs = layer.inputs(9)
 
     def refuse(*arguments, **options):
-        if not rehearsing():
+        if not in_dry_run():
             raise RuntimeError("ZE_RESULT_ERROR_MODULE_BUILD")
 
     with monkeypatch.context() as broken:

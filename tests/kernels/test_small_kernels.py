@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from strata_triton.kernels.backend import backend_for
-from strata_triton.kernels.gpu import attention, narrow, norm, rope, routing, staging
+from strata_triton.kernels.backend import kernels_for
+from strata_triton.kernels.gpu import attention, cast, norm, rope, routing, staging
 from strata_triton.kernels.gpu.library import plan_batches
-from strata_triton.kernels.heads import HeadNorms, KeyValueCache, Rotation
+from strata_triton.kernels.heads import HeadNorms, KeyValueCache, RopeTable
 from strata_triton.kernels.paths import staged_experts
 from strata_triton.kernels.scaled import Results
 from tests.support.blocks import random_tensor, relative_error
@@ -24,25 +24,25 @@ def _seed():
 def test_add_norm(tokens, width, device):
     residual, branch, weight = torch.randn(tokens, width), torch.randn(tokens, width), torch.randn(width)
     own = residual.to(device, copy=True)
-    found = backend_for(device).add_norm(own, branch.to(device), 0.22, weight.to(device), 1e-2)
-    assert relative_error(found, norm.add_norm_twin(residual, branch, 0.22, weight, 1e-2)) < 1e-6
+    found = kernels_for(device).add_norm(own, branch.to(device), 0.22, weight.to(device), 1e-2)
+    assert relative_error(found, norm.add_norm_reference(residual, branch, 0.22, weight, 1e-2)) < 1e-6
     assert relative_error(own, residual) < 1e-6
 
 
 @pytest.mark.parametrize(("tokens", "experts", "used"), [(1, 128, 8), (40, 530, 10), (3, 7, 7), (2, 1, 1)])
 def test_choose_experts(tokens, experts, used, device):
     logits = (4 * torch.randn(tokens, experts) - 9).round(decimals=1)  # with ties, and of either sign
-    ids, shares = backend_for(device).choose_experts(logits.to(device), used)
-    expected_ids, expected_shares = routing.choose_experts_twin(logits, used)
+    ids, routing_weights = kernels_for(device).choose_experts(logits.to(device), used)
+    expected_ids, expected_shares = routing.choose_experts_reference(logits, used)
     assert torch.equal(ids.cpu(), expected_ids)
-    assert relative_error(shares, expected_shares) < 1e-6
+    assert relative_error(routing_weights, expected_shares) < 1e-6
 
 
 def test_a_nan_logit_gives_valid_ids_and_nan_shares(device):
     logits = torch.randn(2, 7)
     logits[0, 3], logits[1] = -torch.nan, torch.nan
-    ids, shares = backend_for(device).choose_experts(logits.to(device), 3)
-    assert ids.min() >= 0 and ids.max() < 7 and shares.isnan().all()
+    ids, routing_weights = kernels_for(device).choose_experts(logits.to(device), 3)
+    assert ids.min() >= 0 and ids.max() < 7 and routing_weights.isnan().all()
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_a_nan_logit_gives_valid_ids_and_nan_shares(device):
 def test_sort_routes(routes, experts, heights, triton_device):
     ids = (torch.rand(routes, 1) ** 3 * experts).int()
     order, bounds, spans = routing.sort_routes(ids.to(triton_device), experts, heights)
-    order, expected = order.tolist(), [own.tolist() for own in routing.sort_routes_twin(ids, experts)]
+    order, expected = order.tolist(), [own.tolist() for own in routing.sort_routes_reference(ids, experts)]
     assert [sorted(order[begin:end]) for begin, end in itertools.pairwise(bounds.tolist())] == expected
     for height in heights:
         found = [[] for _ in range(experts)]
@@ -62,11 +62,11 @@ def test_sort_routes(routes, experts, heights, triton_device):
 
 @pytest.mark.parametrize("span", [0, 128])
 def test_combine(span, triton_device):
-    values, ids, shares = torch.randn(35 * 3, 1100).half(), torch.randint(5, (35, 3)), torch.rand(35, 3)
+    values, ids, routing_weights = torch.randn(35 * 3, 1100).half(), torch.randint(5, (35, 3)), torch.rand(35, 3)
     scales = torch.rand(35 * 3, 9) if span else torch.ones(35 * 3, 9)
     results = Results(values.to(triton_device), scales.to(triton_device) if span else None, span)
-    found = routing.combine(results, ids.to(triton_device), shares.to(triton_device), 5)
-    expected = routing.combine_twin(values * scales[:, torch.arange(1100) // 128], ids, shares, 5)
+    found = routing.combine(results, ids.to(triton_device), routing_weights.to(triton_device), 5)
+    expected = routing.combine_reference(values * scales[:, torch.arange(1100) // 128], ids, routing_weights, 5)
     assert relative_error(found, expected) < 1e-6
 
 
@@ -80,7 +80,10 @@ def test_stage_reuses_one_buffer_for_the_routed_experts(dtype, tolerance, triton
     routes = routing.sort_routes(routed.flip(0)[:, None].to(triton_device), 40, (16, 16))
     experts, batches = routed.to(triton_device), []
     for first, batch in staging.stage([tensor._matrices for tensor in tensors], experts, [16, 4], routes, dtype):
-        assert relative_error(batch, staging.stage_twin(values, routed[first : first + 16], torch.float64)) < tolerance
+        assert (
+            relative_error(batch, staging.stage_reference(values, routed[first : first + 16], torch.float64))
+            < tolerance
+        )
         batches.append(batch)
     assert [len(batch) for batch in batches] == [16, 4]
     assert batches[0].data_ptr() == batches[1].data_ptr()
@@ -106,9 +109,9 @@ def test_the_staging_buffer_is_bounded():
 def test_narrow(step, run, dtype, tolerance, triton_device):
     x = torch.randn(35, 160) * torch.logspace(-9, 9, 35)[:, None]
     x[3] = 0
-    expected, expected_scales = narrow.narrow_twin(x, dtype, step, run)
+    expected, expected_scales = cast.cast_rows_reference(x, dtype, step, run)
     totals = torch.empty(35, expected.shape[1] // 16, device=triton_device)
-    found, scales = narrow.narrow(x.to(triton_device), dtype, step, run, totals)
+    found, scales = cast.cast_rows(x.to(triton_device), dtype, step, run, totals)
     assert relative_error(totals[:, :10], (x / expected_scales[:, None]).unflatten(1, (10, 16)).sum(2)) < 1e-6
     assert relative_error(found, expected) < tolerance
     torch.testing.assert_close(scales.cpu(), expected_scales, rtol=1e-6, atol=0)
@@ -128,12 +131,12 @@ def test_rotate_and_cache(size, turned, interleaved, normed, dtype, tolerance, d
         cache, start = unwritten_cache((2, 50, size), dtype, place), torch.tensor([9], dtype=torch.int32, device=place)
         norms = HeadNorms(weights.to(place), 1e-2) if normed else None
         queries = function(
-            projected.to(place), norms, Rotation.build(50, turned, 1e4, interleaved, place), cache, start
+            projected.to(place), norms, RopeTable.build(50, turned, 1e4, interleaved, place), cache, start
         )
         return queries, cache.keys.cpu(), cache.values.cpu()
 
-    queries, keys, values = run(backend_for(device).rotate_and_cache, device)
-    expected_queries, expected_keys, expected_values = run(rope.rotate_and_cache_twin, "cpu")
+    queries, keys, values = run(kernels_for(device).rotate_and_cache, device)
+    expected_queries, expected_keys, expected_values = run(rope.rotate_and_cache_reference, "cpu")
     assert relative_error(queries, expected_queries) < tolerance
     assert relative_error(keys[:, 9:39], expected_keys[:, 9:39]) < tolerance
     assert torch.equal(keys.isnan(), expected_keys.isnan())
@@ -152,11 +155,11 @@ def test_rotate_and_cache(size, turned, interleaved, normed, dtype, tolerance, d
     ],
 )
 def test_attend(tokens, start, size, dtype, tolerance, device):
-    backend, length = backend_for(device), start + tokens
+    backend, length = kernels_for(device), start + tokens
     cache = unwritten_cache((2, length + 70, size), dtype, "cpu")
     cache.keys[:, :length], cache.values[:, :length] = torch.randn(2, 2, length, size)
     queries, position = torch.randn(tokens, 6, size).to(dtype), torch.tensor([start], dtype=torch.int32)
-    expected = attention.attend_twin(queries, cache, position, 0.2)
+    expected = attention.attend_reference(queries, cache, position, 0.2)
     queries = queries.to(device) if backend.attend is attention.attend else queries.float()
     found = backend.attend(
         queries, KeyValueCache(cache.keys.to(device), cache.values.to(device)), position.to(device), 0.2

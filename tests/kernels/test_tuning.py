@@ -8,7 +8,7 @@ import triton
 
 import strata_triton as st
 from strata_triton import device as devices
-from strata_triton.kernels.gpu import products
+from strata_triton.kernels.gpu import matmul
 from strata_triton.kernels.paths import PathRules
 from strata_triton.kernels.tiles import Tile
 from strata_triton.kernels.tuning import choosing, table, tuner, workload
@@ -43,8 +43,8 @@ def layer(triton_device):
 @pytest.fixture
 def taken(monkeypatch):
     """The choices that products run with."""
-    choices, multiply = [], products.multiply
-    monkeypatch.setattr(products, "multiply", lambda *given: (choices.append(given[5]), multiply(*given)))
+    choices, multiply = [], matmul.multiply
+    monkeypatch.setattr(matmul, "multiply", lambda *given: (choices.append(given[5]), multiply(*given)))
     return choices
 
 

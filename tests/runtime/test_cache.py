@@ -8,10 +8,10 @@ import torch
 
 import strata_triton as st
 from strata_triton import device as devices
-from strata_triton.kernels.backend import backend_for
-from strata_triton.kernels.directory import FIRST_TICK, HALF_LIFE, TICKS, warmed
+from strata_triton.kernels.backend import kernels_for
 from strata_triton.kernels.formats.layouts import SUPPORTED
 from strata_triton.kernels.parity.placement import Admit, CopyExperts, Fetch
+from strata_triton.kernels.slot_table import FIRST_TICK, HALF_LIFE, TICKS, warmed
 from strata_triton.models.memory import Span
 from strata_triton.runtime import needs, plan, planner
 from strata_triton.runtime.cache import streaming
@@ -58,11 +58,13 @@ def test_heat_follows_the_decayed_sum_of_uses():
 
 def through(llm, x, ids):
     """Each layer's experts on the same rows, as the engine would call them."""
-    experts, shares = cache_of(llm), torch.full(ids.shape[1:], 1 / USED, device=x.device)
+    experts, routing_weights = cache_of(llm), torch.full(ids.shape[1:], 1 / USED, device=x.device)
     with devices.using(x.device), experts.working():
         experts.make_room(len(x), True)
         span = Span(None, 0, len(x))
-        return torch.stack([experts.routed(layer)(x, ids[layer].clone(), shares, span) for layer in range(LAYERS)])
+        return torch.stack(
+            [experts.routed(layer)(x, ids[layer].clone(), routing_weights, span) for layer in range(LAYERS)]
+        )
 
 
 def test_a_frequent_expert_outlasts_newer_ones_until_it_grows_old(mixed):
@@ -87,7 +89,7 @@ def test_random_routes_and_interruptions(seed, mixed, monkeypatch):
     monkeypatch.setattr(streaming, "_GUESS_ALL", 30)
     monkeypatch.setattr(needs, "_TOKENS_PER_BATCH", 16)
     if seed > 2:
-        monkeypatch.setattr(backend_for(BEST), "reads_host_memory", lambda *_: False)
+        monkeypatch.setattr(kernels_for(BEST), "reads_host_memory", lambda *_: False)
     size, ram = int(WHOLE * (0.03, 0.2, 0.4, 0.5, 0.7, 0.95)[seed]), int(WHOLE * (0, 0.6, 2)[seed % 3])
     with st.load(mixed, **OPTIONS) as whole:
         place, device = planner.place, whole._shared.engine.device

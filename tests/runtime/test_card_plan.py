@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import strata_triton as st
-from strata_triton import host
 from strata_triton.runtime.cards import offers
 from strata_triton.runtime.cards.offers import Offer, Offers
 from strata_triton.runtime.cards.planning import plan_with_cards
 from strata_triton.runtime.cards.seating import Seating
 from strata_triton.runtime.machine import Machine
 from strata_triton.runtime.options import LoadOptions
-from strata_triton.sizes import GIB, MIB
+from strata_triton.support import host
+from strata_triton.support.sizes import GIB, MIB
 from tests.support import xpu as intel
 from tests.support.cards import SMALL, sized
 from tests.support.command import run_command

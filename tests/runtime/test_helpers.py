@@ -54,7 +54,10 @@ def test_helpers_hold_what_the_card_and_the_ram_do_not(mixed, helper, tmp_path):
     profile = write_strp(tmp_path / "hot", [(layer, expert) for expert in range(15, 5, -1) for layer in range(4)])
     options = CACHED | {"ram": EXPERTS * expert_sizes()[0] * 11 // 10, "expert_profile": profile}
     with st.load(mixed, **options, helpers=[helper(WHOLE // 7)] * 2) as llm:
-        (first, second), pinned = held_by(llm), set(map(tuple, np.argwhere(own_side(llm)._source.homes).tolist()))
+        (first, second), pinned = (
+            held_by(llm),
+            set(map(tuple, np.argwhere(own_side(llm)._source.host_pointers).tolist())),
+        )
         assert first and second and not (first & second or (first | second) & (resident(llm) | pinned))
         assert {(layer, 15) for layer in range(4)} <= resident(llm) and (3, 11) in first
 

@@ -13,7 +13,7 @@ import torch
 
 import strata_triton as st
 from strata_triton import device as devices
-from strata_triton.kernels.backend import backend_for
+from strata_triton.kernels.backend import kernels_for
 from strata_triton.modelfile import open_model
 from strata_triton.modelfile.reading import OpenFile
 from strata_triton.models import read_config
@@ -83,7 +83,7 @@ def test_each_architecture_matches_transformers(architecture, tiny_models):
 def test_the_host_serves_pinned_experts_that_kernels_cannot_read(mixed, monkeypatch):
     results = []
     for readable in (True, False):
-        monkeypatch.setattr(backend_for(BEST), "reads_host_memory", lambda *_, answer=readable: answer)
+        monkeypatch.setattr(kernels_for(BEST), "reads_host_memory", lambda *_, answer=readable: answer)
         with st.load(mixed, expert_cache=WHOLE // 4, resident_experts=True, **SMALL) as llm:
             assert cache_of(llm).pauses_in(1) != readable
             results.append((read_then_step(llm, tokens(40), 20), llm._shared.engine.counts()[1:], resident(llm)))
@@ -152,7 +152,7 @@ def test_buffers_borrow_the_coldest_slots_and_give_them_back(mixed, monkeypatch)
     with st.load(mixed, expert_cache=WHOLE // 2, vram="1GiB", **SMALL) as llm:
         assert torch.equal(read_then_step(llm, tokens(60), 30), expected)
         slots, held, lend = cache_of(llm)._slots, [], type(cache_of(llm)._slots).lend
-        before, heats = resident(llm), slots.directory.heats.cpu().view(LAYERS, -1).clone()
+        before, heats = resident(llm), slots.slot_table.heats.cpu().view(LAYERS, -1).clone()
         monkeypatch.setattr(
             slots, "lend", lambda size: (lend(slots, size), held.append(sum(map(len, slots._slabs))))[0]
         )
@@ -212,7 +212,7 @@ def test_when_pinning_fails_the_file_takes_over(mixed, monkeypatch, caplog):
 
     monkeypatch.setattr(sources, "_PIECE_BYTES", WHOLE // 7)
     monkeypatch.setattr(devices.HostPages, "lock", limited)
-    monkeypatch.setattr(backend_for(BEST), "reads_host_memory", lambda *_: True)
+    monkeypatch.setattr(kernels_for(BEST), "reads_host_memory", lambda *_: True)
     with st.load(mixed, expert_cache=WHOLE // 4, resident_experts=True, **SMALL) as llm:
         assert torch.equal(read_then_step(llm, tokens(30), 5), expected)
         assert cache_of(llm)._fetched_by_device == [True, False, False, False]

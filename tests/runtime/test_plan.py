@@ -12,8 +12,7 @@ import torch
 import strata_triton as st
 from perf import synth_model
 from strata_triton import device as devices
-from strata_triton import host
-from strata_triton.kernels.gpu.launching import rehearse
+from strata_triton.kernels.gpu.launching import dry_run
 from strata_triton.models import read_config
 from strata_triton.models.memory import Mark, Span
 from strata_triton.runtime.cache.slots import Slots
@@ -21,7 +20,8 @@ from strata_triton.runtime.engine import Engine
 from strata_triton.runtime.machine import Machine
 from strata_triton.runtime.options import LoadOptions
 from strata_triton.runtime.planner import make_plan
-from strata_triton.sizes import GIB, MIB, parse_size
+from strata_triton.support import host
+from strata_triton.support.sizes import GIB, MIB, parse_size
 from tests.support.allocator import BestFit
 from tests.support.command import run_command
 from tests.support.placement import WHOLE, expert_sizes
@@ -187,7 +187,7 @@ def test_a_chunks_buffers_fit_the_block_that_it_borrows(name, precision, hollow,
     monkeypatch.setattr(Engine, "_get_ready", measure)
     monkeypatch.setattr(devices, "upload", lambda array, device: torch.empty(array.shape, dtype=torch.uint8))
     file, options = hollow(name, 4), LoadOptions(device="cpu", expert_cache="100MiB", precision=precision)
-    rehearse(lambda: Engine(file, read_config(file), options))
+    dry_run(lambda: Engine(file, read_config(file), options))
 
 
 def test_the_command_plans_for_a_card_that_is_not_there(hollow):

@@ -14,17 +14,17 @@ import pytest
 import torch
 
 import strata_triton as st
-from strata_triton import host
-from strata_triton.kernels.backend import backend_for
+from strata_triton.kernels.backend import kernels_for
 from strata_triton.kernels.cpu import pool, workers
-from strata_triton.kernels.directory import WHOLE as ONE_EXPERT
 from strata_triton.kernels.parity.placement import Collect, Publish
+from strata_triton.kernels.slot_table import WHOLE as ONE_EXPERT
 from strata_triton.modelfile import ModelFile
 from strata_triton.runtime import planner
 from strata_triton.runtime.cache import balance, sharing
 from strata_triton.runtime.stepped.background import Background
 from strata_triton.runtime.stepped.helper import Helper
 from strata_triton.runtime.stepped.window import usual_workers
+from strata_triton.support import host
 from tests.conftest import BEST
 from tests.support.blocks import relative_error
 from tests.support.drafts import forced, rig
@@ -81,7 +81,7 @@ def test_windows_at_any_share_and_from_any_source(share, ram, pipe, readable, gr
     expected = reference(mixed, precision="exact")
     if graphs:
         pretend_graphs(monkeypatch)
-    monkeypatch.setattr(backend_for(BEST), "reads_host_memory", lambda *_: readable)
+    monkeypatch.setattr(kernels_for(BEST), "reads_host_memory", lambda *_: readable)
     options = CACHED | {"cpu_share": share, "ram": int(ram * WHOLE), "verify_pipe": pipe, "precision": "exact"}
     with st.load(mixed, **options) as llm:
         assert np.abs(forced(rig(llm, IDS, wrong=0.3), IDS, 10) - expected).max() < 2e-5

@@ -5,8 +5,8 @@ import pydantic
 import pytest
 import torch
 
-from strata_triton.errors import NumericalError
 from strata_triton.runtime.options import Sampling
+from strata_triton.support.errors import NumericalError
 from tests.support.serving import serving
 from tests.support.talking import ARGUMENTS, CALLS, CLOCK, HELLO, WEATHER, make_say
 

@@ -1,8 +1,8 @@
 """Random tensors of every type."""
 
-from strata_triton.ggml_types import BY_NAME
 from strata_triton.kernels import QuantTensor
 from strata_triton.kernels.formats.samples import random_weights, values_of
+from strata_triton.support.ggml_types import BY_NAME
 
 TYPES = [
     *["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"],

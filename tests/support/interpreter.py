@@ -11,7 +11,7 @@ from triton.language import core
 from triton.runtime import interpreter
 
 from strata_triton.kernels.gpu import repack
-from strata_triton.kernels.gpu.launching import rehearsing
+from strata_triton.kernels.gpu.launching import in_dry_run
 
 from . import replaying
 
@@ -103,7 +103,7 @@ def _repack_each_tensor_once():
         key = kind, source.shape, source.numpy().tobytes()
         if key in results:
             target[:size] = results[key]
-        elif not rehearsing():
+        elif not in_dry_run():
             run(source, target, kind)
             results[key] = target[:size].clone()
 

@@ -2,7 +2,7 @@
 
 from importlib import metadata
 
-from strata_triton import installation, pci
+from strata_triton.support import installation, pci
 
 
 class Machine:

@@ -12,12 +12,12 @@ import torch
 
 import strata_triton
 from perf import synth_model
-from strata_triton.kernels.backend import backend_for
-from strata_triton.kernels.directory import ABSENT
+from strata_triton.kernels.backend import kernels_for
+from strata_triton.kernels.slot_table import ABSENT
 
 _WATCHED = tuple(
     str(Path(strata_triton.__file__).parent / part)
-    for part in ("runtime/cache", "runtime/cards", "runtime/stepped", "kernels/plain/admission.py")
+    for part in ("runtime/cache", "runtime/cards", "runtime/stepped", "kernels/reference/admission.py")
 )
 LAYERS, EXPERTS, USED = 4, 16, 3
 SPEC = synth_model.MODELS["qwen3-30b"]._replace(
@@ -62,7 +62,7 @@ def cache_of(llm):
 
 def resident(llm):
     """The (layer, expert) pairs that have a slot."""
-    slots = cache_of(llm)._slots.directory.slots.cpu().numpy().reshape(llm._shared.engine.config.layers, -1)
+    slots = cache_of(llm)._slots.slot_table.slots.cpu().numpy().reshape(llm._shared.engine.config.layers, -1)
     return set(map(tuple, np.argwhere(slots != ABSENT).tolist()))
 
 
@@ -75,13 +75,13 @@ def read_then_step(llm, ids, steps):
 @contextlib.contextmanager
 def routes_seen(monkeypatch):
     """By layer, the ids of each chunk or step on the CPU."""
-    backend, seen, calls = backend_for(torch.device("cpu")), defaultdict(list), iter(range(10**6))
+    backend, seen, calls = kernels_for(torch.device("cpu")), defaultdict(list), iter(range(10**6))
     choose = backend.choose_experts
 
     def noting(*arguments):
-        ids, shares = choose(*arguments)
+        ids, routing_weights = choose(*arguments)
         seen[next(calls) % LAYERS].append(ids.flatten().tolist())
-        return ids, shares
+        return ids, routing_weights
 
     with monkeypatch.context() as patch:
         patch.setattr(backend, "choose_experts", noting)
@@ -111,7 +111,7 @@ def interrupted_at(line):
 
 def check_books(llm):
     slots, engine = cache_of(llm)._slots, llm._shared.engine
-    of_expert, owners = (tensor.cpu().numpy() for tensor in (slots.directory.slots, slots.directory.owners))
+    of_expert, owners = (tensor.cpu().numpy() for tensor in (slots.slot_table.slots, slots.slot_table.owners))
     held = np.flatnonzero(of_expert != ABSENT)
     assert (owners[of_expert[held]] == held).all() and np.count_nonzero(owners[:-1] != ABSENT) == len(held)
     for expert in held:

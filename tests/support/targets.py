@@ -12,8 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from strata_triton import device as devices
-from strata_triton import settings
 from strata_triton.device import traits
+from strata_triton.support import settings
 from tests.support.patching import forget_the_card, pass_device_patches_on
 
 _NVIDIAS_TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"

@@ -33,7 +33,7 @@ def _reverse_without_a_fence(values):
 
 def _faults_of_kernel(kernel, card, **how):
     driver.pretend(card)
-    (variant,) = launching.rehearse(lambda: launching.launch(kernel, (1,), torch.zeros(256)))
+    (variant,) = launching.dry_run(lambda: launching.launch(kernel, (1,), torch.zeros(256)))
     return judge.inspect(variant, card, "", **how).faults
 
 

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from strata_triton.ggml_types import BY_NAME
 from strata_triton.kernels.formats.layouts import STRIP, layout_of
 from strata_triton.kernels.parity import suites
+from strata_triton.support.ggml_types import BY_NAME
 
 from . import driver, native
 from .cards import CARDS

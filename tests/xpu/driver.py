@@ -12,7 +12,7 @@ from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 
 from strata_triton import device as devices
-from strata_triton import settings
+from strata_triton.support import settings
 from tests.support.patching import forget_the_card, pass_device_patches_on
 
 from . import opencl

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from strata_triton.errors import reason_for
 from strata_triton.kernels.parity.check import Check
+from strata_triton.support.errors import reason_for
 
 from . import driver, native, spirv
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import yaml
 from elftools.elf.elffile import ELFFile
 
-from strata_triton.files import replacing
+from strata_triton.support.files import replacing
 
 from . import tools
 

@@ -10,7 +10,7 @@ from strata_triton.kernels.parity.placement import Fetch
 from strata_triton.kernels.parity.weights import Dequantize
 from strata_triton.kernels.tuning.candidates import candidates, exact_tile
 from strata_triton.kernels.tuning.problems import BUCKETS, MATVEC, PROMPTS, WINDOWS, Choice, Problem
-from strata_triton.settings import PATHS
+from strata_triton.support.settings import PATHS
 from tests.support.launches import CACHED, launches
 
 from .judge import CPU, Task

@@ -1,8 +1,8 @@
 """The CPU backend: numba with explicit SIMD, on weights in the file's layout. It shares the twins in `gpu`."""
 
-from ..plain.admission import admit
-from ..plain.exchange import collect, publish
-from ..plain.recurrent import join_states
+from ..reference.admission import admit
+from ..reference.exchange import collect, publish
+from ..reference.recurrent import join_states
 from .attention import attend, rotate_and_cache
 from .compiling import prepare
 from .fetching import copy_experts, fetch, fetch_scratch, reads_host_memory
@@ -13,10 +13,11 @@ from .hybrids import (
     convolve,
     delta_rule,
     gate_ngrams,
+    hyper_connection,
     index_tokens,
-    read_streams,
 )
-from .products import (
+from .matmul import (
+    cast_for,
     combine,
     dequantize_rows,
     expand,
@@ -24,7 +25,6 @@ from .products import (
     expert_rows,
     experts_wait_for_host,
     linear,
-    narrow_for,
     store,
 )
 from .tokenwise import add_norm, choose_experts
@@ -35,6 +35,7 @@ __all__ = [
     "add_shared_expert",
     "admit",
     "attend",
+    "cast_for",
     "choose_blocks",
     "choose_experts",
     "collect",
@@ -50,13 +51,12 @@ __all__ = [
     "fetch",
     "fetch_scratch",
     "gate_ngrams",
+    "hyper_connection",
     "index_tokens",
     "join_states",
     "linear",
-    "narrow_for",
     "prepare",
     "publish",
-    "read_streams",
     "reads_host_memory",
     "rotate_and_cache",
     "store",

@@ -13,10 +13,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, Rotation
+from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, RopeTable
 from ..hybrids import Selection
-from ..matrices import WINDOW
-from ..plain.indexer import positions_read
+from ..matrices import DECODE_ROWS
+from ..reference.indexer import positions_read
 from . import workers
 from .compiling import at, bits_of_float, exp, kernel
 from .simd import F32, I8, I16, I64, Simd, Vector
@@ -73,7 +73,7 @@ def _rotate_and_cache(
 def rotate_and_cache(
     projected: torch.Tensor,
     norms: HeadNorms | None,
-    rotation: Rotation,
+    rope_table: RopeTable,
     cache: KeyValueCache,
     start: torch.Tensor,
     gated: bool = False,
@@ -89,7 +89,7 @@ def rotate_and_cache(
     _rotate_and_cache(
         projected.data_ptr(), tokens, heads, kv_heads, size,
         norms.weights.data_ptr() if norms else 0, norms.epsilon if norms else 0.0,
-        rotation.turns.data_ptr(), rotation.turns.shape[2], rotation.interleaved, start.data_ptr(),
+        rope_table.cos_sin.data_ptr(), rope_table.cos_sin.shape[2], rope_table.interleaved, start.data_ptr(),
         queries.data_ptr(), keys.data_ptr(), values.data_ptr(), keys.shape[1], keys.element_size(),
         int(start) if coded else 0,
     )  # fmt: skip
@@ -138,7 +138,7 @@ def _score(typing_context: Any, form: Any, keys: Any, scales: Any, rows: Any, le
 
 @intrinsic(prefer_literal=True)
 def _mix(
-    typing_context: Any, form: Any, values: Any, scales: Any, rows: Any, length: Any, shares: Any, out: Any
+    typing_context: Any, form: Any, values: Any, scales: Any, rows: Any, length: Any, routing_weights: Any, out: Any
 ) -> Any:
     """Sum the `length` listed values, each times its share."""
     if not isinstance(form, types.Literal):
@@ -146,10 +146,10 @@ def _mix(
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         simd, count = Simd(context, builder), form.literal_value >> 8
-        _, values, scales, rows, length, shares, out = arguments
+        _, values, scales, rows, length, routing_weights, out = arguments
         total = cgutils.alloca_once_value(builder, simd.constant(F32, [0] * count).value)
         with cgutils.for_range(builder, length) as loop:
-            share = simd.load(F32, 1, simd.pointer(shares), builder.mul(loop.index, I64(4))).repeat(count)
+            share = simd.load(F32, 1, simd.pointer(routing_weights), builder.mul(loop.index, I64(4))).repeat(count)
             term = share * _cached_row(simd, form.literal_value, values, scales, rows, loop.index)
             builder.store((term + Vector(simd, builder.load(total))).value, total)
         simd.store(Vector(simd, builder.load(total)), simd.pointer(out))
@@ -199,7 +199,7 @@ def attend(
 ) -> torch.Tensor:
     """float32 [tokens, heads * size] for queries [tokens, heads, size], the first of them at position `start`."""
     (tokens, heads, size), (kv_heads, context, _), first = queries.shape, cache.keys.shape, int(start)
-    together = 0 if tokens <= WINDOW else tokens - (len(selection.blocks) if selection else 0)
+    together = 0 if tokens <= DECODE_ROWS else tokens - (len(selection.blocks) if selection else 0)
     out = torch.empty_like(queries)
     if together:
         keys, values = cache.read(slice(first + together))

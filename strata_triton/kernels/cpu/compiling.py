@@ -22,7 +22,7 @@ from numba import types
 from numba.core import caching, ccallback, serialize
 from numba.extending import intrinsic
 
-from ...files import replacing
+from ...support.files import replacing
 from .simd import F32, I32, I64
 
 _log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from ...ggml_types import GgmlType
+from ...support.ggml_types import GgmlType
 from ..formats import codebooks
 from .simd import F32, I1, I8, I16, I32, I64, Simd, Vector, concatenate
 

@@ -6,12 +6,12 @@ import ctypes
 
 import torch
 
-from ..expert_shape import Orders, Part
+from ..expert_shape import CopyList, Part
 
 
-def _copy(orders: Orders, source_offset: int, target_offset: int, size: int) -> None:
-    count = int(orders.number[0])
-    for source, target in zip(orders.sources[:count].tolist(), orders.targets[:count].tolist(), strict=True):
+def _copy(copy_list: CopyList, source_offset: int, target_offset: int, size: int) -> None:
+    count = int(copy_list.number[0])
+    for source, target in zip(copy_list.sources[:count].tolist(), copy_list.targets[:count].tolist(), strict=True):
         ctypes.memmove(target + target_offset, source + source_offset, size)
 
 
@@ -20,13 +20,13 @@ def fetch_scratch(part: Part, device: torch.device, from_host: bool, background:
 
 
 def fetch(
-    orders: Orders, part: Part, from_host: bool, background: bool = False, scratch: torch.Tensor | None = None
+    copy_list: CopyList, part: Part, from_host: bool, background: bool = False, scratch: torch.Tensor | None = None
 ) -> None:
-    _copy(orders, part.raw_offset, part.slot_offset, part.rows * part.row_bytes)
+    _copy(copy_list, part.raw_offset, part.slot_offset, part.rows * part.row_bytes)
 
 
-def copy_experts(orders: Orders, size: int, from_host: bool) -> None:
-    _copy(orders, 0, 0, size)
+def copy_experts(copy_list: CopyList, size: int, from_host: bool) -> None:
+    _copy(copy_list, 0, 0, size)
 
 
 def reads_host_memory(device: torch.device, part: Part) -> bool:

@@ -10,16 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from ..heads import Rotation
-from ..hybrids import Connection, Convolution, DeltaRule, Drafted, Indexer, Selection, Streams
+from ..heads import RopeTable
+from ..hybrids import Connection, Convolution, DeltaRule, DraftUpdates, HyperState, Indexer, Selection
 from ..matrices import Matrices
-from ..plain import indexer as plain_indexer
-from ..plain import recurrent
-from ..plain import streams as plain_streams
-from ..plain.shared_expert import shared_hidden
+from ..reference import hyper as hyper_reference
+from ..reference import indexer as indexer_reference
+from ..reference import recurrent
+from ..reference.shared_expert import shared_hidden
 from . import workers
 from .compiling import kernel, multiply_add
-from .products import linear
+from .matmul import linear
 from .tokenwise import each_token, token_ranges
 
 Floats = NDArray[np.float32]
@@ -91,7 +91,7 @@ def _accept(states: Floats, offsets: NDArray[np.int64], updates: Floats, count: 
                     row[v] = multiply_add(update[k], correction[v], row[v] * fade)
 
 
-def accept_drafts(drafted: Drafted, count: int) -> None:
+def accept_drafts(drafted: DraftUpdates, count: int) -> None:
     with workers.turn:
         workers.count()
         _accept(drafted.states.numpy(), drafted.offsets.numpy(), drafted.updates.numpy(), count)
@@ -101,42 +101,43 @@ def convolve(x: torch.Tensor, convolution: Convolution, start: torch.Tensor) -> 
     return each_token(lambda own: recurrent.convolve(x[own], convolution, start + own.start), len(x))
 
 
-def index_tokens(projected: torch.Tensor, indexer: Indexer, rotation: Rotation, start: torch.Tensor) -> torch.Tensor:
+def index_tokens(projected: torch.Tensor, indexer: Indexer, rope_table: RopeTable, start: torch.Tensor) -> torch.Tensor:
     return each_token(
-        lambda own: plain_indexer.index_tokens(projected[own], indexer, rotation, start + own.start), len(projected)
+        lambda own: indexer_reference.index_tokens(projected[own], indexer, rope_table, start + own.start),
+        len(projected),
     )
 
 
 def choose_blocks(queries: torch.Tensor, indexer: Indexer, start: torch.Tensor, skipped: int, end: int) -> Selection:
     def blocks(own: slice) -> torch.Tensor:
-        return plain_indexer.choose_blocks(queries[own], indexer, start + own.start, skipped, end).blocks
+        return indexer_reference.choose_blocks(queries[own], indexer, start + own.start, skipped, end).blocks
 
     return Selection(each_token(blocks, len(queries)), indexer.ratio)
 
 
-def _part_of(streams: Streams, own: slice) -> Streams:
-    return Streams(streams.values[own], streams.injections[own])
+def _part_of(streams: HyperState, own: slice) -> HyperState:
+    return HyperState(streams.values[own], streams.injections[own])
 
 
 def gate_ngrams(
-    streams: Streams, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
+    streams: HyperState, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
 ) -> torch.Tensor:
     return each_token(
-        lambda own: plain_streams.gate_ngrams(_part_of(streams, own), branch[own], projected[own], norms, epsilon),
+        lambda own: hyper_reference.gate_ngrams(_part_of(streams, own), branch[own], projected[own], norms, epsilon),
         len(branch),
     )
 
 
-def read_streams(
-    streams: Streams, branch: torch.Tensor, connection: Connection, exact: bool
-) -> tuple[Streams, torch.Tensor]:
+def hyper_connection(
+    streams: HyperState, branch: torch.Tensor, connection: Connection, exact: bool
+) -> tuple[HyperState, torch.Tensor]:
     tokens, norm, rank = len(branch), connection.norm, connection.up.columns
-    values = each_token(lambda own: plain_streams.written(_part_of(streams, own), branch[own]), tokens)
-    normed = each_token(lambda own: plain_streams.normalize(values[own], norm, connection.epsilon), tokens)
+    values = each_token(lambda own: hyper_reference.written(_part_of(streams, own), branch[own]), tokens)
+    normed = each_token(lambda own: hyper_reference.normalize(values[own], norm, connection.epsilon), tokens)
     low = linear(normed.flatten(1), connection.down, exact)
     gates = linear(each_token(lambda own: functional.silu(low[own, :rank] / len(norm)), tokens), [connection.up], exact)
-    mixed = each_token(lambda own: plain_streams.mix(gates[own], normed[own]), tokens)
-    return Streams(values, low[:, None, rank:]), mixed
+    mixed = each_token(lambda own: hyper_reference.mix(gates[own], normed[own]), tokens)
+    return HyperState(values, low[:, None, rank:]), mixed
 
 
 def add_shared_expert(routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool) -> torch.Tensor:

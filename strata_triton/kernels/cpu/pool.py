@@ -16,12 +16,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..directory import Integers
-from ..expert_shape import Pass
-from ..mailbox import HEAD_WORDS, ORDER_ROWS, MailboxShape
-from ..matrices import WINDOW, padded_columns
+from ..expert_shape import ExpertPass
+from ..mailbox import COPY_LIST_ROWS, HEAD_WORDS, MailboxShape
+from ..matrices import DECODE_ROWS, padded_columns
+from ..slot_table import Integers
 from .compiling import at, exp, float_from_bits, kernel
-from .products import Indices, operand_of, sort_routes
+from .matmul import Indices, operand_of, sort_routes
 from .rows import PLANES, call_multiplier, quantize_row
 from .spinning import FOR_EVER, PATIENCE, add, call, claim, idle, raise_and_wait, read, wait_for, yielder
 
@@ -106,7 +106,9 @@ def _multiply(bench: _Bench, matrix: int, busy: int, first: int, end: int, lists
 
 @kernel()
 def _activations(bench: _Bench, token: int) -> int:
-    return int(np.intp(bench.rows[ORDER_ROWS + token, HEAD_WORDS + 2 * (bench.used + -bench.used % 4) :].ctypes.data))
+    return int(
+        np.intp(bench.rows[COPY_LIST_ROWS + token, HEAD_WORDS + 2 * (bench.used + -bench.used % 4) :].ctypes.data)
+    )
 
 
 @kernel()
@@ -129,7 +131,7 @@ def _gate_and_up(bench: _Bench, busy: int, part: int, lists: Indices) -> None:
             for i in range(inner):
                 up[i] *= gate[i] / (np.float32(1) + exp(-gate[i]))
             if operands[2, 1]:
-                quantize_row(np.intp(up.ctypes.data), len(up), np.intp(bench.planes[WINDOW + route].ctypes.data))
+                quantize_row(np.intp(up.ctypes.data), len(up), np.intp(bench.planes[DECODE_ROWS + route].ctypes.data))
         add(progress, 1)
 
 
@@ -141,13 +143,13 @@ def _down(bench: _Bench, part: int, lists: Indices) -> None:
     for busy in range(bench.job[1]):
         routes = bench.order[bench.spans[busy, 1] : bench.spans[busy, 2]]
         for i, route in enumerate(routes):
-            source = bench.planes[WINDOW + route].ctypes.data if operand[1] else bench.hidden[1, route].ctypes.data
+            source = bench.planes[DECODE_ROWS + route].ctypes.data if operand[1] else bench.hidden[1, route].ctypes.data
             lists[0, i], lists[1, i] = np.intp(source), np.intp(bench.results[route, first:].ctypes.data)
         wait_for(bench.counters + _PROGRESS + _LINE * busy, bench.parts + 1, FOR_EVER, bench.give_way)
         _multiply(bench, 2, busy, first, end, lists)
         for route in routes:
             share = float_from_bits(
-                bench.rows[ORDER_ROWS + route // used, HEAD_WORDS + used + -used % 4 + route % used]
+                bench.rows[COPY_LIST_ROWS + route // used, HEAD_WORDS + used + -used % 4 + route % used]
             )
             total, result = bench.sums[route // used, first:end], bench.results[route, first:end]
             for column in range(end - first):
@@ -157,7 +159,7 @@ def _down(bench: _Bench, part: int, lists: Indices) -> None:
 @kernel()
 def _work(bench: _Bench, patience: int) -> None:
     """Take tasks, until there has been no sign of life for so many turns."""
-    counters, lists, pulse, turns = bench.counters, np.empty((2, WINDOW), np.intp), 0, 0
+    counters, lists, pulse, turns = bench.counters, np.empty((2, DECODE_ROWS), np.intp), 0, 0
     while turns <= patience:
         task = read(counters + _TAKEN)
         if task >= read(counters + _POSTED):
@@ -176,7 +178,7 @@ def _work(bench: _Bench, patience: int) -> None:
 @kernel()
 def _dispatch(bench: _Bench, layer: int, tokens: int) -> int:
     operands, counters, experts = bench.operands[layer], bench.counters, bench.mapped.shape[1]
-    ids = bench.rows[ORDER_ROWS : ORDER_ROWS + tokens, HEAD_WORDS : HEAD_WORDS + bench.used].copy()
+    ids = bench.rows[COPY_LIST_ROWS : COPY_LIST_ROWS + tokens, HEAD_WORDS : HEAD_WORDS + bench.used].copy()
     spans, order = sort_routes(np.intp(ids.ctypes.data), ids.size, experts + 1, operands[0, 2])
     for token in range(tokens):
         bench.sums[token].fill(0)
@@ -203,7 +205,7 @@ def _serve(job: int, posted: int, drained: int, done: int, bench: _Bench, layer:
     add(bench.counters + _PULSE, 1)
     if job:
         raise_and_wait(posted, job, drained, job, FOR_EVER, bench.give_way)
-    is_sound = accept_rows(bench.rows, ORDER_ROWS, ORDER_ROWS + tokens, words, layer)
+    is_sound = accept_rows(bench.rows, COPY_LIST_ROWS, COPY_LIST_ROWS + tokens, words, layer)
     outcome = _dispatch(bench, layer, tokens) if is_sound else DAMAGED
     if job:
         wait_for(done, job, FOR_EVER, bench.give_way)
@@ -221,7 +223,7 @@ class ExpertPool:
 
     def __init__(
         self,
-        layers: Sequence[Pass],
+        layers: Sequence[ExpertPass],
         mapped: Flags,
         exact: bool,
         shape: MailboxShape,
@@ -230,7 +232,7 @@ class ExpertPool:
         threads: int,
     ) -> None:
         """`mapped` [layers, experts] marks those that lie in a file. `rows` is the mailbox."""
-        routes, inner = WINDOW * shape.used, padded_columns(layers[0][0].rows)
+        routes, inner = DECODE_ROWS * shape.used, padded_columns(layers[0][0].rows)
         self._layers, self._words, self._counters = (
             layers,
             shape.token_words,
@@ -241,7 +243,7 @@ class ExpertPool:
             np.array([[operand_of(matrix, exact) for matrix in layer] for layer in layers], np.int64), mapped,
             np.zeros(3, np.intp), np.zeros((routes, 3), np.intp), np.zeros(routes, np.intp), rows, shape.used,
             _aligned_zeros(2 * routes, 4 * inner).view(np.float32).reshape(2, routes, inner),
-            _aligned_zeros(WINDOW + routes, PLANES * max(inner, padded_columns(shape.width))),
+            _aligned_zeros(DECODE_ROWS + routes, PLANES * max(inner, padded_columns(shape.width))),
             _aligned_zeros(routes, 4 * shape.width).view(np.float32), sums,
         )  # fmt: skip
         _work(self._bench, 0)  # compiled here, where a failure is seen

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ...ggml_types import BY_NUMBER, GgmlType
+from ...support.ggml_types import BY_NUMBER, GgmlType
 from ..formats.layouts import GROUP
 from . import decoders, stripes_avx2, stripes_vbmi
 from .compiling import at, bits_of_float, c_function, float_from_bits, kernel

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..matrices import WINDOW
+from ..matrices import DECODE_ROWS
 from .compiling import at, exp, kernel
 
 
 def token_ranges(tokens: int) -> list[slice]:
     """A window's tokens go one by one: how torch rounds an element depends on its place in a tensor."""
-    return [slice(token, token + 1) for token in range(tokens)] if tokens <= WINDOW else [slice(0, tokens)]
+    return [slice(token, token + 1) for token in range(tokens)] if tokens <= DECODE_ROWS else [slice(0, tokens)]
 
 
 def each_token(function: Callable[[slice], torch.Tensor], tokens: int) -> torch.Tensor:
@@ -81,6 +81,6 @@ def _choose(logits: int, tokens: int, experts: int, used: int, ids_out: int, sha
 def choose_experts(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's `used` best experts, best first, and the softmax over them."""
     logits, (tokens, experts) = logits.contiguous(), logits.shape
-    ids, shares = logits.new_empty(tokens, used, dtype=torch.int32), logits.new_empty(tokens, used)
-    _choose(logits.data_ptr(), tokens, experts, used, ids.data_ptr(), shares.data_ptr())
-    return ids, shares
+    ids, routing_weights = logits.new_empty(tokens, used, dtype=torch.int32), logits.new_empty(tokens, used)
+    _choose(logits.data_ptr(), tokens, experts, used, ids.data_ptr(), routing_weights.data_ptr())
+    return ids, routing_weights

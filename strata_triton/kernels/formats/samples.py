@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType, quants
 
-from ...ggml_types import BY_NAME
+from ...support.ggml_types import BY_NAME
 from ..matrices import Bytes
 
 _SCALE_BYTES = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208]} | {

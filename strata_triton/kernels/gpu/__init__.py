@@ -1,5 +1,6 @@
 """The Triton backend: one source for XPU, CUDA and Triton's interpreter. Twins are beside them, or in `plain`."""
 
+from ..parity.preparing import prepare, reads_host_memory
 from .admission import admit
 from .attention import attend
 from .convolution import convolve
@@ -7,16 +8,15 @@ from .delta import accept_drafts, delta_rule
 from .dequantize import dequantize_rows, expand
 from .exchange import collect, publish
 from .fetching import copy_experts, fetch, fetch_scratch
+from .hyper import gate_ngrams, hyper_connection
 from .indexer import choose_blocks, index_tokens
 from .joining import join_states
+from .matmul import cast_for, expert_ffn, expert_rows, experts_wait_for_host, linear
 from .norm import add_norm
-from .preparing import prepare, reads_host_memory
-from .products import expert_ffn, expert_rows, experts_wait_for_host, linear, narrow_for
 from .repack import store
 from .rope import rotate_and_cache
 from .routing import choose_experts, combine
 from .shared_expert import add_shared_expert
-from .streams import gate_ngrams, read_streams
 
 __all__ = [
     "accept_drafts",
@@ -24,6 +24,7 @@ __all__ = [
     "add_shared_expert",
     "admit",
     "attend",
+    "cast_for",
     "choose_blocks",
     "choose_experts",
     "collect",
@@ -39,13 +40,12 @@ __all__ = [
     "fetch",
     "fetch_scratch",
     "gate_ngrams",
+    "hyper_connection",
     "index_tokens",
     "join_states",
     "linear",
-    "narrow_for",
     "prepare",
     "publish",
-    "read_streams",
     "reads_host_memory",
     "rotate_and_cache",
     "store",

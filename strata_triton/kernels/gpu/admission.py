@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from .. import directory as books
-from ..directory import TICKS, Directory, Place, Split
+from .. import slot_table as books
 from ..formats.intrinsics import await_inputs
+from ..slot_table import TICKS, LayerSlots, SlotTable, Split
 from ..tiles import power_of_two, warps_of
 from .barrier import barrier
 from .launching import launch
@@ -24,7 +24,7 @@ BUSY, LENT, HALF_LIFE, SLOT_BITS, WHOLE, MOST_SAVED = map(
 def _admit_kernel(
     ids: tl.tensor,
     tables: tl.tensor,
-    homes: tl.tensor,
+    host_pointers: tl.tensor,
     slots: tl.tensor,
     heats: tl.tensor,
     addresses: tl.tensor,
@@ -59,7 +59,10 @@ def _admit_kernel(
     own = tl.arange(0, BLOCK)
     expert, table = layer * EXPERTS + own, tables + layer * (3 * STRIDE) + own
     slot = tl.load(slots + expert, own < EXPERTS, other=-1).to(tl.int32)
-    heat, home = tl.load(heats + expert, own < EXPERTS, other=0), tl.load(homes + expert, own < EXPERTS, other=0)
+    heat, home = (
+        tl.load(heats + expert, own < EXPERTS, other=0),
+        tl.load(host_pointers + expert, own < EXPERTS, other=0),
+    )
     entry, now, earlier = tl.load(table, own < EXPERTS, other=0), tl.load(counters), tl.load(counters + 1)
     owed, saved = tl.load(counters + 2).to(tl.int32), tl.load(counters + 3).to(tl.int32)
     routes = tl.zeros((BLOCK,), tl.int32)
@@ -141,16 +144,16 @@ def _admit_kernel(
 
 
 @watched
-def admit(ids: torch.Tensor, directory: Directory, place: Place, split: Split) -> None:
+def admit(ids: torch.Tensor, slot_table: SlotTable, place: LayerSlots, split: Split) -> None:
     """Afterwards the directory's orders say what to fetch, and its tables point to where that will be.
 
     They hold 0 for the experts that the CPU is to compute, and anything for those that the window does not use.
     """
-    (tokens, used), (layers, _, stride) = ids.shape, directory.tables.shape
-    experts = len(directory.slots) // layers
+    (tokens, used), (layers, _, stride) = ids.shape, slot_table.tables.shape
+    experts = len(slot_table.slots) // layers
     launch(
         _admit_kernel, (1,),
-        ids, *vars(directory).values(), tokens, *place[:-1], TICKS * tokens * place.is_last, *split,
-        experts, stride, used, directory.later.shape[2], power_of_two(experts), _SCANNED,
+        ids, *vars(slot_table).values(), tokens, *place[:-1], TICKS * tokens * place.is_last, *split,
+        experts, stride, used, slot_table.later.shape[2], power_of_two(experts), _SCANNED,
         num_warps=warps_of(256, ids.device),
     )  # fmt: skip

@@ -11,8 +11,8 @@ import triton.language as tl
 from ..formats.intrinsics import await_inputs
 from ..heads import KeyValueCache
 from ..hybrids import Selection
-from ..matrices import WINDOW
-from ..plain.indexer import positions_read
+from ..matrices import DECODE_ROWS
+from ..reference.indexer import positions_read
 from ..tiles import attention_splits, attention_tile, ceil_div, power_of_two, sparse_tile, window_tile
 from .launching import launch
 from .pieces import bound, store_piece
@@ -181,7 +181,7 @@ def attend(
     sharing, block, exact = heads // kv_heads, max(power_of_two(size), 16), queries.dtype == torch.float32
     out = torch.empty(tokens, heads * size, dtype=torch.float32, device=device)
     scale, gate_stride = scale * math.log2(math.e), 0 if gates is None else gates.stride(0)
-    together = 0 if tokens <= WINDOW else tokens - (len(selection.blocks) if selection else 0)
+    together = 0 if tokens <= DECODE_ROWS else tokens - (len(selection.blocks) if selection else 0)
     if together:
         tile = attention_tile(device, size, exact, cache.is_coded)
         owned = tile.owned(size)
@@ -194,7 +194,7 @@ def attend(
         return out
 
     tile, splits, totals, weights = sparse_tile(device, size, exact), 1, out, None
-    if tokens <= WINDOW:
+    if tokens <= DECODE_ROWS:
         tile, splits = window_tile(device, size, exact), attention_splits(device)
         totals = torch.empty(tokens * heads, splits, size, dtype=torch.float32, device=device)
         weights = torch.empty(tokens * heads, splits, 2, dtype=torch.float32, device=device)
@@ -217,7 +217,7 @@ def attend(
     return out
 
 
-def attend_twin(
+def attend_reference(
     queries: torch.Tensor,
     cache: KeyValueCache,
     start: torch.Tensor,

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 import triton
 
-from ...errors import reason_for
+from ...support.errors import reason_for
 from .launching import Variant, default_options, hash_sources
 
 _log = logging.getLogger(__name__)

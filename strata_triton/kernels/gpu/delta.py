@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from ..formats.intrinsics import await_inputs, prefetch
-from ..hybrids import DeltaRule, Drafted
-from ..matrices import WINDOW
+from ..hybrids import DeltaRule, DraftUpdates
+from ..matrices import DECODE_ROWS
 from ..tiles import ceil_div, delta_window_options, interpreted, power_of_two
 from .convolution import convolved
 from .delta_chunks import gated_norm, rates_of, read_in_chunks
@@ -98,7 +98,7 @@ def delta_rule(
     projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool, drafts: int = 0
 ) -> torch.Tensor:
     """[tokens, value heads * size] for tokens from position `start`. The state moves on, but not over the `drafts`."""
-    if len(projected) > WINDOW:
+    if len(projected) > DECODE_ROWS:
         return read_in_chunks(projected, rule, start, exact)
     (heads, size, _), tokens, own = rule.state.shape, len(projected), rule.convolution
     out = torch.empty(tokens, heads * size, dtype=torch.float32, device=projected.device)
@@ -136,7 +136,7 @@ def _accept_kernel(
 
 
 @watched
-def accept_drafts(drafted: Drafted, count: int) -> None:
+def accept_drafts(drafted: DraftUpdates, count: int) -> None:
     """Move every state on over the first `count` drafts of the last window."""
     layers, drafts, heads, columns = drafted.updates.shape
     size = columns // 2 - 2

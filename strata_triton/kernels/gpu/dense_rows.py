@@ -11,10 +11,10 @@ import triton.language as tl
 from ..formats.intrinsics import await_inputs
 from ..formats.planes import prefetch_rows
 from ..matrices import Matrices
-from ..scaled import Narrowed
+from ..scaled import CastRows
 from ..tiles import Tile, ceil_div, matvec_options, window_dense_tile
+from .cast import Activations
 from .launching import launch
-from .narrow import Activations
 from .operands import operand, uses_ptx
 from .row_sums import FRAGMENT_ORDER, row_sums, tile_cells
 from .watching import watched
@@ -104,9 +104,9 @@ def _stacked_kernel(
         )  # fmt: skip
 
 
-def multiply_rows(x: Activations | Narrowed, parts: Sequence[Matrices], out: torch.Tensor, tile: Tile) -> None:
-    """Into the first columns of `out`. The twin is `products.linear_twin`."""
-    values, scales = x.narrowed(torch.float16, *FRAGMENT_ORDER)[:2] if tile.tokens > 1 else (x.values, None)
+def multiply_rows(x: Activations | CastRows, parts: Sequence[Matrices], out: torch.Tensor, tile: Tile) -> None:
+    """Into the first columns of `out`. The twin is `products.linear_reference`."""
+    values, scales = x.cast(torch.float16, *FRAGMENT_ORDER)[:2] if tile.tokens > 1 else (x.values, None)
     operands, device = [value for part in parts for value in (*operand(part, False), part.rows)], out.device
     operands += [*operand(parts[0], False), 0] * (MOST_PARTS - len(parts))
     launch(
@@ -117,6 +117,6 @@ def multiply_rows(x: Activations | Narrowed, parts: Sequence[Matrices], out: tor
 
 
 @watched
-def project_stacked(x: Activations | Narrowed, parts: Sequence[Matrices], out: torch.Tensor, exact: bool) -> None:
+def project_stacked(x: Activations | CastRows, parts: Sequence[Matrices], out: torch.Tensor, exact: bool) -> None:
     rows, floats = sum(part.rows for part in parts), any(part.kind.is_float for part in parts)
     multiply_rows(x, parts, out, window_dense_tile(out.device, rows, parts[0].groups, exact, floats))

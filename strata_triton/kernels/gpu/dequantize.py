@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...ggml_types import GgmlType
+from ...support.ggml_types import GgmlType
 from ..formats.planes import load_cells
 from ..formats.unpack import shifted
 from ..matrices import Matrices, padded_columns, stored_bytes

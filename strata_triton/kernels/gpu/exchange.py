@@ -6,14 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
-from ..directory import Directory
 from ..formats.intrinsics import await_inputs
-from ..mailbox import HEAD_WORDS, ORDER_ROWS, MailboxShape
+from ..mailbox import COPY_LIST_ROWS, HEAD_WORDS, MailboxShape
+from ..slot_table import SlotTable
 from ..tiles import ceil_div, power_of_two, warps_of
 from .launching import launch
 from .watching import watched
 
-_HEAD, _ORDER_ROWS = tl.constexpr(HEAD_WORDS), tl.constexpr(ORDER_ROWS)
+_HEAD, _ORDER_ROWS = tl.constexpr(HEAD_WORDS), tl.constexpr(COPY_LIST_ROWS)
 
 
 @triton.jit
@@ -42,7 +42,7 @@ def _put_orders(
 def _publish_kernel(
     x: tl.tensor,
     ids: tl.tensor,
-    shares: tl.tensor,
+    routing_weights: tl.tensor,
     tables: tl.tensor,
     missed: tl.tensor,
     sources: tl.tensor,
@@ -71,7 +71,7 @@ def _publish_kernel(
         entries = tl.load(tables + layer * (3 * STRIDE) + chosen, live & (chosen >= 0), other=0)
         left = tl.where((entries == 0) & (chosen >= 0), chosen, EXPERTS)
         total = _put(row, _words(x + token * WIDTH, WIDTH, WIDTH_BLOCK), 2 * ROUTE_WORDS, WIDTH)
-        total += _put(row, _words(shares + token * USED, USED, ROUTE_BLOCK), ROUTE_WORDS, ROUTE_WORDS)
+        total += _put(row, _words(routing_weights + token * USED, USED, ROUTE_BLOCK), ROUTE_WORDS, ROUTE_WORDS)
         total += _put(row, left, 0, ROUTE_WORDS)
     elif token == -_ORDER_ROWS:
         total = _put_orders(row, missed, sources, targets, 2 * ORDERS, ORDER_BLOCK)
@@ -83,15 +83,20 @@ def _publish_kernel(
 
 @watched
 def publish(
-    x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, directory: Directory, layer: int, mailbox: torch.Tensor
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    routing_weights: torch.Tensor,
+    slot_table: SlotTable,
+    layer: int,
+    mailbox: torch.Tensor,
 ) -> None:
     """After `admit`. `mailbox` holds the address of rows that `mailbox.py` describes."""
-    shape, (layers, _, stride) = MailboxShape(ids.shape[1], x.shape[1], len(directory.missed)), directory.tables.shape
+    shape, (layers, _, stride) = MailboxShape(ids.shape[1], x.shape[1], len(slot_table.missed)), slot_table.tables.shape
     launch(
-        _publish_kernel, (ORDER_ROWS + len(x),),
-        x, ids, shares, directory.tables, *directory.orders, directory.later, mailbox, layer,
-        len(directory.slots) // layers, stride, *shape, shape.route_words, shape.rows[1],
-        *map(power_of_two, (shape.route_words, shape.width, 2 * shape.orders)), num_warps=warps_of(256, x.device),
+        _publish_kernel, (COPY_LIST_ROWS + len(x),),
+        x, ids, routing_weights, slot_table.tables, *slot_table.copy_list, slot_table.later, mailbox, layer,
+        len(slot_table.slots) // layers, stride, *shape, shape.route_words, shape.rows[1],
+        *map(power_of_two, (shape.route_words, shape.width, 2 * shape.copy_list)), num_warps=warps_of(256, x.device),
     )  # fmt: skip
 
 

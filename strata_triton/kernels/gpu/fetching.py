@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..expert_shape import Orders, Part
+from ..expert_shape import CopyList, Part
 from ..formats.intrinsics import await_inputs
 from ..formats.layouts import GROUP, STRIP, UNUSED, layout_of
 from ..matrices import padded_columns
@@ -169,17 +169,17 @@ def fetch_scratch(part: Part, device: torch.device, from_host: bool, background:
 
 @watched
 def fetch(
-    orders: Orders, part: Part, from_host: bool, background: bool = False, scratch: torch.Tensor | None = None
+    copy_list: CopyList, part: Part, from_host: bool, background: bool = False, scratch: torch.Tensor | None = None
 ) -> None:
-    """One matrix of each expert. Its twin is `repack_twin`, and it is compiled per type to keep up with the bus."""
-    device, layout = orders.number.device, layout_of(part.kind.name)
+    """One matrix of each expert. Its twin is `repack_reference`, and it is compiled per type to keep up with the bus."""
+    device, layout = copy_list.number.device, layout_of(part.kind.name)
     blocks = padded_columns(part.columns) // (GROUP * layout.block_groups)
     tile = fetch_tile(device, from_host)
     if scratch is None:
         scratch = fetch_scratch(part, device, from_host, background)
     launch(
         _fetch_kernel, (len(scratch),),
-        *orders, scratch, part.raw_offset, part.slot_offset, ceil_div(part.rows, STRIP),
+        *copy_list, scratch, part.raw_offset, part.slot_offset, ceil_div(part.rows, STRIP),
         blocks, part.row_bytes // blocks, layout.key, _recipe(part.kind.name), _strips_at_once(part, tile),
         tile.lanes, tile.copied, **tile.options,
     )  # fmt: skip
@@ -200,7 +200,7 @@ def _copy_kernel(
 
 
 @watched
-def copy_experts(orders: Orders, size: int, from_host: bool) -> None:
+def copy_experts(copy_list: CopyList, size: int, from_host: bool) -> None:
     """Their bytes as they are. On an H100 this moves scattered experts a tenth faster than a transfer for each."""
-    tile = fetch_tile(orders.number.device, from_host)
-    launch(_copy_kernel, (tile.copying_programs,), *orders, size // 8, tile.copied, **tile.options)
+    tile = fetch_tile(copy_list.number.device, from_host)
+    launch(_copy_kernel, (tile.copying_programs,), *copy_list, size // 8, tile.copied, **tile.options)

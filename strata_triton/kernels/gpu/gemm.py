@@ -8,11 +8,11 @@ import triton.language as tl
 
 from ..formats.planes import load_cells
 from ..matrices import Matrices
-from ..scaled import Narrowed, Results
+from ..scaled import CastRows, Results
 from ..tiles import Tile, ceil_div, fragment_run, launch_options
+from .cast import Activations
 from .dequantize import scaled
 from .launching import launch
-from .narrow import Activations
 from .operands import locate, operand, uses_ptx
 from .results import GAIN, finish
 from .routing import SortedRoutes
@@ -141,7 +141,7 @@ def _gemm_kernel(
 
 
 def gemm(
-    x: Activations | Narrowed,
+    x: Activations | CastRows,
     weights: Matrices,
     out: Results,
     tile: Tile,
@@ -155,15 +155,15 @@ def gemm(
     With `splits`, `out` has the rows that many times over, and gets the terms of as many ranges of columns.
     """
     device = x.values.device
-    narrowed, scales, run = x.narrowed(torch.float32 if exact else torch.float16, tile.groups, fragment_run(device))
-    routed, (tokens, width) = routes is not None, narrowed.shape
+    cast, scales, run = x.cast(torch.float32 if exact else torch.float16, tile.groups, fragment_run(device))
+    routed, (tokens, width) = routes is not None, cast.shape
     order, spans = (routes.order, routes.spans[tile.tokens]) if routes else (None, None)
     token_tiles = ceil_div(tokens, tile.tokens) if spans is None else spans.shape[0]
     first = operand(weights, routed)
     launch(
         _gemm_kernel, (token_tiles * ceil_div(weights.rows, tile.rows), splits),
         *first, *(operand(up, routed) if up else first), uses_ptx(device),
-        narrowed, scales, order, spans, out.values, out.scales, tokens,
+        cast, scales, order, spans, out.values, out.scales, tokens,
         weights.rows, weights.groups, width, out.values.stride(0), routed, out.values.shape[0] // (splits * tokens),
         up is not None, run, splits, **launch_options(tile, device),
     )  # fmt: skip

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from ..formats.intrinsics import await_inputs
-from ..heads import Rotation
+from ..heads import RopeTable
 from ..hybrids import Indexer, Selection
-from ..matrices import WINDOW
+from ..matrices import DECODE_ROWS
 from ..paths import SCORE_BYTES
 from ..tiles import ceil_div, interpreted, power_of_two, score_tile, select_block, warps_of
 from .convolution import look_back, remember
@@ -71,7 +71,7 @@ def _index_kernel(
 
 
 @watched
-def index_tokens(projected: torch.Tensor, indexer: Indexer, rotation: Rotation, start: torch.Tensor) -> torch.Tensor:
+def index_tokens(projected: torch.Tensor, indexer: Indexer, rope_table: RopeTable, start: torch.Tensor) -> torch.Tensor:
     """Cache the keys of the blocks that `projected` [tokens, queries | raw key] finishes; return its queries."""
     (slots, size), (tokens, columns), device = indexer.ring.shape, projected.shape, projected.device
     heads, together = columns // size - 1, 256 if interpreted(device) else 4
@@ -79,8 +79,8 @@ def index_tokens(projected: torch.Tensor, indexer: Indexer, rotation: Rotation, 
     key_programs = ceil_div(tokens, indexer.ratio * together)
     launch(
         _index_kernel, (key_programs + ceil_div(tokens * heads, together),),
-        projected, indexer.norms.weights, rotation.turns, start, indexer.ring, queries, indexer.keys,
-        indexer.norms.epsilon, tokens, key_programs, projected.stride(0), heads, size, rotation.turns.shape[2],
+        projected, indexer.norms.weights, rope_table.cos_sin, start, indexer.ring, queries, indexer.keys,
+        indexer.norms.epsilon, tokens, key_programs, projected.stride(0), heads, size, rope_table.cos_sin.shape[2],
         indexer.ratio, slots, power_of_two(slots), together, power_of_two(size),
     )  # fmt: skip
     return queries
@@ -180,7 +180,7 @@ def _select_kernel(
 def choose_blocks(queries: torch.Tensor, indexer: Indexer, start: torch.Tensor, skipped: int, end: int) -> Selection:
     """For all but the first `skipped` tokens, none of them past position `end`. Of equal scores the earlier wins."""
     (tokens, heads, size), device, ratio = queries.shape, queries.device, indexer.ratio
-    window, blocks, whole = tokens <= WINDOW, max(end // ratio, 1), max(power_of_two(size), 16)
+    window, blocks, whole = tokens <= DECODE_ROWS, max(end // ratio, 1), max(power_of_two(size), 16)
     tile, spans = score_tile(device, window, queries.dtype == torch.float32), ceil_div(blocks, _SPAN.value)
     together = min(max(SCORE_BYTES // (4 * spans * _SPAN.value), 1), tokens - skipped)
     scores = torch.empty(together, spans * _SPAN.value, dtype=torch.float32, device=device)

@@ -16,9 +16,9 @@ import torch
 import triton
 
 from ... import device as devices
-from ... import installation
-from ...errors import DeviceError, reason_for
-from ...progress import Advance
+from ...support import installation
+from ...support.errors import DeviceError, reason_for
+from ...support.progress import Advance
 from ..tiles import compiler_options
 
 _MOST_THREADS = 16  # Triton's front end holds the GIL, so more only take memory
@@ -108,7 +108,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
     """As kernel[grid](*arguments, **options). The first argument is a tensor, and only constants may be options."""
     if (binaries := _binaries.get(id(kernel))) is None:
         if not isinstance(kernel, triton.JITFunction):  # the interpreter's
-            if not rehearsing():
+            if not in_dry_run():
                 kernel[grid](*arguments, **options)
             return
         binaries = _binaries[id(kernel)] = _Binaries(kernel)
@@ -118,12 +118,12 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
         seen[Variant(kernel, binaries.describe(arguments), tuple(options.items()))] = None
 
 
-def rehearsing() -> bool:
+def in_dry_run() -> bool:
     """If so, no kernel has run, and what they would have written must not be read."""
     return _rehearsal.get() is not None
 
 
-def rehearse(work: Callable[[], object]) -> list[Variant]:
+def dry_run(work: Callable[[], object]) -> list[Variant]:
     """What `work` would have to compile, without running a kernel."""
     seen: dict[Variant, None] = {}
     token = _rehearsal.set(seen)

@@ -12,10 +12,10 @@ import triton.language as tl
 from ..formats.layouts import STRIP
 from ..matrices import Matrices, stored_bytes
 from ..paths import STAGING_BYTES
-from ..scaled import Narrowed, Results
+from ..scaled import CastRows, Results
 from ..tiles import Tile, ceil_div
-from .launching import launch, rehearsing
-from .narrow import Activations
+from .cast import Activations
+from .launching import in_dry_run, launch
 from .results import GAIN, finish
 from .routing import SortedRoutes
 from .staging import stage, staging_slots
@@ -73,27 +73,27 @@ def plan_batches(bounds: np.ndarray, slots: int, only: np.ndarray | None = None)
 
 
 def library_gemm(
-    x: Activations | Narrowed, weights: Matrices, out: Results, tile: Tile, exact: bool, routes: SortedRoutes,
+    x: Activations | CastRows, weights: Matrices, out: Results, tile: Tile, exact: bool, routes: SortedRoutes,
     up: Matrices | None,
 ) -> None:  # fmt: skip
     """The products of `gemm`. The tile is only that of the step that puts them in place."""
-    narrowed, scales, _ = x.narrowed(torch.float32 if exact else torch.float16, 1, 32)
-    parts, fan_out = [weights, up] if up else [weights], len(routes.order) // len(narrowed)
-    if rehearsing():  # the sort has not run, so make up one route
+    cast, scales, _ = x.cast(torch.float32 if exact else torch.float16, 1, 32)
+    parts, fan_out = [weights, up] if up else [weights], len(routes.order) // len(cast)
+    if in_dry_run():  # the sort has not run, so make up one route
         routes = SortedRoutes(routes.order.new_zeros(1), routes.bounds.new_tensor([0, 1]), {})
-    only = None if weights.present is None or rehearsing() else weights.present.cpu().numpy()
-    experts, batches = plan_batches(routes.bounds.cpu().numpy(), staging_slots(parts, narrowed.dtype), only)
+    only = None if weights.present is None or in_dry_run() else weights.present.cpu().numpy()
+    experts, batches = plan_batches(routes.bounds.cpu().numpy(), staging_slots(parts, cast.dtype), only)
     if not batches:
         return
     places = torch.from_numpy(np.concatenate(batches, axis=None)).to(scales.device)
     padded = torch.where(places < 0, -1, routes.order[places])
     sources = padded.clamp_min(0) // fan_out
-    stages = stage(parts, torch.from_numpy(experts).to(scales.device), list(map(len, batches)), routes, narrowed.dtype)
+    stages = stage(parts, torch.from_numpy(experts).to(scales.device), list(map(len, batches)), routes, cast.dtype)
     begin = 0
     for batch, (_, staging) in zip(batches, stages, strict=True):
-        inputs = narrowed.index_select(0, sources[begin : begin + batch.size]).unflatten(0, batch.shape)
+        inputs = cast.index_select(0, sources[begin : begin + batch.size]).unflatten(0, batch.shape)
         products = inputs.new_empty(*batch.shape, len(parts) * weights.rows)
-        if not rehearsing():  # if the library fails, that is for the path's check to find
+        if not in_dry_run():  # if the library fails, that is for the path's check to find
             products.baddbmm_(inputs, staging.flatten(1, 2).mT, beta=0, alpha=1 / GAIN.value)
         launch(
             _scatter_kernel, (ceil_div(batch.size, tile.tokens), ceil_div(weights.rows, tile.rows)),
@@ -103,17 +103,17 @@ def library_gemm(
         begin += batch.size
 
 
-def library_linear(x: Activations | Narrowed, weights: Matrices, out: torch.Tensor, exact: bool) -> None:
+def library_linear(x: Activations | CastRows, weights: Matrices, out: torch.Tensor, exact: bool) -> None:
     """A dense layer, in bands of rows that each fit the staging buffer. A band is staged as a lone expert."""
-    narrowed, scales, _ = x.narrowed(torch.float32 if exact else torch.float16, 1, 32)
-    narrowed, bounds = narrowed[:, : weights.groups * 32], torch.arange(2, dtype=torch.int32, device=scales.device)
-    only, height = bounds[:1], max(STAGING_BYTES // narrowed[0].nbytes // STRIP, 1) * STRIP
+    cast, scales, _ = x.cast(torch.float32 if exact else torch.float16, 1, 32)
+    cast, bounds = cast[:, : weights.groups * 32], torch.arange(2, dtype=torch.int32, device=scales.device)
+    only, height = bounds[:1], max(STAGING_BYTES // cast[0].nbytes // STRIP, 1) * STRIP
     for first in range(0, weights.rows, height):
         table = weights.table + stored_bytes(weights.kind, first, weights.columns) if first else weights.table
         band = replace(weights, rows=min(height, weights.rows - first), table=table)
-        ((_, staging),) = stage([band], only, [1], SortedRoutes(only, bounds, {}), narrowed.dtype)
-        if not rehearsing():
-            products = narrowed.new_empty(len(narrowed), band.rows)
-            products.addmm_(narrowed, staging[0, 0].T, beta=0, alpha=1 / GAIN.value)
+        ((_, staging),) = stage([band], only, [1], SortedRoutes(only, bounds, {}), cast.dtype)
+        if not in_dry_run():
+            products = cast.new_empty(len(cast), band.rows)
+            products.addmm_(cast, staging[0, 0].T, beta=0, alpha=1 / GAIN.value)
             torch.mul(products, scales[:, None], out=out[:, first : first + band.rows])
         del staging  # before the next band's is made

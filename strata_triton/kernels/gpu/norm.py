@@ -51,7 +51,7 @@ def add_norm(
     return out
 
 
-def add_norm_twin(
+def add_norm_reference(
     residual: torch.Tensor, branch: torch.Tensor, scale: float, weight: torch.Tensor, epsilon: float
 ) -> torch.Tensor:
     residual += scale * branch

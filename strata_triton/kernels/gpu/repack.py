@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ... import device as devices
-from ...ggml_types import GgmlType
+from ...support.ggml_types import GgmlType
 from ..expert_shape import addresses_in
 from ..formats.layouts import GROUP, STRIP, UNUSED, Layout, layout_of
 from ..matrices import Bytes, Matrices, stored_bytes
@@ -72,7 +72,7 @@ def _repack_kernel(
         tl.store(plane + (size & 2) * 8 * groups + cell, (value >> ((size & 2) * 8)).to(tl.uint8), live)
 
 
-def repack_twin(source: torch.Tensor, layout: Layout, block_bytes: int) -> torch.Tensor:
+def repack_reference(source: torch.Tensor, layout: Layout, block_bytes: int) -> torch.Tensor:
     """uint8 [matrices, rows, row bytes] in the file's layout, as the flat bytes of its strips."""
     source = torch.nn.functional.pad(source, (0, 0, 0, -source.shape[1] % STRIP))
     blocks = source.reshape(-1, STRIP, source.shape[2] // block_bytes, block_bytes).transpose(1, 2)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from .narrow import SMALLEST_SCALE
+from .cast import SMALLEST_SCALE
 
 # Times 8, every weight of a type with float16 scales is a whole multiple of that scale, and so
 # loses nothing among float16's subnormals. The price is a limit of 8,188 on a weight's size.

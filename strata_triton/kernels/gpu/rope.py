@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from ..formats.intrinsics import await_inputs
-from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, Rotation
-from ..plain.indexer import rotate
+from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, RopeTable
+from ..reference.indexer import rotate
 from ..tiles import ceil_div, interpreted, power_of_two
 from .launching import launch
 from .watching import watched
@@ -116,7 +116,7 @@ def _rope_kernel(
 def rotate_and_cache(
     projected: torch.Tensor,
     norms: HeadNorms | None,
-    rotation: Rotation,
+    rope_table: RopeTable,
     cache: KeyValueCache,
     start: torch.Tensor,
     gated: bool = False,
@@ -131,17 +131,17 @@ def rotate_and_cache(
     total, together = tokens * (heads + 2 * kv_heads), 256 if interpreted(projected.device) else 4
     launch(
         _rope_kernel, (ceil_div(total, together),),
-        projected, norms.weights if norms else None, rotation.turns, start, queries, *cache,
+        projected, norms.weights if norms else None, rope_table.cos_sin, start, queries, *cache,
         norms.epsilon if norms else 0.0, total, context, projected.stride(0), heads, kv_heads, size,
-        rotation.turns.shape[2], rotation.interleaved, int(gated), together, power_of_two(size),
+        rope_table.cos_sin.shape[2], rope_table.interleaved, int(gated), together, power_of_two(size),
     )  # fmt: skip
     return queries
 
 
-def rotate_and_cache_twin(
+def rotate_and_cache_reference(
     projected: torch.Tensor,
     norms: HeadNorms | None,
-    rotation: Rotation,
+    rope_table: RopeTable,
     cache: KeyValueCache,
     start: torch.Tensor,
     gated: bool = False,
@@ -152,7 +152,7 @@ def rotate_and_cache_twin(
 
     def finish(x: torch.Tensor, which: int) -> torch.Tensor:
         x = torch.nn.functional.rms_norm(x, [size], norms.weights[which], norms.epsilon) if norms else x
-        return rotate(x, rotation, int(start) + torch.arange(len(x)))
+        return rotate(x, rope_table, int(start) + torch.arange(len(x)))
 
     cache.write(int(start), finish(keys, 1).transpose(0, 1), values.transpose(0, 1))
     return finish(queries[:, :: 1 + gated], 0)

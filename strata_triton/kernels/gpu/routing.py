@@ -22,7 +22,7 @@ from .watching import watched
 def _choose_kernel(
     logits: tl.tensor,
     ids: tl.tensor,
-    shares: tl.tensor,
+    routing_weights: tl.tensor,
     tokens: tl.tensor,
     STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -53,7 +53,7 @@ def _choose_kernel(
     odds = tl.exp(kept - tl.max(kept, 1)[:, None])
     live = (token < tokens) & (slot < USED)
     tl.store(ids + token * USED + slot, chosen, live)
-    tl.store(shares + token * USED + slot, odds / tl.sum(odds, 1)[:, None], live)
+    tl.store(routing_weights + token * USED + slot, odds / tl.sum(odds, 1)[:, None], live)
 
 
 @watched
@@ -61,17 +61,17 @@ def choose_experts(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch
     """Each token's `used` best experts, best first, and the softmax over them."""
     tokens, experts = logits.shape
     ids = torch.empty(tokens, used, dtype=torch.int32, device=logits.device)
-    shares = torch.empty(tokens, used, dtype=torch.float32, device=logits.device)
+    routing_weights = torch.empty(tokens, used, dtype=torch.float32, device=logits.device)
     together = rows_per_program(logits.device)
     launch(
         _choose_kernel, (ceil_div(tokens, together),),
-        logits, ids, shares, tokens, logits.stride(0), experts, used,
+        logits, ids, routing_weights, tokens, logits.stride(0), experts, used,
         together, power_of_two(experts), power_of_two(used), num_warps=warps_of(32, logits.device),
     )  # fmt: skip
-    return ids, shares
+    return ids, routing_weights
 
 
-def choose_experts_twin(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]:
+def choose_experts_reference(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]:
     best, ids = logits.sort(dim=1, descending=True, stable=True)
     return ids[:, :used].int(), best[:, :used].softmax(1)
 
@@ -160,7 +160,7 @@ def sort_routes(ids: torch.Tensor, experts: int, heights: tuple[int, int]) -> So
     return SortedRoutes(order, bounds, spans)
 
 
-def sort_routes_twin(ids: torch.Tensor, experts: int) -> list[torch.Tensor]:
+def sort_routes_reference(ids: torch.Tensor, experts: int) -> list[torch.Tensor]:
     """Each expert's routes. The kernel may order them differently within an expert."""
     return [(ids.flatten() == expert).nonzero().flatten() for expert in range(experts)]
 
@@ -170,7 +170,7 @@ def _combine_kernel(
     results: tl.tensor,
     scales: tl.tensor,
     ids: tl.tensor,
-    shares: tl.tensor,
+    routing_weights: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
     WIDTH: tl.constexpr,
@@ -188,7 +188,7 @@ def _combine_kernel(
     for slot in tl.static_range(USED):
         route = token * USED + slot
         expert = tl.load(ids + route)
-        share = tl.where((expert >= 0) & (expert < EXPERTS), tl.load(shares + route), float("nan"))
+        share = tl.where((expert >= 0) & (expert < EXPERTS), tl.load(routing_weights + route), float("nan"))
         if SPAN > 0:
             share *= tl.load(scales + route * ((WIDTH + SPAN - 1) // SPAN) + column // SPAN, column < WIDTH, other=0.0)
         total += share * tl.load(results + route * WIDTH + column, column < WIDTH, other=0.0)
@@ -196,18 +196,20 @@ def _combine_kernel(
 
 
 @watched
-def combine(results: Results, ids: torch.Tensor, shares: torch.Tensor, experts: int) -> torch.Tensor:
+def combine(results: Results, ids: torch.Tensor, routing_weights: torch.Tensor, experts: int) -> torch.Tensor:
     """Sum each token's routes in slot order. A token with an id out of range becomes NaN."""
     (tokens, used), width = ids.shape, results.values.shape[1]
     out = torch.empty(tokens, width, dtype=torch.float32, device=ids.device)
     together, block = rows_per_program(ids.device), 1024 if results.span else 512
     launch(
         _combine_kernel, (ceil_div(tokens, together), ceil_div(width, block)),
-        results.values, results.scales, ids, shares, out, tokens, width, results.span, experts, used, together, block,
+        results.values, results.scales, ids, routing_weights, out, tokens, width, results.span, experts, used, together, block,
     )  # fmt: skip
     return out
 
 
-def combine_twin(results: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, experts: int) -> torch.Tensor:
-    shares = shares.masked_fill((ids < 0) | (ids >= experts), torch.nan)
-    return (results.unflatten(0, ids.shape) * shares[:, :, None]).sum(1)
+def combine_reference(
+    results: torch.Tensor, ids: torch.Tensor, routing_weights: torch.Tensor, experts: int
+) -> torch.Tensor:
+    routing_weights = routing_weights.masked_fill((ids < 0) | (ids >= experts), torch.nan)
+    return (results.unflatten(0, ids.shape) * routing_weights[:, :, None]).sum(1)

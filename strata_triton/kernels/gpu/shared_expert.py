@@ -8,12 +8,12 @@ import triton.language as tl
 
 from ..formats.intrinsics import await_inputs
 from ..formats.planes import prefetch_rows
-from ..matrices import WINDOW, Matrices
+from ..matrices import DECODE_ROWS, Matrices
 from ..tiles import ceil_div, matvec_options, matvec_tile, power_of_two
 from .barrier import barrier
 from .launching import launch
+from .matmul import linear
 from .operands import operand, uses_ptx
-from .products import linear
 from .row_sums import row_sums, tile_cells
 from .swiglu import activate
 from .watching import watched
@@ -76,6 +76,6 @@ def add_in_window(routed: torch.Tensor, projected: torch.Tensor, down: Matrices)
 
 def add_shared_expert(routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool) -> torch.Tensor:
     """`routed` plus the expert. `projected` starts with the columns gate | up | the logit of its share."""
-    if len(routed) <= WINDOW:
+    if len(routed) <= DECODE_ROWS:
         return add_in_window(routed, projected, down)
     return linear(activate(projected, down.columns, 1.0, True, exact), [down], exact).add_(routed)

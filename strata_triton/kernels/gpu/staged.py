@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 
 from ..matrices import Matrices
-from ..scaled import Narrowed, Results
+from ..scaled import CastRows, Results
 from ..tiles import Tile, ceil_div, launch_options
+from .cast import Activations
 from .launching import launch
-from .narrow import Activations
 from .results import GAIN, finish
 from .routing import SortedRoutes
 from .staging import stage, staging_slots
@@ -64,23 +64,23 @@ def _staged_kernel(
 
 
 def staged_gemm(
-    x: Activations | Narrowed, weights: Matrices, out: Results, tile: Tile, exact: bool, routes: SortedRoutes,
+    x: Activations | CastRows, weights: Matrices, out: Results, tile: Tile, exact: bool, routes: SortedRoutes,
     up: Matrices | None,
 ) -> None:  # fmt: skip
     """The products of `gemm`."""
-    narrowed, scales, _ = x.narrowed(torch.float32 if exact else torch.float16, 1, 32)
+    cast, scales, _ = x.cast(torch.float32 if exact else torch.float16, 1, 32)
     parts, count = [weights, up] if up else [weights], len(routes.order)
     if (experts := weights.present) is None:
         idle = (routes.bounds[1:] == routes.bounds[:-1]).to(torch.uint8)
         experts = idle.argsort(stable=True)[:count]
-    slots = staging_slots(parts, narrowed.dtype)
+    slots = staging_slots(parts, cast.dtype)
     if not (sizes := [min(slots, len(experts) - first) for first in range(0, len(experts), slots)]):
         return
     turns = min(ceil_div(4 * count, len(weights.table) * tile.tokens), 256)  # a hot expert has several mean loads
-    for first, staging in stage(parts, experts, sizes, routes, narrowed.dtype):
+    for first, staging in stage(parts, experts, sizes, routes, cast.dtype):
         launch(
             _staged_kernel, (ceil_div(weights.rows, tile.rows), turns, len(staging)),
-            staging, experts, routes.bounds, routes.order, narrowed, scales, out.values, out.scales, first,
-            weights.rows, narrowed.shape[1], out.values.stride(0), count // len(narrowed), up is not None,
+            staging, experts, routes.bounds, routes.order, cast, scales, out.values, out.scales, first,
+            weights.rows, cast.shape[1], out.values.stride(0), count // len(cast), up is not None,
             **launch_options(tile, scales.device),
         )  # fmt: skip

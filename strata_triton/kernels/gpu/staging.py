@@ -77,6 +77,6 @@ def stage(
         first += size
 
 
-def stage_twin(parts: Sequence[torch.Tensor], experts: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def stage_reference(parts: Sequence[torch.Tensor], experts: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """One batch, from dequantized [experts, rows, columns]."""
     return (torch.stack([part[experts] for part in parts], 1) * GAIN.value).to(dtype)

@@ -6,10 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ..scaled import Narrowed
+from ..scaled import CastRows
 from ..tiles import ceil_div, power_of_two, rows_per_program
+from .cast import SMALLEST_SCALE
 from .launching import launch
-from .narrow import SMALLEST_SCALE
 from .watching import watched
 
 
@@ -39,10 +39,10 @@ def _activate_kernel(
 
 
 @watched
-def activate(projected: torch.Tensor, inner: int, factor: float, gated: bool, exact: bool) -> Narrowed:
+def activate(projected: torch.Tensor, inner: int, factor: float, gated: bool, exact: bool) -> CastRows:
     """silu(factor * the first `inner` columns). If `gated`, times as many more, and the sigmoid of the one after."""
     rows, device = len(projected), projected.device
-    out = Narrowed.empty(rows, inner, exact, device)
+    out = CastRows.empty(rows, inner, exact, device)
     width, together = out.values.shape[1], rows_per_program(device)
     launch(
         _activate_kernel, (ceil_div(rows, together),),

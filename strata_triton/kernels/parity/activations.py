@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..gpu import norm, routing
-from ..gpu.launching import rehearsing
+from ..gpu.launching import in_dry_run
 from ..scaled import Results
 from ..tiles import ceil_div
 from .check import Case, Check, normal, paired
@@ -30,7 +30,7 @@ class Norm(Check):
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         arguments = *normal(rng, 2, _TOKENS, self.width), 0.3, normal(rng, self.width), 0.01
-        return paired(norm.add_norm, norm.add_norm_twin, device, arguments, lambda out, given: [out, given[0]])
+        return paired(norm.add_norm, norm.add_norm_reference, device, arguments, lambda out, given: [out, given[0]])
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Choose(Check):
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         logits = normal(rng, _TOKENS, self.experts + self.spare_columns).round(decimals=1)  # with ties
         arguments = logits[:, : self.experts], self.used
-        return paired(routing.choose_experts, routing.choose_experts_twin, device, arguments, lambda both, _: both)
+        return paired(routing.choose_experts, routing.choose_experts_reference, device, arguments, lambda both, _: both)
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Sort(Check):
         def kernels() -> list[torch.Tensor]:
             """Each route's expert, by the bounds and by each set of tiles."""
             routes = routing.sort_routes(ids.to(device), self.experts, heights)
-            if rehearsing():
+            if in_dry_run():
                 return []
             order, owners = routes.order.cpu(), torch.full((1 + len(heights), len(ids)), -1)
             for expert, (begin, end) in enumerate(itertools.pairwise(routes.bounds.tolist())):
@@ -90,7 +90,7 @@ class Combine(Check):
     used: int
 
     @classmethod
-    def of(cls, results: Results, ids: torch.Tensor, shares: torch.Tensor, experts: int) -> Check:
+    def of(cls, results: Results, ids: torch.Tensor, routing_weights: torch.Tensor, experts: int) -> Check:
         return cls(results.values.shape[1], results.span, experts, ids.shape[1])
 
     def __str__(self) -> str:
@@ -98,12 +98,14 @@ class Combine(Check):
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         ids = torch.from_numpy(rng.integers(self.experts, size=(_TOKENS, self.used), dtype=np.int32))
-        shares, results = normal(rng, *ids.shape), Results(normal(rng, ids.numel(), self.width))
+        routing_weights, results = normal(rng, *ids.shape), Results(normal(rng, ids.numel(), self.width))
         if self.span:
             scales = normal(rng, ids.numel(), ceil_div(self.width, self.span))
             results = Results(results.values.half(), scales, self.span)
         moved = Results(results.values.to(device), scales.to(device) if self.span else None, self.span)
         return Case(
-            lambda: [routing.combine(moved, ids.to(device), shares.to(device), self.experts)],
-            lambda: [routing.combine_twin(results.take(torch.arange(ids.numel())), ids, shares, self.experts)],
+            lambda: [routing.combine(moved, ids.to(device), routing_weights.to(device), self.experts)],
+            lambda: [
+                routing.combine_reference(results.take(torch.arange(ids.numel())), ids, routing_weights, self.experts)
+            ],
         )

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from ..gpu import attention, indexer, rope
-from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, Rotation
+from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, RopeTable
 from ..hybrids import Indexer, Selection, ring_slots
-from ..matrices import WINDOW
-from ..plain import indexer as plain
+from ..matrices import DECODE_ROWS
+from ..reference import indexer as plain
 from ..tiles import attention_splits, attention_tile, window_tile
 from .check import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Case, Check, moved, normal, paired, position, strided
 
@@ -54,14 +54,14 @@ class Rope(_Heads):
         cls,
         projected: torch.Tensor,
         norms: HeadNorms | None,
-        rotation: Rotation,
+        rope_table: RopeTable,
         cache: KeyValueCache,
         start: object,
         gated: bool = False,
     ) -> Check:
         (kv_heads, _, size), columns = cache.keys.shape, projected.shape[1]
         heads = (columns // size - 2 * kv_heads) // (1 + gated), kv_heads, size, cache.dtype, cache.is_coded
-        turns = rotation.turns.shape[2], rotation.interleaved
+        turns = rope_table.cos_sin.shape[2], rope_table.interleaved
         return cls(*heads, *turns, norms is not None, gated, projected.stride(0) - columns)
 
     def __str__(self) -> str:
@@ -75,10 +75,10 @@ class Rope(_Heads):
         columns, context = ((1 + self.gated) * self.heads + 2 * self.kv_heads) * self.size, 16
         projected = strided(rng, _TOKENS, columns, columns + self.spare_columns)
         norms = HeadNorms(normal(rng, 2, self.size), 0.01) if self.normed else None
-        rotation = Rotation.build(context, 2 * self.pairs, 100.0, self.interleaved, _HOST)
-        arguments = projected, norms, rotation, self._cache(rng, context), position(9), self.gated
+        rope_table = RopeTable.build(context, 2 * self.pairs, 100.0, self.interleaved, _HOST)
+        arguments = projected, norms, rope_table, self._cache(rng, context), position(9), self.gated
         return paired(
-            rope.rotate_and_cache, rope.rotate_and_cache_twin, device, arguments,
+            rope.rotate_and_cache, rope.rotate_and_cache_reference, device, arguments,
             lambda queries, given: [queries, *moved(given[3], _HOST).read(slice(context))],
         )  # fmt: skip
 
@@ -102,7 +102,7 @@ class Attend(_Heads):
     ) -> Check:
         (tokens, heads, size), stride = queries.shape, 0 if gates is None else gates.stride(0)
         sparse = (selection.ratio, selection.blocks.shape[1]) if selection else (0, 0)
-        return cls(heads, len(cache.keys), size, queries.dtype, cache.is_coded, tokens <= WINDOW, stride, *sparse)
+        return cls(heads, len(cache.keys), size, queries.dtype, cache.is_coded, tokens <= DECODE_ROWS, stride, *sparse)
 
     def __str__(self) -> str:
         kinds = "sparse " * bool(self.ratio) + "gated " * bool(self.gate_stride)
@@ -116,7 +116,7 @@ class Attend(_Heads):
         )
         selection, gates = None, None
         if self.ratio:
-            tokens, earlier = 2 if self.window else WINDOW + 1, (self.budget + 7) * self.ratio + 1
+            tokens, earlier = 2 if self.window else DECODE_ROWS + 1, (self.budget + 7) * self.ratio + 1
             blocks = [np.sort(rng.permutation(self.budget + 7)[: self.budget]) for _ in range(2)]
             selection = Selection(torch.from_numpy(np.array(blocks, np.int32)), self.ratio)
         if self.gate_stride:
@@ -130,7 +130,7 @@ class Attend(_Heads):
             if part is not None and part.is_floating_point():
                 part[:, -4:] = torch.nan  # as unwritten places may be
         arguments = queries, cache, position(earlier + 5), self.size**-0.5, gates, selection
-        return paired(attention.attend, attention.attend_twin, device, arguments)
+        return paired(attention.attend, attention.attend_reference, device, arguments)
 
 
 @dataclass(frozen=True)
@@ -153,8 +153,8 @@ class IndexTokens(_Indexing):
     stride: int
 
     @classmethod
-    def of(cls, projected: torch.Tensor, own: Indexer, rotation: Rotation, start: object) -> Check:
-        size, turns = own.keys.shape[2], rotation.turns.shape[2]
+    def of(cls, projected: torch.Tensor, own: Indexer, rope_table: RopeTable, start: object) -> Check:
+        size, turns = own.keys.shape[2], rope_table.cos_sin.shape[2]
         return cls(projected.shape[1] // size - 1, size, own.keys.dtype, own.ratio, turns, projected.stride(0))
 
     def __str__(self) -> str:
@@ -166,8 +166,8 @@ class IndexTokens(_Indexing):
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         projected = strided(rng, 5 * self.ratio + 2, (self.heads + 1) * self.size, self.stride)
-        rotation = Rotation.build(10 * self.ratio, 2 * self.pairs, 100.0, False, _HOST)
-        arguments = projected, self._indexer(rng, 10, 1), rotation, position(3 * self.ratio - 1)
+        rope_table = RopeTable.build(10 * self.ratio, 2 * self.pairs, 100.0, False, _HOST)
+        arguments = projected, self._indexer(rng, 10, 1), rope_table, position(3 * self.ratio - 1)
         return paired(
             indexer.index_tokens, plain.index_tokens, device, arguments,
             lambda queries, given: [queries, given[1].keys, given[1].ring],
@@ -182,13 +182,13 @@ class ChooseBlocks(_Indexing):
     @classmethod
     def of(cls, queries: torch.Tensor, own: Indexer, *rest: object) -> Check:
         tokens, heads, size = queries.shape
-        return cls(heads, size, queries.dtype, own.ratio, own.budget, tokens <= WINDOW)
+        return cls(heads, size, queries.dtype, own.ratio, own.budget, tokens <= DECODE_ROWS)
 
     def __str__(self) -> str:
         return f"the choice of blocks in a {'window' if self.window else 'prompt'}"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        (tokens, skipped), blocks = (2, 0) if self.window else (WINDOW + 1, 5), 9 * self.budget
+        (tokens, skipped), blocks = (2, 0) if self.window else (DECODE_ROWS + 1, 5), 9 * self.budget
         queries, end = normal(rng, tokens, self.heads, self.size).round().to(self.dtype), (blocks + 9) * self.ratio
         arguments = queries, self._indexer(rng, blocks + 9, self.budget), position(blocks * self.ratio), skipped, end
         return paired(indexer.choose_blocks, plain.choose_blocks, device, arguments, lambda chosen, _: [chosen.blocks])

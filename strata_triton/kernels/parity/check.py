@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from ... import device as devices
-from ...errors import reason_for
-from ..gpu.launching import Variant, rehearse
+from ...support.errors import reason_for
+from ..gpu.launching import Variant, dry_run
 from ..heads import KeyValueCache
 
 FLOAT32_TOLERANCE, FLOAT16_TOLERANCE = 1e-5, 1e-3
@@ -58,7 +58,7 @@ class Check(ABC):
         return self.case(device, np.random.default_rng(zlib.crc32(repr(self).encode())))
 
     def variants(self, device: torch.device) -> list[Variant]:
-        return rehearse(lambda: self._case(device).kernels())
+        return dry_run(lambda: self._case(device).kernels())
 
     def run(self, device: torch.device) -> Verdict:
         try:

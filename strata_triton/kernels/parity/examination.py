@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ... import device as devices
-from ...settings import PATHS
+from ...support.settings import PATHS
 from ..formats.layouts import SUPPORTED
 from ..gpu.norm import add_norm
 from ..tiles import interpreted

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from ..formats.samples import random_weights, values_of
-from ..gpu import shared_expert, streams, streams_window, swiglu
-from ..hybrids import Connection, Streams
+from ..gpu import hyper, hyper_decode, shared_expert, swiglu
+from ..hybrids import Connection, HyperState
 from ..matrices import Matrices
-from ..plain import streams as plain
-from ..plain.shared_expert import shared_hidden
-from ..scaled import Narrowed
+from ..reference import hyper as plain
+from ..reference.shared_expert import shared_hidden
+from ..scaled import CastRows
 from ..tuning.workload import on_device
 from .check import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Case, Check, moved, normal, paired
 
@@ -27,13 +27,13 @@ def _matrix(
     return on_device(name, raw, columns, device), values_of(name, raw)[0]
 
 
-def _streams(rng: np.random.Generator, count: int, width: int) -> tuple[Streams, torch.Tensor]:
+def _streams(rng: np.random.Generator, count: int, width: int) -> tuple[HyperState, torch.Tensor]:
     """And a branch."""
     injections = normal(rng, _TOKENS, count, count + 4)[:, :, 4:]
-    return Streams(normal(rng, _TOKENS, count, width), injections), normal(rng, _TOKENS, width)
+    return HyperState(normal(rng, _TOKENS, count, width), injections), normal(rng, _TOKENS, width)
 
 
-def _widened(rows: Narrowed, width: int) -> torch.Tensor:
+def _widened(rows: CastRows, width: int) -> torch.Tensor:
     return rows.values[:, :width].float() * rows.scales[:, None]
 
 
@@ -96,7 +96,7 @@ class WriteStreams(_Narrowing):
     width: int
 
     @classmethod
-    def of(cls, own: Streams, branch: object, norm: torch.Tensor, epsilon: float, exact: bool) -> Check:
+    def of(cls, own: HyperState, branch: object, norm: torch.Tensor, epsilon: float, exact: bool) -> Check:
         return cls(exact, *norm.shape)
 
     def __str__(self) -> str:
@@ -108,7 +108,7 @@ class WriteStreams(_Narrowing):
 
         def kernels() -> list[torch.Tensor]:
             given = moved(own, device)
-            normed = streams.write_streams(given, branch.to(device), norm.to(device), 0.01, self.exact)
+            normed = hyper.write_streams(given, branch.to(device), norm.to(device), 0.01, self.exact)
             return [given.values, _widened(normed, norm.numel())]
 
         return Case(kernels, lambda: [written, plain.normalize(written, norm, 0.01).flatten(1)])
@@ -131,7 +131,7 @@ class MixStreams(Check):
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         gates, normed = normal(rng, _TOKENS, self.count * self.width), normal(rng, _TOKENS, self.stride).to(self.dtype)
         return Case(
-            lambda: [streams.mix_streams(gates.to(device), normed.to(device), self.count)],
+            lambda: [hyper.mix_streams(gates.to(device), normed.to(device), self.count)],
             lambda: [plain.mix(gates, normed[:, : gates.shape[1]].unflatten(1, (self.count, -1)))],
         )
 
@@ -145,7 +145,7 @@ class ReadStreams(Check):
     up: str
 
     @classmethod
-    def of(cls, own: Streams, branch: torch.Tensor, connection: Connection) -> Check:
+    def of(cls, own: HyperState, branch: torch.Tensor, connection: Connection) -> Check:
         (count, width), up = connection.norm.shape, connection.up
         return cls(
             count, width, up.columns, tuple((part.kind.name, part.rows) for part in connection.down), up.kind.name
@@ -159,15 +159,15 @@ class ReadStreams(Check):
         down, down_values = zip(*(_matrix(rng, *part, norm.numel(), device) for part in self.down), strict=True)
         up, up_values = _matrix(rng, self.up, norm.numel(), self.rank, device)
 
-        def outcome(after: Streams, x: torch.Tensor) -> list[torch.Tensor]:
+        def outcome(after: HyperState, x: torch.Tensor) -> list[torch.Tensor]:
             return [after.values, x, torch.cat([x[:, :1], after.injections.sum(1)], 1)]  # there may be no injections
 
         def kernels() -> list[torch.Tensor]:
             connection = Connection(norm.to(device), 0.01, list(down), up)
-            return outcome(*streams_window.read_in_window(moved(own, device), branch.to(device), connection))
+            return outcome(*hyper_decode.read_in_window(moved(own, device), branch.to(device), connection))
 
         products = (lambda x: x @ torch.cat(down_values).T), (lambda x: x @ up_values.T)
-        return Case(kernels, lambda: outcome(*plain.read_streams(own, branch, norm, 0.01, *products, self.rank)))
+        return Case(kernels, lambda: outcome(*plain.hyper_connection(own, branch, norm, 0.01, *products, self.rank)))
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ class GateNgrams(Check):
     width: int
 
     @classmethod
-    def of(cls, own: Streams, *rest: object) -> Check:
+    def of(cls, own: HyperState, *rest: object) -> Check:
         return cls(*own.values.shape[1:])
 
     def __str__(self) -> str:
@@ -186,5 +186,5 @@ class GateNgrams(Check):
         projected, norms = normal(rng, _TOKENS, (self.count + 1) * self.width), normal(rng, 3, self.count, self.width)
         arguments = *_streams(rng, self.count, self.width), projected, norms, 0.01
         return paired(
-            streams.gate_ngrams, plain.gate_ngrams, device, arguments, lambda out, given: [out, given[0].values]
+            hyper.gate_ngrams, plain.gate_ngrams, device, arguments, lambda out, given: [out, given[0].values]
         )

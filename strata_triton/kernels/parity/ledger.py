@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from ... import ipex
-from ...files import read_small, replacing, taking_turns
+from ...support import ipex
+from ...support.files import read_small, replacing, taking_turns
 from ..tuning.table import Key
 from .check import Check, Verdict
 

@@ -11,36 +11,47 @@ import numpy as np
 import torch
 
 from ... import device as devices
-from ...ggml_types import BY_NAME
-from ..directory import ABSENT, FIRST_TICK, HALF_LIFE, LENT, WHOLE, Directory, Place, Split, order_length, slot_keys
-from ..expert_shape import ExpertShape, Orders, Part, address_of, addresses_in
+from ...support.ggml_types import BY_NAME
+from ..expert_shape import CopyList, ExpertShape, Part, address_of, addresses_in
 from ..formats.layouts import GROUP, layout_of
 from ..gpu import exchange
 from ..gpu.admission import admit
 from ..gpu.fetching import copy_experts, fetch
-from ..gpu.repack import repack_twin
+from ..gpu.repack import repack_reference
 from ..mailbox import MailboxShape
-from ..matrices import WINDOW
-from ..plain import admission
-from ..plain import exchange as plain_exchange
+from ..matrices import DECODE_ROWS
+from ..reference import admission
+from ..reference import exchange as exchange_reference
+from ..slot_table import (
+    ABSENT,
+    FIRST_TICK,
+    HALF_LIFE,
+    LENT,
+    WHOLE,
+    LayerSlots,
+    SlotTable,
+    Split,
+    copy_list_length,
+    slot_keys,
+)
 from .check import Case, Check, normal, paired
 
 _WINDOWS = [
-    (0, 1, Split()), (1, 1 + WINDOW, Split(WHOLE // 3, 2 * WHOLE)), (0, 3, Split()), (9, 11, Split(WHOLE, WHOLE // 2)),
+    (0, 1, Split()), (1, 1 + DECODE_ROWS, Split(WHOLE // 3, 2 * WHOLE)), (0, 3, Split()), (9, 11, Split(WHOLE, WHOLE // 2)),
     (9, 10, Split(WHOLE // 2, 9 * WHOLE)), (8, 16, Split()), (12, 16, Split(WHOLE, WHOLE)),
 ]  # fmt: skip
 
 
-def _last_and_first(sources: torch.Tensor, targets: torch.Tensor) -> Orders:
+def _last_and_first(sources: torch.Tensor, targets: torch.Tensor) -> CopyList:
     """Of three rows, to the first two."""
-    packed = Orders.packed(addresses_in(sources)[[2, 0]], addresses_in(targets)[:2])
-    return Orders(*torch.from_numpy(packed).to(targets.device))
+    packed = CopyList.packed(addresses_in(sources)[[2, 0]], addresses_in(targets)[:2])
+    return CopyList(*torch.from_numpy(packed).to(targets.device))
 
 
 @dataclass(frozen=True)
 class CopyExperts(Check):
     @classmethod
-    def of(cls, orders: Orders, size: int, from_host: bool) -> Check:
+    def of(cls, copy_list: CopyList, size: int, from_host: bool) -> Check:
         return cls()
 
     def __str__(self) -> str:
@@ -64,7 +75,7 @@ class Fetch(Check):
     pinned: bool = False  # the source; a model's own binaries are checked without that risk
 
     @classmethod
-    def of(cls, orders: Orders, part: Part, from_host: bool, *rest: object, **named: object) -> Check:
+    def of(cls, copy_list: CopyList, part: Part, from_host: bool, *rest: object, **named: object) -> Check:
         return cls(part.kind.name, part.columns)
 
     def __str__(self) -> str:
@@ -87,7 +98,7 @@ class Fetch(Check):
 
         def twin() -> list[torch.Tensor]:
             rows = raw[[2, 0], part.raw_offset : after.raw_offset].unflatten(1, (part.rows, -1))
-            strips = repack_twin(rows, layout, kind.size_of([GROUP * layout.block_groups]))
+            strips = repack_reference(rows, layout, kind.size_of([GROUP * layout.block_groups]))
             slots = torch.zeros(3, shape.slot_bytes, dtype=torch.uint8)
             slots[:2, part.slot_offset : after.slot_offset] = strips.view(2, -1)
             return [slots]
@@ -103,15 +114,15 @@ class Admit(Check):
     used: int
 
     @classmethod
-    def of(cls, ids: torch.Tensor, directory: Directory, place: Place, split: Split) -> Check:
-        return cls(len(directory.slots) // len(directory.tables), ids.shape[1])
+    def of(cls, ids: torch.Tensor, slot_table: SlotTable, place: LayerSlots, split: Split) -> Check:
+        return cls(len(slot_table.slots) // len(slot_table.tables), ids.shape[1])
 
     def __str__(self) -> str:
         return "cache admission"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        experts, pools, routes = self.experts, (self.used + 1, 2100), WINDOW * self.used
-        layers, orders = 2 + -(-pools[1] // experts), order_length(experts, self.used)
+        experts, pools, routes = self.experts, (self.used + 1, 2100), DECODE_ROWS * self.used
+        layers, copy_list = 2 + -(-pools[1] // experts), copy_list_length(experts, self.used)
         heats = FIRST_TICK + rng.integers(-9 * HALF_LIFE, 4 * HALF_LIFE, layers * experts)
         owners, slots = np.full(sum(pools), ABSENT), np.full(layers * experts, ABSENT)
         owners[pools[0] + 2 :] = experts + rng.permutation((layers - 1) * experts)[: pools[1] - 2]
@@ -121,21 +132,21 @@ class Admit(Check):
             return rng.integers(-(1 << 62), 1 << 62, shape)
 
         keys = slot_keys(np.where(owners == ABSENT, ABSENT, heats[owners]), np.arange(len(owners)))
-        homes = np.where(rng.random(len(slots)) < 0.2, LENT, addresses(len(slots)))
+        host_pointers = np.where(rng.random(len(slots)) < 0.2, LENT, addresses(len(slots)))
         fields = (
-            addresses(layers, 3, experts + experts % 2), homes, slots, heats, addresses(len(owners)),
-            owners, keys, addresses(routes), np.array([FIRST_TICK, 0, 0, 0]), *np.zeros((3, orders), np.int64),
-            np.zeros((layers, 3, orders), np.int64),
+            addresses(layers, 3, experts + experts % 2), host_pointers, slots, heats, addresses(len(owners)),
+            owners, keys, addresses(routes), np.array([FIRST_TICK, 0, 0, 0]), *np.zeros((3, copy_list), np.int64),
+            np.zeros((layers, 3, copy_list), np.int64),
         )  # fmt: skip
-        places = Place(0, 0, pools[0], 16, 48, False), Place(1, pools[0], sum(pools), 32, 64, True)
-        chosen = rng.random((2 * WINDOW, experts)).argsort(1)[:, : self.used].astype(np.int32)
+        places = LayerSlots(0, 0, pools[0], 16, 48, False), LayerSlots(1, pools[0], sum(pools), 32, 64, True)
+        chosen = rng.random((2 * DECODE_ROWS, experts)).argsort(1)[:, : self.used].astype(np.int32)
         chosen[2::5, 0] = -1
 
-        def windows(step: Callable[..., None], ids: torch.Tensor, directory: Directory) -> None:
+        def windows(step: Callable[..., None], ids: torch.Tensor, slot_table: SlotTable) -> None:
             for (first, end, split), place in itertools.product(_WINDOWS, places):
-                step(ids[first:end].clone(), directory, place, split)
+                step(ids[first:end].clone(), slot_table, place, split)
 
-        given = [torch.from_numpy(chosen), Directory(*map(torch.from_numpy, fields))]
+        given = [torch.from_numpy(chosen), SlotTable(*map(torch.from_numpy, fields))]
         kernel, twin = partial(windows, admit), partial(windows, admission.admit)
         return paired(kernel, twin, device, given, lambda result, own: list(vars(own[1]).values()))
 
@@ -152,23 +163,25 @@ class Publish(Check):
     width: int
 
     @classmethod
-    def of(cls, x: torch.Tensor, ids: torch.Tensor, shares: object, directory: Directory, *rest: object) -> Check:
-        return cls(len(directory.slots) // len(directory.tables), ids.shape[1], x.shape[1])
+    def of(
+        cls, x: torch.Tensor, ids: torch.Tensor, routing_weights: object, slot_table: SlotTable, *rest: object
+    ) -> Check:
+        return cls(len(slot_table.slots) // len(slot_table.tables), ids.shape[1], x.shape[1])
 
     def __str__(self) -> str:
         return "routes for the CPU"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        experts, shape = self.experts, MailboxShape(self.used, self.width, order_length(self.experts, self.used))
+        experts, shape = self.experts, MailboxShape(self.used, self.width, copy_list_length(self.experts, self.used))
         tables, unused = rng.integers(2, size=(2, 3, experts + experts % 2)), np.zeros((8, 2 * experts), np.int64)
-        now, *later = rng.integers(1 << 62, size=(3, 3, shape.orders))
-        directory = Directory(*map(torch.from_numpy, (tables, *unused, *now, np.stack(later))))
+        now, *later = rng.integers(1 << 62, size=(3, 3, shape.copy_list))
+        slot_table = SlotTable(*map(torch.from_numpy, (tables, *unused, *now, np.stack(later))))
         ids = torch.from_numpy(rng.integers(experts, size=(3, self.used), dtype=np.int32))
         ids[1, 0] = -1
         mailbox = torch.zeros(shape.rows, dtype=torch.int32)
-        arguments = normal(rng, 3, self.width), ids, normal(rng, 3, self.used), directory, 1, mailbox
+        arguments = normal(rng, 3, self.width), ids, normal(rng, 3, self.used), slot_table, 1, mailbox
         return paired(
-            _by_address(exchange.publish), _by_address(plain_exchange.publish),
+            _by_address(exchange.publish), _by_address(exchange_reference.publish),
             device, arguments, lambda _, own: [own[-1]],
         )  # fmt: skip
 
@@ -184,6 +197,6 @@ class Collect(Check):
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         return paired(
-            _by_address(exchange.collect), _by_address(plain_exchange.collect),
+            _by_address(exchange.collect), _by_address(exchange_reference.collect),
             device, tuple(normal(rng, 2, 3, 300)), lambda _, own: [own[0]],
         )  # fmt: skip

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from ..gpu import convolution, delta, joining
-from ..hybrids import Convolution, DeltaRule, Drafted, Joining, ring_slots, updates_shape
-from ..matrices import WINDOW
-from ..plain import recurrent
+from ..hybrids import Convolution, DeltaRule, DraftUpdates, Joining, ring_slots, updates_shape
+from ..matrices import DECODE_ROWS
+from ..reference import recurrent
 from ..tiles import delta_tiles
 from ..tuning.problems import TOLERANCE
 from .check import FLOAT32_TOLERANCE, Case, Check, normal, paired, position
@@ -56,7 +56,7 @@ class Delta(Check):
 
     @classmethod
     def of(cls, projected: torch.Tensor, rule: DeltaRule, start: object, exact: bool, drafts: int = 0) -> Check:
-        (heads, size, _), window = rule.state.shape, len(projected) <= WINDOW
+        (heads, size, _), window = rule.state.shape, len(projected) <= DECODE_ROWS
         return cls(rule.key_heads, heads, size, len(rule.convolution.taps), rule.silu_gate, window, exact or window)
 
     def __str__(self) -> str:
@@ -93,7 +93,7 @@ class AcceptDrafts(Check):
     size: int
 
     @classmethod
-    def of(cls, drafted: Drafted, count: int) -> Check:
+    def of(cls, drafted: DraftUpdates, count: int) -> Check:
         return cls(drafted.updates.shape[2], drafted.updates.shape[3] // 2 - 2)
 
     def __str__(self) -> str:
@@ -102,7 +102,7 @@ class AcceptDrafts(Check):
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         stride = 16 * (self.heads * self.size**2 // 16 + 2)
         updates = normal(rng, 2, *updates_shape(self.heads, self.size))
-        arguments = Drafted(normal(rng, 2 * stride), torch.tensor([16, stride]), updates), 3
+        arguments = DraftUpdates(normal(rng, 2 * stride), torch.tensor([16, stride]), updates), 3
         return paired(delta.accept_drafts, recurrent.accept_drafts, device, arguments, lambda _, own: [own[0].states])
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ... import device as devices
-from ...errors import DeviceError
-from ...progress import progress
+from ...support.errors import DeviceError
+from ...support.progress import progress
 from ..gpu.compile_helpers import helping
 from ..gpu.launching import Variant, advice_for, compile_in_parallel, launch_failure
 from ..tuning import choosing

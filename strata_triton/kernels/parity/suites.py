@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...ggml_types import BY_NAME
-from ...settings import PATHS
+from ...support.ggml_types import BY_NAME
+from ...support.settings import PATHS
 from ..gpu import (
     admission,
     attention,
@@ -19,18 +19,18 @@ from ..gpu import (
     dequantize,
     exchange,
     fetching,
+    hyper,
+    hyper_decode,
     indexer,
     joining,
+    matmul,
     norm,
-    products,
     rope,
     routing,
     shared_expert,
-    streams,
-    streams_window,
     swiglu,
 )
-from ..gpu.launching import Variant, rehearse
+from ..gpu.launching import Variant, dry_run
 from ..gpu.watching import watching
 from ..tiles import dense_tile
 from ..tuning.choosing import on_path
@@ -44,8 +44,8 @@ from .weights import Dense, Dequantize, Expand, Experts, Stacked
 
 CHECK_OF: dict[object, type[Check]] = {
     dequantize.dequantize_rows: Dequantize,
-    products.project: Dense,
-    products.multiply: Experts,
+    matmul.project: Dense,
+    matmul.multiply: Experts,
     norm.add_norm: Norm,
     rope.rotate_and_cache: Rope,
     attention.attend: Attend,
@@ -62,10 +62,10 @@ CHECK_OF: dict[object, type[Check]] = {
     joining.join_states: recurrent.JoinStates,
     swiglu.activate: hybrids.Activate,
     shared_expert.add_in_window: hybrids.SharedExpert,
-    streams.write_streams: hybrids.WriteStreams,
-    streams.mix_streams: hybrids.MixStreams,
-    streams.gate_ngrams: hybrids.GateNgrams,
-    streams_window.read_in_window: hybrids.ReadStreams,
+    hyper.write_streams: hybrids.WriteStreams,
+    hyper.mix_streams: hybrids.MixStreams,
+    hyper.gate_ngrams: hybrids.GateNgrams,
+    hyper_decode.read_in_window: hybrids.ReadStreams,
     admission.admit: Admit,
     exchange.publish: Publish,
     exchange.collect: Collect,
@@ -82,7 +82,7 @@ def record(work: Callable[[], object]) -> tuple[list[Check], list[Variant]]:
         checks[CHECK_OF[operation].of(*arguments, **keywords)] = None
 
     with watching(note):
-        variants = rehearse(work)
+        variants = dry_run(work)
     return list(checks), variants
 
 

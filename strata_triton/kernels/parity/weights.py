@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from ...ggml_types import BY_NAME, GgmlType
+from ...support.ggml_types import BY_NAME, GgmlType
 from ..formats.samples import random_weights, values_of
-from ..gpu import products
+from ..gpu import matmul
+from ..gpu.cast import Activations
 from ..gpu.dense_rows import project_stacked
 from ..gpu.dequantize import dequantize_rows, expand
-from ..gpu.narrow import Activations
 from ..gpu.routing import SortedRoutes, sort_routes
-from ..matrices import WINDOW, Matrices, pad_to_groups
+from ..matrices import DECODE_ROWS, Matrices, pad_to_groups
 from ..quant_tensor import as_matrices
-from ..scaled import Narrowed, Results
+from ..scaled import CastRows, Results
 from ..tiles import ceil_div, window_dense_tile
 from ..tuning.problems import MATVEC, TOLERANCE, Choice, Product
 from ..tuning.workload import on_device
@@ -45,7 +45,7 @@ class _RepeatedRows:
         return [values_of(name, raw).double() for name, raw in self._distinct]
 
     def times(self, x: torch.Tensor) -> torch.Tensor:
-        return products.linear_twin(x.double(), self.values()[0][0])[:, self.picks]
+        return matmul.linear_reference(x.double(), self.values()[0][0])[:, self.picks]
 
 
 @dataclass(frozen=True)
@@ -143,13 +143,13 @@ class _Multiplication(Check):
 class Dense(_Multiplication):
     stride: int  # of the result, which may be shared with other matrices
     offset: int = 0  # past a multiple of 16 bytes
-    narrowed: bool = False  # the activations, by the kernel that made them
+    cast: bool = False  # the activations, by the kernel that made them
 
     @classmethod
-    def of(cls, x: Activations | Narrowed, weights: Matrices, out: torch.Tensor, choice: Choice, exact: bool) -> Check:
+    def of(cls, x: Activations | CastRows, weights: Matrices, out: torch.Tensor, choice: Choice, exact: bool) -> Check:
         cut = max(weights.rows - _MOST_ROWS, 0) // 256 * 256
         product = Product((weights.kind.name,), weights.rows - cut, weights.columns)
-        return cls(product, choice, exact, out.stride(0) - cut, int(out.storage_offset()) % 4, isinstance(x, Narrowed))
+        return cls(product, choice, exact, out.stride(0) - cut, int(out.storage_offset()) % 4, isinstance(x, CastRows))
 
     def __str__(self) -> str:
         return f"dense {self.product.types[0]} {self.product.rows}x{self.product.columns} ({self.choice.path})"
@@ -161,11 +161,11 @@ class Dense(_Multiplication):
 
         def kernels() -> list[torch.Tensor]:
             out = torch.full((len(x), self.stride), torch.nan, dtype=torch.float32, device=device)[:, self.offset :]
-            given: Activations | Narrowed = Activations(pad_to_groups(x).to(device))
-            if self.narrowed:
-                given = Narrowed.empty(len(x), columns, self.exact, device, zeros=True)
+            given: Activations | CastRows = Activations(pad_to_groups(x).to(device))
+            if self.cast:
+                given = CastRows.empty(len(x), columns, self.exact, device, zeros=True)
                 given.values[:, :columns], given.scales[:] = (x / 4).to(device), 4
-            products.project(given, weights, out, self.choice, self.exact)
+            matmul.project(given, weights, out, self.choice, self.exact)
             return [out[:, :rows]]
 
         return Case(kernels, lambda: [drawn.times(x)])
@@ -181,7 +181,7 @@ class Experts(_Multiplication):
     @classmethod
     def of(
         cls,
-        x: torch.Tensor | Narrowed,
+        x: torch.Tensor | CastRows,
         weights: Matrices,
         up: Matrices | None,
         routes: torch.Tensor | SortedRoutes,
@@ -190,7 +190,7 @@ class Experts(_Multiplication):
         exact: bool,
     ) -> Check:
         product = Product.of([weights, up] if up else [weights])
-        rows = x.values if isinstance(x, Narrowed) else x
+        rows = x.values if isinstance(x, CastRows) else x
         return cls(product, choice, exact, len(weights.table), len(out.values) // len(rows))
 
     def __str__(self) -> str:
@@ -198,7 +198,9 @@ class Experts(_Multiplication):
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         (names, rows, columns), tile = self.product, self.choice.tile
-        x = normal(rng, max(ceil_div(tile.tokens + 2, self.fan_out), WINDOW), columns)  # fewer make the error noisy
+        x = normal(
+            rng, max(ceil_div(tile.tokens + 2, self.fan_out), DECODE_ROWS), columns
+        )  # fewer make the error noisy
         ids = torch.full((len(x), self.fan_out), self.experts - 1, dtype=torch.int32)
         ids[-1, 0] = 0
         pattern = (torch.arange(self.experts) == self.experts - 1).long()  # all the others share one matrix
@@ -210,15 +212,17 @@ class Experts(_Multiplication):
             routes: torch.Tensor | SortedRoutes = ids.to(device)
             if self.path:
                 routes = sort_routes(ids.to(device), self.experts, (tile.tokens, tile.tokens))
-            out = products.empty_results(ids.numel(), first, self.product.gated, self.choice, self.exact)
+            out = matmul.empty_results(ids.numel(), first, self.product.gated, self.choice, self.exact)
             out.values[:, :rows] = torch.nan
-            products.multiply(pad_to_groups(x).to(device), first, up, routes, out, self.choice, self.exact)
+            matmul.multiply(pad_to_groups(x).to(device), first, up, routes, out, self.choice, self.exact)
             return [out.take(torch.arange(ids.numel(), device=device))[:, :rows]]
 
         def twin() -> list[torch.Tensor]:
             values = drawn.values()
             return [
-                products.multiply_twin(x.double(), values[0], values[1] if up else None, pattern[ids])[:, drawn.picks]
+                matmul.multiply_reference(x.double(), values[0], values[1] if up else None, pattern[ids])[
+                    :, drawn.picks
+                ]
             ]
 
         return Case(kernels, twin)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ... import device as devices
-from ...ggml_types import BY_NAME
+from ...support.ggml_types import BY_NAME
 from ..tiles import (
     INTEL_WITHOUT_DPAS,
     NO_MATRIX_UNIT,

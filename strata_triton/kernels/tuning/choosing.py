@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import torch
 
 from ... import device as devices
-from ...errors import DeviceError
-from ...ggml_types import GgmlType
+from ...support.errors import DeviceError
+from ...support.ggml_types import GgmlType
 from ..formats.layouts import GROUP
-from ..matrices import WINDOW, Matrices
+from ..matrices import DECODE_ROWS, Matrices
 from ..paths import PathRules
 from ..tiles import ceil_div, dense_splits, dense_tile
 from . import table
@@ -94,7 +94,7 @@ def choose_dense(weights: Matrices, tokens: int, exact: bool) -> Choice:
 
 @functools.lru_cache(256)
 def _choose_dense(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Choice:
-    path = MATVEC if tokens <= WINDOW else _default(device, DENSE_PATHS)
+    path = MATVEC if tokens <= DECODE_ROWS else _default(device, DENSE_PATHS)
     tile = dense_tile(device, kind, rows, columns, tokens, exact)
     return Choice(
         path, tile, dense_splits(device, tile, rows, ceil_div(columns, GROUP), tokens) if path == "xmx" else 1

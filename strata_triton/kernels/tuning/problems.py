@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...settings import PATHS
-from ..matrices import WINDOW, Matrices
+from ...support.settings import PATHS
+from ..matrices import DECODE_ROWS, Matrices
 from ..tiles import Tile
 
 MATVEC = "matvec"  # the one path of decode windows
@@ -44,7 +44,7 @@ def bucket_of(load: float | None) -> Bucket:
 
 def telling_lengths(longest: int, experts: int, used: int) -> list[int]:
     """Chunk lengths that between them take every choice: a window, and both ends of each bucket. Longest first."""
-    edges = [WINDOW, *(int(bucket.limit) * experts // used for bucket in PROMPTS[:-1])]
+    edges = [DECODE_ROWS, *(int(bucket.limit) * experts // used for bucket in PROMPTS[:-1])]
     return sorted({1, longest} | {min(max(edge + step, 1), longest) for edge in edges for step in (0, 1)}, reverse=True)
 
 

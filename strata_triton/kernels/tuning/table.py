@@ -15,9 +15,9 @@ import torch
 import triton
 
 from ... import device as devices
-from ... import settings
-from ...errors import ArgumentError
-from ...files import read_small, replacing, taking_turns, user_path
+from ...support import settings
+from ...support.errors import ArgumentError
+from ...support.files import read_small, replacing, taking_turns, user_path
 from ..tiles import Tile
 from .problems import BUCKETS, MATVEC, Measurement, Outcome, Problem, Product
 

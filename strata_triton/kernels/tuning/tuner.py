@@ -12,10 +12,10 @@ import torch
 import triton
 
 from ... import device as devices
-from ... import settings
-from ...errors import DeviceError, reason_for
-from ...progress import Advance
-from ..gpu.launching import Variant, compile_in_parallel, rehearse
+from ...support import settings
+from ...support.errors import DeviceError, reason_for
+from ...support.progress import Advance
+from ..gpu.launching import Variant, compile_in_parallel, dry_run
 from .candidates import candidates
 from .problems import TOLERANCE, Bucket, Choice, Measurement, Outcome, Problem, Product, fastest
 from .workload import Case, Trial, Workload
@@ -66,7 +66,7 @@ class Tuner:
             yield problem, outcome
 
     def _variants(self, cases: list[Case], choice: Choice) -> list[Variant]:
-        return rehearse(lambda: Trial(cases, choice).run())
+        return dry_run(lambda: Trial(cases, choice).run())
 
     def _measure(self, problem: Problem, cases: list[Case], choice: Choice) -> Measurement | None:
         try:

@@ -13,10 +13,10 @@ import torch
 from triton.testing import do_bench
 
 from ... import device as devices
-from ...errors import DeviceError
-from ...ggml_types import BY_NAME
+from ...support.errors import DeviceError
+from ...support.ggml_types import BY_NAME
 from ..formats.samples import random_weights, values_of
-from ..gpu.products import empty_results, multiply, multiply_twin
+from ..gpu.matmul import empty_results, multiply, multiply_reference
 from ..gpu.repack import address_table, store, stored_bytes
 from ..gpu.routing import sort_routes
 from ..matrices import Matrices, pad_to_groups
@@ -102,7 +102,7 @@ class Workload:
         checked = torch.from_numpy(self._rng.permutation(ids.numel())[:_CHECKED_ROUTES])
         rows = x[checked.to(self._device) // fan_out].cpu().double()
         up = self._values[1] if self._product.gated else None
-        expected = multiply_twin(rows, self._values[0], up, ids.flatten()[checked] % _PATTERNS)
+        expected = multiply_reference(rows, self._values[0], up, ids.flatten()[checked] % _PATTERNS)
         parts = [replace(part, table=part.table[:experts]) for part in self._parts]
         return Case(pad_to_groups(x), ids.to(self._device), parts, checked.to(self._device), expected)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...kernels.directory import MOST_SAVED, WHOLE, Integers, Split
+from ...kernels.slot_table import MOST_SAVED, WHOLE, Integers, Split
 
 _STEP_SECONDS = 120e-6  # that a layer of one token loses on an H100 to the host's step and the background's copies
 _LAYER_SECONDS = 100e-6  # of an H100's, for one token; slower cards leave the background more

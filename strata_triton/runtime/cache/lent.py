@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ... import device as devices
-from ...kernels.directory import Integers
+from ...kernels.slot_table import Integers
 from ...models.tensors import ModelTensors
-from ...progress import progress
+from ...support.progress import progress
 from ..cards.link import Copy, Link
 from ..cards.seating import Mask
 from ..needs import RING_ENTRIES, Needs

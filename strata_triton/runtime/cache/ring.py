@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ... import device as devices
-from ...kernels.directory import Integers
-from ...kernels.expert_shape import Orders, address_of
+from ...kernels.expert_shape import CopyList, address_of
+from ...kernels.slot_table import Integers
 from ...models.layers import Target
 from ..needs import Needs
 from .sources import ExpertSource, Finish
@@ -69,12 +69,12 @@ class Ring:
         self.queue.append(Batch(layer, experts, entry, finish[0], copied))
         self._free.popleft()
 
-    def land(self, orders: Orders) -> None:
+    def land(self, copy_list: CopyList) -> None:
         """Repack from the oldest batch, on the main stream, and free its entry."""
         batch = self.queue.popleft()
         (self._stream.run(batch.finish) if batch.finish else batch.copied).wait()
         for part in self._shapes[batch.layer].fetched_parts:
-            self._target.backend.fetch(orders, part, False)
+            self._target.backend.fetch(copy_list, part, False)
         self._free.append((batch.entry, devices.Fence(self._target.device)))
 
     def deliver(self, layer: int, experts: Integers, targets: Integers) -> None:
@@ -82,4 +82,4 @@ class Ring:
         for batch, own in zip(self.batches(layer, experts), self.batches(layer, targets), strict=True):
             self.start(layer, batch)
             sources = self.entry_address(0) + np.arange(len(batch)) * self._shapes[layer].raw_bytes
-            self.land(Orders(*devices.send(Orders.packed(sources, own), self._target.device)))
+            self.land(CopyList(*devices.send(CopyList.packed(sources, own), self._target.device)))

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 
 from ... import device as devices
-from ... import phases
-from ...kernels.directory import ABSENT, FIRST_TICK, LENT, Integers, Split
-from ...kernels.matrices import WINDOW
+from ...device import phases
+from ...kernels.matrices import DECODE_ROWS
 from ...kernels.paths import PathRules
 from ...kernels.scaled import Results
+from ...kernels.slot_table import ABSENT, FIRST_TICK, LENT, Integers, Split
 from ...models.layers import RoutedExperts, Target
 from ...models.memory import Sequencer, Span
 from ...models.tensors import ModelTensors
-from ...progress import progress
+from ...support.progress import progress
 from ..cards.link import Link
 from ..cards.seating import Seating
 from ..experts import Ending, Traffic, waits_for_host
@@ -59,7 +59,7 @@ class CachedExperts:
         self._slots, self._side = Slots(plan, target), devices.SideStream(device)
         self._matrices = [
             shape.matrices(tables[:, : config.experts])
-            for shape, tables in zip(plan.needs.shapes, self._slots.directory.tables, strict=True)
+            for shape, tables in zip(plan.needs.shapes, self._slots.slot_table.tables, strict=True)
         ]
         self._helpers = [
             HelperCard(
@@ -98,14 +98,14 @@ class CachedExperts:
             helper.load(self._tensors, show)
         self._source.wait(pinning, self._plan.pinned_experts, show)
         self._pinner.shutdown()
-        homes, part = self._source.homes.copy(), self._needs.shapes[0].parts[0]
-        pinned = ((homes != 0) | self._seating.peer).all(1) & homes.any(1)
+        host_pointers, part = self._source.host_pointers.copy(), self._needs.shapes[0].parts[0]
+        pinned = ((host_pointers != 0) | self._seating.peer).all(1) & host_pointers.any(1)
         readable = pinned.any() and self._target.backend.reads_host_memory(self._target.device, part)
         self._fetched_by_device, self._rehearsing = (pinned & readable).tolist(), False
         self._kernels_read_host = self._source.copies_by_kernel = bool(readable)
         for helper in self._helpers:
-            homes[helper.held] = LENT
-        self._slots.directory.homes.copy_(torch.from_numpy(homes).flatten())
+            host_pointers[helper.held] = LENT
+        self._slots.slot_table.host_pointers.copy_(torch.from_numpy(host_pointers).flatten())
         self._slots.hand_over()
         if self._plan.may_share:
             self.share(self._options)
@@ -114,7 +114,7 @@ class CachedExperts:
         """Set the CPU's share. Graphs hold the split, so they are captured after this."""
         self._close_steps()
         self._options, share = options, None if isinstance(options.cpu_share, str) else options.cpu_share
-        bus = self._source.homes, self._fetched_by_device, self._landing
+        bus = self._source.host_pointers, self._fetched_by_device, self._landing
         self._splits = share_out(self._target, self._plan, share, *bus, self._window_steps)
         if self._splits:
             self._window_steps()
@@ -133,7 +133,7 @@ class CachedExperts:
             target, needs, behind = self._target, self._needs, self._source.before(self._lent[1])
             rings = self._ring(1, needs.landing_bytes), Ring(target, needs, behind, self._side, 1, needs.largest_expert)
             self._stepped = SteppedWindow(
-                target, needs, self._tensors, self._options, self._slots.directory, self._source.homes,
+                target, needs, self._tensors, self._options, self._slots.slot_table, self._source.host_pointers,
                 self._fetched_by_device, rings,
             )  # fmt: skip
         return self._stepped
@@ -176,11 +176,11 @@ class CachedExperts:
 
     def waits_for_host(self, tokens: int) -> bool:
         """As resident experts would, so that the same chunks are padded, and give the same bits."""
-        return waits_for_host(self._target, self._matrices, tokens * self._needs.config.experts_used, self._rules)
+        return waits_for_host(self._target, self._matrices, tokens * self._needs.config.top_k, self._rules)
 
     def traffic(self) -> Traffic:
         read = sum(file.bytes_read for file in self._files) + (self._stepped.file_bytes if self._stepped else 0)
-        misses = self._prompt_misses + int(self._slots.directory.counters[1])
+        misses = self._prompt_misses + int(self._slots.slot_table.counters[1])
         return Traffic(misses, read, sum(source.bytes_lent for source in self._lent))
 
     @contextlib.contextmanager
@@ -211,7 +211,7 @@ class CachedExperts:
     def make_room(self, tokens: int, all_logits: bool) -> None:
         self.catch_up()
         self._lent[0].is_on = self._options.switch("prefill_helper_source")
-        if tokens <= WINDOW:
+        if tokens <= DECODE_ROWS:
             self._settle()
         elif self._streaming is None:  # no later chunk is longer
             lent, device = self._slots.lend(self._plan.loan_for(tokens, all_logits)), self._target.device
@@ -220,37 +220,45 @@ class CachedExperts:
             self._source.copies_by_kernel = self._kernels_read_host and tokens <= _KERNEL_COPY_TOKENS
             ring = self._ring(RING_ENTRIES, self._needs.batch_bytes(tokens))
             passing = torch.empty(batches_at_once(tokens), ring.entry_bytes, dtype=torch.uint8, device=device)
-            homes, away = self._source.homes, self._seating.peer & self._plan.exchanges
-            self._streaming = Streaming(self._needs, self._slots, ring, self._loads, homes, passing, away)
+            host_pointers, away = self._source.host_pointers, self._seating.peer & self._plan.exchanges
+            self._streaming = Streaming(self._needs, self._slots, ring, self._loads, host_pointers, passing, away)
 
     def _run(
-        self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer
+        self, layer: int, x: torch.Tensor, ids: torch.Tensor, routing_weights: torch.Tensor, sequencer: Sequencer
     ) -> torch.Tensor:
         chunk, experts = len(x), self._needs.config.experts
-        if chunk <= WINDOW:
-            return self.window(layer, x, ids, shares, sequencer, Ending.alone(self._target, ids, shares, experts))
+        if chunk <= DECODE_ROWS:
+            return self.window(
+                layer, x, ids, routing_weights, sequencer, Ending.alone(self._target, ids, routing_weights, experts)
+            )
 
-        def real_rows(x: torch.Tensor, span: Span, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-            return self._target.backend.combine(self.rows(layer, chunk, x, ids), ids, shares, experts)
+        def real_rows(x: torch.Tensor, span: Span, ids: torch.Tensor, routing_weights: torch.Tensor) -> torch.Tensor:
+            return self._target.backend.combine(self.rows(layer, chunk, x, ids), ids, routing_weights, experts)
 
-        return sequencer.apply(real_rows, x, x.shape[1], ids, shares)
+        return sequencer.apply(real_rows, x, x.shape[1], ids, routing_weights)
 
     def window(
-        self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer, ending: Ending
+        self,
+        layer: int,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        routing_weights: torch.Tensor,
+        sequencer: Sequencer,
+        ending: Ending,
     ) -> torch.Tensor:
-        backend, directory, by_kernel = self._target.backend, self._slots.directory, self._fetched_by_device[layer]
+        backend, slot_table, by_kernel = self._target.backend, self._slots.slot_table, self._fetched_by_device[layer]
         if self._own_ids is not None and ending.wait:
             ids = self._own_ids[layer].index_select(0, ids.flatten()).view_as(ids)
         elif self._own_ids is not None and not self._rehearsing:  # the peer sits out, and its experts are not pinned
             by_kernel &= not self._seating.peer[layer].any()
         split = self._splits.get((by_kernel, len(x)), Split()) if sequencer.decodes else Split()
-        backend.admit(ids, directory, self._slots.places[layer], split)
+        backend.admit(ids, slot_table, self._slots.places[layer], split)
         on_card = functools.partial(self._on_card, layer, x, ids, by_kernel)
         if self._stepped and split.share:
-            return self._stepped.run(layer, x, ids, shares, sequencer, on_card, ending)
+            return self._stepped.run(layer, x, ids, routing_weights, sequencer, on_card, ending)
         if self._rehearsing and self._plan.may_share:
-            backend.publish(x, ids, shares, directory, layer, directory.homes)
-            backend.collect(x, directory.homes)
+            backend.publish(x, ids, routing_weights, slot_table, layer, slot_table.host_pointers)
+            backend.collect(x, slot_table.host_pointers)
         if not by_kernel:
             sequencer.pause(lambda _: self._serve(layer))
         return ending.after(on_card(), sequencer)
@@ -260,12 +268,12 @@ class CachedExperts:
         backend, exact, passes = self._target.backend, self._target.exact, [self._matrices[layer]]
         if not by_kernel:
             return backend.expert_rows(x, passes, ids, exact, self._rules, len(x))
-        (gate_up, (down,)), orders = self._needs.shapes[layer].halves, self._slots.directory.orders
+        (gate_up, (down,)), copy_list = self._needs.shapes[layer].halves, self._slots.slot_table.copy_list
         for part in gate_up:
-            backend.fetch(orders, part, True)
+            backend.fetch(copy_list, part, True)
         # An XPU graph owns only what its capture stream allocates, and would replay into a side stream's freed block.
         scratch = backend.fetch_scratch(down, x.device, True)
-        fetched = self._side.run(lambda: backend.fetch(orders, down, True, scratch=scratch), devices.Fence(x.device))
+        fetched = self._side.run(lambda: backend.fetch(copy_list, down, True, scratch=scratch), devices.Fence(x.device))
         return backend.expert_rows(x, passes, ids, exact, self._rules, len(x), fetched.wait)
 
     def _serve(self, layer: int) -> None:
@@ -277,8 +285,8 @@ class CachedExperts:
     ) -> Results:
         """`x` is the real rows of a chunk that may be padded."""
         if self._rehearsing:
-            self._target.backend.copy_experts(self._slots.directory.orders, 0, True)
-            tables = self._slots.directory.tables[layer, :, : self._needs.config.experts]
+            self._target.backend.copy_experts(self._slots.slot_table.copy_list, 0, True)
+            tables = self._slots.slot_table.tables[layer, :, : self._needs.config.experts]
             passes = iter([self._needs.shapes[layer].matrices(tables, tables.new_zeros(1))])
         else:
             assert self._streaming

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from ... import device as devices
-from ...kernels.directory import ABSENT, FIRST_TICK, Directory, Integers, Place, order_length, slot_keys
-from ...kernels.expert_shape import Orders, address_of, addresses_in
+from ...kernels.expert_shape import CopyList, address_of, addresses_in
+from ...kernels.slot_table import ABSENT, FIRST_TICK, Integers, LayerSlots, SlotTable, copy_list_length, slot_keys
 from ...models.layers import Target
-from ...sizes import GIB, MIB
+from ...support.sizes import GIB, MIB
 from ..plan import Plan
 
 _KEPT_SLAB_BYTES, _LENT_SLAB_BYTES = GIB, 128 * MIB
@@ -24,9 +24,9 @@ class Books(NamedTuple):
     heats: Integers
 
 
-def listed(orders: Integers) -> tuple[Integers, Integers]:
+def listed(copy_list: Integers) -> tuple[Integers, Integers]:
     """The experts and the targets in a copy of a window's orders."""
-    missed, _, targets = orders
+    missed, _, targets = copy_list
     return missed[2 : 2 + missed[0]], targets[: missed[0]]
 
 
@@ -43,7 +43,7 @@ class Slots:
         self.places = []
         for layer, (_, up, down) in enumerate(self._offsets_in_slot.tolist()):
             first, end = self._range(self._pool_of[layer])
-            self.places.append(Place(layer, first, end, up, down, is_last=layer == config.layers - 1))
+            self.places.append(LayerSlots(layer, first, end, up, down, is_last=layer == config.layers - 1))
         self._cut_slabs(plan.borrowed_bytes, min(devices.largest_allocation(device), _KEPT_SLAB_BYTES))
         self._slabs: list[torch.Tensor] = []
         self._spares = torch.empty(plan.spare_slots, plan.needs.largest_expert, dtype=torch.uint8, device=device)
@@ -53,16 +53,16 @@ class Slots:
 
         # An array without elements would have no address to hand to a kernel.
         experts, slots = config.blocks * config.experts, len(self._sizes) + 1
-        self._last_window = zeros(3, order_length(config.experts, config.experts_used))
+        self._last_window = zeros(3, copy_list_length(config.experts, config.top_k))
         missed, sources, targets = self._last_window
-        self.directory = Directory(
+        self.slot_table = SlotTable(
             tables=zeros(config.blocks, 3, config.experts + config.experts % 2),
-            homes=zeros(experts), slots=zeros(experts), heats=zeros(experts),
+            host_pointers=zeros(experts), slots=zeros(experts), heats=zeros(experts),
             addresses=zeros(slots), owners=zeros(slots), keys=zeros(slots),
             spares=zeros(plan.spare_slots + 1), counters=zeros(4), missed=missed, sources=sources, targets=targets,
             later=zeros(config.blocks, *self._last_window.shape),
         )  # fmt: skip
-        self.directory.spares[:-1] = torch.from_numpy(addresses_in(self._spares))
+        self.slot_table.spares[:-1] = torch.from_numpy(addresses_in(self._spares))
         self._shape, self._layers = (config.blocks, config.experts), config.layers
         self.clear()
 
@@ -85,13 +85,13 @@ class Slots:
 
     def clear(self) -> None:
         self._books: Books | None = Books(np.full(self._shape, ABSENT), np.zeros(self._shape, np.int64))
-        self.directory.counters.copy_(torch.tensor([FIRST_TICK, 0, 0, 0]))
+        self.slot_table.counters.copy_(torch.tensor([FIRST_TICK, 0, 0, 0]))
 
     @property
     def books(self) -> Books:
         """From here until `hand_over`, the device must not look anything up."""
         if self._books is None:
-            kept = self.directory.slots, self.directory.heats
+            kept = self.slot_table.slots, self.slot_table.heats
             self._books = Books(*(tensor.to("cpu", copy=True).numpy().reshape(self._shape) for tensor in kept))
         return self._books
 
@@ -101,8 +101,8 @@ class Slots:
 
     def drop_unsure(self) -> None:
         """After a failure, the experts that were last given slots may never have arrived."""
-        for orders in torch.cat([self._last_window[None], self.directory.later]).cpu().numpy():
-            self.books.slots.flat[listed(orders)[0]] = ABSENT
+        for copy_list in torch.cat([self._last_window[None], self.slot_table.later]).cpu().numpy():
+            self.books.slots.flat[listed(copy_list)[0]] = ABSENT
 
     def addresses(self, slots: Integers) -> Integers:
         """0 for one that is lent."""
@@ -140,8 +140,10 @@ class Slots:
             slots[held[room:]] = ABSENT
             movers = held[:room][self._slab_of[slots[held[:room]]] >= slabs]
             places = self._empty(pool, slabs)[: len(movers)]
-            packed = Orders.packed(self.addresses(slots[movers]), self.addresses(places))
-            self._backend.copy_experts(Orders(*devices.send(packed, self._device)), self._pools[pool].slot_bytes, False)
+            packed = CopyList.packed(self.addresses(slots[movers]), self.addresses(places))
+            self._backend.copy_experts(
+                CopyList(*devices.send(packed, self._device)), self._pools[pool].slot_bytes, False
+            )
             slots[movers] = places
         del self._slabs[slabs:]
         return lent
@@ -161,9 +163,9 @@ class Slots:
         (slots, heats), every = (numbers.reshape(-1) for numbers in self._books), np.arange(len(self._sizes))
         held, owners, addresses = np.flatnonzero(slots != ABSENT), np.full(len(every), ABSENT), self.addresses(every)
         owners[slots[held]] = held
-        tables, (layers, experts) = np.zeros(self.directory.tables.shape, np.int64), np.divmod(held, self._shape[1])
+        tables, (layers, experts) = np.zeros(self.slot_table.tables.shape, np.int64), np.divmod(held, self._shape[1])
         tables[layers, :, experts] = addresses[slots[held], None] + self._offsets_in_slot[layers]
-        keys, own = slot_keys(np.where(owners == ABSENT, ABSENT, heats[owners]), every), self.directory
+        keys, own = slot_keys(np.where(owners == ABSENT, ABSENT, heats[owners]), every), self.slot_table
         for tensor, numbers in [
             (own.tables, tables), (own.slots, slots), (own.heats, heats),
             (own.addresses, addresses), (own.owners, owners), (own.keys, keys),

@@ -15,17 +15,17 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from ... import copying
 from ... import device as devices
-from ...errors import reason_for
-from ...kernels.directory import ABSENT, Integers
-from ...kernels.expert_shape import Orders, addresses_in
+from ...kernels.expert_shape import CopyList, addresses_in
 from ...kernels.matrices import Bytes
+from ...kernels.slot_table import ABSENT, Integers
 from ...modelfile.reading import OpenFile
 from ...models.layers import Target
 from ...models.tensors import ModelTensors
-from ...progress import progress
-from ...sizes import MIB, size_text
+from ...support import copying
+from ...support.errors import reason_for
+from ...support.progress import progress
+from ...support.sizes import MIB, size_text
 from ..cards.seating import Mask
 from ..needs import RING_ENTRIES, Needs
 
@@ -86,7 +86,7 @@ class FileSource:
                     buffers = [row.data for row in own[first : min(first + most, end)]]
                     reads.append((tensor.mapped.file, offset + int(experts[first]) * stride, buffers))
         reads.sort(key=lambda read: (read[0].path, read[1]))
-        return [copying.start(_read_all, reads[share]) for share in copying.shares(len(reads), out.size // MIB)]
+        return [copying.start(_read_all, reads[share]) for share in copying.split_evenly(len(reads), out.size // MIB)]
 
     def send(self, layer: int, experts: Integers, target: torch.Tensor, rows: Integers) -> Finish:
         shape, staging = self._needs.shapes[layer], self._stagings[self._turn]
@@ -122,7 +122,7 @@ class PinnedSource:
         self._pages: list[devices.HostPages] = []
         self._blocks: list[torch.Tensor] = []  # [experts, raw bytes], each of one layer
         self._block_of, self._row_of = np.full((2, needs.config.blocks, needs.config.experts), ABSENT)
-        self.homes = np.zeros_like(self._row_of)  # addresses, or 0
+        self.host_pointers = np.zeros_like(self._row_of)  # addresses, or 0
         self.stop = threading.Event()
 
     def before(self, behind: ExpertSource) -> PinnedSource:
@@ -173,14 +173,14 @@ class PinnedSource:
         self._pages.append(pages)
         for (layer, experts), block in zip(piece, blocks, strict=True):
             self._block_of[layer, experts], self._row_of[layer, experts] = len(self._blocks), np.arange(len(experts))
-            self.homes[layer, experts] = addresses_in(block)
+            self.host_pointers[layer, experts] = addresses_in(block)
             self._blocks.append(block)
 
     def wait(self, pinning: Future[None], count: int, show: bool) -> None:
         with progress("Pinning experts", count, show) as advance:
             done = 0
             while concurrent.futures.wait([pinning], 0.2).not_done:
-                before, done = done, int(np.count_nonzero(self.homes))
+                before, done = done, int(np.count_nonzero(self.host_pointers))
                 advance(done - before)
         pinning.result()
 
@@ -189,8 +189,8 @@ class PinnedSource:
         finish = None if held.all() else self._behind.send(layer, experts[~held], target, rows[~held])
         experts, rows = experts[held], rows[held]
         if self.copies_by_kernel and len(experts):
-            packed = Orders.packed(self.homes[layer, experts], addresses_in(target)[rows])
-            self._backend.copy_experts(Orders(*devices.send(packed, self._device)), target.shape[1], True)
+            packed = CopyList.packed(self.host_pointers[layer, experts], addresses_in(target)[rows])
+            self._backend.copy_experts(CopyList(*devices.send(packed, self._device)), target.shape[1], True)
             return finish
         blocks, places = self._block_of[layer, experts].tolist(), self._row_of[layer, experts]
         spans = [

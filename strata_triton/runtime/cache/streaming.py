@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from ... import phases
-from ...kernels.directory import ABSENT, Integers
-from ...kernels.expert_shape import Orders, Pass, addresses_in
+from ...device import phases
+from ...kernels.expert_shape import CopyList, ExpertPass, addresses_in
+from ...kernels.slot_table import ABSENT, Integers
 from ..cards.seating import Mask
 from ..needs import Needs, batches_at_once
 from .ring import Ring
@@ -26,14 +26,14 @@ class Streaming:
     """It evicts nothing: a streamed expert stays only if a slot is empty."""
 
     def __init__(
-        self, needs: Needs, slots: Slots, ring: Ring, loads: Integers, homes: Integers, passing: torch.Tensor,
+        self, needs: Needs, slots: Slots, ring: Ring, loads: Integers, host_pointers: Integers, passing: torch.Tensor,
         away: Mask,
     ) -> None:  # fmt: skip
-        """`loads` is kept up to date with each expert's routes in recent chunks. `homes` is 0 for those not pinned.
+        """`loads` is kept up to date with each expert's routes in recent chunks. `host_pointers` is 0 for those not pinned.
 
         `passing` has a row for each batch of a pass, to repack it into. Those that are `away` are the peer's.
         """
-        self._needs, self._slots, self._ring, self._loads, self._homes = needs, slots, ring, loads, homes
+        self._needs, self._slots, self._ring, self._loads, self._homes = needs, slots, ring, loads, host_pointers
         self._passing, self._away = passing, away
 
     def _guesses(self, layer: int, tokens: int) -> list[Integers]:
@@ -71,7 +71,7 @@ class Streaming:
             own[2:, experts] = shape.tables_for(addresses[experts])
         return described
 
-    def passes(self, layer: int, routes: Integers, tokens: int) -> Iterator[Pass]:
+    def passes(self, layer: int, routes: Integers, tokens: int) -> Iterator[ExpertPass]:
         """`routes` counts each expert's. The first pass has the resident experts, and those that were sent ahead."""
         ring, (slots, heats) = self._ring, (numbers[layer] for numbers in self._slots.books)
         early, unsent = [batch.experts for batch in ring.queue], (routes > 0) & (slots == ABSENT)
@@ -103,7 +103,7 @@ class Streaming:
         for index, group in enumerate(groups, len(batches)):
             phases.begin("expert copies")
             for turn in group:
-                ring.land(Orders(*sent[turn, :3]))
+                ring.land(CopyList(*sent[turn, :3]))
                 staying = batches[turn][given[batches[turn]] != ABSENT]
                 slots[staying] = given[staying]
                 heats[staying] = np.maximum(heats[staying], _WARMEST_NEWCOMER * routes[staying] // tokens)

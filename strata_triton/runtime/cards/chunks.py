@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from ... import device as devices
-from ... import phases
-from ...kernels.directory import Integers
+from ...device import phases
 from ...kernels.paths import PathRules
-from ...kernels.scaled import Narrowed, Results, as_words
+from ...kernels.scaled import CastRows, Results, as_words
+from ...kernels.slot_table import Integers
 from ...models.layers import Target
 from ..plan import Plan
 from .cutting import Cutter
@@ -54,7 +54,7 @@ class ChunkExchange:
         self, target: Target, plan: Plan, rules: PathRules, link: Link, experts: HeldExperts, cutter: Cutter
     ) -> None:
         self._target, self._rules, self._link, self._experts, self._cutter = target, rules, link, experts, cutter
-        self._used, self.rows = plan.needs.config.experts_used, 0
+        self._used, self.rows = plan.needs.config.top_k, 0
         self._out_stride, self._back_stride = plan.needs.exchange_bytes(1, plan.machine.repacked)
         sizes = plan.prefill * self._out_stride, plan.prefill * self._back_stride
         self._out_staging, self._back_staging = map(link.staging, sizes)
@@ -63,15 +63,15 @@ class ChunkExchange:
         self._inbox, self._outbox = (torch.empty(size, dtype=torch.uint8, device=link.device) for size in sizes)
         self._errands: dict[int, Errand] = {}  # by their first token
 
-    def narrowed(self, layer: int, chunk: int, x: torch.Tensor) -> Narrowed:
+    def cast(self, layer: int, chunk: int, x: torch.Tensor) -> CastRows:
         gate, up, _ = self._experts.layers[layer]
-        return self._target.backend.narrow_for(x, gate, up, chunk * self._used, self._target.exact, self._rules)
+        return self._target.backend.cast_for(x, gate, up, chunk * self._used, self._target.exact, self._rules)
 
     def send(self, layer: int, chunk: int, first: int, x: torch.Tensor, ids: torch.Tensor) -> Errand:
         """The peer starts without the host, which learns the routes later."""
         phases.begin("send")
         link, tokens, offset = self._link, len(x), first * self._out_stride
-        values, scales, run = self.narrowed(layer, chunk, x)
+        values, scales, run = self.cast(layer, chunk, x)
         forms = [(tuple(part.shape), part.dtype) for part in (values, scales, ids)]
         packed, parcel = _carve(x.new_empty(tokens * self._out_stride, dtype=torch.uint8), forms)
         for own, part in zip(packed, (values, scales, ids), strict=True):
@@ -89,7 +89,7 @@ class ChunkExchange:
 
         def compute() -> None:
             with phases.lane(link.name, link.device):
-                errand.computed = self._experts.rows(layer, chunk, Narrowed(values, scales, run), ids)
+                errand.computed = self._experts.rows(layer, chunk, CastRows(values, scales, run), ids)
 
         link.run(compute, after=arrived)
         if errand.sent.is_passed():  # otherwise the host queues more work before it waits for the routes

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from ...kernels.hybrids import DELTA_CHUNK
-from ...kernels.matrices import WINDOW
+from ...kernels.matrices import DECODE_ROWS
 from ...models.lookup import Packet
 from ...models.memory import Span
 from ..needs import LONGEST_GRAPH
@@ -26,7 +26,9 @@ def cut_for(span: Span) -> int | None:
     tokens = span.end - span.first
     edges = [0, *(mark.tokens for mark in span.marks), tokens]
     places = [
-        at for first, end in itertools.pairwise(edges) for at in range(first + DELTA_CHUNK, end - WINDOW, DELTA_CHUNK)
+        at
+        for first, end in itertools.pairwise(edges)
+        for at in range(first + DELTA_CHUNK, end - DECODE_ROWS, DELTA_CHUNK)
     ]
     return min(places, key=lambda at: abs(2 * at - tokens), default=None)
 

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from ... import device as devices
-from ...kernels.directory import Integers
-from ...kernels.expert_shape import Orders, Pass, addresses_in
+from ...kernels.expert_shape import CopyList, ExpertPass, addresses_in
 from ...kernels.paths import PathRules
-from ...kernels.scaled import Narrowed, Results
+from ...kernels.scaled import CastRows, Results
+from ...kernels.slot_table import Integers
 from ...models.layers import Target
 from ...models.memory import Sequencer
 from ...models.tensors import ModelTensors
-from ...progress import progress
+from ...support.progress import progress
 from ..cache.ring import Ring
 from ..cache.sources import FileSource
 from ..experts import Ending, Unmoving, waits_for_host
@@ -33,7 +33,7 @@ class HeldExperts(Unmoving):
             torch.empty(int(own.sum()), shape.slot_bytes, dtype=torch.uint8, device=device)
             for own, shape in zip(held, needs.shapes, strict=True)
         ]
-        self.layers: list[Pass] = []
+        self.layers: list[ExpertPass] = []
         for own, shape, slots in zip(held, needs.shapes, self._slots, strict=True):
             tables, experts = np.zeros((3, each + each % 2), np.int64), np.flatnonzero(own)
             tables[:, experts] = shape.tables_for(addresses_in(slots))
@@ -41,9 +41,9 @@ class HeldExperts(Unmoving):
             self.layers.append(shape.matrices(next(on_card)[:, :each], next(on_card)))
 
     def rehearse_load(self) -> None:
-        orders = Orders(*self.layers[0][0].table.new_zeros(3, 2))
+        copy_list = CopyList(*self.layers[0][0].table.new_zeros(3, 2))
         for part in dict.fromkeys(part for shape in self._needs.shapes for part in shape.fetched_parts):
-            self._target.backend.fetch(orders, part, False)
+            self._target.backend.fetch(copy_list, part, False)
 
     def load(self, label: str, show: bool) -> None:
         needs, device = self._needs, self._target.device
@@ -60,15 +60,21 @@ class HeldExperts(Unmoving):
         self.load("Loading experts", show)
 
     def waits_for_host(self, tokens: int) -> bool:
-        return waits_for_host(self._target, self.layers, tokens * self._needs.config.experts_used, self._rules)
+        return waits_for_host(self._target, self.layers, tokens * self._needs.config.top_k, self._rules)
 
     def rows(
-        self, layer: int, chunk: int, x: torch.Tensor | Narrowed, ids: torch.Tensor,
+        self, layer: int, chunk: int, x: torch.Tensor | CastRows, ids: torch.Tensor,
         routes: Callable[[], Integers] | None = None,
     ) -> Results:  # fmt: skip
         return self._target.backend.expert_rows(x, [self.layers[layer]], ids, self._target.exact, self._rules, chunk)
 
     def window(
-        self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer, ending: Ending
+        self,
+        layer: int,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        routing_weights: torch.Tensor,
+        sequencer: Sequencer,
+        ending: Ending,
     ) -> torch.Tensor:
         return ending.after(self.rows(layer, len(x), x, ids), sequencer)

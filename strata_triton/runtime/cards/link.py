@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ... import device as devices
-from ... import phases
-from ...errors import DeviceError, reason_for
-from ...sizes import MIB
+from ...device import phases
+from ...support.errors import DeviceError, reason_for
+from ...support.sizes import MIB
 
 _log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 
 from ... import device as devices
-from ...errors import ArgumentError, DeviceError
-from ...sizes import GIB, MIB
+from ...support.card_names import CardName, parse_card
+from ...support.errors import ArgumentError, DeviceError
+from ...support.sizes import GIB, MIB
 from ..machine import Machine
 from ..options import LoadOptions
-from .names import CardName, parse_card
 
 _TIMED_BYTES, _TIMED_COPIES = 128 * MIB, 8  # more than any card's cache holds
 

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from ... import device as devices
-from ...kernels.directory import Integers
-from ...kernels.matrices import WINDOW
+from ...kernels.matrices import DECODE_ROWS
 from ...kernels.paths import PathRules, whole_chunk
 from ...kernels.scaled import Results
+from ...kernels.slot_table import Integers
 from ...models.layers import Later, RoutedExperts, Target
 from ...models.memory import Sequencer
 from ...models.tensors import ModelTensors
-from ...sizes import size_text
+from ...support.sizes import size_text
 from ..experts import Ending, ExpertWork, Traffic
 from ..options import LoadOptions
 from ..plan import Plan
@@ -70,7 +70,7 @@ class WithPeer:
 
         def both() -> None:
             """The peer comes first, since a path that it sets aside changes what it is sent."""
-            sizes = plan.prefill if self._chunks else 1, config.experts, config.experts_used
+            sizes = plan.prefill if self._chunks else 1, config.experts, config.top_k
             link.run(lambda: self._target.backend.prepare(self._rehearse, *sizes, link.device, show))
             prepare()
             link.run(lambda: self._experts.load(f"Loading {link.name}", show))
@@ -90,36 +90,40 @@ class WithPeer:
         """The peer's launches."""
         self._experts.rehearse_load()
         x = torch.empty(tokens, self._config.width, dtype=torch.float32, device=self._link.device)
-        ids = x.new_zeros(tokens, self._config.experts_used, dtype=torch.int32)
+        ids = x.new_zeros(tokens, self._config.top_k, dtype=torch.int32)
         for layer in range(self._config.blocks):
-            rows = self._chunks.narrowed(layer, tokens, x) if self._chunks and tokens > WINDOW else x
+            rows = self._chunks.cast(layer, tokens, x) if self._chunks and tokens > DECODE_ROWS else x
             self._experts.rows(layer, tokens, rows, ids)
 
     def routed(self, layer: int) -> RoutedExperts:
         return functools.partial(self._run, layer)
 
     def _run(
-        self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer
+        self, layer: int, x: torch.Tensor, ids: torch.Tensor, routing_weights: torch.Tensor, sequencer: Sequencer
     ) -> torch.Tensor | Later:
         chunk, takes_part = whole_chunk() or len(x), self._chunks or sequencer.decodes
-        if len(x) <= WINDOW:
+        if len(x) <= DECODE_ROWS:
             if takes_part and not self._rehearsing and self._experts.held[layer].any():
-                ending = self._windows.send(layer, x, ids, shares, sequencer)
+                ending = self._windows.send(layer, x, ids, routing_weights, sequencer)
             else:
-                ending = Ending.alone(self._target, ids, shares, self._config.experts)
-            return self.own.window(layer, x, ids, shares, sequencer, ending)
+                ending = Ending.alone(self._target, ids, routing_weights, self._config.experts)
+            return self.own.window(layer, x, ids, routing_weights, sequencer, ending)
         if whole_chunk():
-            return self._start(layer, chunk, x, ids, shares)
-        return sequencer.apply(lambda x, _, *own: self._start(layer, chunk, x, *own)(), x, x.shape[1], ids, shares)
+            return self._start(layer, chunk, x, ids, routing_weights)
+        return sequencer.apply(
+            lambda x, _, *own: self._start(layer, chunk, x, *own)(), x, x.shape[1], ids, routing_weights
+        )
 
-    def _start(self, layer: int, chunk: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> Later:
+    def _start(
+        self, layer: int, chunk: int, x: torch.Tensor, ids: torch.Tensor, routing_weights: torch.Tensor
+    ) -> Later:
         """The main card's experts wait for all the pieces, so that those that are streamed cross the bus once."""
         exchange, combine, experts = self._chunks, self._target.backend.combine, self._config.experts
         if exchange is None or self._rehearsing:
             if exchange:
-                exchange.narrowed(layer, chunk, x)
+                exchange.cast(layer, chunk, x)
             rows = self.own.rows(layer, chunk, x, ids)
-            return lambda: combine(rows, ids, shares, experts)
+            return lambda: combine(rows, ids, routing_weights, experts)
         own, first = self._layer, sum(len(rows) for rows, _ in self._layer.inputs)
         own.errands.append(errand := exchange.send(layer, chunk, first, x, ids))
         own.inputs.append((x, ids))
@@ -137,7 +141,7 @@ class WithPeer:
                     own.rows, self._layer = self.own.rows(layer, chunk, next(whole), next(whole), routes), _Layer()
                 own.inputs, own.errands = [], []
             rows = own.rows.part(first * ids.shape[1], first * ids.shape[1] + ids.numel())
-            return combine(exchange.complete(errand, rows), ids, shares, experts)
+            return combine(exchange.complete(errand, rows), ids, routing_weights, experts)
 
         return total
 
@@ -155,7 +159,7 @@ class WithPeer:
 
     def make_room(self, tokens: int, all_logits: bool) -> None:
         self.own.make_room(tokens, all_logits)
-        if self._chunks and tokens > WINDOW:  # one block, or those of each new length would pile up
+        if self._chunks and tokens > DECODE_ROWS:  # one block, or those of each new length would pile up
             size = self._plan.needs.peer_work_bytes(self._plan.prefill, True, True)
             self._link.run(lambda: devices.reserve(size, self._link.device))
 

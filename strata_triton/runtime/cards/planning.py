@@ -6,8 +6,8 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...errors import DeviceError
-from ...sizes import MIB, size_text
+from ...support.errors import DeviceError
+from ...support.sizes import MIB, size_text
 from ..machine import Machine
 from ..needs import Needs
 from ..options import LoadOptions

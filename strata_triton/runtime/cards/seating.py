@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.directory import Integers
+from ...kernels.slot_table import Integers
 from ..plan import Plan
 
 Mask = NDArray[np.bool_]  # [layers, experts]

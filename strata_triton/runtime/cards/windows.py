@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ... import device as devices
-from ...kernels.matrices import WINDOW
+from ...kernels.matrices import DECODE_ROWS
 from ...kernels.scaled import Results
 from ...models.config import Config
 from ...models.layers import Target
@@ -25,9 +25,9 @@ _log = logging.getLogger(__name__)
 class WindowExchange:
     def __init__(self, target: Target, config: Config, link: Link, experts: HeldExperts) -> None:
         self._target, self._config, self._link, self._experts = target, config, link, experts
-        self._x = link.host_buffer((WINDOW, config.width), torch.float32).zero_()
-        self._ids = link.host_buffer((WINDOW, config.experts_used), torch.int32).zero_()
-        self._rows = link.host_buffer((WINDOW * config.experts_used, config.width), torch.float32).zero_()
+        self._x = link.host_buffer((DECODE_ROWS, config.width), torch.float32).zero_()
+        self._ids = link.host_buffer((DECODE_ROWS, config.top_k), torch.int32).zero_()
+        self._rows = link.host_buffer((DECODE_ROWS * config.top_k, config.width), torch.float32).zero_()
         self._routed, self._done, self.rows = devices.Fence(target.device), link.run(lambda: None), 0
         self._graphs: dict[tuple[int, int], devices.Work] = {}
 
@@ -62,7 +62,7 @@ class WindowExchange:
         return self._rows.numpy().tobytes()
 
     def send(
-        self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer
+        self, layer: int, x: torch.Tensor, ids: torch.Tensor, routing_weights: torch.Tensor, sequencer: Sequencer
     ) -> Ending:
         tokens = len(x)
         self._x[:tokens].copy_(x, non_blocking=True)
@@ -71,7 +71,7 @@ class WindowExchange:
 
         def total(own: Results) -> torch.Tensor:
             own.values.add_(self._rows[: ids.numel()].to(x.device, non_blocking=True))  # one of each pair is 0
-            return self._target.backend.combine(own, ids, shares, self._config.experts)
+            return self._target.backend.combine(own, ids, routing_weights, self._config.experts)
 
         return Ending(total, functools.partial(self._wait, layer, tokens))
 

@@ -12,30 +12,35 @@ import numpy as np
 import torch
 
 from ... import device as devices
-from ... import host
-from ...kernels.directory import Directory, Integers
-from ...kernels.expert_shape import ExpertShape, Orders, address_of
+from ...kernels.expert_shape import CopyList, ExpertShape, address_of
+from ...kernels.slot_table import Integers, SlotTable
 from ...models.layers import Target
+from ...support import host
 from ..cache.ring import Ring
 from ..cache.slots import listed
 
 _log = logging.getLogger(__name__)
 
 
-def _fetch(target: Target, shape: ExpertShape, orders: Orders) -> None:
+def _fetch(target: Target, shape: ExpertShape, copy_list: CopyList) -> None:
     for part in shape.fetched_parts:
-        target.backend.fetch(orders, part, True, background=True)
+        target.backend.fetch(copy_list, part, True, background=True)
 
 
 class Background:
     def __init__(
-        self, target: Target, shapes: Sequence[ExpertShape], directory: Directory, on_device: Sequence[bool], ring: Ring
+        self,
+        target: Target,
+        shapes: Sequence[ExpertShape],
+        slot_table: SlotTable,
+        on_device: Sequence[bool],
+        ring: Ring,
     ) -> None:
         """Kernels fetch for the layers that are `on_device`. The others go through the ring, on a thread."""
         self._device, self._ring, self._stream = target.device, ring, devices.SideStream(target.device)
-        self._each = len(directory.slots) // len(shapes)
+        self._each = len(slot_table.slots) // len(shapes)
         self._fetches: dict[int, devices.Work] = {
-            layer: functools.partial(_fetch, target, shape, Orders(*directory.later[layer]))
+            layer: functools.partial(_fetch, target, shape, CopyList(*slot_table.later[layer]))
             for layer, shape in enumerate(shapes)
             if on_device[layer]
         }
@@ -44,9 +49,9 @@ class Background:
         self._copies: list[Future[object]] = []
         self._sent: devices.Fence | None = None
         if self._fetches and self._device.type != "cpu" and devices.has_graphs(self._device):
-            self._capture(directory, shapes)
+            self._capture(slot_table, shapes)
 
-    def _capture(self, directory: Directory, shapes: Sequence[ExpertShape]) -> None:
+    def _capture(self, slot_table: SlotTable, shapes: Sequence[ExpertShape]) -> None:
         """Launched one by one, they would take longer than the segment that the host is waiting for."""
         recorder, (layer, eager) = devices.SegmentRecorder(self._device), next(iter(self._fetches.items()))
         copies = torch.zeros(2, shapes[layer].slot_bytes, dtype=torch.uint8, device=self._device)
@@ -58,30 +63,30 @@ class Background:
                 fetch()
 
         graphs, fault = recorder.record(every_layer)
-        homes = directory.homes[layer * self._each :][: self._each].cpu().numpy()
+        host_pointers = slot_table.host_pointers[layer * self._each :][: self._each].cpu().numpy()
         for copy, run in zip(copies, [eager, *graphs], strict=False):
-            order = Orders.packed(homes[homes != 0][:1], np.array([address_of(copy)]))
-            directory.later[layer, :, :2] = torch.from_numpy(order)
+            order = CopyList.packed(host_pointers[host_pointers != 0][:1], np.array([address_of(copy)]))
+            slot_table.later[layer, :, :2] = torch.from_numpy(order)
             run()
-        directory.later.zero_()
+        slot_table.later.zero_()
         if fault or not torch.equal(*copies):
             _log.warning("background copies start eagerly, which is slower: %s", fault or "their graphs copy wrongly")
         else:
             self._fetches = dict(zip(self._fetches, graphs, strict=True))
 
-    def note(self, layer: int, orders: Integers) -> None:
+    def note(self, layer: int, copy_list: Integers) -> None:
         """They are sent later, when the host has time to spare."""
-        if orders[0, 0]:
-            self._noted = layer, orders.copy()
+        if copy_list[0, 0]:
+            self._noted = layer, copy_list.copy()
 
     def send(self) -> None:
         if self._noted is None:
             return
-        (layer, orders), self._noted = self._noted, None
+        (layer, copy_list), self._noted = self._noted, None
         if layer in self._fetches:
             self._sent = self._stream.run(self._fetches[layer])
         else:
-            self._copies.append(self._copier.submit(self._deliver, layer, *listed(orders)))
+            self._copies.append(self._copier.submit(self._deliver, layer, *listed(copy_list)))
 
     def _deliver(self, layer: int, experts: Integers, targets: Integers) -> None:
         with devices.using(self._device):

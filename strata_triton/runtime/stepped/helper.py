@@ -8,10 +8,10 @@ import weakref
 
 import numpy as np
 
-from ... import host
 from ...device import Work
 from ...kernels.cpu.pool import Handover
 from ...kernels.cpu.spinning import FOR_EVER, PATIENCE, raise_and_wait, raise_to, yielder
+from ...support import host
 
 _Jobs = queue.SimpleQueue[tuple[int, Work, Work] | None]
 

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from ... import device as devices
-from ... import host
-from ...errors import DeviceError, ModelFileError
 from ...kernels.cpu import pool, workers
-from ...kernels.directory import Directory, Integers
 from ...kernels.expert_shape import address_of
-from ...kernels.mailbox import HEAD_WORDS, ORDER_ROWS, MailboxShape, checksum
-from ...kernels.matrices import WINDOW
+from ...kernels.mailbox import COPY_LIST_ROWS, HEAD_WORDS, MailboxShape, checksum
+from ...kernels.matrices import DECODE_ROWS
 from ...kernels.scaled import Results
+from ...kernels.slot_table import Integers, SlotTable
 from ...models.layers import Target
 from ...models.memory import Sequencer
 from ...models.tensors import ModelTensors
+from ...support import host
+from ...support.errors import DeviceError, ModelFileError
 from ..cache.ring import Ring
 from ..cache.slots import listed
 from ..experts import Ending
@@ -40,10 +40,13 @@ class _Buffer:
         self.address = torch.tensor([address_of(self.host if self.twin is None else self.twin)], device=device)
 
 
-def _host_tables(needs: Needs, tensors: ModelTensors, homes: Integers) -> torch.Tensor:
+def _host_tables(needs: Needs, tensors: ModelTensors, host_pointers: Integers) -> torch.Tensor:
     """[layers, 3, experts + 1]: the pinned bytes, or else those in the mapped file."""
-    tables, every = np.zeros((len(homes), 3, homes.shape[1] + 1), np.int64), np.arange(homes.shape[1])
-    for own, home, shape, layer in zip(tables, homes, needs.shapes, tensors.blocks, strict=True):
+    tables, every = (
+        np.zeros((len(host_pointers), 3, host_pointers.shape[1] + 1), np.int64),
+        np.arange(host_pointers.shape[1]),
+    )
+    for own, home, shape, layer in zip(tables, host_pointers, needs.shapes, tensors.blocks, strict=True):
         for table, part, tensor in zip(own, shape.parts, layer.experts, strict=True):
             table[:-1] = np.where(
                 home, home + part.raw_offset, tensor.data.ctypes.data + every * tensor.data.strides[0]
@@ -59,22 +62,25 @@ def usual_workers(device: torch.device) -> int:
 
 class SteppedWindow:
     def __init__(
-        self, target: Target, needs: Needs, tensors: ModelTensors, options: LoadOptions, directory: Directory,
-        homes: Integers, on_device: Sequence[bool], rings: tuple[Ring, Ring],
+        self, target: Target, needs: Needs, tensors: ModelTensors, options: LoadOptions, slot_table: SlotTable,
+        host_pointers: Integers, on_device: Sequence[bool], rings: tuple[Ring, Ring],
     ) -> None:  # fmt: skip
         """`on_device` marks the layers whose misses kernels fetch. For the others there is a ring for each thread."""
         config, device = needs.config, target.device
-        self._target, self._needs, self._directory, self._on_device = target, needs, directory, on_device
+        self._target, self._needs, self._directory, self._on_device = target, needs, slot_table, on_device
         self._tensors, self._ring, self.file_bytes = tensors, rings[0], 0
-        self._shape = shape = MailboxShape(config.experts_used, config.width, len(directory.missed))
+        self._shape = shape = MailboxShape(config.top_k, config.width, len(slot_table.missed))
         self._mailbox = _Buffer(shape.rows, torch.int32, device, any(on_device))
-        self._sums = _Buffer((WINDOW, config.width), torch.float32, device, any(on_device))
+        self._sums = _Buffer((DECODE_ROWS, config.width), torch.float32, device, any(on_device))
         self._rows = self._mailbox.host.numpy()
-        self._orders = self._rows[:ORDER_ROWS, HEAD_WORDS:][:, : 6 * shape.orders].view(np.int64).reshape(2, 3, -1)
+        self._orders = (
+            self._rows[:COPY_LIST_ROWS, HEAD_WORDS:][:, : 6 * shape.copy_list].view(np.int64).reshape(2, 3, -1)
+        )
         layers = [
-            own.matrices(tables) for own, tables in zip(needs.shapes, _host_tables(needs, tensors, homes), strict=True)
+            own.matrices(tables)
+            for own, tables in zip(needs.shapes, _host_tables(needs, tensors, host_pointers), strict=True)
         ]
-        self._background = Background(target, needs.shapes, directory, on_device, rings[1])
+        self._background = Background(target, needs.shapes, slot_table, on_device, rings[1])
         self._drained = devices.Fence(device)
         self._adopt: devices.Work | None = None
 
@@ -82,7 +88,7 @@ class SteppedWindow:
         self._helper = Helper(to_sibling) if options.switch("verify_pipe") else None
         threads = min(options.threads or usual_workers(device), os.cpu_count() or 1)
         self._pool = pool.ExpertPool(
-            layers, homes == 0, target.exact, shape, self._rows, self._sums.host.numpy(), threads
+            layers, host_pointers == 0, target.exact, shape, self._rows, self._sums.host.numpy(), threads
         )
         self._crew = Crew(self._pool.assist, threads - 1)
         self.catch_up()
@@ -90,22 +96,22 @@ class SteppedWindow:
 
     def compute(self, layer: int, experts: Integers) -> None:
         """As for one token of a window, to time it."""
-        words = self._rows[ORDER_ROWS, HEAD_WORDS:][: self._shape.token_words]
+        words = self._rows[COPY_LIST_ROWS, HEAD_WORDS:][: self._shape.token_words]
         words.view(np.float32)[:] = 1  # zeros would give subnormal scales, which are slow
         words[: self._shape.used], words[: len(experts)] = self._needs.config.experts, experts
-        self._rows[ORDER_ROWS, 0] = checksum(words, layer)
+        self._rows[COPY_LIST_ROWS, 0] = checksum(words, layer)
         self._crew.wake()
         self._checked(self._pool.serve(layer, 1, pool.Handover()), layer)
 
     def run(
-        self, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, sequencer: Sequencer,
+        self, layer: int, x: torch.Tensor, ids: torch.Tensor, routing_weights: torch.Tensor, sequencer: Sequencer,
         on_card: Callable[[], Results], ending: Ending,
     ) -> torch.Tensor:  # fmt: skip
         """After `admit`. `on_card` gives the rows of the experts that the card has."""
         backend, mailbox, sums, tokens, results = self._target.backend, self._mailbox, self._sums, len(x), []
-        backend.publish(x, ids, shares, self._directory, layer, mailbox.address)
+        backend.publish(x, ids, routing_weights, self._directory, layer, mailbox.address)
         if mailbox.twin is not None:
-            mailbox.host[: ORDER_ROWS + tokens].copy_(mailbox.twin[: ORDER_ROWS + tokens], non_blocking=True)
+            mailbox.host[: COPY_LIST_ROWS + tokens].copy_(mailbox.twin[: COPY_LIST_ROWS + tokens], non_blocking=True)
 
         def step_in(start_card: devices.Work) -> None:
             self._step_in(layer, tokens, start_card)
@@ -130,7 +136,7 @@ class SteppedWindow:
             self._drained.synchronize()
 
         def afterwards() -> None:
-            if not pool.accept_rows(self._rows, 0, ORDER_ROWS, 6 * self._shape.orders, layer):
+            if not pool.accept_rows(self._rows, 0, COPY_LIST_ROWS, 6 * self._shape.copy_list, layer):
                 self._checked(pool.DAMAGED, layer)
             self._background.note(layer, self._orders[1])
             if not self._on_device[layer]:

@@ -6,32 +6,32 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from ... import phases
-from ..expert_shape import Pass
-from ..matrices import WINDOW, Matrices, pad_to_groups, padded_columns
+from ...device import phases
+from ..expert_shape import ExpertPass
+from ..matrices import DECODE_ROWS, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules, whole_chunk
-from ..scaled import Narrowed, Results
+from ..scaled import CastRows, Results
 from ..tiles import fragment_run
 from ..tuning.choosing import choose, choose_dense
 from ..tuning.problems import MATVEC, Choice
+from .cast import Activations
 from .dense_rows import MOST_PARTS, multiply_rows, project_stacked
 from .gemm import gemm
 from .library import library_gemm, library_linear
 from .matvec import matvec
-from .narrow import Activations
-from .routing import SortedRoutes, combine, combine_twin, sort_routes
+from .routing import SortedRoutes, combine, combine_reference, sort_routes
 from .staged import staged_gemm
 from .watching import watched
 
 _GEMMS = {"xmx": gemm, "xmx-staged": staged_gemm, "onemkl": library_gemm}
 
 
-def linear(x: torch.Tensor | Narrowed, parts: Sequence[Matrices], exact: bool) -> torch.Tensor:
+def linear(x: torch.Tensor | CastRows, parts: Sequence[Matrices], exact: bool) -> torch.Tensor:
     """`x` times the transpose of the parts, which are stacked along their rows. Only a prompt may come narrowed."""
-    rows = x if isinstance(x, Narrowed) else Activations(pad_to_groups(x))
+    rows = x if isinstance(x, CastRows) else Activations(pad_to_groups(x))
     tokens = rows.values.shape[0]
     out = torch.empty(tokens, sum(part.rows for part in parts), dtype=torch.float32, device=rows.values.device)
-    start, together = 0, MOST_PARTS if tokens <= WINDOW else 1
+    start, together = 0, MOST_PARTS if tokens <= DECODE_ROWS else 1
     for first in range(0, len(parts), together):
         own, columns = parts[first : first + together], out[:, start:] if start else out
         if len(own) > 1:
@@ -43,7 +43,7 @@ def linear(x: torch.Tensor | Narrowed, parts: Sequence[Matrices], exact: bool) -
 
 
 @watched
-def project(x: Activations | Narrowed, weights: Matrices, out: torch.Tensor, choice: Choice, exact: bool) -> None:
+def project(x: Activations | CastRows, weights: Matrices, out: torch.Tensor, choice: Choice, exact: bool) -> None:
     """One dense matrix, into the first columns of `out`."""
     if choice.path == MATVEC:
         multiply_rows(x, [weights], out, choice.tile)
@@ -57,7 +57,7 @@ def project(x: Activations | Narrowed, weights: Matrices, out: torch.Tensor, cho
         torch.sum(terms, 0, out=out[:, : weights.rows])
 
 
-def linear_twin(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def linear_reference(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return x @ weights.T
 
 
@@ -71,7 +71,7 @@ def empty_results(routes: int, weights: Matrices, gated: bool, choice: Choice, e
 
 @watched
 def multiply(
-    x: torch.Tensor | Narrowed,
+    x: torch.Tensor | CastRows,
     weights: Matrices,
     up: Matrices | None,
     routes: torch.Tensor | SortedRoutes,
@@ -81,14 +81,16 @@ def multiply(
 ) -> None:
     """One product of the expert layer. The mat-vec takes the ids as its routes, and the GEMMs their sorted form."""
     if isinstance(routes, SortedRoutes):
-        rows = x if isinstance(x, Narrowed) else Activations(x)
+        rows = x if isinstance(x, CastRows) else Activations(x)
         _GEMMS[choice.path](rows, weights, out, choice.tile, exact, routes, up)
     else:
         assert isinstance(x, torch.Tensor)
         matvec(x, weights, out.values, choice.tile, exact, routes, up)
 
 
-def multiply_twin(x: torch.Tensor, weights: torch.Tensor, up: torch.Tensor | None, ids: torch.Tensor) -> torch.Tensor:
+def multiply_reference(
+    x: torch.Tensor, weights: torch.Tensor, up: torch.Tensor | None, ids: torch.Tensor
+) -> torch.Tensor:
     """The same from dequantized experts, in the precision of the arguments."""
     results = x.new_zeros(ids.numel(), weights.shape[1])
     for expert in ids.unique().tolist():
@@ -105,34 +107,34 @@ def expert_ffn(
     up: Matrices,
     down: Matrices,
     ids: torch.Tensor,
-    shares: torch.Tensor,
+    routing_weights: torch.Tensor,
     exact: bool,
     rules: PathRules,
 ) -> torch.Tensor:
-    return combine(expert_rows(x, [(gate, up, down)], ids, exact, rules, len(x)), ids, shares, len(gate.table))
+    return combine(expert_rows(x, [(gate, up, down)], ids, exact, rules, len(x)), ids, routing_weights, len(gate.table))
 
 
-def narrow_for(x: torch.Tensor, gate: Matrices, up: Matrices, routes: int, exact: bool, rules: PathRules) -> Narrowed:
+def cast_for(x: torch.Tensor, gate: Matrices, up: Matrices, routes: int, exact: bool, rules: PathRules) -> CastRows:
     choice = choose((gate, up), routes / len(gate.table), exact, rules)
     form = (choice.tile.groups, fragment_run(gate.table.device)) if choice.path == "xmx" else (1, 32)
-    return Activations(pad_to_groups(x)).narrowed(torch.float32 if exact else torch.float16, *form)
+    return Activations(pad_to_groups(x)).cast(torch.float32 if exact else torch.float16, *form)
 
 
 def expert_rows(
-    x: torch.Tensor | Narrowed,
-    passes: Iterable[Pass],
+    x: torch.Tensor | CastRows,
+    passes: Iterable[ExpertPass],
     ids: torch.Tensor,
     exact: bool,
     rules: PathRules,
     chunk: int,
     before_down: Callable[[], None] = lambda: None,
 ) -> Results:
-    x, count, results = x if isinstance(x, Narrowed) else pad_to_groups(x), ids.numel(), None
+    x, count, results = x if isinstance(x, CastRows) else pad_to_groups(x), ids.numel(), None
     routes: torch.Tensor | SortedRoutes = ids
     for gate, up, down in passes:
         if results is None:
             experts = len(gate.table)
-            load = None if chunk <= WINDOW and not rules.windows_too else chunk * ids.shape[1] / experts
+            load = None if chunk <= DECODE_ROWS and not rules.decode_too else chunk * ids.shape[1] / experts
             first, second = choose((gate, up), load, exact, rules), choose((down,), load, exact, rules)
             if load is not None:
                 phases.begin("sort")
@@ -158,7 +160,14 @@ def experts_wait_for_host(
     )
 
 
-def expert_ffn_twin(
-    x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, down: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor
+def expert_ffn_reference(
+    x: torch.Tensor,
+    gate: torch.Tensor,
+    up: torch.Tensor,
+    down: torch.Tensor,
+    ids: torch.Tensor,
+    routing_weights: torch.Tensor,
 ) -> torch.Tensor:
-    return combine_twin(multiply_twin(multiply_twin(x, gate, up, ids), down, None, ids), ids, shares, len(gate))
+    return combine_reference(
+        multiply_reference(multiply_reference(x, gate, up, ids), down, None, ids), ids, routing_weights, len(gate)
+    )

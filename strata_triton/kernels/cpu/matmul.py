@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ... import phases
-from ...ggml_types import GgmlType
-from ..expert_shape import Pass
-from ..matrices import WINDOW, Bytes, Matrices, pad_to_groups, padded_columns
+from ...device import phases
+from ...support.ggml_types import GgmlType
+from ..expert_shape import ExpertPass
+from ..matrices import DECODE_ROWS, Bytes, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
-from ..scaled import Narrowed, Results
+from ..scaled import CastRows, Results
 from . import workers
 from .compiling import at, exp, keep_alive, kernel, take_ticket
 from .rows import PLANES, call_multiplier, expander, multiplier, quantize_row
@@ -170,12 +170,12 @@ def _expert_products(
 
 
 @kernel()
-def _combine(results: int, shares: int, tokens: int, used: int, width: int, out: int) -> None:
+def _combine(results: int, routing_weights: int, tokens: int, used: int, width: int, out: int) -> None:
     rows = numba.carray(at(results, np.float32), (tokens * used, width))
     totals = numba.carray(at(out, np.float32), (tokens, width))
     totals[:] = 0
     for route in range(tokens * used):
-        share, total, result = at(shares, np.float32)[route], totals[route // used], rows[route]
+        share, total, result = at(routing_weights, np.float32)[route], totals[route // used], rows[route]
         for column in range(width):
             total[column] += share * result[column]
 
@@ -186,21 +186,21 @@ def expert_ffn(
     up: Matrices,
     down: Matrices,
     ids: torch.Tensor,
-    shares: torch.Tensor,
+    routing_weights: torch.Tensor,
     exact: bool,
     rules: PathRules,
 ) -> torch.Tensor:
-    return combine(expert_rows(x, [(gate, up, down)], ids, exact, rules, len(x)), ids, shares, len(gate.table))
+    return combine(expert_rows(x, [(gate, up, down)], ids, exact, rules, len(x)), ids, routing_weights, len(gate.table))
 
 
-def narrow_for(x: torch.Tensor, gate: Matrices, up: Matrices, routes: int, exact: bool, rules: PathRules) -> Narrowed:
+def cast_for(x: torch.Tensor, gate: Matrices, up: Matrices, routes: int, exact: bool, rules: PathRules) -> CastRows:
     """These kernels round float32 for themselves, so the rows stay as they are."""
-    return Narrowed(x, x.new_ones(len(x)))
+    return CastRows(x, x.new_ones(len(x)))
 
 
 def expert_rows(
-    x: torch.Tensor | Narrowed,
-    passes: Iterable[Pass],
+    x: torch.Tensor | CastRows,
+    passes: Iterable[ExpertPass],
     ids: torch.Tensor,
     exact: bool,
     rules: PathRules,
@@ -209,9 +209,9 @@ def expert_rows(
 ) -> Results:
     """One loop serves any number of tokens, so `rules` and `chunk` change nothing here."""
     before_down()
-    x = x.values if isinstance(x, Narrowed) else x
+    x = x.values if isinstance(x, CastRows) else x
     (tokens, width), used = x.shape, ids.shape[1]
-    results = (x.new_zeros if tokens <= WINDOW else x.new_empty)(tokens * used, width)  # a window may lack experts
+    results = (x.new_zeros if tokens <= DECODE_ROWS else x.new_empty)(tokens * used, width)  # a window may lack experts
     x, ids = pad_to_groups(x), ids.int()
     for gate, up, down in passes:
         phases.begin("experts")
@@ -223,9 +223,9 @@ def expert_rows(
     return Results(results)
 
 
-def combine(results: Results, ids: torch.Tensor, shares: torch.Tensor, experts: int) -> torch.Tensor:
+def combine(results: Results, ids: torch.Tensor, routing_weights: torch.Tensor, experts: int) -> torch.Tensor:
     out = results.values.new_empty(len(ids), results.values.shape[1])
-    _combine(results.values.data_ptr(), shares.data_ptr(), *ids.shape, out.shape[1], out.data_ptr())
+    _combine(results.values.data_ptr(), routing_weights.data_ptr(), *ids.shape, out.shape[1], out.data_ptr())
     return out
 
 

@@ -6,13 +6,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ..hybrids import Connection, Streams
-from ..matrices import WINDOW
-from ..scaled import Narrowed
+from ..hybrids import Connection, HyperState
+from ..matrices import DECODE_ROWS
+from ..scaled import CastRows
 from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
+from .hyper_decode import injections_of, read_in_window, strength_of
 from .launching import launch
-from .products import linear
-from .streams_window import injections_of, read_in_window, strength_of
+from .matmul import linear
 from .swiglu import activate
 from .watching import watched
 
@@ -56,10 +56,12 @@ def _write_streams_kernel(
 
 
 @watched
-def write_streams(streams: Streams, branch: torch.Tensor, norm: torch.Tensor, epsilon: float, exact: bool) -> Narrowed:
+def write_streams(
+    streams: HyperState, branch: torch.Tensor, norm: torch.Tensor, epsilon: float, exact: bool
+) -> CastRows:
     """Write `branch` into the streams in place, and return their norm."""
     (tokens, count, width), device = streams.values.shape, branch.device
-    normed, together = Narrowed.empty(tokens, count * width, exact, device, zeros=True), rows_per_program(device)
+    normed, together = CastRows.empty(tokens, count * width, exact, device, zeros=True), rows_per_program(device)
     launch(
         _write_streams_kernel, (ceil_div(tokens * count, together),),
         streams.values, branch, *injections_of(streams), norm, normed.values, normed.scales, epsilon, tokens * count,
@@ -100,17 +102,17 @@ def mix_streams(gates: torch.Tensor, normed: torch.Tensor, count: int) -> torch.
     return out
 
 
-def read_streams(
-    streams: Streams, branch: torch.Tensor, connection: Connection, exact: bool
-) -> tuple[Streams, torch.Tensor]:
+def hyper_connection(
+    streams: HyperState, branch: torch.Tensor, connection: Connection, exact: bool
+) -> tuple[HyperState, torch.Tensor]:
     """Write the last branch, and return the new streams and the next branch's input. The old ones are used up."""
-    if len(branch) <= WINDOW:
+    if len(branch) <= DECODE_ROWS:
         return read_in_window(streams, branch, connection)
     count, rank = len(connection.norm), connection.up.columns
     normed = write_streams(streams, branch, connection.norm, connection.epsilon, exact)
     low = linear(normed, connection.down, exact)
     gates = linear(activate(low, rank, 1 / count, False, exact), [connection.up], exact)
-    return Streams(streams.values, low[:, None, rank:]), mix_streams(gates, normed.values, count)
+    return HyperState(streams.values, low[:, None, rank:]), mix_streams(gates, normed.values, count)
 
 
 @triton.jit(do_not_specialize=["stride", "terms", "total"])
@@ -148,7 +150,7 @@ def _gate_ngrams_kernel(
 
 @watched
 def gate_ngrams(
-    streams: Streams, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
+    streams: HyperState, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
 ) -> torch.Tensor:
     (tokens, count, width), device = streams.values.shape, branch.device
     out, together = torch.empty(tokens, count * width, dtype=torch.float32, device=device), rows_per_program(device)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..directory import Directory
 from ..mailbox import HEAD_WORDS, MailboxShape, checksum
+from ..slot_table import SlotTable
 
 
 def _words_at(address: torch.Tensor, *shape: int) -> NDArray[np.int32]:
@@ -17,19 +17,28 @@ def _words_at(address: torch.Tensor, *shape: int) -> NDArray[np.int32]:
 
 
 def publish(
-    x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, directory: Directory, layer: int, mailbox: torch.Tensor
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    routing_weights: torch.Tensor,
+    slot_table: SlotTable,
+    layer: int,
+    mailbox: torch.Tensor,
 ) -> None:
     shape, experts = (
-        MailboxShape(ids.shape[1], x.shape[1], len(directory.missed)),
-        len(directory.slots) // len(directory.tables),
+        MailboxShape(ids.shape[1], x.shape[1], len(slot_table.missed)),
+        len(slot_table.slots) // len(slot_table.tables),
     )
     gap = 0, shape.route_words - shape.used
-    left = ids.masked_fill((directory.tables[layer, 0][ids] != 0) | (ids < 0), experts)
+    left = ids.masked_fill((slot_table.tables[layer, 0][ids] != 0) | (ids < 0), experts)
     tokens = torch.cat(
-        [torch.nn.functional.pad(part.view(torch.int32), gap) for part in (left, shares)] + [x.view(torch.int32)], 1
+        [torch.nn.functional.pad(part.view(torch.int32), gap) for part in (left, routing_weights)]
+        + [x.view(torch.int32)],
+        1,
     )
-    orders = [own.flatten().view(torch.int32) for own in (torch.stack(directory.orders), directory.later[layer])]
-    for row, words in zip(_words_at(mailbox, *shape.rows), [*orders, *tokens], strict=False):
+    copy_list = [
+        own.flatten().view(torch.int32) for own in (torch.stack(slot_table.copy_list), slot_table.later[layer])
+    ]
+    for row, words in zip(_words_at(mailbox, *shape.rows), [*copy_list, *tokens], strict=False):
         row[0], row[HEAD_WORDS : HEAD_WORDS + len(words)] = checksum(words.numpy(), layer), words.numpy()
 
 

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from ..formats.intrinsics import await_inputs, prefetch
 from ..formats.planes import prefetch_rows
-from ..hybrids import Connection, Streams
+from ..hybrids import Connection, HyperState
 from ..tiles import ceil_div, matvec_options, power_of_two, stream_tiles
 from .barrier import barrier
 from .launching import launch
@@ -22,7 +22,7 @@ from .row_sums import row_sums, tile_cells
 from .watching import watched
 
 
-def injections_of(streams: Streams) -> tuple[torch.Tensor, int, int]:
+def injections_of(streams: HyperState) -> tuple[torch.Tensor, int, int]:
     """The first three arguments of `strength_of`."""
     terms = streams.injections.shape[1]
     return streams.injections, streams.injections.stride(0) // terms, terms
@@ -161,7 +161,9 @@ def _streams_up_kernel(
 
 
 @watched
-def read_in_window(streams: Streams, branch: torch.Tensor, connection: Connection) -> tuple[Streams, torch.Tensor]:
+def read_in_window(
+    streams: HyperState, branch: torch.Tensor, connection: Connection
+) -> tuple[HyperState, torch.Tensor]:
     (tokens, count, width), device, rank = streams.values.shape, branch.device, connection.up.columns
     rows, (down, up) = sum(part.rows for part in connection.down), stream_tiles(device, count, width, rank)
     written, normed, out = torch.empty_like(streams.values), torch.empty_like(streams.values), torch.empty_like(branch)
@@ -181,4 +183,4 @@ def read_in_window(streams: Streams, branch: torch.Tensor, connection: Connectio
         *operand(connection.up, False), uses_ptx(device), low, normed, scratch, out,
         columns, rank, low.shape[2], count, width, block, **matvec_options(up, device),
     )  # fmt: skip
-    return Streams(written, low[:, :, rank:rows]), out
+    return HyperState(written, low[:, :, rank:rows]), out

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from . import device as devices
+from . import streams
 
 MAIN = "main"
 _IDLE = ""
@@ -35,7 +35,7 @@ class TimedChunk(NamedTuple):
 @dataclass
 class _Timing:
     lane: tuple[str, torch.device]
-    marks: dict[tuple[str, torch.device], list[tuple[str, devices.Moment]]] = field(default_factory=dict)
+    marks: dict[tuple[str, torch.device], list[tuple[str, streams.Moment]]] = field(default_factory=dict)
 
 
 _timing: contextvars.ContextVar[_Timing | None] = contextvars.ContextVar("timing", default=None)
@@ -44,7 +44,7 @@ _timing: contextvars.ContextVar[_Timing | None] = contextvars.ContextVar("timing
 def begin(name: str, path: str = "") -> None:
     """The work from here to the next call belongs to this phase. Outside `timed` it does nothing."""
     if (timing := _timing.get()) is not None:
-        mark = f"{name} ({path})" if path else name, devices.Moment(timing.lane[1])
+        mark = f"{name} ({path})" if path else name, streams.Moment(timing.lane[1])
         timing.marks.setdefault(timing.lane, []).append(mark)
 
 
@@ -67,8 +67,8 @@ def timed(
     label: str, device: torch.device, others: Collection[torch.device], report: Callable[[TimedChunk], None]
 ) -> Iterator[None]:
     """`others` are the devices of further lanes, whose work the main one must wait for."""
-    devices.synchronize(device)  # two cards' clocks cannot be compared, so each counts from an idle moment
-    began, origins = time.perf_counter(), {own: devices.Moment(own) for own in {device, *others}}
+    streams.synchronize(device)  # two cards' clocks cannot be compared, so each counts from an idle moment
+    began, origins = time.perf_counter(), {own: streams.Moment(own) for own in {device, *others}}
     timing = _Timing((MAIN, device))
     token = _timing.set(timing)
     try:
@@ -76,7 +76,7 @@ def timed(
         begin(_IDLE)
     finally:
         _timing.reset(token)
-    devices.synchronize(device)
+    streams.synchronize(device)
     found = []
     for (name, own), marks in timing.marks.items():
         starts = [(phase, origins[own].milliseconds_to(moment)) for phase, moment in marks]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from ..hybrids import Convolution, DeltaRule, Drafted, Joining
+from ..hybrids import Convolution, DeltaRule, DraftUpdates, Joining
 
 
 def with_earlier(x: torch.Tensor, ring: torch.Tensor, start: int, reach: int) -> torch.Tensor:
@@ -74,7 +74,7 @@ def delta_rule(
     return gated_norm(torch.stack(read), projected, rule)
 
 
-def accept_drafts(drafted: Drafted, count: int) -> None:
+def accept_drafts(drafted: DraftUpdates, count: int) -> None:
     _, _, heads, columns = drafted.updates.shape
     size = columns // 2 - 2
     for offset, updates in zip(drafted.offsets.tolist(), drafted.updates, strict=True):

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .expert_shape import Orders
-from .matrices import WINDOW
+from .expert_shape import CopyList
+from .matrices import DECODE_ROWS
 
 Integers = NDArray[np.int64]
 
@@ -35,9 +35,9 @@ def warmed(heat: Any, now: Any, half_life: int = HALF_LIFE) -> Any:
     return np.maximum(heat, now) + np.maximum(reach - np.abs(heat - now), 0) ** 4 // (reach**4 // half_life)
 
 
-def order_length(experts: int, used: int) -> int:
+def copy_list_length(experts: int, used: int) -> int:
     """Of each part of a window's orders. It is even, to keep them aligned."""
-    most = min(WINDOW * used, experts)
+    most = min(DECODE_ROWS * used, experts)
     return 2 + most + most % 2
 
 
@@ -47,11 +47,11 @@ def slot_keys(heats: Integers, slots: Integers) -> Integers:
 
 
 @dataclass(frozen=True)
-class Directory:
+class SlotTable:
     """All int64. Experts are numbered through the layers, and slots through the pools."""
 
     tables: torch.Tensor  # [layers, 3, experts or one more]: what the products read; see `admit`
-    homes: torch.Tensor  # each expert's raw bytes, if the device can read them
+    host_pointers: torch.Tensor  # each expert's raw bytes, if the device can read them
     slots: torch.Tensor  # each expert's, or ABSENT
     heats: torch.Tensor
     addresses: torch.Tensor  # each slot's
@@ -65,11 +65,11 @@ class Directory:
     later: torch.Tensor  # [layers, 3, ...]: the same three, of the experts that the CPU computed but that get a slot
 
     @property
-    def orders(self) -> Orders:
-        return Orders(self.missed, self.sources, self.targets)
+    def copy_list(self) -> CopyList:
+        return CopyList(self.missed, self.sources, self.targets)
 
 
-class Place(NamedTuple):
+class LayerSlots(NamedTuple):
     """A layer in the directory."""
 
     layer: int

@@ -9,7 +9,7 @@ import torch
 import triton
 
 from ... import device as devices
-from ... import installation
+from ...support import installation
 from ..expert_shape import Part
 from ..tiles import interpreted, triton_version
 from ..tuning.problems import telling_lengths
@@ -39,7 +39,7 @@ def warn_of_target(device: torch.device) -> None:
 def prepare(
     read: Callable[[int], object], longest: int, experts: int, used: int, device: torch.device, show: bool
 ) -> None:
-    from ..parity.selftest import compile_and_check  # it imports this package
+    from .selftest import compile_and_check  # it imports this package
 
     def every_choice() -> None:
         for tokens in telling_lengths(longest, experts, used):
@@ -52,7 +52,7 @@ def prepare(
 
 def reads_host_memory(device: torch.device, part: Part) -> bool:
     """Whether `fetch` can take its bytes from pinned memory. If not, it warns."""
-    from ..parity.placement import Fetch
+    from .placement import Fetch
 
     if device.type == "xpu" and triton_version() < (3, 7):
         fault = "Intel's Triton allows that from 3.7 on, which comes with torch 2.11"

@@ -7,32 +7,34 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from ..directory import (
+from ..slot_table import (
     ABSENT,
     BUSY,
     LENT,
     MOST_SAVED,
     TICKS,
     WHOLE,
-    Directory,
     Integers,
-    Place,
+    LayerSlots,
+    SlotTable,
     Split,
     slot_keys,
     warmed,
 )
 
 
-def _write_orders(orders: Iterable[Integers], experts: Integers, homes: Integers, addresses: Integers) -> None:
-    (missed, sources, targets), count = orders, len(experts)
-    missed[2 : 2 + count], sources[:count], targets[:count] = experts, homes[experts], addresses
+def _write_orders(
+    copy_list: Iterable[Integers], experts: Integers, host_pointers: Integers, addresses: Integers
+) -> None:
+    (missed, sources, targets), count = copy_list, len(experts)
+    missed[2 : 2 + count], sources[:count], targets[:count] = experts, host_pointers[experts], addresses
     missed[0] = count
 
 
-def admit(ids: torch.Tensor, directory: Directory, place: Place, split: Split) -> None:
+def admit(ids: torch.Tensor, slot_table: SlotTable, place: LayerSlots, split: Split) -> None:
     """The misses are listed before they are entered, so that an interrupt at any line can be undone."""
-    tables, homes, slots, heats, addresses, owners, keys, spares, counters, missed, sources, targets, later = (
-        tensor.numpy() for tensor in vars(directory).values()
+    tables, host_pointers, slots, heats, addresses, owners, keys, spares, counters, missed, sources, targets, later = (
+        tensor.numpy() for tensor in vars(slot_table).values()
     )
     each = len(slots) // len(tables)
     first, table = place.layer * each, tables[place.layer]
@@ -41,7 +43,7 @@ def admit(ids: torch.Tensor, directory: Directory, place: Place, split: Split) -
     arrived = experts[~absent & (table[0, experts - first] == 0)]
     table[:, arrived - first] = addresses[slots[arrived]] + offsets
 
-    computable = homes[experts[absent]] != LENT
+    computable = host_pointers[experts[absent]] != LENT
     hottest = experts[absent][np.lexsort((-heats[experts[absent]], computable))]
     computed, remainder = divmod(counters[2] + split.share * computable.sum(), WHOLE)
     saved, urgent = min(counters[3] + split.allowance, MOST_SAVED * WHOLE), len(hottest) - computed
@@ -55,8 +57,8 @@ def admit(ids: torch.Tensor, directory: Directory, place: Place, split: Split) -
     following, found = following[: max(len(victims) - len(misses), 0)], addresses[victims]
     found = np.concatenate([found, spares[: max(len(misses) - len(victims), 0)]])
 
-    _write_orders((missed, sources, targets), misses, homes, found[: len(misses)])
-    _write_orders(later[place.layer], following, homes, found[len(misses) :])
+    _write_orders((missed, sources, targets), misses, host_pointers, found[: len(misses)])
+    _write_orders(later[place.layer], following, host_pointers, found[len(misses) :])
     admitted = np.concatenate([misses, following])[: len(victims)]
     slots[owners[victims][owners[victims] != ABSENT]] = ABSENT
     slots[admitted], owners[victims] = victims, admitted

@@ -5,30 +5,30 @@ from __future__ import annotations
 import torch
 from torch.nn import functional
 
-from ..heads import Rotation
+from ..heads import RopeTable
 from ..hybrids import Indexer, Selection
 from .recurrent import with_earlier
 
 _TOKENS = 256  # scored at a time
 
 
-def rotate(x: torch.Tensor, rotation: Rotation, positions: torch.Tensor) -> torch.Tensor:
+def rotate(x: torch.Tensor, rope_table: RopeTable, positions: torch.Tensor) -> torch.Tensor:
     """`x` is [positions, heads, size]."""
-    cosine, sine = rotation.turns[positions, None].unbind(2)
+    cosine, sine = rope_table.cos_sin[positions, None].unbind(2)
     pair, turned = torch.arange(cosine.shape[-1]), x.clone()
-    first, second = (2 * pair, 2 * pair + 1) if rotation.interleaved else (pair, pair + len(pair))
+    first, second = (2 * pair, 2 * pair + 1) if rope_table.interleaved else (pair, pair + len(pair))
     a, b = x[..., first], x[..., second]
     turned[..., first], turned[..., second] = a * cosine - b * sine, b * cosine + a * sine
     return turned
 
 
-def index_tokens(projected: torch.Tensor, indexer: Indexer, rotation: Rotation, start: torch.Tensor) -> torch.Tensor:
+def index_tokens(projected: torch.Tensor, indexer: Indexer, rope_table: RopeTable, start: torch.Tensor) -> torch.Tensor:
     """Cache the keys of the blocks that `projected` [tokens, queries | raw key] finishes; return its queries."""
     first, ratio, size, norms = int(start), indexer.ratio, indexer.ring.shape[1], indexer.norms
 
     def finish(x: torch.Tensor, which: int, positions: torch.Tensor) -> torch.Tensor:
         normed = functional.rms_norm(x, [size], norms.weights[which], norms.epsilon)
-        return rotate(normed, rotation, positions).to(indexer.keys.dtype)
+        return rotate(normed, rope_table, positions).to(indexer.keys.dtype)
 
     raw = with_earlier(projected[:, -size:], indexer.ring, first, first % ratio)
     blocks = torch.arange(first // ratio, (first + len(projected)) // ratio)

@@ -30,7 +30,7 @@ def start(read: Callable[..., None], *arguments: Any) -> Future[None]:
     return _pool(os.getpid()).submit(read, *arguments)
 
 
-def shares(count: int, tasks: int) -> list[slice]:
+def split_evenly(count: int, tasks: int) -> list[slice]:
     step = max(-(-count // min(max(tasks, 1), _THREADS)), 1)
     return [slice(first, first + step) for first in range(0, count, step)]
 
@@ -42,14 +42,14 @@ def copy(target: Bytes, source: Bytes) -> None:
         return
     if len(source) == 1:
         target, source = target[0], source[0]
-    parts = shares(len(source), source.size // _LEAST_BYTES)
-    list(_pool(os.getpid()).map(lambda share: np.copyto(target[share], source[share]), parts))
+    parts = split_evenly(len(source), source.size // _LEAST_BYTES)
+    list(_pool(os.getpid()).map(lambda part: np.copyto(target[part], source[part]), parts))
 
 
 def touch(mapped: Bytes) -> None:
     """Bring in every page of some flat bytes."""
-    parts = shares(len(mapped), len(mapped) // _LEAST_BYTES)
-    list(_pool(os.getpid()).map(lambda share: mapped[share][:: mmap.PAGESIZE].max(), parts))
+    parts = split_evenly(len(mapped), len(mapped) // _LEAST_BYTES)
+    list(_pool(os.getpid()).map(lambda part: mapped[part][:: mmap.PAGESIZE].max(), parts))
 
 
 def gather(target: Bytes, table: Bytes, rows: NDArray[np.integer[Any]]) -> list[Future[Bytes]]:
@@ -57,5 +57,5 @@ def gather(target: Bytes, table: Bytes, rows: NDArray[np.integer[Any]]) -> list[
     if len(rows) < 2 * _LEAST_ROWS:
         table.take(rows, 0, target, "clip")  # the default mode would go through a buffer
         return []
-    parts = shares(len(rows), len(rows) // _LEAST_ROWS)
-    return [_pool(os.getpid()).submit(table.take, rows[share], 0, target[share], "clip") for share in parts]
+    parts = split_evenly(len(rows), len(rows) // _LEAST_ROWS)
+    return [_pool(os.getpid()).submit(table.take, rows[part], 0, target[part], "clip") for part in parts]

@@ -7,12 +7,12 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from ..hybrids import Streams
+from ..hybrids import HyperState
 
 Product = Callable[[torch.Tensor], torch.Tensor]
 
 
-def written(streams: Streams, branch: torch.Tensor) -> torch.Tensor:
+def written(streams: HyperState, branch: torch.Tensor) -> torch.Tensor:
     strengths = 2 * torch.sigmoid(streams.injections.sum(1) / streams.values.shape[1])
     return torch.addcmul(streams.values, strengths[:, :, None], branch[:, None])
 
@@ -25,17 +25,17 @@ def mix(gates: torch.Tensor, normed: torch.Tensor) -> torch.Tensor:
     return (gates.view(normed.shape).sigmoid() * normed).mean(1)
 
 
-def read_streams(
-    streams: Streams, branch: torch.Tensor, norm: torch.Tensor, epsilon: float, down: Product, up: Product, rank: int
-) -> tuple[Streams, torch.Tensor]:
+def hyper_connection(
+    streams: HyperState, branch: torch.Tensor, norm: torch.Tensor, epsilon: float, down: Product, up: Product, rank: int
+) -> tuple[HyperState, torch.Tensor]:
     values = written(streams, branch)
     normed = normalize(values, norm, epsilon)
     low = down(normed.flatten(1))
-    return Streams(values, low[:, None, rank:]), mix(up(functional.silu(low[:, :rank] / len(norm))), normed)
+    return HyperState(values, low[:, None, rank:]), mix(up(functional.silu(low[:, :rank] / len(norm))), normed)
 
 
 def gate_ngrams(
-    streams: Streams, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
+    streams: HyperState, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
 ) -> torch.Tensor:
     """Add the gated value to each stream, and return its norm, [tokens, streams * width]. `branch` stays unwritten.
 

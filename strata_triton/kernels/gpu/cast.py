@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..formats.intrinsics import await_inputs
-from ..scaled import Narrowed
+from ..scaled import CastRows
 from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
 from .launching import launch
 
@@ -18,16 +18,16 @@ class Activations:
     """float32 rows, which several products may share the narrowed forms of."""
 
     def __init__(self, values: torch.Tensor) -> None:
-        self.values, self._forms = values, dict[tuple[torch.dtype, int, int], Narrowed]()
+        self.values, self._forms = values, dict[tuple[torch.dtype, int, int], CastRows]()
 
-    def narrowed(self, dtype: torch.dtype, step: int, run: int) -> Narrowed:
+    def cast(self, dtype: torch.dtype, step: int, run: int) -> CastRows:
         if (form := (dtype, step, run)) not in self._forms:
-            self._forms[form] = Narrowed(*narrow(self.values, *form), run)
+            self._forms[form] = CastRows(*cast_rows(self.values, *form), run)
         return self._forms[form]
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _narrow_kernel(
+def _cast_kernel(
     x: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
@@ -57,7 +57,7 @@ def _narrow_kernel(
     tl.store(scales + row, scale, row < rows)
 
 
-def narrow(
+def cast_rows(
     x: torch.Tensor, dtype: torch.dtype, step: int = 1, run: int = 32, totals: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Rows over their scales, padded to whole steps, with each step's groups interleaved in runs of `run`.
@@ -70,14 +70,14 @@ def narrow(
     scales = torch.empty(rows, dtype=torch.float32, device=device)
     together = rows_per_program(device)
     launch(
-        _narrow_kernel, (ceil_div(rows, together),),
+        _cast_kernel, (ceil_div(rows, together),),
         x, out, scales, totals, rows, width, out_width, step, run, together, power_of_two(out_width),
         num_warps=warps_of(256 if width > 1024 else 128, device),
     )  # fmt: skip
     return out, scales
 
 
-def narrow_twin(x: torch.Tensor, dtype: torch.dtype, step: int, run: int) -> tuple[torch.Tensor, torch.Tensor]:
+def cast_rows_reference(x: torch.Tensor, dtype: torch.dtype, step: int, run: int) -> tuple[torch.Tensor, torch.Tensor]:
     scales = x.abs().amax(1).clamp_min(SMALLEST_SCALE.value)
     padded = torch.nn.functional.pad(x / scales[:, None], (0, -x.shape[1] % (32 * step)))
     return padded.unflatten(1, (-1, step, 32 // run, run)).transpose(2, 3).flatten(1).to(dtype), scales

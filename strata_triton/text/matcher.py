@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import ArgumentError
+from ..support.errors import ArgumentError
 from .replies import END_THINK, THINK
 from .tokenizer import Tokenizer
 
@@ -30,7 +30,7 @@ class _Vocabulary:
         return self._encode(text.decode())
 
 
-class Guides:
+class GrammarCompiler:
     """Makes them for one model. The first one indexes the vocabulary, which takes about a second."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -42,15 +42,15 @@ class Guides:
 
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer)))
 
-    def __call__(self, lark: str, thinking: bool, may_think: bool) -> Guide:
+    def __call__(self, lark: str, thinking: bool, may_think: bool) -> GrammarMatcher:
         import llguidance
 
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(self._vocabulary, lark, log_level=0, limits=limits)
-        return Guide(matcher, self._tokenizer, thinking, may_think)
+        return GrammarMatcher(matcher, self._tokenizer, thinking, may_think)
 
 
-class Guide:
+class GrammarMatcher:
     """The grammar starts where the thinking ends."""
 
     def __init__(self, matcher: Any, tokenizer: Tokenizer, thinking: bool, may_think: bool) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from ...errors import ArgumentError
-from ...sizes import parse_size
+from .errors import ArgumentError
+from .sizes import parse_size
 
 _DEVICE = re.compile(r"cpu(:0)?|(xpu|cuda)(:[0-9]{1,3})?|[0-9]{1,3}")
 
