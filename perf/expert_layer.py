@@ -49,24 +49,23 @@ class Layer:
 
         results: list[torch.Tensor] = []
 
-        def step() -> None:
+        def step(breaks: devices.GraphBreaks) -> None:
             for ids in routes:
                 results[:] = [expert_ffn(x, *self._tensors, ids, shares, path)]
 
-        def is_faithful(replay: devices.Work) -> bool:
-            results[-1].fill_(torch.nan)
-            replay()
+        def trial(run: devices.Work) -> bool:
+            for result in results:
+                result.fill_(torch.nan)
+            run()
             return torch.equal(results[-1], expert_ffn(x, *self._tensors, routes[-1], shares, path))
 
-        run, fault = (
-            (step, "") if self._waits_for_the_host(tokens, path) else devices.capture(step, device, is_faithful)
-        )
-        if fault:
-            print(f"timing eager launches: {fault}", file=sys.stderr)
+        graph = devices.PiecewiseGraph(step, device, "the layer")
+        if not self._waits_for_the_host(tokens, path):
+            graph.capture(trial)
         times = []
         for _ in range(_REPEATS):
             began = time.perf_counter()
-            run()
+            graph.run()
             devices.synchronize(device)
             times.append(time.perf_counter() - began)
         return statistics.median(times) * 1e6 / layers

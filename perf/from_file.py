@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from synth_model import token_ids
@@ -12,6 +13,7 @@ from synth_model import token_ids
 import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.runtime.engine import Engine
+from strata_triton.runtime.forcing import ForcedSequence
 
 DEPTH, SETTLE, DECODE = 512, 64, 64
 
@@ -26,19 +28,20 @@ def measure(engine: Engine, cold: Path | None) -> dict[str, dict[str, float]]:
     """One run of each. If `cold`, that file is evicted before every one."""
     ids, results = token_ids(4096).tolist(), {}
 
-    def timed(name: str, tokens: range, stepwise: bool) -> None:
+    def timed(name: str, tokens: int, work: Callable[[], object]) -> None:
         if cold:
             evict(cold)
-        before, began = engine.counts().file_bytes, time.perf_counter()
-        _ = [engine.step(ids[at]) for at in tokens] if stepwise else engine.read(ids[: len(tokens)])
-        seconds, read = time.perf_counter() - began, engine.counts().file_bytes - before
-        results[name] = {"tok_s": round(len(tokens) / seconds, 1), "file_gb_s": round(read / seconds / 1e9, 2)}
+        before, began = engine.counters().file_bytes, time.perf_counter()
+        work()
+        seconds, read = time.perf_counter() - began, engine.counters().file_bytes - before
+        results[name] = {"tok_s": round(tokens / seconds, 1), "file_gb_s": round(read / seconds / 1e9, 2)}
 
-    timed("prompt 4096", range(4096), stepwise=False)
-    timed("prompt 512", range(DEPTH), stepwise=False)
-    for position in range(DEPTH, DEPTH + SETTLE):
-        engine.step(ids[position])
-    timed("decode", range(DEPTH + SETTLE, DEPTH + SETTLE + DECODE), stepwise=True)
+    sequence = ForcedSequence(engine, ids[:DEPTH])
+    timed("prompt 4096", 4096, ForcedSequence(engine, ids).prefill)
+    timed("prompt 512", DEPTH, sequence.prefill)
+    for token in ids[DEPTH : DEPTH + SETTLE]:
+        sequence.decode(token)
+    timed("decode", DECODE, lambda: [sequence.decode(token) for token in ids[DEPTH + SETTLE :][:DECODE]])
     return results
 
 
@@ -50,7 +53,7 @@ def main() -> None:
     parser.add_argument("--cpu-share", default="0")
     args = parser.parse_args()
     with st.load(args.model, vram=args.vram, ram=args.ram, context=4352, draft=None, cpu_share=args.cpu_share) as llm:
-        engine = llm._shared.engine
+        engine = llm.engine
         measure(engine, None)  # warm-up
         results = {"warm": measure(engine, None), "cold": measure(engine, args.model)}
         vram, host = devices.used_vram_bytes(engine.device) or 0, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -10,7 +10,7 @@ from typing import Any
 from synth_model import token_ids
 
 import strata_triton as st
-from strata_triton.runtime import measure
+from strata_triton.tools.benchmark import benchmark
 
 SETTLE, DECODE, CHUNK = 128, 256, 4096
 CONVERSATION, NEWS, TURNS = 16_000, 100, 5
@@ -27,7 +27,7 @@ def seconds_to_first_token(llm: st.Model, ids: list[int], cached: int) -> float:
 def at_depth(llm: st.Model, depth: int) -> dict[str, Any]:
     """A whole prompt of `depth` tokens, decoding after it, and its last chunk alone."""
     ids = token_ids(depth + SETTLE + DECODE).tolist()
-    result = measure.benchmark(llm._shared.engine, ids, [depth], depth, SETTLE, DECODE)
+    result = benchmark(llm.engine, ids, [depth], depth, SETTLE, DECODE)
     seconds_to_first_token(llm, ids[: depth - CHUNK], cached=0)
     last = seconds_to_first_token(llm, ids[:depth], cached=depth - CHUNK)
     return result | {"prompt_tok_s": result["prompt_tok_s"][depth], "last_chunk_tok_s": round(CHUNK / last, 1)}

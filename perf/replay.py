@@ -17,19 +17,19 @@ UNSCORED, TEXT_TOKENS, BENCHMARK_TOKENS = 512, 1024, 2048
 
 
 def record(model: Path, texts: list[Path]) -> np.ndarray:
-    """[tokens, layers, used] experts, counted through the layers."""
+    """[tokens, layers, top_k] experts, counted through the layers."""
     seen, choose = [], cpu.choose_experts
 
-    def noting(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]:
-        ids, shares = choose(logits, used)
+    def noting(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
+        ids, weights = choose(logits, top_k)
         seen.append(ids.numpy().copy())
-        return ids, shares
+        return ids, weights
 
     with st.load(model, device="cpu", context=max(TEXT_TOKENS * len(texts), BENCHMARK_TOKENS)) as llm:
         ids = [token for text in texts for token in llm.tokenizer.encode(text.read_text())[:TEXT_TOKENS]]
         with mock.patch.object(cpu, "choose_experts", noting):
-            llm._shared.engine.read(ids or token_ids(BENCHMARK_TOKENS).tolist())
-        layers, experts = llm._shared.engine.config.layers, llm._shared.engine.config.experts
+            llm.generate(ids or token_ids(BENCHMARK_TOKENS).tolist(), max_tokens=1)
+        layers, experts = llm.engine.plan.needs.model_layers, llm.engine.plan.needs.config.experts
     return np.stack([np.concatenate(seen[layer::layers]) + layer * experts for layer in range(layers)], 1)
 
 

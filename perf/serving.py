@@ -13,7 +13,7 @@ from typing import Any
 from soak import CHAT, MESSAGES, send
 
 import strata_triton as st
-from strata_triton.runtime.options import Sampling
+from strata_triton.options import Sampling
 from strata_triton.server import listening
 from strata_triton.server.options import ServerOptions
 from strata_triton.server.running import Server

@@ -25,9 +25,10 @@ from synth_model import token_ids
 import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.device import phases
-from strata_triton.runtime.cache.sources import FileSource
-from strata_triton.runtime.cards.holding import HeldExperts
 from strata_triton.runtime.engine import Engine
+from strata_triton.runtime.experts.resident import HeldExperts
+from strata_triton.runtime.experts.sources import FileSource
+from strata_triton.runtime.forcing import ForcedSequence
 from strata_triton.runtime.timeline import Timeline
 from strata_triton.support import copying
 
@@ -73,7 +74,8 @@ def read_speed(path: Path, size: int) -> float:
 @contextlib.contextmanager
 def reads_of_held_experts(engine: Engine) -> Iterator[list[int]]:
     """For each read from the file, how many of its experts a helper holds."""
-    helpers, read, counts = getattr(engine._experts, "_helpers", []), FileSource.read, []
+    cached, read, counts = engine.runner.experts.cached, FileSource.read, []
+    helpers = cached.store.helpers if cached else []
 
     def counted(source: FileSource, layer: int, experts: Any, out: Any) -> Any:
         counts.extend(int(helper.held[layer, experts].sum()) for helper in helpers)
@@ -90,9 +92,9 @@ def median(runs: list[Results], key: str) -> Results:
 def timed_prompt(engine: Engine, length: int, turn: int, cold: Path | None = None) -> Results:
     if cold:
         evict(cold)
-    ids, before, began = prompt(length, turn), engine.counts(), time.perf_counter()
-    engine.read(ids)
-    seconds, after = time.perf_counter() - began, engine.counts()
+    ids, before, began = prompt(length, turn), engine.counters(), time.perf_counter()
+    ForcedSequence(engine, ids).prefill()
+    seconds, after = time.perf_counter() - began, engine.counters()
     moved = {name: getattr(after, name) - getattr(before, name) for name in ("file_bytes", "helper_bytes", "peer_rows")}
     return {"ms": round(1e3 * seconds, 1)} | moved
 
@@ -118,19 +120,21 @@ def overlap(chunk: phases.TimedChunk) -> Results:
 
 def traced(engine: Engine, ids: list[int], trace: Path) -> Results:
     """The median of three runs."""
-    engine._timeline, runs = Timeline(trace), []
+    engine.runner.timeline, runs = Timeline(trace), []
     with contextlib.redirect_stderr(io.StringIO()):
         for _ in range(3):
-            engine.read(ids)
-            host = sum(engine._cutter.seconds.values()) - engine._cutter.seconds["waiting"]
-            runs.append(overlap(engine._timeline.chunks[-1]) | {"host works": round(1e3 * host, 1)})
-    engine._timeline = None
+            ForcedSequence(engine, ids).prefill()
+            host = (
+                sum(engine.runner.experts.splitter.seconds.values()) - engine.runner.experts.splitter.seconds["waiting"]
+            )
+            runs.append(overlap(engine.runner.timeline.chunks[-1]) | {"host works": round(1e3 * host, 1)})
+    engine.runner.timeline = None
     return median(runs, "chunk")
 
 
 def simulated(engine: Engine, ids: list[int], trace: Path) -> Results:
     """The peer's kernels are timed on an idle card. Then one thread sleeps for as long, and their rows are reused."""
-    peer, recorded, device = engine._experts._experts, [], engine.device
+    peer, recorded, device = engine.runner.experts.peer.experts, [], engine.device
 
     def milliseconds(work: Any) -> tuple[float, Any]:
         torch.cuda.synchronize(device)
@@ -150,23 +154,25 @@ def simulated(engine: Engine, ids: list[int], trace: Path) -> Results:
         return rows
 
     with mock.patch.object(peer, "rows", record):
-        expected = engine.read(ids).copy()
+        expected = ForcedSequence(engine, ids).prefill().copy()
     cycles_per_millisecond, replay = 1e7 / milliseconds(lambda: torch.cuda._sleep(10**7))[0], itertools.cycle(recorded)
     with mock.patch.object(peer, "rows", sleep):
-        assert np.array_equal(engine.read(ids), expected)
+        assert np.array_equal(ForcedSequence(engine, ids).prefill(), expected)
         return traced(engine, ids, trace)
 
 
 def timelines(engine: Engine, lengths: Sequence[int], stem: Path) -> list[Results]:
-    """Each length whole and cut, whichever the engine would choose."""
-    if not engine.plan.exchanges:
+    """Each length whole and split, whichever the engine would choose."""
+    if not engine.plan.peer_prefills:
         return []
-    rows, simulates = [], engine.other_devices == [engine.device] and devices.is_nvidia(engine.device)
-    copies = "direct" if engine._experts._link.is_direct else "staged"
-    for way, length, cut in itertools.product([traced] + [simulated] * simulates, lengths, (False, True)):
+    rows, simulates = [], engine.runner.other_devices == [engine.device] and devices.is_nvidia(engine.device)
+    copies = "direct" if engine.runner.experts.peer.link.is_direct else "staged"
+    for way, length, split in itertools.product([traced] + [simulated] * simulates, lengths, (False, True)):
         label = {"peer": "real" if way is traced else "simulated", "copies": copies, "tokens": length}
-        label["read"] = "cut" if cut else "whole"
-        with mock.patch.multiple(engine._cutter, shortest=0 if cut else length + 1, _learn=lambda *_: None):
+        label["read"] = "split" if split else "whole"
+        with mock.patch.multiple(
+            engine.runner.experts.splitter, shortest=0 if split else length + 1, _learn=lambda *_: None
+        ):
             trace = Path("-".join(map(str, [stem, *label.values()])) + ".trace.json")
             rows.append(label | way(engine, prompt(length, 1), trace))
     return rows
@@ -179,9 +185,9 @@ def loaded(args: argparse.Namespace, options: Results) -> st.Model:
 
 
 def measure(args: argparse.Namespace, name: str, options: Results, runs_cold: bool) -> Results:
-    with loaded(args, options) as llm, reads_of_held_experts(engine := llm._shared.engine) as held:
+    with loaded(args, options) as llm, reads_of_held_experts(engine := llm.engine) as held:
         results = replies(llm) | {"experts": sum(sum(card.experts) for card in engine.plan.cards), "cold": []}
-        slow = engine.counts().file_bytes > 0
+        slow = engine.counters().file_bytes > 0
         turns = range(1, 4 if slow else 10)
         results["warm"] = [median([timed_prompt(engine, n, turn) for turn in turns], "ms") for n in PROMPTS]
         for length in PROMPTS if runs_cold and not args.warm_only else ():
@@ -195,7 +201,7 @@ def measure(args: argparse.Namespace, name: str, options: Results, runs_cold: bo
 
 def long_chunk(args: argparse.Namespace) -> list[Results]:
     with loaded(args, {"peer": args.second, "prefill": args.long}) as llm:
-        return timelines(llm._shared.engine, [args.long], args.out / "peer")
+        return timelines(llm.engine, [args.long], args.out / "peer")
 
 
 def report(results: Results) -> str:

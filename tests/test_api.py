@@ -196,7 +196,7 @@ def test_the_number_of_workers_changes_no_bit_and_leaves_torch_alone(tiny):
 
 
 def test_closing_frees_the_engine_at_once(llm):
-    engine, stream = weakref.ref(llm._shared.engine), llm.stream(PROMPT, temperature=0)
+    engine, stream = weakref.ref(llm.engine), llm.stream(PROMPT, temperature=0)
     next(stream)
     gc.disable()
     try:

@@ -17,9 +17,9 @@ from strata_triton.kernels.tiles import Tile
 from strata_triton.kernels.tuning import choosing, table
 from strata_triton.kernels.tuning.problems import PROMPTS, WINDOWS, Measurement, Problem, Product
 from strata_triton.modelfile import open_model
-from strata_triton.models import read_config
-from strata_triton.models.tensors import find_tensors
-from strata_triton.runtime.profile import Profiles
+from strata_triton.models import read_model
+from strata_triton.options import LoadOptions
+from strata_triton.runtime.experts.profile import ExpertProfiles
 from strata_triton.runtime.timeline import Timeline
 from strata_triton.support.settings import PATHS
 from tests.support.fuzzing import allocating_under, assert_one_line, fuzz, mutate_bytes, mutate_value
@@ -58,7 +58,7 @@ NO_SMALL_FILE = [write_huge, write_pipe, os.mkdir]
 def profiles(tmp_path_factory):
     """Of a model with 2 layers of 4 experts."""
     file = open_model(RawHeader.of("qwen3-30b").write(tmp_path_factory.mktemp("hollow") / "m.gguf"))
-    return Profiles(config := read_config(file), find_tensors(file, config))
+    return ExpertProfiles(read_model(file), LoadOptions())
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def ledger_path():
 
 def test_damaged_profiles(profiles, tmp_path):
     path, pairs = tmp_path / "profile", [[1, 3], [0, 2], [1, 0]]
-    ours, strp = profiles.head() | {"ranking": pairs}, write_strp(path, pairs, 2, 4).read_bytes()
+    ours, strp = profiles.header() | {"ranking": pairs}, write_strp(path, pairs, 2, 4).read_bytes()
 
     def attempt(rng):
         path.write_bytes(mutate_bytes(strp, rng) if rng.random() < 0.3 else damaged(ours, rng))
@@ -90,7 +90,7 @@ def test_damaged_profiles(profiles, tmp_path):
 @pytest.mark.parametrize("field", ["version", "layers", "experts"])
 @pytest.mark.parametrize("value", ["a\nb", 10**2000, True], ids=["lines", "long", "flag"])
 def test_a_profiles_odd_value_is_not_quoted(field, value, profiles, tmp_path):
-    (path := tmp_path / "profile").write_text(json.dumps(profiles.head() | {"ranking": [], field: value}))
+    (path := tmp_path / "profile").write_text(json.dumps(profiles.header() | {"ranking": [], field: value}))
     with pytest.raises(st.StrataError, match="expert profile: it is damaged; make one"):
         profiles.read(path)
 
@@ -177,7 +177,7 @@ def test_an_absurd_error_is_no_verdict(error, ledger_path):
 
 def test_an_error_of_nan_is_kept_as_a_failure():
     Ledger(CPU).add({CHECK: Verdict(math.nan)})
-    assert "differs from its twin" in Ledger(CPU).get(CHECK).fault
+    assert "differs from its reference" in Ledger(CPU).get(CHECK).fault
 
 
 @pytest.mark.parametrize("write", NO_SMALL_FILE)

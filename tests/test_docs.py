@@ -98,7 +98,7 @@ class User:
 @pytest.fixture
 def user(call, tiny, talkers, headed_models, tmp_path, monkeypatch, page):
     """In a folder with the files that the examples name."""
-    llm, model = talkers("granite"), talkers("granite")._path
+    llm, model = talkers("granite"), talkers("granite").path
     monkeypatch.chdir(tmp_path)
     if page.name == "drafting.md":
         model = headed_models("qwen4exp").tiny.gguf

@@ -13,7 +13,7 @@ import strata_triton as st
 from strata_triton.kernels.formats.samples import random_weights, values_of
 from strata_triton.modelfile import open_model
 from strata_triton.modelfile.convert import convert
-from strata_triton.runtime.options import Sampling
+from strata_triton.options import Sampling
 from strata_triton.support.ggml_types import BY_NAME
 from strata_triton.text.tokenizer import Tokenizer
 from tests.support.blocks import TYPES, relative_error

@@ -12,6 +12,7 @@ import torch
 import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.device import vendor
+from tests.support.graphs import capture_on
 from tests.support.xpu import A770, B580, GIB, LUNAR_LAKE, card, pretend_target, stand_in
 
 XPU = torch.device("xpu", 0)
@@ -160,22 +161,21 @@ def test_absurd_free_memory_gives_way_to_an_estimate(memory, xpu, caplog):
 )
 def test_decoding_uses_a_graph_only_if_it_matches_an_eager_step(behaviour, warning, xpu, tiny, monkeypatch, caplog):
     options = {"device": "cpu", "temperature": 0, "max_tokens": 6}
-    expected, state, capture = st.generate(tiny.gguf, "the fox", **options).tokens, xpu(B580), devices.capture
+    expected, state = st.generate(tiny.gguf, "the fox", **options).tokens, xpu(B580)
     stream = state.stream
 
-    def capture_on_xpu(work, device, is_faithful):
+    def replays(work):
         def replay():
             if behaviour == "faithful" or (behaviour == "replays only once" and state.calls.count("replay") == 1):
                 work()
 
         state.on_replay = replay
-        return capture(work, XPU, is_faithful)
 
     if behaviour == "refuses":
         state.refusal = RuntimeError("wait cannot be called for a queue which is recording")
     if behaviour == "absent":
         del vendor.api(XPU).XPUGraph
-    monkeypatch.setattr(devices, "capture", capture_on_xpu)
+    capture_on(XPU, monkeypatch, replays)
     with st.load(tiny.gguf, device=options.pop("device"), draft=None) as llm:  # the stand-in holds one graph
         state.calls.clear()
         assert llm.generate("the fox", **options).tokens == expected
@@ -187,7 +187,9 @@ def test_decoding_uses_a_graph_only_if_it_matches_an_eager_step(behaviour, warni
 def test_a_side_stream_waits_and_is_waited_for(xpu):
     state = xpu(B580)
     main, side, inside = state.stream, devices.SideStream(XPU), []
-    done = side.run(lambda: inside.append(state.stream), after=devices.Fence(XPU))
+    with side.current(after=devices.Fence(XPU)):
+        inside.append(state.stream)
+    done = side.fence()
     done.wait()
     done.synchronize()
     assert state.calls == [(*inside, "waits for", main), *((who, "waits for", *inside) for who in (main, "the host"))]
@@ -206,6 +208,6 @@ def test_kernels_are_kept_from_pinned_memory_unless_they_can_read_it(version, xp
 
     xpu(B580)
     monkeypatch.setattr(preparing, "triton_version", lambda: version)
-    monkeypatch.setattr(Fetch, "run", lambda check, device: Verdict(1.0, "differs from its twin"))
+    monkeypatch.setattr(Fetch, "run", lambda check, device: Verdict(1.0, "differs from its reference"))
     assert not preparing.reads_host_memory(XPU, Part(BY_NAME["Q8_0"], 8, 32, 0, 0))
     assert "the host serves misses" in caplog.text and ("from 3.7 on" in caplog.text) == (version < (3, 7))

@@ -28,7 +28,7 @@ def autotune(
     from ..modelfile import open_model
 
     file = None if model is None else open_model(model)
-    from ..runtime import autotune as tuning
+    from ..tools import autotune as tuning
 
     report = tuning.autotune(tuning.layers_of(file), device, time_limit, again)
     print(json.dumps(report) if as_json else _table(report))

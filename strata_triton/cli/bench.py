@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ..api import Model
-from ..runtime.options import LoadOptions
+from ..options import LoadOptions
 from ..support.errors import ArgumentError
 from .arguments import Json, ModelName, with_loading_flags
 
@@ -36,14 +36,14 @@ def bench(
     with Model(model, LoadOptions(context=context or needed + _SPARE_CONTEXT, **loading)) as llm:
         import numpy as np
 
-        from ..runtime import measure
         from ..text.tokenizer import check_ids
+        from ..tools.benchmark import benchmark
 
-        engine, vocabulary = llm._shared.engine, llm._shared.engine.config.vocabulary
+        engine, vocabulary = llm.engine, llm.vocabulary
         if given is None:
             given = np.random.default_rng(0).integers(vocabulary, size=needed)
         fed = check_ids(given, vocabulary)
-        result = {"model": Path(model).name} | measure.benchmark(engine, fed, lengths, _DECODE_PROMPT, settle, decode)
+        result = {"model": Path(model).name} | benchmark(engine, fed, lengths, _DECODE_PROMPT, settle, decode)
     print(json.dumps(result) if as_json else _table(result))
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from ..api import Model
-from ..runtime.options import LoadOptions, Sampling
+from ..options import LoadOptions, Sampling
 from ..support.errors import ArgumentError
 from .arguments import ModelName, with_loading_flags, with_sampling_flags
 
@@ -22,7 +22,7 @@ def chat(
 ) -> None:
     """Talk with the model in the terminal."""
     with Model(model, LoadOptions(**loading)) as llm:
-        if not llm._template.present:
+        if not llm.template.present:
             raise ArgumentError(f"{model} has no chat template; use generate, which continues a text")
         from .conversation import Conversation
 

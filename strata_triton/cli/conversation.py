@@ -10,9 +10,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ..api import Model
-from ..runtime.options import Sampling
-from ..runtime.results import Chunk, joined
+from ..api import Chunk, Model, joined
+from ..options import Sampling
 from ..support.errors import PromptTooLongError, StrataError
 from .terminal import lines_typed, showing
 
@@ -70,12 +69,12 @@ class Conversation:
 
     def _start(self, question: dict[str, Any], options: Sampling) -> Iterator[Chunk]:
         """Forgets the oldest turns until there is room for a reply. A question that cannot fit costs none."""
-        context, turns = self._llm._context, self._turns
+        context, turns = self._llm.context, self._turns
         room = min(context // 4, options.max_tokens or context)
         while True:
             try:
-                length, stream = self._llm._stream([*self._system, *turns, question], options)
-                if length + room <= context or not turns:
+                request = self._llm.make_request([*self._system, *turns, question], options)
+                if len(request.ids) + room <= context or not turns:
                     break
             except PromptTooLongError:
                 if not turns:
@@ -84,4 +83,4 @@ class Conversation:
         if forgotten := (len(self._turns) - len(turns)) // 2:
             _note(f"the context is nearly full, so {forgotten} early turns are forgotten; --context gives more room")
         self._turns = turns
-        return stream
+        return self._llm.stream_request(request)

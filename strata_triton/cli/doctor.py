@@ -13,7 +13,7 @@ from .. import __version__
 from ..api import generate
 from .arguments import Json
 
-_PROMPT = "The sky is blue because sunlight is scattered by the air, and at sunset it turns"  # longer than a window
+_PROMPT = "The sky is blue because sunlight is scattered by the air, and at sunset it turns"  # over 8 tokens
 _MOST_FAILURES_SHOWN = 12
 
 
@@ -26,7 +26,7 @@ def doctor(
     from logging.handlers import BufferingHandler
 
     from ..modelfile import open_model
-    from ..runtime.doctor import examine
+    from ..tools.doctor import examine
 
     if model is not None:
         open_model(model)  # a wrong name is reported before the long work

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ..api import Model, Prompt
-from ..runtime.options import LoadOptions, Sampling
+from ..options import LoadOptions, Sampling
 from ..support.errors import ArgumentError
 from .arguments import ModelName, json_object, read_text, with_loading_flags, with_sampling_flags
 
@@ -37,7 +37,7 @@ def generate(
         request: Prompt = content
         if system is not None:
             request = [{"role": "system", "content": system}, {"role": "user", "content": content}]
-        elif sampling.chat_template_kwargs or (not raw and llm._template.present):
+        elif sampling.chat_template_kwargs or (not raw and llm.template.present):
             request = [{"role": "user", "content": content}]
         for chunk in llm.stream(request, **vars(sampling)):
             print(chunk.text, end="", flush=True)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from ..api import Model
-from ..runtime.options import LoadOptions
+from ..options import LoadOptions
 from ..support.errors import ArgumentError
 from .arguments import ModelName, read_text, with_loading_flags
 
@@ -21,9 +21,9 @@ def perplexity(
     """Measure how well the model predicts a text, in windows of the context's length."""
     text = read_text(file)
     with Model(model, LoadOptions(**loading)) as llm:
-        from ..runtime import measure
+        from ..tools import benchmark
 
         ids = llm.tokenizer.with_bos(llm.tokenizer.encode(text))
         if len(ids) < 2:
             raise ArgumentError(f"{file} has {len(ids)} tokens; perplexity needs a text of at least 2")
-        print(f"perplexity {measure.perplexity(llm._shared.engine, ids):.4f} over {len(ids) - 1} tokens")
+        print(f"perplexity {benchmark.perplexity(llm.engine, ids):.4f} over {len(ids) - 1} tokens")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from ..runtime.options import LoadOptions
+from ..options import LoadOptions
 from ..support.sizes import size_text
 from .arguments import Json, ModelName, with_loading_flags
 
@@ -16,9 +16,9 @@ def plan(model: ModelName, as_json: Json = False, **loading: Any) -> None:
     from ..modelfile import open_model
 
     options, file = LoadOptions(**loading), open_model(model)
-    from ..runtime.preview import preview
+    from ..tools.plan_report import plan_report
 
-    report = preview(file, options)
+    report = plan_report(file, options)
     print(json.dumps(report, indent=2) if as_json else _table(report))
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from ..api import Model
-from ..runtime.options import LoadOptions, Sampling
+from ..options import LoadOptions, Sampling
 from ..server.options import ServerOptions
 from ..support.errors import ArgumentError
 from .arguments import ModelName, with_loading_flags, with_sampling_flags

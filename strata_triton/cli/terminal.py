@@ -14,7 +14,7 @@ from rich.live import Live
 from rich.markdown import Markdown
 from rich.segment import Segment, SegmentLines
 
-from ..runtime.results import Chunk
+from ..api import Chunk
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a reply must not steer the terminal
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])  # Rich's drops the T of List<T>

@@ -1,7 +1,7 @@
 """Everything that differs between XPU, CUDA, ROCm and the CPU. No other package names a vendor's torch API."""
 
 from .finding import check_age, gpus, resolve, unseen_kinds, why_none
-from .graphs import Captured, SegmentRecorder, Work, capture, has_graphs
+from .graphs import EAGER, GraphBreaks, PiecewiseGraph, Work, has_graphs
 from .memory import (
     check_allocation,
     free_bytes,
@@ -13,7 +13,7 @@ from .memory import (
 )
 from .pinning import HostPages, host_buffer, release_pinned, send, upload
 from .report import capabilities
-from .streams import Fence, Moment, SideStream, before_waits, stream_adopter, synchronize, using
+from .streams import Fence, Moment, SideStream, stream_adopter, synchronize, using
 from .traits import (
     describe,
     family,
@@ -28,16 +28,15 @@ from .traits import (
 from .vendor import torch_build
 
 __all__ = [
-    "Captured",
+    "EAGER",
     "Fence",
+    "GraphBreaks",
     "HostPages",
     "Moment",
-    "SegmentRecorder",
+    "PiecewiseGraph",
     "SideStream",
     "Work",
-    "before_waits",
     "capabilities",
-    "capture",
     "check_age",
     "check_allocation",
     "describe",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 import time
 from collections.abc import Callable, Iterator
@@ -14,8 +13,6 @@ import torch
 from ..support.errors import DeviceError
 from . import vendor
 from .memory import is_out_of_memory
-
-_before_wait: contextvars.ContextVar[Callable[[], None] | None] = contextvars.ContextVar("before_wait", default=None)
 
 
 @contextlib.contextmanager
@@ -30,19 +27,7 @@ def using(device: torch.device) -> Iterator[None]:
         raise DeviceError(f"{device} ran out of memory; lower context or prefill, or use a smaller file") from error
 
 
-@contextlib.contextmanager
-def before_waits(callback: Callable[[], None]) -> Iterator[None]:
-    """Have this thread's `synchronize` call `callback` first, while the device still has work."""
-    token = _before_wait.set(callback)
-    try:
-        yield
-    finally:
-        _before_wait.reset(token)
-
-
 def synchronize(device: torch.device) -> None:
-    if callback := _before_wait.get():
-        callback()
     if api := vendor.queues(device):
         api.current_stream(device).synchronize()
 
@@ -109,23 +94,27 @@ class SideStream:
         self._device, self._api = device, vendor.queues(device)
         self._stream = self._api.Stream(device, priority=-1) if self._api else None
 
-    def run(self, work: Callable[[], object], after: Fence | None = None) -> Fence:
-        """Queue `work` here, with this device current, and return its end. `after` may be another device's."""
+    @contextlib.contextmanager
+    def current(self, after: Fence | None = None) -> Iterator[None]:
+        """Queue the block's work here, with this device current. The fence `after` may be another device's."""
         with using(self._device):
             if self._stream is None:
                 if after:
                     after.synchronize()
-                work()
-                return Fence(self._device)
+                yield
+                return
             previous = self._api.current_stream(self._device)
             try:
                 self._api.set_stream(self._stream)
                 if after:
                     after.wait(self._stream)
-                work()
-                return Fence(self._device, self._stream)
+                yield
             finally:
                 self._api.set_stream(previous)
+
+    def fence(self) -> Fence:
+        """Mark the end of all that has been queued here."""
+        return Fence(self._device, self._stream)
 
     def synchronize(self) -> None:
         if self._stream is not None:

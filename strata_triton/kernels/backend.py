@@ -24,7 +24,8 @@ class Kernels(Protocol):
     """What `gpu` and `cpu` both offer. Activations are float32, and nothing is checked. They are contiguous,
     except that a projection may be handed on as a range of its columns.
 
-    `exact` keeps a product's inputs in float32 too.
+    `exact` keeps a matmul's inputs in float32 too. `chunk` is given where the tokens are part of a prefill chunk of that
+    length: they then take the whole chunk's tiles, and so get the same bits.
     """
 
     def store(self, parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.device) -> list[Matrices]: ...
@@ -33,7 +34,7 @@ class Kernels(Protocol):
 
     def expand(self, raw: torch.Tensor, kind: GgmlType, columns: int) -> torch.Tensor: ...
 
-    def linear(self, x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Tensor: ...
+    def linear(self, x: torch.Tensor, parts: Sequence[Matrices], exact: bool, chunk: int = 0) -> torch.Tensor: ...
 
     def expert_ffn(
         self,
@@ -103,16 +104,9 @@ class Kernels(Protocol):
 
     def copy_experts(self, copy_list: CopyList, size: int, from_host: bool) -> None: ...
 
-    def reads_host_memory(self, device: torch.device, part: Part) -> bool: ...
-
     def experts_wait_for_host(
         self, gate: Matrices, up: Matrices, down: Matrices, routes: int, exact: bool, rules: PathRules
     ) -> bool: ...
-
-    def prepare(
-        self, read: Callable[[int], object], longest: int, experts: int, used: int, device: torch.device, show: bool
-    ) -> None:
-        """Compile and check all that `read(tokens)` launches for up to `longest` tokens, with progress if `show`."""
 
     def choose_experts(self, logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]: ...
 
@@ -162,11 +156,11 @@ class Kernels(Protocol):
     ) -> torch.Tensor: ...
 
     def add_shared_expert(
-        self, routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool
+        self, routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool, chunk: int = 0
     ) -> torch.Tensor: ...
 
     def hyper_connection(
-        self, streams: HyperState, branch: torch.Tensor, connection: Connection, exact: bool
+        self, streams: HyperState, branch: torch.Tensor, connection: Connection, exact: bool, chunk: int = 0
     ) -> tuple[HyperState, torch.Tensor]: ...
 
     def gate_ngrams(

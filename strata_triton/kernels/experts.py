@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from .. import device as devices
-from ..support import settings
+from ..options import PROMPT_PATH
 from ..support.errors import ArgumentError
 from .paths import PathRules, route_bytes
 from .quant_tensor import QuantTensor
@@ -31,7 +31,7 @@ def expert_ffn(
     An id out of range is an error on the CPU. A GPU would have to wait for the host to find that
     out, so there the token's result is NaN.
     """
-    settings.check_path("path", path)
+    PROMPT_PATH.check("path", path)
     _check(x, gate, up, down, ids, weights)
     if ids.numel() == 0:
         return torch.zeros_like(x)

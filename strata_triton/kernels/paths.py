@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..support import settings
+from ..options import LoadOptions, options_of
 
 STAGING_BYTES = 128 << 20
 SCORE_BYTES = 128 << 20  # of the indexer, which takes as many tokens at a time as fit
 _STAGED_EXPERTS = 16
-_whole_chunk = contextvars.ContextVar("whole_chunk", default=0)
+_OPTIONS = options_of(LoadOptions)
 
 
 class PathRules(NamedTuple):
@@ -23,25 +20,10 @@ class PathRules(NamedTuple):
     @classmethod
     def given(cls, path: str | None = None, gate_up_max: int | None = None, decode_too: bool = False) -> PathRules:
         """A keyword that is None leaves it to the environment."""
-        switches = settings.current()
-        return cls(
-            path or switches.prompt_path, switches.gate_up_max if gate_up_max is None else gate_up_max, decode_too
-        )
-
-
-@contextlib.contextmanager
-def in_pieces(tokens: int) -> Iterator[None]:
-    """Products get pieces of a chunk this long. They run as the whole would, and so give the same bits."""
-    token = _whole_chunk.set(tokens)
-    try:
-        yield
-    finally:
-        _whole_chunk.reset(token)
-
-
-def whole_chunk() -> int:
-    """0 outside `in_pieces`."""
-    return _whole_chunk.get()
+        path = path or _OPTIONS["prompt_path"].value_if_unset()
+        if gate_up_max is None:
+            gate_up_max = _OPTIONS["gate_up_max"].value_if_unset()
+        return cls(path, gate_up_max, decode_too)
 
 
 def staged_experts(expert_bytes: int) -> int:

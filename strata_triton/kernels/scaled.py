@@ -26,9 +26,6 @@ class CastRows(NamedTuple):
         )
         return cls(values, torch.empty(rows, dtype=torch.float32, device=device))
 
-    def cast(self, dtype: torch.dtype, step: int, run: int) -> CastRows:
-        return self
-
 
 class Results(NamedTuple):
     """A row per route: float32, or to halve the traffic float16, with a scale for every `span` columns."""

@@ -1,4 +1,4 @@
-"""The sizes and constants of a model."""
+"""The sizes that every architecture has, from the GGUF keys that they all name alike."""
 
 from __future__ import annotations
 
@@ -10,48 +10,9 @@ _MOST_BLOCKS = 1024  # far above any real model's; the work of finding their ten
 
 
 @dataclass(frozen=True)
-class DeltaSizes:
-    layers: frozenset[int]
-    key_heads: int
-    heads: int  # of values
-    size: int
-    taps: int
-    silu_gate: bool
-
-    @property
-    def channels(self) -> int:
-        return (2 * self.key_heads + self.heads) * self.size
-
-
-@dataclass(frozen=True)
-class StreamSizes:
-    count: int
-    rank: int
-
-
-@dataclass(frozen=True)
-class IndexerSizes:
-    ratios: dict[int, int]  # positions in a block, by layer; other layers attend densely
-    heads: int
-    size: int
-    tokens: int  # that a position reads, besides its unfinished block
-
-
-@dataclass(frozen=True)
-class NgramHashing:
-    layer: int
-    multipliers: list[int]  # for the token, and for each one before it
-    sizes: list[int]  # each head's rows in the table
-    offsets: list[int]
-    end_token: int  # no n-gram reaches back past it
-    row_width: int
-    taps: int
-
-
-@dataclass(frozen=True)
 class Config:
     layers: int
-    width: int
+    width: int  # of the residual
     vocabulary: int
     trained_context: int
     heads: int
@@ -59,41 +20,17 @@ class Config:
     head_size: int
     rope_dimensions: int
     rope_base: float
-    epsilon: float
-    experts: int
+    epsilon: float  # of the RMS norms
+    experts: int  # routed ones, in each layer
     top_k: int
     expert_width: int
-    attention_scale: float
-    head_norms: bool = False
-    interleaved_rope: bool = False
-    embedding_scale: float = 1.0
-    residual_scale: float = 1.0
-    logit_divisor: float = 1.0
-    expert_norm: str = "ffn_norm"
-    gated_attention: bool = False
-    shared_width: int = 0  # of the expert that every token uses
-    draft_layers: int = 0  # MTP blocks, which follow the layers in the file
-    has_head: bool = False  # the first of them is loaded
-    delta: DeltaSizes | None = None
-    streams: StreamSizes | None = None
-    indexer: IndexerSizes | None = None
-    ngrams: NgramHashing | None = None
-
-    @property
-    def blocks(self) -> int:
-        """The layers, and the draft head."""
-        return self.layers + self.has_head
-
-    def is_recurrent(self, layer: int) -> bool:
-        return self.delta is not None and layer in self.delta.layers
-
-    def block_ratio(self, layer: int) -> int:
-        """0 unless the layer's attention is sparse."""
-        return self.indexer.ratios.get(layer, 0) if self.indexer else 0
 
 
-def read_common(file: ModelFile, architecture: str, expert_width: int) -> Config:
-    keys, prefix = file.metadata, architecture + "."
+def read_config(file: ModelFile, expert_width_key: str = "expert_feed_forward_length") -> Config:
+    """Read and check the common keys, and refuse the variants that no architecture here supports."""
+    keys = file.metadata
+    prefix = keys.text("general.architecture") + "."
+    expert_width = keys.integer(prefix + expert_width_key)
     if (scaling := keys.text(prefix + "rope.scaling.type", "none")) != "none":
         raise keys.error(f"{prefix}rope.scaling.type {scaling!r} is not supported; use a build without RoPE scaling")
     if rotated := [key for key in keys.values if "prism.hadamard." in key]:
@@ -127,5 +64,4 @@ def read_common(file: ModelFile, architecture: str, expert_width: int) -> Config
         experts=experts,
         top_k=keys.integer(prefix + "expert_used_count", most=experts),
         expert_width=expert_width,
-        attention_scale=head_size**-0.5,
     )

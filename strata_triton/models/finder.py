@@ -13,27 +13,31 @@ from ..support.ggml_types import GgmlType
 
 @dataclass(frozen=True, eq=False)
 class FileTensor:
+    """A tensor's bytes in the mapped file."""
+
     kind: GgmlType
     columns: int
     data: Bytes  # [matrices, rows, row bytes]
-    mapped: MappedTensor  # that it is all or part of
+    mapped: MappedTensor  # the file's tensor, of which this may be some rows
 
     @property
     def offset(self) -> int | None:
-        """In the file, unless the rows have been padded in a copy."""
+        """Where the bytes start in the file. It is None if the rows have been padded in a copy."""
         within = self.data.ctypes.data - self.mapped.data.ctypes.data
         return self.mapped.offset + within if 0 <= within < self.mapped.data.size else None
 
 
-class Finder:
+class TensorFinder:
+    """Hands out each of a file's tensors once, so that those which no layer asked for can be refused."""
+
     def __init__(self, file: ModelFile) -> None:
         self.file, self.unused = file, dict(file.tensors)
-        self.found: list[FileTensor] = []
 
     def has(self, stem: str) -> bool:
         return f"{stem}.weight" in self.unused
 
     def one(self, stem: str, *shape: int, suffix: str = ".weight") -> FileTensor:
+        """Take a tensor that must have this shape, in torch's order."""
         name, error = stem + suffix, self.file.metadata.error
         if (tensor := self.unused.pop(name, None)) is None:
             raise error(f"tensor {name!r} is missing; download or convert the model again")
@@ -43,11 +47,10 @@ class Finder:
         # Writers differ on whether leading dimensions of 1 are kept.
         if (1,) * (4 - len(tensor.shape)) + tensor.shape != (1,) * (4 - len(shape)) + shape:
             raise error(f"tensor {name!r} is {list(tensor.shape)}, but its keys imply {list(shape)}; convert it again")
-        self.found.append(FileTensor(tensor.kind, shape[-1], as_matrices(tensor.data, tensor.kind, shape), tensor))
-        return self.found[-1]
+        return FileTensor(tensor.kind, shape[-1], as_matrices(tensor.data, tensor.kind, shape), tensor)
 
     def stacked(self, merged: str, rows: dict[str, int], columns: int, *count: int) -> list[FileTensor]:
-        """Parts that a file may hold by themselves, or as the rows of one tensor."""
+        """Take the tensors that `rows` names. A file may hold them apart, or as the rows of one `merged` tensor."""
         if not self.has(merged):
             return [self.one(stem, *count, height, columns) for stem, height in rows.items()]
         whole, parts, start = self.one(merged, *count, sum(rows.values()), columns), [], 0
@@ -56,8 +59,15 @@ class Finder:
             start += height
         return parts
 
-    def pass_over(self, *prefixes: str) -> list[str]:
+    def skip(self, *prefixes: str) -> list[str]:
+        """Allow the tensors with these prefixes to stay unused, and return their names."""
         names = [name for name in self.unused if name.startswith(prefixes)]
         for name in names:
             del self.unused[name]
         return names
+
+    def refuse_unused(self, what: str, *prefixes: str) -> None:
+        """Raise if a tensor with one of these prefixes is left: an ignored bias would give wrong text silently."""
+        for name in self.unused:
+            if name.startswith(prefixes):
+                raise self.file.metadata.error(f"tensor {name!r} belongs to a variant of {what} that is not supported")

@@ -1,21 +1,67 @@
-"""Granite MoE: RoPE on neighbouring dimensions, and four constant scales."""
+"""Granite MoE: attention and routed experts on a pre-norm residual, with interleaved RoPE and four constant scales."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from typing import NamedTuple
 
-from ..modelfile import ModelFile
-from .config import Config, read_common
+import torch
+
+from .base import Block, CausalLM
+from .batch import ForwardBatch, Ready, State
+from .cache import Cache
+from .config import Config, read_config
+from .finder import TensorFinder
+from .layers.attention import Attention
+from .layers.linear import find_embedding, find_output
+from .layers.moe import MoE
+from .layers.norm import AddNorm
+from .layers.rope import Rope
 
 
-def read_config(file: ModelFile) -> Config:
-    keys = file.metadata
-    common = read_common(file, "granitemoe", keys.integer("granitemoe.feed_forward_length"))
-    return replace(
-        common,
-        interleaved_rope=True,
-        attention_scale=keys.positive("granitemoe.attention.scale", common.attention_scale),
-        embedding_scale=keys.positive("granitemoe.embedding_scale", 1.0),
-        residual_scale=keys.positive("granitemoe.residual_scale", 1.0),
-        logit_divisor=keys.positive("granitemoe.logit_scale", 1.0),
-    )
+class Scales(NamedTuple):
+    attention: float  # of the scores
+    embedding: float
+    residual: float  # of each branch
+    logits: float  # it divides them
+
+
+class GraniteBlock(Block):
+    def __init__(self, finder: TensorFinder, config: Config, layer: int, rope: Rope, scales: Scales) -> None:
+        incoming = scales.embedding if layer == 0 else scales.residual
+        self.attention_norm = AddNorm(finder, config, f"blk.{layer}.attn_norm", incoming)
+        self.attention = Attention(finder, config, layer, rope, scale=scales.attention)
+        self.moe_norm = AddNorm(finder, config, f"blk.{layer}.ffn_norm", scales.residual)
+        self.moe = MoE(finder, config, layer)
+
+    def forward(self, state: State[torch.Tensor], batch: ForwardBatch, cache: Cache) -> None:
+        x = self.attention_norm.forward(state, state.take_pending().wait(), batch)
+        x = self.attention.forward(x, batch, cache)
+        x = self.moe_norm.forward(state, x, batch)
+        state.pending = self.moe.submit(x, batch)
+
+
+class GraniteMoe(CausalLM):
+    def __init__(self, finder: TensorFinder) -> None:
+        super().__init__(finder)
+        self.config = config = read_config(finder.file, expert_width_key="feed_forward_length")
+        keys = finder.file.metadata
+        self._scales = scales = Scales(
+            attention=keys.positive("granitemoe.attention.scale", config.head_size**-0.5),
+            embedding=keys.positive("granitemoe.embedding_scale", 1.0),
+            residual=keys.positive("granitemoe.residual_scale", 1.0),
+            logits=keys.positive("granitemoe.logit_scale", 1.0),
+        )
+        self.embedding, rope = find_embedding(finder, config), Rope(config, interleaved=True)
+        self.blocks = [GraniteBlock(finder, config, layer, rope, scales) for layer in range(config.layers)]
+        self.final_norm = AddNorm(finder, config, "output_norm", scales.residual)
+        self.output = find_output(finder, config, self.embedding)
+
+    def embed(self, batch: ForwardBatch, cache: Cache) -> State[torch.Tensor]:
+        x = self.embedding.forward(batch)
+        return State(torch.zeros_like(x), Ready(x))
+
+    def norm(self, state: State[torch.Tensor], batch: ForwardBatch, cache: Cache) -> torch.Tensor:
+        return self.final_norm.forward(state, state.take_pending().wait(), batch)
+
+    def head(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.output.forward(hidden).div_(self._scales.logits)

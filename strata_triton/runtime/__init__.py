@@ -1,1 +1,1 @@
-"""Running a model: its memory, the prompt path, the decode step and sampling."""
+"""Running a model: the step loop, the KV cache, the routed experts, and the plan that fits them into memory."""

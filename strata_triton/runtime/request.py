@@ -1,9 +1,10 @@
-"""A prompt and its keywords, checked and made ready without the engine."""
+"""Turn a prompt and its keywords into a request. That needs no engine, so it can run on any thread."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from ..options import Sampling
 from ..text.chat import ChatTemplate
 from ..text.grammar import Grammar
 from ..text.matcher import GrammarCompiler, GrammarMatcher
@@ -11,7 +12,6 @@ from ..text.prompt import EncodedPrompt, PromptEncoder
 from ..text.replies import ReplyParser
 from ..text.tokenizer import Tokenizer, check_ids
 from ..text.tools import Tool, forced_tools
-from .options import Sampling
 
 
 class Request(NamedTuple):
@@ -19,13 +19,16 @@ class Request(NamedTuple):
     turn: int  # the next turn's prompt is expected to follow this one at least so far
     options: Sampling
     parser: ReplyParser | None  # for a reply to messages
-    guide: GrammarMatcher | None
+    matcher: GrammarMatcher | None  # for a reply that must follow a schema or call a tool
 
 
-class Requests:
+class RequestMaker:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, vocabulary: int, context: int) -> None:
         self._tokenizer, self._form, self._vocabulary = tokenizer, template.form, vocabulary
-        self._encode, self._guides = PromptEncoder(tokenizer, template, vocabulary, context), GrammarCompiler(tokenizer)
+        self._encode, self._compile = (
+            PromptEncoder(tokenizer, template, vocabulary, context),
+            GrammarCompiler(tokenizer),
+        )
 
     def encode(self, prompt: Any, options: Sampling, reply_start: str = "") -> EncodedPrompt:
         return self._encode(prompt, options.chat_template_kwargs, _offered(options), options.parse_special, reply_start)
@@ -34,10 +37,10 @@ class Requests:
         check_ids(list(options.logit_bias), self._vocabulary)
         encoded = self.encode(prompt, options, reply_start)
         parser = ReplyParser(_offered(options), encoded.thinking) if encoded.is_chat else None
-        return Request(encoded.ids, encoded.turn, options, parser, self._guide(encoded, options))
+        return Request(encoded.ids, encoded.turn, options, parser, self._matcher(encoded, options))
 
-    def _guide(self, prompt: EncodedPrompt, options: Sampling) -> GrammarMatcher | None:
-        """A forced call goes before a schema. Beside a schema, the model may call a tool instead."""
+    def _matcher(self, prompt: EncodedPrompt, options: Sampling) -> GrammarMatcher | None:
+        """Compile the reply's grammar. A forced call overrides a schema; beside a schema, a call is allowed too."""
         forced = forced_tools(options.tools, options.tool_choice)
         if not forced and options.json_schema is None:
             return None
@@ -47,7 +50,7 @@ class Requests:
             many=bool(options.parallel_tool_calls),
             after_thinking=prompt.thinking or prompt.may_think,
         )
-        return self._guides(lark, prompt.thinking, prompt.may_think)
+        return self._compile(lark, prompt.thinking, prompt.may_think)
 
 
 def _offered(options: Sampling) -> tuple[Tool, ...]:

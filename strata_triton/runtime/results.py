@@ -1,7 +1,8 @@
-"""What a request returns."""
+"""What a request returns, and the listener that its chunks are handed to."""
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -20,7 +21,7 @@ class Stats:
     prompt_tok_s: float  # of the tokens that were not cached
     decode_tok_s: float  # 0 if the reply took no step after the prompt
     cached_tokens: int = 0  # of the prompt, which an earlier request had read
-    expert_hits: int = 0  # of the routes, a token's in a layer, those whose expert was on the device
+    expert_hits: int = 0  # routes, or uses of an expert by a token, that found it on the device
     expert_misses: int = 0
     file_bytes: int = 0  # of experts
     drafted: int = 0  # tokens that were verified; their routes count above, accepted or not
@@ -29,16 +30,20 @@ class Stats:
     peer_rows: int = 0  # routes that the peer computed; they count as hits
 
     def summary(self) -> str:
-        cached = f" ({self.cached_tokens} cached)" * bool(self.cached_tokens)
-        hit_share = self.expert_hits / (self.expert_hits + self.expert_misses or 1)
-        return (
-            f"prompt: {self.prompt_tokens} tokens{cached}, {self.prompt_tok_s:.1f}/s; "
-            f"reply: {self.completion_tokens} tokens, {self.decode_tok_s:.1f}/s"
-            + f"; expert hits: {hit_share:.0%}" * bool(self.expert_misses)
-            + f"; drafts accepted: {self.accepted} of {self.drafted}" * bool(self.drafted)
-            + f"; from helpers: {size_text(self.helper_bytes)}" * bool(self.helper_bytes)
-            + f"; peer rows: {self.peer_rows}" * bool(self.peer_rows)
-        )
+        cached = f" ({self.cached_tokens} cached)" if self.cached_tokens else ""
+        parts = [
+            f"prompt: {self.prompt_tokens} tokens{cached}, {self.prompt_tok_s:.1f}/s",
+            f"reply: {self.completion_tokens} tokens, {self.decode_tok_s:.1f}/s",
+        ]
+        if self.expert_misses:
+            parts.append(f"expert hits: {self.expert_hits / (self.expert_hits + self.expert_misses):.0%}")
+        if self.drafted:
+            parts.append(f"drafts accepted: {self.accepted} of {self.drafted}")
+        if self.helper_bytes:
+            parts.append(f"from helpers: {size_text(self.helper_bytes)}")
+        if self.peer_rows:
+            parts.append(f"peer rows: {self.peer_rows}")
+        return "; ".join(parts)
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class Logprobs:
 
 @dataclass(frozen=True, kw_only=True)
 class _Details:
-    """The first three are `text`, taken apart."""
+    """The fields that a chunk and a whole reply share. The first three are their `text`, taken apart."""
 
     reasoning: str = field(default="", repr=False, compare=False)
     content: str = field(default="", repr=False, compare=False)
@@ -79,6 +84,32 @@ class Completion(_Details):
     stats: Stats
 
 
+class Listener:
+    """Collects a reply's chunks. Its methods are called on whichever thread steps the engine, and must not block."""
+
+    def __init__(self) -> None:
+        self.chunks, self.errors = deque[Chunk](), list[Exception]()
+
+    def on_start(self) -> None:
+        """The engine has turned to this reply."""
+
+    def on_device_busy(self) -> None:
+        """A decode step has been launched, so work on the host delays nothing for the moment."""
+
+    def on_chunk(self, chunk: Chunk) -> None:
+        self.chunks.append(chunk)
+
+    def on_error(self, error: Exception) -> None:
+        """The reply has failed, and no more chunks will come."""
+        self.errors.append(error)
+
+    def take(self) -> list[Chunk]:
+        """Remove and return the chunks so far, or raise the reply's error. Any thread may call this."""
+        if self.errors:
+            raise self.errors.pop()
+        return [self.chunks.popleft() for _ in range(len(self.chunks))]
+
+
 def joined(chunks: list[Chunk]) -> Completion:
     last = chunks[-1]
     assert last.finish_reason and last.stats
@@ -90,6 +121,6 @@ def joined(chunks: list[Chunk]) -> Completion:
         reasoning="".join(chunk.reasoning for chunk in chunks),
         content="".join(chunk.content for chunk in chunks),
         tool_calls=[call for chunk in chunks for call in chunk.tool_calls],
-        logprobs=[own for chunk in chunks for own in chunk.logprobs],
+        logprobs=[logprobs for chunk in chunks for logprobs in chunk.logprobs],
         stop_string=last.stop_string,
     )

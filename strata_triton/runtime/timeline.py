@@ -1,4 +1,4 @@
-"""Timed chunks, as lines on stderr and as a trace that Perfetto opens."""
+"""Report the phases of timed prefill chunks, as lines on stderr and as a trace that Perfetto opens."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ _START = '{"traceEvents"'
 
 
 def summary(chunk: TimedChunk) -> str:
-    """A line for the main card, and one for each further stream."""
+    """Describe a chunk in a line for the main card, and one for each further device stream."""
     lanes, lines = totals(chunk), []
-    for name, own in lanes.items():
-        busy, parts = sum(own.values()), ", ".join(f"{phase} {length:.2f}" for phase, length in own.items())
+    for name, times in lanes.items():
+        busy, parts = sum(times.values()), ", ".join(f"{phase} {length:.2f}" for phase, length in times.items())
         idle = max(sum(lanes[MAIN].values()) - busy, 0)
         lines.append(
             f"{chunk.label}: {busy:.2f} ms: {parts}" if name == MAIN else f"  {name}: {parts}, idle {idle:.2f}"
@@ -30,7 +30,7 @@ def summary(chunk: TimedChunk) -> str:
 
 
 def trace_events(chunks: list[TimedChunk]) -> list[dict[str, Any]]:
-    """In Chrome's trace format, with a thread for each lane."""
+    """Convert chunks to Chrome's trace format, with a thread for each device stream."""
     lanes = dict.fromkeys(phase.lane for chunk in chunks for phase in chunk.phases)
     threads = {lane: number for number, lane in enumerate(lanes, 1)}
     events: list[dict[str, Any]] = [
@@ -47,7 +47,7 @@ def trace_events(chunks: list[TimedChunk]) -> list[dict[str, Any]]:
 
 class Timeline:
     def __init__(self, name: str | os.PathLike[str] | None) -> None:
-        """The file replaces nothing but an earlier trace."""
+        """Check that the trace, if it has a `name`, can be written and would replace nothing but an earlier one."""
         self._path, self.chunks = user_path(name) if name else None, deque[TimedChunk](maxlen=_KEPT_CHUNKS)
         if self._path is None:
             return

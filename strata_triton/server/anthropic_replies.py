@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..runtime.results import Chunk, Completion
+from ..api import Chunk, Completion
 from .exchange import event, new_id
 from .refusals import RefusalError
 

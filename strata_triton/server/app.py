@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..api import Model
-from ..runtime.options import Sampling
+from ..options import Sampling
 from ..support.errors import StrataError
 from .anthropic_replies import MessageWriter
 from .anthropic_requests import CountBody, MessagesBody
@@ -38,7 +38,7 @@ _ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 class App:
     def __init__(self, llm: Model, defaults: Sampling, options: ServerOptions, is_local: bool) -> None:
         self._llm, self._defaults, self._metrics = llm, defaults, Metrics()
-        self.name, self._started = _ENDING.sub("", llm._path.name), int(time.time())
+        self.name, self._started = _ENDING.sub("", llm.path.name), int(time.time())
         self.jobs = jobs = Jobs(llm, defaults, options.max_queue, self._metrics)
         self._metrics.running.set_function(lambda: jobs.running)
         self._metrics.waiting.set_function(lambda: jobs.waiting)
@@ -80,7 +80,7 @@ class App:
         """With the fields of both protocols."""
         if name != self.name:
             raise RefusalError(404, f"there is no model {name[:200]!r}; this is {self.name!r}", code="model_not_found")
-        created, context = datetime.datetime.fromtimestamp(self._started, datetime.timezone.utc), self._llm._context
+        created, context = datetime.datetime.fromtimestamp(self._started, datetime.timezone.utc), self._llm.context
         openai = {"object": "model", "created": self._started, "owned_by": "strata_triton", "max_model_len": context}
         anthropic = {"type": "model", "display_name": name, "created_at": created, "max_input_tokens": context}
         return {"id": name, **openai, **anthropic}

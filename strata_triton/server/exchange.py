@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..api import Prompt
-from ..runtime.results import Chunk, Completion
+from ..api import Chunk, Completion, Prompt
 from .refusals import RefusalError
 
 

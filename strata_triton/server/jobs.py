@@ -1,20 +1,19 @@
-"""The queue in front of the model. Its methods belong to the event loop; the model works on a thread of its own."""
+"""The server's requests on their way through the model. The event loop submits them to the engine's own thread."""
 
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
+import contextlib
 import dataclasses
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from .. import device as devices
-from ..api import Model
-from ..runtime.options import Sampling
-from ..runtime.results import Chunk
+from ..api import Chunk, Listener, Model
+from ..options import Sampling
 from .exchange import Ask
 from .metrics import Metrics
 from .refusals import RefusalError, refusal_of
@@ -25,48 +24,59 @@ _BATCH_SECONDS = 0.04
 _TIMER_SECONDS = 0.06
 
 
-class Job:
-    """One request. The model's thread hands it chunks, and never waits for the client."""
+class Job(Listener):
+    """One request. The `on_` methods run on the model's thread, which never waits for the client."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.cancel, self.accepted, self.ended = threading.Event(), asyncio.Event(), asyncio.Event()
         self.prompt_tokens, self.arrival, self.first_token = 0, time.monotonic(), 0.0
         self.refusal: RefusalError | None = None
         self.last: Chunk | None = None
-        self._chunks, self._loop = deque[Chunk](), asyncio.get_running_loop()
+        self.outcome = concurrent.futures.Future[Exception | None]()  # the reply's error, if it had one
+        self.is_running, self._loop = False, asyncio.get_running_loop()
         self._news, self._woken = asyncio.Event(), 0.0
         self._wants_news = self._wants_batch = False
+        self.outcome.set_running_or_notify_cancel()  # so that only the model's thread ends it
 
-    def run(self, chunks: Iterator[Chunk]) -> None:
-        with devices.before_waits(self._offer_batch):
-            for self.last in chunks:
-                self.first_token = self.first_token or time.monotonic()
-                self._chunks.append(self.last)
-                if self._wants_news:
-                    self._wake()
+    def on_start(self) -> None:
+        self.is_running = True
 
-    def _offer_batch(self) -> None:
-        if self._wants_batch and self._chunks and time.monotonic() - self._woken >= _BATCH_SECONDS:
+    def on_chunk(self, chunk: Chunk) -> None:
+        self.last, self.first_token = chunk, self.first_token or time.monotonic()
+        super().on_chunk(chunk)
+        if chunk.finish_reason:
+            self._leave_engine(None)
+        elif self._wants_news:
+            self._wake()
+
+    def on_error(self, error: Exception) -> None:
+        self._leave_engine(error)
+
+    def _leave_engine(self, error: Exception | None) -> None:
+        self.is_running = False
+        self.outcome.set_result(error)
+
+    def on_device_busy(self) -> None:
+        if self._wants_batch and self.chunks and time.monotonic() - self._woken >= _BATCH_SECONDS:
             self._wake()
 
     def _wake(self) -> None:
         self._wants_news, self._wants_batch, self._woken = False, False, time.monotonic()
-        self._loop.call_soon_threadsafe(self._news.set)
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and the server is stopping
+            self._loop.call_soon_threadsafe(self._news.set)
 
     def end(self) -> None:
         for event in (self.accepted, self.ended, self._news):
             event.set()
 
-    def take(self) -> list[Chunk]:
-        return [self._chunks.popleft() for _ in range(len(self._chunks))]
-
     async def wait(self, patience: float) -> None:
-        """For the next batch of chunks, or the end."""
+        """Wait for the next batch of chunks, or the end."""
         if self.first_token:
             self._wants_batch = True
             await self._await_news(_TIMER_SECONDS)
         self._wants_news = True
-        if not self._chunks:
+        if not self.chunks:
             await self._await_news(patience)
         self._wants_news = self._wants_batch = False
 
@@ -79,18 +89,16 @@ class Job:
 
 
 class Jobs:
-    """Requests are checked at once, and then have the model one at a time, in the order in which they came."""
+    """Requests are checked at once, and submitted in the order in which they came. This also limits their number."""
 
     def __init__(self, llm: Model, defaults: Sampling, most_waiting: int, metrics: Metrics) -> None:
         self._llm, self._defaults, self._most_waiting, self._metrics = llm, defaults, most_waiting, metrics
-        self._checker, self._worker = ThreadPoolExecutor(1, "checker"), ThreadPoolExecutor(1, "model")
-        self._turn, self._open = asyncio.Lock(), dict[Job, asyncio.Task[None]]()
-        self._running: Job | None = None
+        self._checker, self._open = ThreadPoolExecutor(1, "checker"), dict[Job, asyncio.Task[None]]()
         self._is_closed = False
 
     @property
     def running(self) -> int:
-        return int(self._running is not None)
+        return sum(job.is_running for job in list(self._open))
 
     @property
     def waiting(self) -> int:
@@ -110,7 +118,7 @@ class Jobs:
 
     async def count_tokens(self, ask: Ask) -> int:
         options = self._options(ask, None)
-        return len((await self._check(self._llm._requests.encode, ask, options)).ids)
+        return int(await self._check(self._llm.count_tokens, ask, options))
 
     def _options(self, ask: Ask, cancel: threading.Event | None) -> Sampling:
         given = {name: value for name, value in ask.keywords.items() if value is not None}
@@ -124,14 +132,12 @@ class Jobs:
 
     async def _serve(self, job: Job, ask: Ask, options: Sampling) -> None:
         try:
-            job.prompt_tokens, chunks = await self._check(self._llm._stream, ask, options)
+            request = await self._check(self._llm.make_request, ask, options)
+            job.prompt_tokens = len(request.ids)
             job.accepted.set()
-            async with self._turn:
-                self._running = job
-                try:
-                    await asyncio.wrap_future(self._worker.submit(job.run, chunks))
-                finally:
-                    self._running = None
+            self._llm.submit(request, job)
+            if failure := await asyncio.wrap_future(job.outcome):
+                raise failure
         except Exception as error:
             job.refusal = refusal_of(error, job.accepted.is_set())
 
@@ -144,7 +150,7 @@ class Jobs:
     def leave(self, job: Job) -> None:
         """Its place in the queue is free at once, and the model after its chunk or step."""
         job.cancel.set()
-        if job in self._open and job is not self._running:
+        if job in self._open and not job.is_running:
             self._open[job].cancel()
 
     def refuse_all(self) -> None:
@@ -156,8 +162,7 @@ class Jobs:
     def close(self) -> None:
         for job in self._open:
             job.cancel.set()
-        for pool in (self._checker, self._worker):
-            pool.shutdown(cancel_futures=True)
+        self._checker.shutdown(cancel_futures=True)
 
 
 def _closing() -> RefusalError:

@@ -6,7 +6,7 @@ import logging
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from ..runtime.results import Stats
+from ..api import Stats
 
 _log = logging.getLogger(__name__)
 

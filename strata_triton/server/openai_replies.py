@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..runtime.results import Chunk, Completion, Stats
+from ..api import Chunk, Completion, Stats
 from ..text.calls import ToolCall
 from ..text.tokenizer import Tokenizer
 from .exchange import event, new_id

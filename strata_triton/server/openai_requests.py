@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ..runtime.options import MOST_LOGPROBS
+from ..options import MOST_LOGPROBS
 from ..text import strict_json
 from .bodies import Body, Fields, Items, effort_variables, one_system_message, stops_of, text_of
 from .exchange import Ask

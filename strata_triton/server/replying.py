@@ -8,7 +8,7 @@ import time
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from ..runtime.results import joined
+from ..api import joined
 from .exchange import Ask, Writer
 from .jobs import Job, Jobs
 

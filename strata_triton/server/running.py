@@ -8,7 +8,7 @@ import socket
 import uvicorn
 
 from ..api import Model
-from ..runtime.options import Sampling
+from ..options import Sampling
 from .app import App
 from .listening import is_local, listen, url_of
 from .options import ServerOptions

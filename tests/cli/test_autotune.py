@@ -5,7 +5,7 @@ import pytest
 
 import strata_triton as st
 from strata_triton.kernels.tuning import problems, workload
-from strata_triton.runtime import autotune
+from strata_triton.tools import autotune
 from tests.support.layer import PATHS
 
 
@@ -64,8 +64,8 @@ def test_the_time_limit_ends_the_run(tune):
 
 def test_without_a_model_it_takes_flash_nexts_shapes():
     layers = autotune.layers_of(None)
-    assert (layers.experts, layers.used) == (512, 10)
-    assert {(len(types), rows, columns) for types, rows, columns in layers.products} == {(2, 640, 2560), (1, 2560, 640)}
+    assert (layers.experts, layers.top_k) == (512, 10)
+    assert {(len(types), rows, columns) for types, rows, columns in layers.matmuls} == {(2, 640, 2560), (1, 2560, 640)}
 
 
 def test_mistakes(call, tune, contents, tmp_path, monkeypatch):

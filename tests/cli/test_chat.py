@@ -10,8 +10,8 @@ from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
 from strata_triton.cli import terminal
-from strata_triton.runtime.engine import Engine
 from strata_triton.runtime.results import Chunk
+from strata_triton.runtime.speculative import Speculator
 from strata_triton.text.chat import ChatTemplate
 from tests.support.talking import make_say
 
@@ -25,7 +25,7 @@ def chat(call, talkers, monkeypatch):
 
     def run(lines, *flags):
         monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
-        code, out, err = call("chat", llm._path, "--device", "cpu", "--draft", "none", *flags)
+        code, out, err = call("chat", llm.path, "--device", "cpu", "--draft", "none", *flags)
         assert code == 0
         return out, err, [message["content"] for message in seen[-1]]
 
@@ -39,14 +39,14 @@ def test_a_chat_keeps_its_history_and_shows_speeds(chat):
 
 
 def test_ctrl_c_stops_the_reply_only(chat, monkeypatch):
-    steps, advance = iter([False] * 4 + [True]), Engine.advance
+    steps, propose = iter([False] * 4 + [True]), Speculator.propose
 
     def interrupted(*arguments):
         if next(steps, False):
             signal.raise_signal(signal.SIGINT)
-        advance(*arguments)
+        return propose(*arguments)
 
-    monkeypatch.setattr(Engine, "advance", interrupted)
+    monkeypatch.setattr(Speculator, "propose", interrupted)
     out, err, messages = chat(["a", "b"])
     assert (out, messages, re.findall(r"\[(\w+)\]", err)) == ("ye\nyes\n", ["a", "ye", "b"], ["cancelled", "stop"])
 

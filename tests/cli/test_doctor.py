@@ -11,6 +11,7 @@ from strata_triton.kernels.gpu import matmul, norm
 from strata_triton.kernels.parity import examination, suites
 from strata_triton.kernels.parity.activations import Norm
 from tests.support.command import run_command
+from tests.support.graphs import capture_on
 from tests.support.layer import PATHS
 from tests.support.xpu import A770, B580, pretend_target
 
@@ -38,7 +39,7 @@ def test_a_wrong_path_is_named_and_not_timed(call, triton_device, monkeypatch):
     monkeypatch.setattr(examination, "standard", lambda *_: checks)
     monkeypatch.setitem(matmul._GEMMS, "xmx", lambda *_: None)
     code, out, _ = call("doctor", "--device", triton_device)
-    assert code == 1 and "1 of 5 checks failed; the first, down Q4_0 256x32 (xmx), differs from its twin" in out
+    assert code == 1 and "1 of 5 checks failed; the first, down Q4_0 256x32 (xmx), differs from its reference" in out
     assert "xmx failed, xmx-staged " in out.split("```")[1]
 
 
@@ -110,15 +111,10 @@ def test_it_lists_each_card(call, machine, xpu):
 
 @pytest.mark.parametrize(("replays", "fault"), [(True, ""), (False, "a replayed graph differs from an eager run")])
 def test_its_trial_of_a_graph(replays, fault, xpu, triton_device, monkeypatch):
-    state, capture = xpu(B580), devices.capture
-
-    def capture_on_xpu(work, device, is_faithful):
-        state.on_replay = work if replays else lambda: None
-        return capture(work, torch.device("xpu:0"), is_faithful)
-
+    state = xpu(B580)
     if triton_device.type != "cpu":
         pytest.skip("the stand-in has taken the card's place")
-    monkeypatch.setattr(devices, "capture", capture_on_xpu)
+    capture_on(torch.device("xpu:0"), monkeypatch, lambda work: setattr(state, "on_replay", work if replays else list))
     assert examination.graph_fault(triton_device) == fault
 
 

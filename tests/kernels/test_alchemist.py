@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import strata_triton as st
 from strata_triton import device as devices
-from strata_triton.kernels import gpu, paths, tiles
+from strata_triton.kernels import gpu, paths, startup, tiles
 from strata_triton.kernels.gpu import attention, dense_rows, library, matvec, repack
 from strata_triton.kernels.gpu.launching import dry_run
 from strata_triton.kernels.parity.attention import Attend
@@ -17,6 +17,7 @@ from strata_triton.kernels.paths import PathRules
 from strata_triton.kernels.tuning import choosing
 from strata_triton.kernels.tuning.problems import Choice, Product
 from tests.support.blocks import random_tensor, relative_error
+from tests.support.internals import plan_of, runner_of
 from tests.support.layer import PATHS, Layer
 from tests.support.xpu import A770, B580
 
@@ -100,15 +101,15 @@ class Allocations(TorchDispatchMode):
 def test_no_allocation_passes_the_cards_limit(path, precision, tiny, triton_device, monkeypatch, caplog):
     """With the limit scaled down to the tiny model, whose chunks of 2,048 would pass it."""
     limit = 600_000
-    for owner, slow in [(repack, "repack"), (gpu, "prepare")]:  # only sizes matter here
+    for owner, slow in [(repack, "repack"), (startup, "prepare")]:  # only sizes matter here
         monkeypatch.setattr(owner, slow, lambda *_: None)
     monkeypatch.setattr(devices, "largest_allocation", lambda device: limit)
     options = {"device": str(triton_device), "prefill": 2048, "prompt_path": path, "precision": precision}
     with st.load(tiny.gguf, **options) as llm, Allocations() as seen:
-        engine = llm._shared.engine
-        dry_run(lambda: engine._rehearse(engine.plan.prefill))
+        prefill = plan_of(llm).prefill
+        dry_run(lambda: runner_of(llm).dry_run(prefill))
     assert limit / 2 < seen.largest <= limit and torch.float64 not in seen.dtypes
-    assert f"prefill is lowered to {engine.plan.prefill}" in caplog.text
+    assert f"prefill is lowered to {prefill}" in caplog.text
 
 
 def test_what_cannot_be_cut_is_refused_before_it_is_allocated(tiny, triton_device, monkeypatch):

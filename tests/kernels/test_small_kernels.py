@@ -106,12 +106,12 @@ def test_the_staging_buffer_is_bounded():
 
 @both_precisions
 @pytest.mark.parametrize(("step", "run"), [(1, 32), (4, 2), (4, 4)])
-def test_narrow(step, run, dtype, tolerance, triton_device):
+def test_cast_rows(step, run, dtype, tolerance, triton_device):
     x = torch.randn(35, 160) * torch.logspace(-9, 9, 35)[:, None]
     x[3] = 0
     expected, expected_scales = cast.cast_rows_reference(x, dtype, step, run)
     totals = torch.empty(35, expected.shape[1] // 16, device=triton_device)
-    found, scales = cast.cast_rows(x.to(triton_device), dtype, step, run, totals)
+    found, scales, _ = cast.cast_rows(cast.Activations(x.to(triton_device)), dtype, step, run, totals)
     assert relative_error(totals[:, :10], (x / expected_scales[:, None]).unflatten(1, (10, 16)).sum(2)) < 1e-6
     assert relative_error(found, expected) < tolerance
     torch.testing.assert_close(scales.cpu(), expected_scales, rtol=1e-6, atol=0)

@@ -13,9 +13,9 @@ import strata_triton as st
 from strata_triton.cli.inspect import inspect
 from strata_triton.modelfile import header as parser
 from strata_triton.modelfile import open_model
-from strata_triton.models.tensors import expert_products
-from strata_triton.runtime.options import LoadOptions
-from strata_triton.runtime.preview import preview
+from strata_triton.options import LoadOptions
+from strata_triton.tools.autotune import layers_of
+from strata_triton.tools.plan_report import plan_report
 from tests.support.fuzzing import (
     ODD_NUMBERS,
     ODD_TEXTS,
@@ -41,7 +41,7 @@ def path(tmp_path):
 
 
 def plan(path):
-    return preview(open_model(path), LoadOptions(device="cpu"))
+    return plan_report(open_model(path), LoadOptions(device="cpu"))
 
 
 def refusal(use, path, message):
@@ -83,7 +83,7 @@ def test_damaged_values_in_inspect_and_plan(name, path):
     def attempt(rng):
         damaged(MODELS[name], rng).write(path)
         with contextlib.suppress(st.StrataError):
-            assert all(rows and columns for _, rows, columns in expert_products(open_model(path))[0])
+            assert all(rows and columns for _, rows, columns in layers_of(open_model(path))[0])
         if rng.random() < 0.2:
             with contextlib.redirect_stdout(io.StringIO()) as printed:
                 inspect(str(path), as_json=True)
@@ -156,4 +156,4 @@ def test_empty_experts_are_not_tuned(shape, path):
     experts, width, inner = shape
     shapes = {"gate": (experts, inner, width), "up": (experts, inner, width), "down": shape}
     tensors = {f"blk.0.ffn_{part}_exps.weight": [0, 0, *own] for part, own in shapes.items()}
-    refusal(lambda path: expert_products(open_model(path)), replace(PLAIN, tensors=tensors).write(path), "is empty")
+    refusal(lambda path: layers_of(open_model(path)), replace(PLAIN, tensors=tensors).write(path), "is empty")

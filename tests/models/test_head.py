@@ -11,6 +11,7 @@ from tests.support.command import run_command
 from tests.support.files import Contents
 from tests.support.graphs import pretend_graphs
 from tests.support.hybrids import HYBRIDS, logits_and_states
+from tests.support.internals import Stepper, plan_of, prefill_then_decode, runner_of
 
 IDS = np.random.default_rng(3).integers(300, size=60).tolist()
 EXACT = {"precision": "exact", "context": 64}
@@ -37,20 +38,20 @@ def expected_chain(headed, known, length, head=None):
 
 
 def chain(llm, known, length):
-    engine = llm._shared.engine
-    windows, rows = engine._windows, []
-    with engine._writing():
+    runner, rows = runner_of(llm), []
+    with runner.on_device(), runner.experts.working():
         for at in range(known, length):
-            best = windows.guess(np.array(IDS, np.int32), at)
-            rows.append(windows.head_logits.cpu()[0].clone())
+            with runner.draft_step.launching(np.array(IDS, np.int32), at):
+                runner.draft_step.graph.run()
+            best = runner.draft_step.wait()[0, 0]
+            rows.append(runner.draft_logits.cpu()[0].clone())
             assert best == rows[-1].argmax()
     return torch.stack(rows)
 
 
 def test_chained_drafts_after_chunks_and_steps_match_transformers(headed, device):
     with st.load(headed.gguf, device=str(device), draft="mtp", prefill=24, **EXACT) as llm:
-        llm._shared.engine.read(IDS[:26])
-        llm._shared.engine.step(IDS[26])
+        prefill_then_decode(llm, IDS[:27], 1)
         assert (chain(llm, 27, 29) - expected_chain(headed, 27, 29)).abs().max() < 5e-5
 
 
@@ -58,9 +59,11 @@ def test_chained_drafts_after_chunks_and_steps_match_transformers(headed, device
 def test_the_head_goes_back_with_the_model(options, flash, monkeypatch):
     pretend_graphs(monkeypatch)
     with st.load(flash.gguf, draft="mtp", prefill=50, **EXACT, **options) as llm:
-        llm._shared.engine.resume(IDS[:40] + [1] * 5, 40)
+        stepper = Stepper(llm)
+        stepper.prefill(IDS[:40] + [1] * 5, 40)
         llm.generate([9] * 30, max_tokens=8)
-        assert llm._shared.engine.resume(IDS[:41], 0)[1] == 40
+        stepper.prefill(IDS[:41], 0)
+        assert stepper.cached == 40
         assert (chain(llm, 41, 48) - expected_chain(flash, 41, 48)).abs().max() < 5e-5
 
 
@@ -82,7 +85,7 @@ def test_a_head_in_a_file_of_its_own(form, headed, tmp_path):
             prefix = "" if form == "own tables" else "blk.2.nextn."
             contents.tensors[f"{prefix}{name}.weight"] = table.weight.copy_(table.weight.roll(1, 0)).numpy()
     with st.load(headed.tiny.gguf, draft=contents.write(tmp_path / "mtp-head.gguf"), **EXACT) as llm:
-        llm._shared.engine.read(IDS[:30])
+        Stepper(llm).prefill(IDS[:30])
         assert (chain(llm, 30, 32) - expected_chain(headed, 30, 32, head)).abs().max() < 5e-5
         assert llm.generate(IDS[:20], max_tokens=6, temperature=0).stats.drafted > 0
 
@@ -119,7 +122,7 @@ def test_a_model_without_a_head(flash, tiny):
 def test_auto_takes_the_head_unless_it_is_damaged_or_too_large(flash, tmp_path, caplog):
     def planned(path, **options):
         with st.load(path, device="cpu", context=64, prefill=16, **options) as llm:
-            return llm._shared.engine.plan
+            return plan_of(llm)
 
     assert planned(flash.gguf).needs.draft_bytes > 0 == planned(flash.gguf, draft=None).needs.draft_bytes
     assert not caplog.text

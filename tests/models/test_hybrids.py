@@ -4,11 +4,12 @@ import torch
 
 import strata_triton as st
 from strata_triton import device as devices
-from strata_triton.kernels import gpu
+from strata_triton.kernels import startup
 from tests.support.blocks import relative_error
 from tests.support.checkpoints import VOCABULARY
 from tests.support.files import Contents
 from tests.support.hybrids import HYBRIDS, NGRAM_END
+from tests.support.internals import plan_of, prefill_then_decode, runner_of
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=150).tolist()
 IDS[5] = IDS[20] = IDS[21] = NGRAM_END  # one of them ends a chunk
@@ -34,12 +35,11 @@ def exact_error(path, tiny, length=60, **options):
         return (llm.logits(IDS[:length]) - expected_logits(tiny, length)).abs().max()
 
 
-def test_exact_chunks_windows_and_steps_match_transformers(hybrid, device):
+def test_exact_chunks_short_prefills_and_steps_match_transformers(hybrid, device):
     """Sparse attention starts in the second chunk."""
     expected = expected_logits(hybrid, 32)
     with st.load(hybrid.gguf, device=str(device), precision="exact", prefill=14, context=64) as llm:
-        assert (llm.logits(IDS[:31]) - expected[:31]).abs().max() < TOLERANCE
-        assert np.abs(llm._shared.engine.step(IDS[31]) - expected[31].numpy()).max() < TOLERANCE
+        assert (prefill_then_decode(llm, IDS[:32], 1) - expected).abs().max() < TOLERANCE
 
 
 @pytest.mark.parametrize("prefill", [1, 2, 8, 9, 21, 64, 150])
@@ -51,7 +51,7 @@ def test_any_chunk_size_matches_transformers(prefill, hybrid):
 def test_fast_logits_and_steps_are_close(kv, tolerance, hybrid):
     expected = expected_logits(hybrid, 100)
     with st.load(hybrid.gguf, kv=kv) as llm:
-        found = [*llm.logits(IDS[:70]), *(torch.tensor(llm._shared.engine.step(token)) for token in IDS[70:100])]
+        found = prefill_then_decode(llm, IDS[:100], 30)
     errors = [relative_error(*rows) for rows in zip(found, expected, strict=True)]
     # A near-tie among experts or blocks may flip, which moves single rows far more.
     assert np.median(errors[:70]) < tolerance and np.median(errors[70:]) < tolerance
@@ -60,7 +60,7 @@ def test_fast_logits_and_steps_are_close(kv, tolerance, hybrid):
 def test_an_8_bit_cache_takes_about_half_the_memory(tiny):
     def cache_bytes(kv):
         with st.load(tiny.gguf, kv=kv, context=1000) as llm:
-            return sum(rows.tensor.nbytes for rows in llm._shared.engine._history._shelf._rows)
+            return sum(tensor.nbytes for tensor, _ in runner_of(llm).kv_cache.rows)
 
     assert (cache_bytes("f16"), cache_bytes("int8")) == (1000 * 2 * 2 * 2 * 64, 1000 * 2 * 2 * 2 * 34)
 
@@ -68,7 +68,7 @@ def test_an_8_bit_cache_takes_about_half_the_memory(tiny):
 def test_the_plan_is_linear_in_the_context(flash):
     def planned(context):
         with st.load(flash.gguf, context=context, prefill=64) as llm:
-            return llm._shared.engine.plan.cache_bytes + llm._shared.engine.plan.buffer_bytes
+            return plan_of(llm).cache_bytes + plan_of(llm).buffer_bytes
 
     first, second, third = map(planned, (600, 1200, 1800))
     assert third - second == second - first > 0
@@ -112,7 +112,7 @@ def test_a_scaled_ngram_table_in_a_shard_of_its_own(flash, tmp_path):
 
 def test_the_tables_stay_in_the_file(flash, triton_device, monkeypatch):
     uploaded, upload = [], devices.upload
-    monkeypatch.setattr(gpu, "prepare", lambda *_: None)  # its checks upload matrices of the same shapes
+    monkeypatch.setattr(startup, "prepare", lambda *_: None)  # its checks upload matrices of the same shapes
     monkeypatch.setattr(
         devices, "upload", lambda array, device: uploaded.append(array.shape[1]) or upload(array, device)
     )

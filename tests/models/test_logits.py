@@ -5,6 +5,7 @@ import torch
 import strata_triton as st
 from tests.support.blocks import relative_error
 from tests.support.checkpoints import VOCABULARY
+from tests.support.internals import Stepper
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=44).tolist()
 architectures = pytest.mark.parametrize("architecture", ["granitemoe", "qwen3moe"])
@@ -15,7 +16,7 @@ def expected_logits(tiny, ids=IDS):
 
 
 @architectures
-@pytest.mark.parametrize("prefill", [None, 21], ids=["whole", "two chunks and a window"])
+@pytest.mark.parametrize("prefill", [None, 21], ids=["whole", "two chunks and a short prefill"])
 def test_exact_logits_match_transformers(architecture, prefill, device, tiny_models):
     tiny = tiny_models(architecture)
     with st.load(tiny.gguf, device=str(device), precision="exact", prefill=prefill) as llm:
@@ -40,9 +41,9 @@ def test_decode_steps_match_transformers(architecture, precision, tolerance, dev
     tiny = tiny_models(architecture)
     expected = expected_logits(tiny)
     with st.load(tiny.gguf, device=str(device), precision=precision) as llm:
-        engine = llm._shared.engine
+        stepper = Stepper(llm)
         for start in (12, 1):
-            found = [engine.read(IDS[:start]), *(engine.step(token).copy() for token in IDS[start : start + 2])]
+            found = [stepper.prefill(IDS[:start]), *(stepper.decode(token) for token in IDS[start : start + 2])]
             assert relative_error(torch.tensor(np.array(found)), expected[start - 1 : start + 2]) < tolerance
 
 
@@ -63,7 +64,7 @@ def test_projections_of_different_types(device, tiny, contents, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["blk.0.ffn_gate_inp.weight", "blk.1.ffn_down_exps.weight", "blk.0.attn_k.weight"])
-@pytest.mark.parametrize("prompt", [IDS[:1], IDS[:12]], ids=["window", "chunk"])
+@pytest.mark.parametrize("prompt", [IDS[:1], IDS[:12]], ids=["short prefill", "chunk"])
 def test_non_finite_weights_are_an_error(name, prompt, device, contents, tmp_path):
     contents.tensors[name][..., 3, 5] = np.nan
     with st.load(contents.write(tmp_path / "nan.gguf"), device=str(device)) as llm:

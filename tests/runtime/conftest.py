@@ -3,10 +3,9 @@ import functools
 import pytest
 
 from perf import synth_model
-from strata_triton.models import read_config
-from strata_triton.models.memory import Footprint
-from strata_triton.models.tensors import find_tensors
-from strata_triton.runtime.needs import Needs
+from strata_triton.models import read_model
+from strata_triton.options import LoadOptions
+from strata_triton.runtime.planner.needs import Needs
 from tests.support.files import write_hollow
 
 
@@ -22,5 +21,4 @@ def hollow(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def needs(hollow):
-    config = read_config(file := hollow("flash-next"))
-    return Needs.of(Footprint(config, False, False), find_tensors(file, config), repacked=True)
+    return Needs.of(read_model(hollow("flash-next")), LoadOptions(), repacked=True)

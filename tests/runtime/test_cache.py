@@ -1,4 +1,4 @@
-"""The cache by itself: its policy, and its books under random routes and interruptions."""
+"""The cache by itself: its policy, and its slot table under random routes and interruptions."""
 
 from dataclasses import replace
 
@@ -8,26 +8,15 @@ import torch
 
 import strata_triton as st
 from strata_triton import device as devices
-from strata_triton.kernels.backend import kernels_for
+from strata_triton.kernels import startup
 from strata_triton.kernels.formats.layouts import SUPPORTED
 from strata_triton.kernels.parity.placement import Admit, CopyExperts, Fetch
 from strata_triton.kernels.slot_table import FIRST_TICK, HALF_LIFE, TICKS, warmed
-from strata_triton.models.memory import Span
-from strata_triton.runtime import needs, plan, planner
-from strata_triton.runtime.cache import streaming
-from tests.conftest import BEST
-from tests.support.placement import (
-    EXPERTS,
-    LAYERS,
-    USED,
-    WHOLE,
-    cache_of,
-    check_books,
-    expert_sizes,
-    interrupted_at,
-    resident,
-    tokens,
-)
+from strata_triton.models.batch import Mode, Routes
+from strata_triton.runtime.experts import prefill
+from strata_triton.runtime.planner import needs, one_card, plan
+from tests.support.internals import check_slot_table, experts_of, resident
+from tests.support.placement import EXPERTS, LAYERS, USED, WHOLE, expert_sizes, interrupted_at, tokens
 
 OPTIONS = {"context": 64, "prefill": 64, "cpu_share": 0}
 
@@ -58,22 +47,22 @@ def test_heat_follows_the_decayed_sum_of_uses():
 
 def through(llm, x, ids):
     """Each layer's experts on the same rows, as the engine would call them."""
-    experts, routing_weights = cache_of(llm), torch.full(ids.shape[1:], 1 / USED, device=x.device)
+    experts, weights = experts_of(llm), torch.full(ids.shape[1:], 1 / USED, device=x.device)
+    mode = Mode.PREFILL if len(x) > 8 else Mode.SHORT_PREFILL
     with devices.using(x.device), experts.working():
-        experts.make_room(len(x), True)
-        span = Span(None, 0, len(x))
-        return torch.stack(
-            [experts.routed(layer)(x, ids[layer].clone(), routing_weights, span) for layer in range(LAYERS)]
-        )
+        experts.prepare_chunk(mode, len(x), all_logits=True)
+        batch = experts.batch(mode, None, 0, len(x))
+        routes = [Routes(layer, x, ids[layer].clone(), weights, len(x)) for layer in range(LAYERS)]
+        return torch.stack([batch.experts.submit(layer, batch).wait() for layer in routes])
 
 
 def test_a_frequent_expert_outlasts_newer_ones_until_it_grows_old(mixed):
     with st.load(mixed, expert_cache=7 * sum(expert_sizes()), **OPTIONS) as llm:
-        device = llm._shared.engine.device
+        device = llm.engine.device
 
         def steps(*routes):
-            for own in routes:
-                ids = torch.tensor(own, dtype=torch.int32, device=device).expand(LAYERS, 1, USED)
+            for experts in routes:
+                ids = torch.tensor(experts, dtype=torch.int32, device=device).expand(LAYERS, 1, USED)
                 through(llm, torch.ones(1, 256, device=device), ids)
             return {expert for layer, expert in resident(llm) if layer == 0}
 
@@ -85,16 +74,16 @@ def test_a_frequent_expert_outlasts_newer_ones_until_it_grows_old(mixed):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_routes_and_interruptions(seed, mixed, monkeypatch):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(streaming, "_GUESS_PINNED", 10)
-    monkeypatch.setattr(streaming, "_GUESS_ALL", 30)
-    monkeypatch.setattr(needs, "_TOKENS_PER_BATCH", 16)
+    monkeypatch.setattr(prefill, "_PREFETCH_PINNED", 10)
+    monkeypatch.setattr(prefill, "_PREFETCH_ALL", 30)
+    monkeypatch.setattr(needs, "_TOKENS_PER_TRANSFER", 16)
     if seed > 2:
-        monkeypatch.setattr(kernels_for(BEST), "reads_host_memory", lambda *_: False)
+        monkeypatch.setattr(startup, "reads_host_memory", lambda *_: False)
     size, ram = int(WHOLE * (0.03, 0.2, 0.4, 0.5, 0.7, 0.95)[seed]), int(WHOLE * (0, 0.6, 2)[seed % 3])
     with st.load(mixed, **OPTIONS) as whole:
-        place, device = planner.place, whole._shared.engine.device
-        monkeypatch.setattr(planner, "place", lambda *given: replace(place(*given), borrowed_bytes=size * seed // 5))
-        monkeypatch.setattr(plan.Plan, "loan_for", lambda own, tokens, all_logits: own.borrowed_bytes * tokens // 64)
+        place, device = one_card.place, whole.engine.device
+        monkeypatch.setattr(one_card, "place", lambda *given: replace(place(*given), borrowed_bytes=size * seed // 5))
+        monkeypatch.setattr(plan.Plan, "loan_for", lambda self, tokens, all_logits: self.borrowed_bytes * tokens // 64)
         with st.load(mixed, expert_cache=size, ram=ram, **OPTIONS) as llm:
             finished = 0
             for _ in range(150):
@@ -106,7 +95,7 @@ def test_random_routes_and_interruptions(seed, mixed, monkeypatch):
                     found = through(llm, x, ids)
                 if found is not None:
                     assert torch.equal(found, through(whole, x, ids))
-                    check_books(llm)
+                    check_slot_table(llm)
                     finished += 1
             assert 40 < finished < 130
 
@@ -123,4 +112,4 @@ def test_a_cancelled_request_changes_no_later_reply(mixed):
             with interrupted_at(100 + 311 * index):
                 reply = llm.generate(prompt, temperature=0, max_tokens=10)
             assert reply is None and torch.equal(llm.logits(prompt), logits)
-            check_books(llm)
+            check_slot_table(llm)

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import strata_triton as st
-from strata_triton.runtime.cards import offers
-from strata_triton.runtime.cards.offers import Offer, Offers
-from strata_triton.runtime.cards.planning import plan_with_cards
-from strata_triton.runtime.cards.seating import Seating
-from strata_triton.runtime.machine import Machine
-from strata_triton.runtime.options import LoadOptions
+from strata_triton.options import LoadOptions
+from strata_triton.runtime.planner import cards
+from strata_triton.runtime.planner.cards import Card, Cards, find_cards
+from strata_triton.runtime.planner.machine import Machine
+from strata_triton.runtime.planner.more_cards import plan_with_cards
+from strata_triton.runtime.planner.placement import Placement
 from strata_triton.support import host
 from strata_triton.support.sizes import GIB, MIB
 from tests.support import xpu as intel
@@ -27,34 +27,38 @@ def card(index, gib):
 
 def planned(needs, main, peer=None, helpers=(), **options):
     names = [own.machine.name for own in helpers]
-    return plan_with_cards(needs, LoadOptions(**options, helpers=names), main, Offers(peer, tuple(helpers)))
+    return plan_with_cards(needs, LoadOptions(**options, helpers=names), main, Cards(peer, tuple(helpers)))
 
 
-def test_no_card_is_overfilled_and_no_expert_has_two_seats(needs):
+def test_no_card_is_overfilled_and_no_expert_has_two_places(needs):
     rng = np.random.default_rng(0)
     for _ in range(20):
         main, *others = (card(index, rng.uniform(10, 48)) for index in range(4))
-        peer, *helpers = (Offer(own, rng.choice([None, 6 * GIB]), rng.choice([0.2, 1, 2])) for own in others)
+        peer, *helpers = (Card(own, rng.choice([None, 6 * GIB]), rng.choice([0.2, 1, 2])) for own in others)
         options = {"ram": int(rng.choice([0, 12, 99])) * GIB, "ep_prefill": bool(rng.integers(4))}
         plan, alone = planned(needs, main, peer, helpers, **options), planned(needs, main, **options)
         assert (plan.prefill, plan.short_read) == (alone.prefill, alone.short_read) and plan.device_bytes <= plan.budget
         for own in others:
             assert sum(c.device_bytes for c in plan.cards if c.machine is own) <= own.vram - own.usual_reserve
-        seats = Seating.of(plan, rng.permutation(plan.all_experts)[:5000])
-        taken = np.sum([seats.peer, seats.pinned, *seats.helpers], 0)
-        assert taken.max() <= 1 and not (seats.main & seats.peer).any() and not seats.peer.flat[seats.opening].any()
-        assert np.count_nonzero(taken == 0) == (plan.file_experts if plan.pools else seats.main.sum())
-        assert [mask.sum(1).tolist() for mask in seats.helpers] == [list(own.experts) for own in plan.helpers]
+        placement = Placement.of(plan, rng.permutation(plan.all_experts)[:5000])
+        taken = np.sum([placement.peer, placement.pinned, *placement.helpers], 0)
+        assert (
+            taken.max() <= 1
+            and not (placement.main & placement.peer).any()
+            and not placement.peer.flat[placement.fill_order].any()
+        )
+        assert np.count_nonzero(taken == 0) == (plan.file_experts if plan.pools else placement.main.sum())
+        assert [mask.sum(1).tolist() for mask in placement.helpers] == [list(own.experts) for own in plan.helpers]
 
 
 def test_two_cards_that_hold_all_need_no_cache_and_no_ram(needs):
-    plan = planned(needs, card(0, 32), Offer(card(1, 32), None))
+    plan = planned(needs, card(0, 32), Card(card(1, 32), None))
     assert not plan.pools and sum(plan.kept) + sum(plan.peer.experts) == 24576 and plan.pinned_experts == 0
     assert plan.maps_tables and plan.peer.exchange_bytes == pytest.approx(4096 * (1 + 10) * 2560 * 2, rel=0.15)
 
 
 def test_a_slow_peer_computes_fewer_and_lends_the_rest(needs):
-    equal, slow = (planned(needs, card(0, 12), Offer(card(1, 32), None, speed), ram=0) for speed in (1, 0.1))
+    equal, slow = (planned(needs, card(0, 12), Card(card(1, 32), None, speed), ram=0) for speed in (1, 0.1))
     assert equal.peer.room < 3 * MIB and not equal.helpers
     assert 0.3 < sum(slow.peer.experts) / 24576 < 0.35 and slow.helpers[0].room < 3 * MIB
     assert slow.file_experts - equal.file_experts < 200
@@ -62,31 +66,31 @@ def test_a_slow_peer_computes_fewer_and_lends_the_rest(needs):
 
 def test_unlike_cards_are_timed(xpu, monkeypatch):
     xpu(intel.B580, intel.A770, intel.B580)
-    monkeypatch.setattr(offers, "_copy_milliseconds", lambda device: 2.0 + device.index)
-    speeds = [Offers.of(LoadOptions(peer=name), card(0, 12)).peer.speed for name in ("xpu:1", "2")]
+    monkeypatch.setattr(cards, "_copy_milliseconds", lambda device: 2.0 + device.index)
+    speeds = [find_cards(LoadOptions(peer=name), card(0, 12)).peer.speed for name in ("xpu:1", "2")]
     assert speeds == [2 / 3, 1]
 
 
 def test_a_card_that_is_named_again_shares_its_memory(needs):
-    plan = planned(needs, main := card(0, 40), Offer(main, 14 * GIB), [Offer(main, 4 * GIB)], ram=0)
+    plan = planned(needs, main := card(0, 40), Card(main, 14 * GIB), [Card(main, 4 * GIB)], ram=0)
     assert 38 * GIB < plan.device_bytes + sum(own.device_bytes for own in plan.cards) <= 38.5 * GIB
     assert plan.peer.budget == 14 * GIB and plan.peer.driver_bytes == 0
     with pytest.raises(st.StrataError, match=r"peer xpu:0 has .* too small for one expert.*lower vram"):
-        planned(needs, main, Offer(main, None))
+        planned(needs, main, Card(main, None))
 
 
 @pytest.mark.parametrize(
     ("gib", "ram", "message"), [(64, 0, "so no other card is used"), (12, 50 * GIB, "helper xpu:1 is not used")]
 )
 def test_a_card_that_has_nothing_to_do_is_reported(gib, ram, message, needs, caplog):
-    plan = planned(needs, card(0, gib), helpers=[Offer(card(1, 16), None)], ram=ram)
+    plan = planned(needs, card(0, gib), helpers=[Card(card(1, 16), None)], ram=ram)
     assert message in caplog.text and not any(own.expert_bytes for own in plan.cards)
 
 
 @pytest.mark.parametrize(("gib", "warns"), [(4, True), (40, False)])
 def test_experts_that_are_left_to_the_file_are_reported(gib, warns, needs, caplog):
     main = replace(card(0, 12), ram=host.Ram(16 * GIB, 16 * GIB))
-    plan = planned(needs, main, helpers=[Offer(card(1, gib), None)])
+    plan = planned(needs, main, helpers=[Card(card(1, gib), None)])
     assert bool(plan.file_experts) == ("read from the file" in caplog.text) == warns
 
 
@@ -126,7 +130,7 @@ def test_a_wrong_card_is_a_clear_error(options, message, mixed):
 def test_a_peer_of_another_kind_is_refused(xpu):
     xpu(intel.B580)
     with pytest.raises(st.StrataError, match=r"not of the same kind.*cpu_share"):
-        Offers.of(LoadOptions(peer="cpu"), card(0, 12))
+        find_cards(LoadOptions(peer="cpu"), card(0, 12))
 
 
 def test_the_command_shows_every_card(hollow):

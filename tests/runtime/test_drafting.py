@@ -8,35 +8,35 @@ import pytest
 import torch
 
 import strata_triton as st
-from strata_triton.runtime.drafting.drafters import NgramDrafter
-from strata_triton.runtime.drafting.pacing import Pacer
+from strata_triton.runtime.draft_length import DraftLengthPolicy
+from strata_triton.runtime.drafters import NgramDrafter
 from tests.support.drafts import forced, rig
 from tests.support.hybrids import HYBRIDS
+from tests.support.internals import counters_of, prefix_cache_of, set_drafters
 from tests.support.placement import WHOLE, tokens
 
 
-def check_windows_against_steps(path, ids, start, **options):
+def check_verify_batches_against_steps(path, ids, start, **options):
     with st.load(path, context=len(ids) - 1, draft="ngram", cpu_share=0, **options) as llm:
-        engine = rig(llm, ids, wrong=0.25)._shared.engine
-        found, counts = forced(llm, ids, start), engine.counts()
-        engine._speculator.drafters = []
+        found, counts = forced(rig(llm, ids, wrong=0.25), ids, start), counters_of(llm)
+        set_drafters(llm, [])
         assert np.array_equal(found, forced(llm, ids, start))
     assert 0 < counts.accepted < counts.drafted
 
 
 @pytest.mark.parametrize("options", [{}, {"precision": "exact", "expert_cache": "40KiB"}], ids=str)
 @pytest.mark.parametrize("architecture", ["granitemoe", "qwen3moe", *HYBRIDS])
-def test_windows_with_rejections_give_the_bits_of_single_steps(architecture, options, tiny_models):
-    check_windows_against_steps(tiny_models(architecture).gguf, tokens(90), 1, spec=8, **options)
+def test_verify_batches_with_rejections_give_the_bits_of_single_steps(architecture, options, tiny_models):
+    check_verify_batches_against_steps(tiny_models(architecture).gguf, tokens(90), 1, spec=8, **options)
 
 
 @pytest.mark.parametrize("options", [{"kv": "int8"}, {"expert_cache": WHOLE // 5, "ram": WHOLE // 2}], ids=str)
-def test_quantized_windows_give_them_too(options, mixed):
-    check_windows_against_steps(mixed, tokens(70), 9, spec=8, **options)
+def test_quantized_verify_batches_give_them_too(options, mixed):
+    check_verify_batches_against_steps(mixed, tokens(70), 9, spec=8, **options)
 
 
 def test_the_triton_kernels_give_them_too(tiny_models, triton_device):
-    check_windows_against_steps(tiny_models("qwen4exp").gguf, tokens(32), 23, spec=5, device=str(triton_device))
+    check_verify_batches_against_steps(tiny_models("qwen4exp").gguf, tokens(32), 23, spec=5, device=str(triton_device))
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_each_drafter_gives_the_same_reply(draft, flash):
         assert plain.stats.drafted == 0 and (drafted.stats.drafted > 0 or draft == "auto")
 
 
-def test_every_way_to_end_holds_inside_a_window(flash):
+def test_every_way_to_end_holds_inside_a_verify_batch(flash):
     prompt, sampling = tokens(20), {"seed": 3, "repetition_penalty": 1.4, "frequency_penalty": 2, "presence_penalty": 1}
     with st.load(flash, context=39, draft=None) as plain, st.load(flash, context=39, draft="ngram", spec=8) as llm:
         plain.tokenizer.end_tokens = llm.tokenizer.end_tokens = set()
@@ -66,14 +66,14 @@ def test_every_way_to_end_holds_inside_a_window(flash):
             assert [(c.text, c.tokens, c.finish_reason) for c in found] == [
                 (c.text, c.tokens, c.finish_reason) for c in expected
             ]
-            assert llm._shared.engine._history.length == len(prompt) + len(found) - 1
+            assert prefix_cache_of(llm).length == len(prompt) + len(found) - 1
             assert found[-1].stats.accepted == len(found) - 1 - -(-(len(found) - 1) // 8)
         llm.tokenizer.end_tokens = {whole.tokens[5]}
         found = llm.generate(prompt, **sampling)
         assert (found.tokens, found.finish_reason) == (whole.tokens[:5], "stop")
 
 
-def test_a_next_turn_and_an_interrupting_request_go_on_from_a_window(flash):
+def test_a_next_turn_and_an_interrupting_request_go_on_from_a_verify_batch(flash):
     prompt, greedy = tokens(20), {"temperature": 0, "max_tokens": 30}
     options = {"context": 128, "precision": "exact"}
     with st.load(flash, draft=None, **options) as plain, st.load(flash, draft="mtp", spec=6, **options) as llm:
@@ -118,22 +118,22 @@ def test_sampling_keeps_the_distribution(tiny):
 )
 def test_ngram_drafts(sequence, drafts):
     ids = np.array(sequence + [sequence[-1]] * 8, np.int32)
-    offer = NgramDrafter().offer(ids, len(sequence) - 1)
-    if offer:
-        offer.write(offer.most)
-    assert (offer and ids[len(sequence) :][: offer.most].tolist()) == drafts
+    proposal = NgramDrafter().propose(ids, len(sequence) - 1)
+    if proposal:
+        proposal.write(proposal.most)
+    assert (proposal and ids[len(sequence) :][: proposal.most].tolist()) == drafts
 
 
 @pytest.mark.parametrize(
     ("chance", "growth", "best"), [(0.0, 0.1, {0}), (0.95, 0.1, {3}), (0.75, 1.0, {0}), (0.6, 0.33, {1, 2})]
 )
-def test_the_pacer_finds_the_best_length(chance, growth, best):
-    pacer, rng, chosen = Pacer(4), np.random.default_rng(0), []
+def test_the_policy_finds_the_best_length(chance, growth, best):
+    policy, rng, chosen = DraftLengthPolicy(4), np.random.default_rng(0), []
     for step in range(600):
-        _, drafts = pacer.choose({"head": 3})
+        _, drafts = policy.choose({"head": 3})
         pace = 100 if step == 0 else 1 + 2 * np.exp(-step / 60)  # a compiler, and then a cache that warms up
-        pacer.note_window(drafts, pace * (1 + growth * drafts) * rng.uniform(0.85, 1.15))
-        pacer.judge("head", max(drafts, 1), int(np.cumprod(rng.random(max(drafts, 1)) < chance).sum()))
+        policy.note_step(drafts, pace * (1 + growth * drafts) * rng.uniform(0.85, 1.15))
+        policy.note_acceptance("head", max(drafts, 1), int(np.cumprod(rng.random(max(drafts, 1)) < chance).sum()))
         chosen.append(drafts)
     assert np.isin(chosen[200:], list(best)).mean() > 0.75
 
@@ -141,11 +141,11 @@ def test_the_pacer_finds_the_best_length(chance, growth, best):
 def test_auto_gives_up_on_a_drafter_and_comes_back(tiny):
     ids = tokens(400)
     with st.load(tiny.gguf, context=400) as llm:
-        engine = rig(llm, [token + (at < 200) for at, token in enumerate(ids)])._shared.engine
+        rig(llm, [token + (at < 200) for at, token in enumerate(ids)])
         forced(llm, ids[:200], 5)
-        assert engine.counts().drafted == 0
+        assert counters_of(llm).drafted == 0
         forced(llm, ids, 200)
-        assert engine.counts().accepted > 80
+        assert counters_of(llm).accepted > 80
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A card that computes its own experts."""
 
+import dataclasses
 import gc
 import json
 import logging
@@ -14,23 +15,30 @@ import torch
 import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.kernels.scaled import Results
-from strata_triton.models.memory import Mark, Span
-from strata_triton.runtime.cards import cutting, link
-from strata_triton.runtime.cards.chunks import ChunkExchange
-from strata_triton.runtime.cards.holding import HeldExperts
-from strata_triton.runtime.cards.windows import WindowExchange
+from strata_triton.runtime import micro_batches
+from strata_triton.runtime.experts import transport
+from strata_triton.runtime.experts.peer.decode import PeerDecode
+from strata_triton.runtime.experts.peer.exchange import PeerExchange
 from tests.conftest import BEST
-from tests.support.cards import CACHED, SMALL, cut_short_chunks, own_side, sized
+from tests.support.cards import CACHED, SMALL, sized, split_short_chunks
 from tests.support.graphs import pretend_graphs
+from tests.support.internals import (
+    Stepper,
+    counters_of,
+    cpu_executor,
+    decode_pieces,
+    experts_of,
+    held_slots,
+    prefill_then_decode,
+    runner_of,
+)
 from tests.support.placement import (
     LAYERS,
     SPEC,
     USED,
     WHOLE,
-    cache_of,
     expert_sizes,
     interrupted_at,
-    read_then_step,
     routes_seen,
     tokens,
     write_mixed,
@@ -45,15 +53,19 @@ def peer(mixed):
     return lambda size, **options: sized(mixed, BEST, "peer", size, **CACHED | options)
 
 
+def captured_on_the_peer(llm):
+    return sum(graph.pieces for graph in experts_of(llm).peer.decode.graphs.values())
+
+
 def alone(model, ids, steps, **options):
     with st.load(model, **SMALL | options) as llm:
-        return read_then_step(llm, ids, steps)
+        return prefill_then_decode(llm, ids, steps)
 
 
 @pytest.mark.parametrize("direct", [True, False])
 def test_every_share_gives_the_same_bits(direct, mixed, peer, monkeypatch, caplog):
-    monkeypatch.setattr(link, "_STAGED_BYTES", 10_000)
-    expected = alone(mixed, tokens(90), 6)  # the last chunk is a window
+    monkeypatch.setattr(transport, "_STAGED_BYTES", 10_000)
+    expected = alone(mixed, tokens(90), 6)  # the last chunk is a short prefill
     for options in [
         {"peer": peer(ONE)},
         {"peer": peer(WHOLE // 3), "ram": WHOLE},
@@ -65,8 +77,8 @@ def test_every_share_gives_the_same_bits(direct, mixed, peer, monkeypatch, caplo
     ]:
         with st.load(mixed, **CACHED | options, direct_copies=direct) as llm:
             for _ in range(2):
-                assert torch.equal(read_then_step(llm, tokens(90), 6), expected), options
-            assert llm._shared.engine.counts().peer_rows > 0
+                assert torch.equal(prefill_then_decode(llm, tokens(90), 6), expected), options
+            assert counters_of(llm).peer_rows > 0
     assert "slower" not in caplog.text
 
 
@@ -74,74 +86,75 @@ def test_every_share_gives_the_same_bits(direct, mixed, peer, monkeypatch, caplo
 def test_the_triton_kernels_give_the_same_bits(path, tmp_path, triton_device, monkeypatch):
     spec = SPEC._replace(layers=1, moe=(6, 2, 64), gate_up={"IQ4_NL": 1}, down={"Q2_0": 1})
     model, ids = write_mixed(tmp_path / "small.gguf", spec=spec), tokens(11)
-    options, sent, move = {"device": str(triton_device), "prompt_path": path}, [], link.Lane.move
+    options, sent, move = {"device": str(triton_device), "prompt_path": path}, [], transport.Lane.move
     expected = alone(model, ids, 2, **options)
     with st.load(model, expert_cache=50_000, peer=f"{triton_device}@1GiB", **SMALL, **options) as llm:
-        monkeypatch.setattr(link.Lane, "move", lambda *own: sent.append(len(own[1][0][0])) or move(*own))
-        found = read_then_step(llm, ids, 2)
+        monkeypatch.setattr(transport.Lane, "move", lambda *own: sent.append(len(own[1][0][0])) or move(*own))
+        found = prefill_then_decode(llm, ids, 2)
     assert torch.equal(found, expected) if path != "onemkl" else torch.allclose(found, expected, atol=2e-3)
     assert 9 * 256 * 2 < sent[0] < 9 * 256 * 2 + 200, "the activations cross in float16"
 
 
 @pytest.mark.parametrize("architecture", ["granitemoe", "qwen3moe", "qwen35moe", "qwen4exp"])
-def test_each_architecture_matches_transformers_in_pieces(architecture, tiny_models, monkeypatch):
-    cut_short_chunks(monkeypatch)
-    tiny, ids, pieces, send = tiny_models(architecture), tokens(84), [], ChunkExchange.send
-    monkeypatch.setattr(ChunkExchange, "send", lambda *own: pieces.append(len(own[4])) or send(*own))
+def test_each_architecture_matches_transformers_in_micro_batches(architecture, tiny_models, monkeypatch):
+    split_short_chunks(monkeypatch)
+    tiny, ids, pieces, send = tiny_models(architecture), tokens(84), [], PeerExchange.dispatch
+    monkeypatch.setattr(
+        PeerExchange, "dispatch", lambda *given, **named: pieces.append(len(given[1].x)) or send(*given, **named)
+    )
     with st.load(tiny.gguf, precision="exact", expert_cache="40KiB", peer=WHOLE_PEER, context=128) as llm:
-        found = read_then_step(llm, ids, 4)
+        found = prefill_then_decode(llm, ids, 4)
     assert pieces[:4] == [32, 48, 32, 48]
     assert (found - tiny.reference(torch.tensor([ids])).logits[0]).abs().max() < 5e-5
 
 
-def test_pieces_give_the_whole_chunks_bits(headed_models, triton_device, monkeypatch):
+def test_micro_batches_give_the_whole_chunks_bits(headed_models, triton_device, monkeypatch):
     """With sparse attention, a draft head, and a checkpoint that shifts the delta rule's own chunks."""
-    cut_short_chunks(monkeypatch)
+    split_short_chunks(monkeypatch)
     model, results = headed_models("qwen4exp").gguf, []
     for options in ({}, {"peer": f"{triton_device}@1GiB"}):
         with st.load(model, device=str(triton_device), context=1024, expert_cache="30KiB", ram=0, **options) as llm:
-            engine = llm._shared.engine
-            logits, _ = engine.resume(tokens(60), 11)
-            results.append([torch.tensor(logits), engine._history._state.clone()])
-            assert bool(engine.counts().peer_rows) == bool(options)
+            logits = Stepper(llm).prefill(tokens(60), 11)
+            results.append([torch.tensor(logits), runner_of(llm).kv_cache.state.clone()])
+            assert bool(counters_of(llm).peer_rows) == bool(options)
     assert all(map(torch.equal, *results))
 
 
 @pytest.mark.parametrize(
-    ("length", "marks", "expected"),
+    ("length", "snapshots", "expected"),
     [(40, [], None), (627, [], 320), (2441, [1024, 2048], 1216), (1000, [475], 507), (1000, [485], 517)],
 )
-def test_the_cut_keeps_the_delta_rules_chunks(length, marks, expected):
-    assert cutting.cut_for(Span(None, 7, 7 + length, [Mark(at, None, None) for at in marks])) == expected
+def test_the_split_keeps_the_delta_rules_chunks(length, snapshots, expected):
+    assert micro_batches.split_point(length, snapshots) == expected
 
 
 @pytest.mark.parametrize(
     ("card_ms_per_token", "expected"),
     [(1, "whole cut cut cut cut cut cut"), (0.07, "whole cut cut whole whole whole cut")],
 )
-def test_a_chunk_is_cut_only_while_the_host_keeps_up(card_ms_per_token, expected, monkeypatch):
+def test_a_chunk_is_split_only_while_the_host_keeps_up(card_ms_per_token, expected, monkeypatch):
     """A piece takes the host 100 ms to launch."""
-    clock, cutter = [0.0], cutting.Cutter(True)
-    monkeypatch.setattr(cutting, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    monkeypatch.setattr(cutting, "pieces_of", lambda *_: ["first", "second"])
+    clock, splitter = [0.0], micro_batches.ChunkSplitter(True)
+    monkeypatch.setattr(micro_batches, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(micro_batches, "split", lambda *_: ["first", "second"])
 
     def read(length):
-        with cutter.reading(None, Span(None, 0, length)) as pieces:
+        with splitter.running(SimpleNamespace(first=0, end=length)) as pieces:
             clock[0] += (launching := 100 * max(len(pieces), 1))
-            with cutter.counted_as("streaming"):
+            with splitter.counted_as("copying experts"):
                 clock[0] += 1000
-                with cutter.counted_as("waiting"):
+                with splitter.counted_as("waiting"):
                     clock[0] += max(length * card_ms_per_token - launching, 0)
         return "cut" if pieces else "whole"
 
     assert [read(length) for length in (512, 4096, 2441, 2441, 627, 4096, 4096)] == expected.split()
 
 
-def test_streamed_experts_cross_once_for_both_pieces(mixed, peer, monkeypatch):
+def test_missing_experts_cross_once_for_both_micro_batches(mixed, peer, monkeypatch):
     options, read = CACHED | {"prefill": 100, "peer": peer(WHOLE // 4, prefill=100)}, []
     for cut in (False, True):
         if cut:
-            cut_short_chunks(monkeypatch)
+            split_short_chunks(monkeypatch)
         with st.load(mixed, **options) as llm:
             read.append(llm.generate(tokens(100), max_tokens=1).stats.file_bytes)
     assert read[0] == read[1] > 0
@@ -150,7 +163,7 @@ def test_streamed_experts_cross_once_for_both_pieces(mixed, peer, monkeypatch):
 def test_its_rows_are_counted_and_its_experts_never_read(mixed, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "strata_triton")
     with st.load(mixed, **CACHED, device="cpu", peer="cpu", draft=None) as llm, routes_seen(monkeypatch) as seen:
-        stats, held = llm.generate(tokens(43), max_tokens=5, temperature=0).stats, cache_of(llm)._experts.held
+        stats, held = llm.generate(tokens(43), max_tokens=5, temperature=0).stats, experts_of(llm).peer.experts.held
     assert stats.peer_rows == sum(held[layer, routes].sum() for layer, own in seen.items() for routes in own) > 0
     assert (stats.file_bytes, stats.expert_misses, stats.expert_hits) == (0, 0, 47 * LAYERS * USED)
     assert re.search(rf"peer cpu computes {held.sum()} experts .* exchange buffers of [\d.]+ KiB", caplog.text)
@@ -176,27 +189,27 @@ def test_drafts_a_cpu_share_and_a_profile_work_beside_it(mixed, peer, tmp_path):
         with st.load(mixed, **options, peer=card) as llm:
             found = llm.generate(prompt, temperature=0, max_tokens=12)
             assert found.tokens == expected.tokens and found.stats.drafted == expected.stats.drafted
-            assert (read_then_step(llm, tokens(30), 9) - steps).abs().max() < 1e-4 and own_side(llm)._stepped
+            assert (prefill_then_decode(llm, tokens(30), 9) - steps).abs().max() < 1e-4 and cpu_executor(llm)
 
 
-def test_graphs_are_cut_around_the_exchange(mixed, monkeypatch, caplog):
+def test_graphs_break_around_the_exchange(mixed, monkeypatch, caplog):
     pretend_graphs(monkeypatch)
     expected = alone(mixed, tokens(24), 4)
     with st.load(mixed, **CACHED, peer=WHOLE_PEER, draft=None) as llm:
-        assert llm._shared.engine._short.padded(20) == 32
-        assert torch.equal(read_then_step(llm, tokens(24), 4), expected)
-        assert len(llm._shared.engine._windows._steps[0]._run.args[0]) == 2 * LAYERS + 1
-        assert len(cache_of(llm)._windows._graphs) == LAYERS
+        assert runner_of(llm).prefill_graphs.padded_length(20) == 32
+        assert torch.equal(prefill_then_decode(llm, tokens(24), 4), expected)
+        assert decode_pieces(llm) == 2 * LAYERS + 1
+        assert captured_on_the_peer(llm) == LAYERS
     assert "eagerly" not in caplog.text
 
 
 def test_a_wrong_graph_of_the_peers_is_not_used(mixed, monkeypatch, caplog):
     pretend_graphs(monkeypatch)
     expected, answers = alone(mixed, tokens(12), 2), iter([b"replayed", b"eager"])
-    monkeypatch.setattr(WindowExchange, "_answer", lambda *_: next(answers))
+    monkeypatch.setattr(PeerDecode, "_trial", lambda *_: next(answers))
     with st.load(mixed, **CACHED, peer=WHOLE_PEER) as llm:
-        assert not cache_of(llm)._windows._graphs and torch.equal(read_then_step(llm, tokens(12), 2), expected)
-    assert "decodes eagerly" in caplog.text
+        assert not captured_on_the_peer(llm) and torch.equal(prefill_then_decode(llm, tokens(12), 2), expected)
+    assert re.search(r"the peer's decoding on \S+ runs eagerly", caplog.text)
 
 
 @pytest.mark.parametrize("spans", [(64, 128), (128, 32), (0, 0)])
@@ -217,19 +230,20 @@ def test_a_failure_on_it_is_an_error_and_spoils_nothing(fault, length, mixed, pe
         raise RuntimeError("device lost")
 
     with st.load(mixed, **CACHED, peer=peer(WHOLE // 2), draft=None) as llm:
-        before = read_then_step(llm, tokens(length + 2), 2)
+        before, experts = prefill_then_decode(llm, tokens(length + 2), 2), experts_of(llm).peer.experts
+        broken = dataclasses.replace(experts.backend, kernels=SimpleNamespace(expert_rows=lost))
         with monkeypatch.context() as patch, pytest.raises(st.StrataError, match=rf"peer .* {fault}.*without it"):
-            patch.setattr(link, "PATIENCE", 0.02)
+            patch.setattr(transport, "PATIENCE", 0.02)
             patch.setattr(
-                *((HeldExperts, "rows", lost) if "lost" in fault else (devices.Fence, "is_passed", lambda _: 0))
+                *((experts, "backend", broken) if "lost" in fault else (devices.Fence, "is_passed", lambda _: 0))
             )
             llm.logits(tokens(length))
-        assert torch.equal(read_then_step(llm, tokens(length + 2), 2), before)
+        assert torch.equal(prefill_then_decode(llm, tokens(length + 2), 2), before)
 
 
 def test_closing_does_not_hang_on_it(mixed, monkeypatch):
     llm = st.load(mixed, **CACHED, peer=WHOLE_PEER)
-    monkeypatch.setattr(link, "PATIENCE", 0.02)
+    monkeypatch.setattr(transport, "PATIENCE", 0.02)
     monkeypatch.setattr(devices.Fence, "is_passed", lambda fence: False)
     with pytest.raises(st.StrataError, match="has not answered"):
         llm.close()
@@ -237,13 +251,13 @@ def test_closing_does_not_hang_on_it(mixed, monkeypatch):
 
 
 def test_an_interrupt_at_any_line_spoils_nothing(mixed, peer, monkeypatch):
-    cut_short_chunks(monkeypatch)
+    split_short_chunks(monkeypatch)
     with st.load(mixed, **CACHED | {"prefill": 50}, peer=peer(WHOLE // 2, prefill=50), direct_copies=False) as llm:
-        before = read_then_step(llm, tokens(46), 2)
+        before = prefill_then_decode(llm, tokens(46), 2)
         for line in range(1, 6000, 397):
             with interrupted_at(line):
-                read_then_step(llm, tokens(46, seed=line), 2)
-            assert torch.equal(read_then_step(llm, tokens(46), 2), before), line
+                prefill_then_decode(llm, tokens(46, seed=line), 2)
+            assert torch.equal(prefill_then_decode(llm, tokens(46), 2), before), line
 
 
 def test_timing_shows_both_cards_and_writes_a_trace(mixed, tmp_path, monkeypatch, capsys):
@@ -274,7 +288,7 @@ def test_a_trace_replaces_nothing_else(name, message, mixed, tmp_path):
 def test_closing_frees_both_cards_at_once(mixed):
     llm = st.load(mixed, **CACHED, peer=WHOLE_PEER)
     llm.generate(tokens(20), max_tokens=3)
-    owned = [weakref.ref(side._slots[0]) for side in (own_side(llm), cache_of(llm)._experts)]
+    owned = list(map(weakref.ref, held_slots(llm)))
     gc.disable()
     try:
         llm.close()

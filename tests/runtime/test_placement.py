@@ -13,30 +13,28 @@ import torch
 
 import strata_triton as st
 from strata_triton import device as devices
-from strata_triton.kernels.backend import kernels_for
+from strata_triton.kernels import startup
 from strata_triton.modelfile import open_model
 from strata_triton.modelfile.reading import OpenFile
-from strata_triton.models import read_config
-from strata_triton.models.lookup import Lookup
-from strata_triton.models.tensors import find_tensors
-from strata_triton.runtime.cache import routed, sources, streaming
-from tests.conftest import BEST
+from strata_triton.models import read_model
+from strata_triton.models.inputs import InputReader
+from strata_triton.runtime.experts import prefill, store
+from strata_triton.runtime.experts.decode import CachedDecode
 from tests.support.cards import SMALL
 from tests.support.graphs import pretend_graphs
-from tests.support.placement import (
-    EXPERTS,
-    LAYERS,
-    SPEC,
-    USED,
-    WHOLE,
+from tests.support.internals import (
     cache_of,
-    expert_sizes,
-    read_then_step,
+    counters_of,
+    decode_pieces,
+    pinned_pages,
+    plan_of,
+    prefill_then_decode,
     resident,
-    routes_seen,
-    tokens,
-    write_mixed,
+    runner_of,
+    slabs_of,
+    store_of,
 )
+from tests.support.placement import EXPERTS, LAYERS, SPEC, USED, WHOLE, expert_sizes, routes_seen, tokens, write_mixed
 
 ONE = max(expert_sizes()) * 11 // 10
 
@@ -47,15 +45,15 @@ def greedy(llm, ids, count):
 
 @pytest.mark.parametrize("short_read", [0, 100])
 def test_every_cache_size_and_source_gives_the_same_bits(short_read, mixed, caplog):
-    ids, options = tokens(90), SMALL | {"short_read": short_read}  # the last chunk is a window
+    ids, options = tokens(90), SMALL | {"short_read": short_read}  # the last chunk is a short prefill
     with st.load(mixed, **options) as llm:
-        expected = read_then_step(llm, ids, 6)
+        expected = prefill_then_decode(llm, ids, 6)
     for size in (ONE, 5 * ONE, WHOLE // 2, WHOLE - 1):
         for ram in (0, WHOLE * 6 // 10, 2 * WHOLE):
             with st.load(mixed, expert_cache=size, ram=ram, **options) as llm:
-                assert cache_of(llm).pauses_in(1) == (ram < WHOLE)
-                assert torch.equal(read_then_step(llm, ids, 6), expected), (size, ram)
-                assert torch.equal(read_then_step(llm, ids, 6), expected), (size, ram)
+                assert all(store_of(llm).fetched_by_kernel) == (ram > WHOLE)
+                assert torch.equal(prefill_then_decode(llm, ids, 6), expected), (size, ram)
+                assert torch.equal(prefill_then_decode(llm, ids, 6), expected), (size, ram)
     assert "slower" not in caplog.text
 
 
@@ -65,9 +63,9 @@ def test_the_triton_kernels_give_the_same_bits(path, tmp_path, triton_device):
     model, ids = write_mixed(tmp_path / "small.gguf", spec=spec), tokens(11)
     options = SMALL | {"device": str(triton_device), "prompt_path": path}
     with st.load(model, **options) as llm:
-        expected = read_then_step(llm, ids, 2)
+        expected = prefill_then_decode(llm, ids, 2)
     with st.load(model, expert_cache=140_000, ram=250_000, **options) as llm:  # one layer is pinned
-        found = read_then_step(llm, ids, 2)
+        found = prefill_then_decode(llm, ids, 2)
     assert torch.equal(found, expected) if path != "onemkl" else torch.allclose(found, expected, atol=2e-3)
 
 
@@ -75,31 +73,31 @@ def test_the_triton_kernels_give_the_same_bits(path, tmp_path, triton_device):
 def test_each_architecture_matches_transformers(architecture, tiny_models):
     tiny, ids = tiny_models(architecture), tokens(50)
     with st.load(tiny.gguf, precision="exact", expert_cache="40KiB", **SMALL) as llm:
-        found = read_then_step(llm, ids, 4)
-        assert llm._shared.engine.counts().expert_misses > 0
+        found = prefill_then_decode(llm, ids, 4)
+        assert counters_of(llm).expert_misses > 0
     assert (found - tiny.reference(torch.tensor([ids])).logits[0]).abs().max() < 5e-5
 
 
 def test_the_host_serves_pinned_experts_that_kernels_cannot_read(mixed, monkeypatch):
     results = []
     for readable in (True, False):
-        monkeypatch.setattr(kernels_for(BEST), "reads_host_memory", lambda *_, answer=readable: answer)
+        monkeypatch.setattr(startup, "reads_host_memory", lambda *_, answer=readable: answer)
         with st.load(mixed, expert_cache=WHOLE // 4, resident_experts=True, **SMALL) as llm:
-            assert cache_of(llm).pauses_in(1) != readable
-            results.append((read_then_step(llm, tokens(40), 20), llm._shared.engine.counts()[1:], resident(llm)))
+            assert all(store_of(llm).fetched_by_kernel) == readable
+            results.append((prefill_then_decode(llm, tokens(40), 20), counters_of(llm), resident(llm)))
     assert torch.equal(results[0][0], results[1][0]) and results[0][1:] == results[1][1:]
 
 
-def test_graphs_are_cut_where_the_host_steps_in(mixed, monkeypatch, caplog):
+def test_graphs_break_where_the_host_steps_in(mixed, monkeypatch, caplog):
     pretend_graphs(monkeypatch)
     results = []
     for options in ({}, {"expert_cache": WHOLE // 4, "ram": EXPERTS * sum(expert_sizes()[:3]) * 11 // 10}):
         with st.load(mixed, **SMALL, **options) as llm:
-            assert llm._shared.engine._short.padded(20) == 32
-            results.append(read_then_step(llm, tokens(24), 4))
-            step = llm._shared.engine._windows._steps[0]._run
+            assert runner_of(llm).prefill_graphs.padded_length(20) == 32
+            results.append(prefill_then_decode(llm, tokens(24), 4))
+            pieces = decode_pieces(llm)
     assert torch.equal(*results) and "eagerly" not in caplog.text
-    assert len(step.args[0]) == 2, "one layer is in the file, so the step is two graphs"
+    assert pieces == 2, "one layer is in the file, so the step is two graphs"
 
 
 def test_the_counts_are_true(mixed, monkeypatch):
@@ -132,14 +130,14 @@ def test_resident_and_pinned_experts_read_no_file(mixed):
 
 def test_interleaved_requests_count_their_own(mixed):
     with st.load(mixed, expert_cache=WHOLE // 4, ram=0, **SMALL) as llm:
-        before, streams = llm._shared.engine.counts(), [llm.stream(tokens(12, seed), max_tokens=4) for seed in (1, 2)]
+        before, streams = counters_of(llm), [llm.stream(tokens(12, seed), max_tokens=4) for seed in (1, 2)]
         *_, last = zip(*streams, strict=True)
-        assert sum(chunk.stats.file_bytes for chunk in last) == llm._shared.engine.counts()[2] - before.file_bytes
+        assert sum(chunk.stats.file_bytes for chunk in last) == counters_of(llm).file_bytes - before.file_bytes
 
 
 def test_a_prompt_leaves_decodes_experts_in_the_cache(mixed):
     with st.load(mixed, expert_cache=WHOLE // 3, **SMALL) as llm:
-        read_then_step(llm, tokens(30), 29)
+        prefill_then_decode(llm, tokens(30), 29)
         before = resident(llm)
         llm.logits(tokens(120, seed=5))
         assert resident(llm) == before
@@ -147,17 +145,19 @@ def test_a_prompt_leaves_decodes_experts_in_the_cache(mixed):
 
 def test_buffers_borrow_the_coldest_slots_and_give_them_back(mixed, monkeypatch):
     with st.load(mixed, expert_cache=WHOLE // 2, **SMALL) as llm:
-        plan, expected = llm._shared.engine.plan, read_then_step(llm, tokens(60), 30)
-    monkeypatch.setattr("strata_triton.runtime.planner._budget", lambda *_: (plan.device_bytes - WHOLE // 5, 0))
+        plan, expected = plan_of(llm), prefill_then_decode(llm, tokens(60), 30)
+    monkeypatch.setattr(
+        "strata_triton.runtime.planner.one_card._budget", lambda *_: (plan.device_bytes - WHOLE // 5, 0)
+    )
     with st.load(mixed, expert_cache=WHOLE // 2, vram="1GiB", **SMALL) as llm:
-        assert torch.equal(read_then_step(llm, tokens(60), 30), expected)
-        slots, held, lend = cache_of(llm)._slots, [], type(cache_of(llm)._slots).lend
-        before, heats = resident(llm), slots.slot_table.heats.cpu().view(LAYERS, -1).clone()
+        assert torch.equal(prefill_then_decode(llm, tokens(60), 30), expected)
+        slots, held, lend = cache_of(llm), [], type(cache_of(llm)).lend
+        before, heats = resident(llm), slots.table.heats.cpu().view(LAYERS, -1).clone()
         monkeypatch.setattr(
-            slots, "lend", lambda size: (lend(slots, size), held.append(sum(map(len, slots._slabs))))[0]
+            slots, "lend", lambda size: (lend(slots, size), held.append(sum(map(len, slabs_of(slots)))))[0]
         )
         llm.logits(tokens(40, seed=5))
-        assert 0 < held[0] <= plan.expert_bytes - WHOLE // 5 and sum(map(len, slots._slabs)) == plan.expert_bytes
+        assert 0 < held[0] <= plan.expert_bytes - WHOLE // 5 and sum(map(len, slabs_of(slots))) == plan.expert_bytes
         after = resident(llm)
         assert before - after and len(before & after) > len(before) / 3
         for pool in plan.pools:
@@ -165,7 +165,7 @@ def test_buffers_borrow_the_coldest_slots_and_give_them_back(mixed, monkeypatch)
                 [heats[pair] for pair in own if pair[0] in pool.layers] for own in (before - after, before & after)
             )
             assert max(left, default=0) <= min(stayed)
-        assert torch.equal(read_then_step(llm, tokens(60), 30), expected)
+        assert torch.equal(prefill_then_decode(llm, tokens(60), 30), expected)
 
 
 def test_only_long_chunks_send_experts_ahead_of_their_routes(mixed, monkeypatch):
@@ -174,20 +174,18 @@ def test_only_long_chunks_send_experts_ahead_of_their_routes(mixed, monkeypatch)
     moved = []
     for ahead in (False, True):
         if ahead:
-            monkeypatch.setattr(streaming, "_GUESS_PINNED", 8)
-            monkeypatch.setattr(streaming, "_GUESS_ALL", 8)
+            monkeypatch.setattr(prefill, "_PREFETCH_PINNED", 8)
+            monkeypatch.setattr(prefill, "_PREFETCH_ALL", 8)
         with st.load(mixed, expert_cache=ONE, ram=0, **SMALL) as llm:
             moved.append(greedy(llm, [7] * 20, 1).stats.file_bytes)
             assert torch.equal(llm.logits([7] * 20 + tokens(60)), expected)
     assert moved[0] < WHOLE / 3 and moved[0] < moved[1] < WHOLE
 
 
-def test_a_short_read_goes_through_windows_and_warms_the_cache(mixed, monkeypatch):
-    lengths, window = [], routed.CachedExperts.window
+def test_a_short_read_goes_through_the_decode_kernels_and_warms_the_cache(mixed, monkeypatch):
+    lengths, submit = [], CachedDecode.submit
     with st.load(mixed, expert_cache=WHOLE // 2, **SMALL | {"short_read": 20}) as llm:
-        monkeypatch.setattr(
-            routed.CachedExperts, "window", lambda *given: lengths.append(len(given[2])) or window(*given)
-        )
+        monkeypatch.setattr(CachedDecode, "submit", lambda *given: lengths.append(len(given[1].x)) or submit(*given))
         llm.logits(tokens(21))
         llm.logits(tokens(20))
     assert lengths[::LAYERS] == [8, 8, 4]
@@ -202,7 +200,7 @@ def test_neighbouring_experts_share_a_read(mixed, monkeypatch):
 
 def test_when_pinning_fails_the_file_takes_over(mixed, monkeypatch, caplog):
     with st.load(mixed, **SMALL) as llm:
-        expected = read_then_step(llm, tokens(30), 5)
+        expected = prefill_then_decode(llm, tokens(30), 5)
     allowed, lock = iter(range(3)), devices.HostPages.lock
 
     def limited(pages):
@@ -210,12 +208,12 @@ def test_when_pinning_fails_the_file_takes_over(mixed, monkeypatch, caplog):
             raise RuntimeError("CUDA error 2")
         return lock(pages)
 
-    monkeypatch.setattr(sources, "_PIECE_BYTES", WHOLE // 7)
+    monkeypatch.setattr(store, "_PIECE_BYTES", WHOLE // 7)
     monkeypatch.setattr(devices.HostPages, "lock", limited)
-    monkeypatch.setattr(kernels_for(BEST), "reads_host_memory", lambda *_: True)
+    monkeypatch.setattr(startup, "reads_host_memory", lambda *_: True)
     with st.load(mixed, expert_cache=WHOLE // 4, resident_experts=True, **SMALL) as llm:
-        assert torch.equal(read_then_step(llm, tokens(30), 5), expected)
-        assert cache_of(llm)._fetched_by_device == [True, False, False, False]
+        assert torch.equal(prefill_then_decode(llm, tokens(30), 5), expected)
+        assert store_of(llm).fetched_by_kernel == [True, False, False, False]
     assert "pinning failed after" in caplog.text
 
 
@@ -265,7 +263,7 @@ def test_reads_may_come_in_short_pieces(scattering, tmp_path, monkeypatch):
 def test_closing_frees_the_slots_and_the_pinned_memory_at_once(mixed):
     llm = st.load(mixed, expert_cache=WHOLE // 2, resident_experts=True, **SMALL)
     greedy(llm, tokens(20), 3)
-    owned = [*cache_of(llm)._slots._slabs, *(pages.bytes for pages in cache_of(llm)._source._pages)]
+    owned = [*slabs_of(cache_of(llm)), *pinned_pages(llm)]
     owned = list(map(weakref.ref, owned))
     gc.disable()
     try:
@@ -277,14 +275,14 @@ def test_closing_frees_the_slots_and_the_pinned_memory_at_once(mixed):
 
 @pytest.mark.parametrize("count", [1, 100, 900])
 def test_rows_that_leave_no_page_mapped_are_the_same_rows(count, tiny_models):
-    config = read_config(file := open_model(tiny_models("qwen4exp").gguf))
-    packets = []
+    model = read_model(open_model(tiny_models("qwen4exp").gguf))
+    buffers = []
     for frugal in (False, True):
-        lookup = Lookup(config, find_tensors(file, config), frugal)
-        packets.append(torch.zeros(lookup.packet_bytes(count), dtype=torch.uint8))
-        for rows in lookup.fill(lookup.view(packets[-1], count), np.array(tokens(count + 3), np.int32), 3):
+        reader = InputReader(model, frugal)
+        buffers.append(torch.zeros(reader.buffer_bytes(count), dtype=torch.uint8))
+        for rows in reader.fill(reader.view(buffers[-1], count), np.array(tokens(count + 3), np.int32), 3):
             rows.result()
-    assert torch.equal(*packets) and packets[0][16:].any()
+    assert torch.equal(*buffers) and buffers[0][16:].any()
 
 
 def test_merged_and_padded_experts_come_from_the_file_too(contents, tmp_path):
@@ -299,6 +297,6 @@ def test_merged_and_padded_experts_come_from_the_file_too(contents, tmp_path):
     model, results = contents.write(tmp_path / "merged.gguf"), []
     for options in ({}, {"expert_cache": "40KiB", "ram": "60KiB"}):
         with st.load(model, **SMALL, **options) as llm:
-            results.append(read_then_step(llm, tokens(20), 4))
-            assert bool(llm._shared.engine.counts().file_bytes) == bool(options)
+            results.append(prefill_then_decode(llm, tokens(20), 4))
+            assert bool(counters_of(llm).file_bytes) == bool(options)
     assert torch.equal(*results)

@@ -13,17 +13,19 @@ import strata_triton as st
 from perf import synth_model
 from strata_triton import device as devices
 from strata_triton.kernels.gpu.launching import dry_run
-from strata_triton.models import read_config
-from strata_triton.models.memory import Mark, Span
-from strata_triton.runtime.cache.slots import Slots
-from strata_triton.runtime.engine import Engine
-from strata_triton.runtime.machine import Machine
-from strata_triton.runtime.options import LoadOptions
-from strata_triton.runtime.planner import make_plan
+from strata_triton.models import read_model
+from strata_triton.models.batch import Mode, Snapshot
+from strata_triton.options import LoadOptions
+from strata_triton.runtime.experts.cache import ExpertCache
+from strata_triton.runtime.planner.machine import Machine
+from strata_triton.runtime.planner.one_card import make_plan
+from strata_triton.runtime.prefill import prefill
+from strata_triton.runtime.runner import Runner
 from strata_triton.support import host
 from strata_triton.support.sizes import GIB, MIB, parse_size
 from tests.support.allocator import BestFit
 from tests.support.command import run_command
+from tests.support.internals import plan_of, slab_sizes_of
 from tests.support.placement import WHOLE, expert_sizes
 
 _FLASH = synth_model.tensors(synth_model.MODELS["flash-next"], 48, mtp=False)
@@ -80,9 +82,9 @@ def test_every_budget_is_kept_with_little_waste(needs):
 
 def test_slabs_hold_the_slots_exactly(needs):
     plan = planned(needs)
-    slots = Slots(plan, mock.Mock(device=torch.device("cpu")))
-    assert sum(slots._slab_sizes) == plan.expert_bytes and max(slots._slab_sizes) <= GIB
-    assert sum(-size % (2 * MIB) for size in slots._slab_sizes) < 0.01 * plan.expert_bytes  # torch rounds them up
+    sizes = slab_sizes_of(ExpertCache(plan, mock.Mock(device=torch.device("cpu"))))
+    assert sum(sizes) == plan.expert_bytes and max(sizes) <= GIB
+    assert sum(-size % (2 * MIB) for size in sizes) < 0.01 * plan.expert_bytes  # torch rounds them up
 
 
 def test_each_option_takes_its_share(needs, monkeypatch):
@@ -143,12 +145,12 @@ def test_the_advised_vram_is_enough_and_shortens_the_chunks(needs, caplog):
         planned(needs, vram=advised - 8 * MIB)
 
 
-def test_the_cpu_pins_nothing_and_reads_no_windows_unless_asked(mixed):
+def test_the_cpu_pins_nothing_and_takes_no_short_reads_unless_asked(mixed):
     with st.load(mixed, device="cpu", expert_cache=min(expert_sizes())) as llm:
-        plan = llm._shared.engine.plan
+        plan = plan_of(llm)
         assert (plan.pinned_experts, plan.short_read, sum(pool.slots for pool in plan.pools)) == (0, 0, 1)
     with st.load(mixed, device="cpu", expert_cache=WHOLE) as llm:
-        assert not llm._shared.engine.plan.pools
+        assert not plan_of(llm).pools
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -170,24 +172,20 @@ def test_a_containers_limit_counts(version, tmp_path, monkeypatch):
 @pytest.mark.parametrize("precision", ["fast", "exact"])
 @pytest.mark.parametrize("name", synth_model.MODELS)
 def test_a_chunks_buffers_fit_the_block_that_it_borrows(name, precision, hollow, triton_device, monkeypatch):
-    def measure(engine, *_):
-        tokens, start = 2048, engine.plan.context - 2048
-        packet = engine._lookup.view(torch.empty(engine._lookup.packet_bytes(tokens), dtype=torch.uint8), tokens)
-        span = Span(
-            packet.start,
-            start,
-            start + tokens,
-            [Mark(700, packet.start, torch.empty(engine.plan.needs.footprint.recurrent_floats()))],
-        )
+    def measure():
+        runner = Runner(read_model(hollow(name, 4)), options, show_progress=False)
+        tokens, context = 2048, runner.plan.context
+        inputs = runner.reader.view(torch.empty(runner.reader.buffer_bytes(tokens), dtype=torch.uint8), tokens)
+        snapshot = Snapshot(700, inputs.position, torch.empty_like(runner.kv_cache.state))
+        batch = runner.experts.batch(Mode.PREFILL, inputs, context - tokens, context, [snapshot])
         with BestFit() as allocator:
-            engine._model.hidden(packet, span)
-        estimate = engine.plan.needs.chunk_bytes(tokens, engine.plan.context, True, in_one_block=True)
+            prefill(runner.model, batch, runner.kv_cache.layers)
+        estimate = runner.plan.needs.chunk_bytes(tokens, context, True, in_one_block=True)
         assert 0.5 * estimate < allocator.high_water < estimate - 128 * MIB  # which is for staged paths
 
-    monkeypatch.setattr(Engine, "_get_ready", measure)
     monkeypatch.setattr(devices, "upload", lambda array, device: torch.empty(array.shape, dtype=torch.uint8))
-    file, options = hollow(name, 4), LoadOptions(device="cpu", expert_cache="100MiB", precision=precision)
-    dry_run(lambda: Engine(file, read_config(file), options))
+    options = LoadOptions(device="cpu", expert_cache="100MiB", precision=precision)
+    dry_run(measure)
 
 
 def test_the_command_plans_for_a_card_that_is_not_there(hollow):

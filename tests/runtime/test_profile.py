@@ -7,18 +7,8 @@ import strata_triton as st
 from tests.runtime.test_placement import SMALL, greedy, routes_seen
 from tests.support.command import run_command
 from tests.support.graphs import pretend_graphs
-from tests.support.placement import (
-    EXPERTS,
-    LAYERS,
-    SPEC,
-    USED,
-    WHOLE,
-    expert_sizes,
-    resident,
-    tokens,
-    write_mixed,
-    write_strp,
-)
+from tests.support.internals import resident
+from tests.support.placement import EXPERTS, LAYERS, SPEC, USED, WHOLE, expert_sizes, tokens, write_mixed, write_strp
 
 
 @pytest.fixture

@@ -7,10 +7,11 @@ import torch
 
 import strata_triton as st
 from strata_triton import device as devices
-from strata_triton.runtime.cards import link
+from strata_triton.runtime.experts import transport
 from tests.conftest import BEST
-from tests.support.cards import SMALL, cut_short_chunks, delay, side_streams, sized
-from tests.support.placement import WHOLE, read_then_step, tokens
+from tests.support.cards import SMALL, delay, sized, split_short_chunks
+from tests.support.internals import prefill_then_decode, side_streams
+from tests.support.placement import WHOLE, tokens
 from tests.support.two_cards import TwoCards
 
 OPTIONS = SMALL | {"expert_cache": WHOLE // 4, "ram": 0, "prefill": 48, "draft": None}
@@ -27,14 +28,14 @@ def both_roles(model, device, direct):
 
 
 def work(llm, seed=0):
-    """A chunk in pieces, a whole one, and two steps."""
-    return read_then_step(llm, tokens(60, seed), 2)
+    """A chunk in micro-batches, a whole one, and two steps."""
+    return prefill_then_decode(llm, tokens(60, seed), 2)
 
 
 @contextlib.contextmanager
 def on_stand_ins(model, direct, monkeypatch):
-    cut_short_chunks(monkeypatch)
-    monkeypatch.setattr(link, "_STAGED_BYTES", 30_000)
+    split_short_chunks(monkeypatch)
+    monkeypatch.setattr(transport, "_STAGED_BYTES", 30_000)
     options = both_roles(model, "cpu", direct)
     with TwoCards(monkeypatch) as cards, st.load(model, **options) as llm:
         yield cards, llm
@@ -56,7 +57,7 @@ def test_they_would_find_a_missing_wait(mixed, monkeypatch):
                 llm.logits(tokens(12))
                 assert any("does not wait" in fault for fault in cards.faults), name
         cards.heedless, cards.faults = None, set()
-        monkeypatch.setattr(link.Link, "wait_for", lambda *_: None)
+        monkeypatch.setattr(transport.Link, "wait_for", lambda *_: None)
         llm.logits(tokens(12))
         assert cards.faults
 
@@ -72,8 +73,8 @@ def test_they_would_find_a_wrong_device(mixed, monkeypatch):
 @pytest.mark.parametrize("direct", [True, False])
 @pytest.mark.parametrize("whole_peer", [True, False])
 def test_no_stream_that_runs_late_changes_a_bit(whole_peer, direct, mixed, monkeypatch):
-    cut_short_chunks(monkeypatch)
-    monkeypatch.setattr(link, "_STAGED_BYTES", 30_000)
+    split_short_chunks(monkeypatch)
+    monkeypatch.setattr(transport, "_STAGED_BYTES", 30_000)
     with st.load(mixed, **OPTIONS) as llm:
         expected = [work(llm, seed) for seed in range(14)]  # other tokens each time, or stale buffers would do
     cards = {"peer": f"{BEST}@1GiB", "helpers": []} if whole_peer else {}

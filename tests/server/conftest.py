@@ -3,7 +3,7 @@ import functools
 
 import pytest
 
-from strata_triton.runtime.engine import Engine
+from strata_triton.runtime.prefix_cache import PrefixCache
 from tests.support.serving import serving
 
 
@@ -22,6 +22,8 @@ def served(servers):
 @pytest.fixture
 def prompts(monkeypatch):
     """The ids of each prompt that reaches an engine, in order."""
-    seen, resume = [], Engine.resume
-    monkeypatch.setattr(Engine, "resume", lambda self, ids, *rest: seen.append(ids) or resume(self, ids, *rest))
+    seen, begin = [], PrefixCache.begin
+    monkeypatch.setattr(
+        PrefixCache, "begin", lambda self, ids, turn: seen.append(ids.tolist()) or begin(self, ids, turn)
+    )
     return seen

@@ -87,6 +87,6 @@ def test_a_schema_and_a_forced_tool_bind_a_random_model(servers):
 def test_the_client_raises_its_own_errors(served, monkeypatch):
     with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: 3\d{3} tokens > 2048 maximum"):
         both_ways(served, [{"role": "user", "content": "?" * 3000}])
-    monkeypatch.setattr(served.llm._shared.engine, "advance", None)
+    monkeypatch.setattr(served.llm.engine.speculator, "propose", None)
     with pytest.raises(anthropic.APIStatusError, match="api_error"):
         both_ways(served, **GREEDY)

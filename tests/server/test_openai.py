@@ -5,7 +5,7 @@ import pydantic
 import pytest
 import torch
 
-from strata_triton.runtime.options import Sampling
+from strata_triton.options import Sampling
 from strata_triton.support.errors import NumericalError
 from tests.support.serving import serving
 from tests.support.talking import ARGUMENTS, CALLS, CLOCK, HELLO, WEATHER, make_say
@@ -52,7 +52,7 @@ def test_stop_strings(served, monkeypatch):
 
 def test_logprobs_are_those_of_transformers(served, tiny):
     llm = served.llm
-    prompt, tokens = llm.tokenizer.encode(llm._template.render(HELLO)), llm.generate(HELLO, **GREEDY).tokens
+    prompt, tokens = llm.tokenizer.encode(llm.template.render(HELLO)), llm.generate(HELLO, **GREEDY).tokens
     best = (
         tiny.reference(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1).topk(3).values
     )
@@ -145,7 +145,7 @@ def test_special_tokens_in_messages_stay_text(served, prompts):
     served.openai.chat.completions.create(model="any", messages=messages, tools=[tool], max_tokens=1)
     special = [tokenizer.decode([token]) for token in prompts[0] if token in tokenizer.special.values()]
     assert special == ["<|im_start|>", "<|im_end|>"] * 3 + ["<|im_start|>"]
-    assert tokenizer.decode(prompts[0]) == served.llm._template.render(messages, tools=[tool])
+    assert tokenizer.decode(prompts[0]) == served.llm.template.render(messages, tools=[tool])
 
 
 def test_template_variables_and_the_servers_defaults(talkers, prompts):
@@ -191,7 +191,7 @@ def test_a_failure_of_the_engine_is_reported_without_its_paths(served, monkeypat
         raise NumericalError("/home/secret.gguf gave NaN")
 
     with monkeypatch.context() as patch:
-        patch.setattr(served.llm._shared.engine, "advance", fail)
+        patch.setattr(served.llm.engine.speculator, "propose", fail)
         with pytest.raises(openai.InternalServerError, match="NumericalError") as blocking:
             served.openai.completions.create(model="any", prompt="a", **GREEDY)
         with pytest.raises(openai.APIError, match="NumericalError"):

@@ -2,6 +2,7 @@ import pytest
 
 from strata_triton.server import jobs as queue
 from strata_triton.server import replying
+from tests.support.internals import runner_of, running_job
 from tests.support.serving import serving, wait_until
 from tests.support.talking import HELLO, Gate
 
@@ -10,7 +11,7 @@ ENDLESS = {"temperature": 0, "max_tokens": 1000, "logit_bias": {"5": 100}}
 
 
 def test_requests_wait_in_order_up_to_the_limit(served, monkeypatch, prompts):
-    gate, jobs, connections = Gate(monkeypatch, served.llm._shared.engine, "_logits"), served.server.app.jobs, []
+    gate, jobs, connections = Gate(monkeypatch, runner_of(served.llm), "run"), served.server.app.jobs, []
     for token in range(33):
         connections.append(served.send(TEXT, {"prompt": [token], "max_tokens": 1, "stream": token % 2 == 0}))
         wait_until(lambda: jobs.running + jobs.waiting == len(connections))
@@ -29,22 +30,22 @@ def test_requests_wait_in_order_up_to_the_limit(served, monkeypatch, prompts):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("method", ["_read_chunk", "advance"])
+@pytest.mark.parametrize("method", ["run", "propose"])
 def test_a_client_that_leaves_frees_the_engine_within_a_chunk_or_step(method, stream, served, monkeypatch):
     prompt, jobs = [100 + stream + 2 * len(method)] * 300, served.server.app.jobs
     cancelled, gate = (
         served.metric("requests_total", outcome="cancelled"),
-        Gate(monkeypatch, served.llm._shared.engine, method),
+        Gate(monkeypatch, runner_of(served.llm) if method == "run" else served.llm.engine.speculator, method),
     )
     connection = served.send(TEXT, {"prompt": prompt, "stream": stream, **ENDLESS})
     gate.wait_for_arrival()
     connection.close()
-    wait_until(jobs._running.cancel.is_set)
+    wait_until(running_job(served).cancel.is_set)
     gate.let_through()
     wait_until(lambda: served.metric("requests_total", outcome="cancelled") == cancelled + 1)
     assert (gate.calls, jobs.running) == (1, 0)
     again = served.openai.completions.create(model="any", prompt=prompt, max_tokens=1, temperature=0, logprobs=0)
-    assert again.usage.prompt_tokens_details.cached_tokens == (299 if method == "advance" else 64)
+    assert again.usage.prompt_tokens_details.cached_tokens == (299 if method == "propose" else 64)
     expected = served.llm.logits(prompt)[-1].log_softmax(0).max().item()
     assert again.choices[0].logprobs.token_logprobs == pytest.approx([expected], abs=5e-5)
 
@@ -54,7 +55,7 @@ def test_a_client_that_leaves_frees_the_engine_within_a_chunk_or_step(method, st
 )
 def test_a_long_prompt_sends_keep_alives(path, sign, served, monkeypatch):
     monkeypatch.setattr(replying, "KEEP_ALIVE_SECONDS", 0.02)
-    gate = Gate(monkeypatch, served.llm._shared.engine, "resume")
+    gate = Gate(monkeypatch, runner_of(served.llm), "run")
     response = served.send(path, {"messages": HELLO, "max_tokens": 2, "stream": True}).getresponse()
     for _ in range(3):
         assert sign in iter(response.readline, b"")
@@ -63,7 +64,7 @@ def test_a_long_prompt_sends_keep_alives(path, sign, served, monkeypatch):
 
 
 def test_tokens_arrive_while_the_reply_goes_on(served, monkeypatch):
-    gate = Gate(monkeypatch, served.llm._shared.engine, "advance")
+    gate = Gate(monkeypatch, served.llm.engine.speculator, "propose")
     with served.openai.completions.create(model="any", prompt=[9], stream=True, **ENDLESS) as stream:
         for _ in range(3):
             assert next(stream).choices[0].text == served.llm.tokenizer.decode([5])
@@ -75,11 +76,11 @@ def test_tokens_arrive_while_the_reply_goes_on(served, monkeypatch):
 def test_a_step_sends_the_tokens_before_it_without_the_timer(served, monkeypatch):
     monkeypatch.setattr(queue, "_BATCH_SECONDS", 0)
     monkeypatch.setattr(queue, "_TIMER_SECONDS", 1000)
-    gate, word = Gate(monkeypatch, served.llm._shared.engine, "advance"), served.llm.tokenizer.decode([5])
+    gate, word = Gate(monkeypatch, served.llm.engine.speculator, "propose"), served.llm.tokenizer.decode([5])
     with served.openai.completions.create(model="any", prompt=[9], stream=True, **ENDLESS) as stream:
         for _ in range(2):
             gate.wait_for_arrival()
-            wait_until(lambda: served.server.app.jobs._running._wants_batch)
+            wait_until(lambda: running_job(served)._wants_batch)
             gate.let_through(1)
         assert [next(stream).choices[0].text for _ in range(2)] == [word] * 2
     gate.let_through()
@@ -88,7 +89,7 @@ def test_a_step_sends_the_tokens_before_it_without_the_timer(served, monkeypatch
 
 def test_shutting_down_answers_every_open_request(talkers, monkeypatch):
     with serving(llm := talkers("granite")) as served:
-        gate, jobs = Gate(monkeypatch, llm._shared.engine, "advance"), served.server.app.jobs
+        gate, jobs = Gate(monkeypatch, llm.engine.speculator, "propose"), served.server.app.jobs
         running = served.send(TEXT, {"prompt": "a", "stream": True, **ENDLESS})
         gate.wait_for_arrival()
         waiting = served.send(TEXT, {"prompt": "a"})

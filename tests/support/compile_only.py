@@ -14,10 +14,11 @@ from strata_triton.kernels import gpu, tiles
 from strata_triton.kernels.gpu.launching import compile_in_parallel
 from strata_triton.kernels.parity import selftest
 from strata_triton.kernels.parity.check import Verdict
-from strata_triton.runtime.engine import Engine
-from strata_triton.runtime.stepped import SteppedWindow
+from strata_triton.runtime.experts.cpu.executor import CpuExecutor
+from strata_triton.runtime.runner import Runner
 from tests.support import targets
 from tests.support.blocks import TYPES, random_tensor
+from tests.support.internals import Stepper
 
 binaries, checked, unchecked = {}, set(), []
 
@@ -43,8 +44,8 @@ def pretend(card):
     targets.pretend(card)
     triton.JITFunction.run = compile_instead
     tiles.FRAGMENT_ROWS = 300  # the tiny models' outputs
-    Engine._checked = lambda engine, logits: logits  # nothing runs, so they hold anything
-    SteppedWindow._checked = lambda window, outcome, layer: 0
+    Runner._check_finite = lambda runner, logits: None  # nothing runs, so they hold anything
+    CpuExecutor._check = lambda executor, outcome, layer: None
     selftest.run_checks = compile_without_checking
 
 
@@ -65,7 +66,7 @@ if __name__ == "__main__":
             at_load = set(binaries)
             for length in (1, 2, 8, 9, 16, 17, 33, 48, 100, 101, 116) if path == "auto" else (9, 16, 17):
                 llm.logits([0] * length)
-            llm._shared.engine.resume([0] * 14, 11)  # a checkpoint cuts the chunk
+            Stepper(llm).prefill([0] * 14, 11)  # a checkpoint cuts the chunk
             report["after load"] += [binaries[late].name for late in set(binaries) - at_load]
     st.load(sys.argv[-1], device="cpu", prefill=100, expert_cache="100KiB", cpu_share=0.5, draft=None).close()
     report["unchecked"] = unchecked

@@ -2,39 +2,33 @@
 
 import numpy as np
 
-from strata_triton.runtime.drafting.drafters import Offer
+from strata_triton.runtime.drafters import Proposal
+from tests.support.internals import Stepper, set_drafters
 
 
 class Oracle:
     """Drafts from a known sequence, and spoils each with a chance."""
 
-    is_free = True
-
     def __init__(self, sequence, wrong=0.0):
         self._sequence, self._wrong, self._rng = sequence, wrong, np.random.default_rng(0)
 
-    def offer(self, ids, position):
+    def propose(self, ids, position):
         def write(count):
             for at in range(position + 1, position + 1 + count):
                 ids[at] = (self._sequence[at % len(self._sequence)] + (self._rng.random() < self._wrong)) % 300
 
-        return Offer("oracle", int(self._rng.integers(1, 9)) if self._wrong else 8, write)
+        return Proposal("oracle", int(self._rng.integers(1, 9)) if self._wrong else 8, write)
 
 
 def rig(llm, sequence, wrong=0.0):
-    llm._shared.engine._speculator.drafters = [Oracle(sequence, wrong)]
+    set_drafters(llm, [Oracle(sequence, wrong)])
     return llm
 
 
 def forced(llm, ids, start):
-    """The logits after each of ids[start:-1], as windows give them."""
-    engine, rows = llm._shared.engine, []
-    engine.read(ids[:start])
-
-    def take(logits):
-        rows.append(logits.copy())
-        return ids[start + len(rows)]
-
+    """The logits after each of ids[start:-1], as verify batches give them."""
+    stepper, rows = Stepper(llm), []
+    stepper.prefill(ids[:start])
     while (at := start + len(rows)) < len(ids) - 1:
-        engine.advance(ids[at], len(ids) - 1 - at, take)
+        rows += [row.copy() for row in stepper.sequence.decode(*ids[at:-1])]
     return np.stack(rows)

@@ -1,4 +1,7 @@
-"""Without a GPU, a thread that pauses at each cut stands in for a series of graphs."""
+"""Without a GPU, a thread that pauses at each graph break stands in for the pieces of a graph.
+
+It runs the work anew at each replay, so it cannot see a host value that a real graph would have frozen.
+"""
 
 import contextlib
 import queue
@@ -10,9 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from strata_triton import device as devices
-from strata_triton.runtime.cache import CachedExperts
-from strata_triton.runtime.cards.holding import HeldExperts
-from strata_triton.runtime.experts import AllResident
+from strata_triton.device import graphs
+from strata_triton.runtime.experts.manager import ExpertManager
 
 
 class _NoAllocations(TorchDispatchMode):
@@ -32,42 +34,76 @@ def _storages(values):
 def capturing():
     """Refuses an allocation on a side stream, as long as it lasts."""
 
-    def run(stream, work, after=None, unguarded=devices.SideStream.run):
-        with _NoAllocations():
-            return unguarded(stream, work, after)
+    @contextlib.contextmanager
+    def current(stream, after=None, unguarded=devices.SideStream.current):
+        with unguarded(stream, after), _NoAllocations():
+            yield
 
-    with mock.patch.object(devices.SideStream, "run", run):
+    with mock.patch.object(devices.SideStream, "current", current):
         yield
 
 
-def capture(work, device, is_faithful):
+class _Pieces:
+    def __init__(self, work):
+        self._work, self._go = work, queue.Queue()
+
+    def first(self):
+        self._go.put(False)  # ends the thread of a replay that has failed
+        go, paused = self._go, self._paused = queue.Queue(), queue.Queue()
+
+        def pause():
+            paused.put(None)
+            if not go.get(timeout=60):
+                raise SystemExit
+
+        def run():
+            try:
+                self._work(graphs._RecordedBreaks(pause))
+                paused.put(None)
+            except BaseException as error:
+                paused.put(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        self._wait()
+
+    def next(self):
+        self._go.put(True)
+        self._wait()
+
+    def _wait(self):
+        if error := self._paused.get(timeout=60):
+            raise error
+
+
+def record(work, device, memory):
+    """Stands in for `graphs._record`."""
+    cuts = []
+    breaks, pieces = graphs._RecordedBreaks(lambda: cuts.append(1)), _Pieces(work)
     with capturing():
-        work()
-    return devices.Captured(work)
-
-
-class Recorder:
-    def __init__(self, device):
-        self.cut, self._on_cut = lambda: self._on_cut(), None
-
-    def record(self, work):
-        cuts, go, paused = [], queue.Queue(), queue.Queue()
-        self._on_cut = lambda: cuts.append(1)
-        with capturing():
-            work()
-
-        def first():
-            self._on_cut = lambda: (paused.put(1), go.get(timeout=60))
-            threading.Thread(target=lambda: (work(), paused.put(1)), daemon=True).start()
-            paused.get(timeout=60)
-
-        return [first] + [lambda: (go.put(1), paused.get(timeout=60))] * len(cuts), ""
+        work(breaks)
+    return [pieces.first] + [pieces.next] * len(cuts) if cuts else [lambda: work(devices.EAGER)], breaks
 
 
 def pretend_graphs(monkeypatch):
     if not devices.gpus():
         monkeypatch.setattr(devices, "has_graphs", lambda device: True)
-        monkeypatch.setattr(devices, "capture", capture)
-        monkeypatch.setattr(devices, "SegmentRecorder", Recorder)
-        for placement in (AllResident, CachedExperts, HeldExperts):
-            monkeypatch.setattr(placement, "waits_for_host", lambda *arguments: False)
+        monkeypatch.setattr(graphs, "_new_memory", lambda device: None)
+        monkeypatch.setattr(graphs, "_record", record)
+        monkeypatch.setattr(ExpertManager, "waits_for_host", lambda *arguments: False)
+
+
+def around_recording(monkeypatch, wrapper):
+    """Have `wrapper(record, work)` make each recording, on a GPU or after `pretend_graphs`."""
+    inner = graphs._record
+    monkeypatch.setattr(graphs, "_record", lambda work, *rest: wrapper(lambda: inner(work, *rest), work))
+
+
+def capture_on(device, monkeypatch, on_creation):
+    """Send every graph to a stand-in card. `on_creation` gets each one's work, as an eager run."""
+    create = devices.PiecewiseGraph.__init__
+
+    def on_the_card(graph, work, _, name=""):
+        create(graph, work, device, name)
+        on_creation(graph.run)
+
+    monkeypatch.setattr(devices.PiecewiseGraph, "__init__", on_the_card)

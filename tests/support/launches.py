@@ -9,11 +9,11 @@ from strata_triton import device as devices
 from strata_triton import models
 from strata_triton.kernels.parity import selftest
 from strata_triton.kernels.parity.suites import record
+from strata_triton.options import LoadOptions
 from strata_triton.runtime.engine import Engine
-from strata_triton.runtime.options import LoadOptions
 from tests.support.files import write_hollow
 
-_BENCHMARKS = {name: spec for name, spec in synth_model.MODELS.items() if spec.arch in models._ARCHITECTURES}
+_BENCHMARKS = {name: spec for name, spec in synth_model.MODELS.items() if spec.arch in models.ARCHITECTURES}
 _DEMO = synth_model.MODELS["qwen3-30b"]._replace(
     width=1024, attention=(16, 8, 64), moe=(32, 8, 512), gate_up={"IQ4_XS": 48}, down={"IQ4_XS": 48},
     dense=("Q8_0",), head="Q8_0",
@@ -36,5 +36,4 @@ def launches(file, **options):
         mock.patch.object(selftest, "compile_and_check", lambda work, device, show: work()),
         mock.patch.object(devices, "upload", lambda array, device: torch.empty(array.shape, dtype=torch.uint8)),
     ):
-        config = models.read_config(file)
-        return record(lambda: Engine(file, config, LoadOptions(device="cpu", **options)))
+        return record(lambda: Engine(models.read_model(file), LoadOptions(device="cpu", **options)))

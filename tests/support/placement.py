@@ -1,4 +1,4 @@
-"""A small quantized model whose experts have three sizes, and ways to look into its cache."""
+"""A small quantized model whose experts have three sizes, and ways to watch and interrupt its runs."""
 
 import contextlib
 import struct
@@ -13,11 +13,10 @@ import torch
 import strata_triton
 from perf import synth_model
 from strata_triton.kernels.backend import kernels_for
-from strata_triton.kernels.slot_table import ABSENT
 
 _WATCHED = tuple(
     str(Path(strata_triton.__file__).parent / part)
-    for part in ("runtime/cache", "runtime/cards", "runtime/stepped", "kernels/reference/admission.py")
+    for part in ("runtime/experts", "runtime/micro_batches.py", "kernels/reference/admission.py")
 )
 LAYERS, EXPERTS, USED = 4, 16, 3
 SPEC = synth_model.MODELS["qwen3-30b"]._replace(
@@ -56,22 +55,6 @@ def write_strp(path, pairs, layers=LAYERS, experts=EXPERTS, version=1):
     return path
 
 
-def cache_of(llm):
-    return llm._shared.engine._experts
-
-
-def resident(llm):
-    """The (layer, expert) pairs that have a slot."""
-    slots = cache_of(llm)._slots.slot_table.slots.cpu().numpy().reshape(llm._shared.engine.config.layers, -1)
-    return set(map(tuple, np.argwhere(slots != ABSENT).tolist()))
-
-
-def read_then_step(llm, ids, steps):
-    """Every position's logits of a prompt, and then those of some decode steps."""
-    engine, rows = llm._shared.engine, llm.logits(ids[:-steps])
-    return torch.cat([rows, *(torch.tensor(engine.step(token))[None] for token in ids[-steps:])])
-
-
 @contextlib.contextmanager
 def routes_seen(monkeypatch):
     """By layer, the ids of each chunk or step on the CPU."""
@@ -107,15 +90,3 @@ def interrupted_at(line):
             yield
     finally:
         sys.settrace(previous)
-
-
-def check_books(llm):
-    slots, engine = cache_of(llm)._slots, llm._shared.engine
-    of_expert, owners = (tensor.cpu().numpy() for tensor in (slots.slot_table.slots, slots.slot_table.owners))
-    held = np.flatnonzero(of_expert != ABSENT)
-    assert (owners[of_expert[held]] == held).all() and np.count_nonzero(owners[:-1] != ABSENT) == len(held)
-    for expert in held:
-        assert (
-            slots.places[expert // EXPERTS].first_slot <= of_expert[expert] < slots.places[expert // EXPERTS].end_slot
-        )
-    assert sum(map(len, slots._slabs)) == engine.plan.expert_bytes

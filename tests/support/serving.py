@@ -9,7 +9,7 @@ import time
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from strata_triton.runtime.options import Sampling
+from strata_triton.options import Sampling
 from strata_triton.server import listening
 from strata_triton.server.options import ServerOptions
 from strata_triton.server.running import Server

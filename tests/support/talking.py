@@ -2,7 +2,7 @@
 
 import threading
 
-from strata_triton.runtime.sampling import Sampler
+from strata_triton.runtime.sampler import Sampler
 from tests.support.files import Contents
 
 _TURNS = (
@@ -66,7 +66,7 @@ def write_talker(tiny, path, form):
 
 def make_say(monkeypatch, llm, text):
     """Every reply is this text from now on, as far as a grammar allows it."""
-    script, draw = llm.tokenizer.encode(text + "<|im_end|>"), Sampler.__call__
+    script, draw = llm.tokenizer.encode(text + "<|im_end|>"), Sampler.sample
 
     def recite(self, logits, allowed=None):
         logits = logits.copy()
@@ -74,7 +74,7 @@ def make_say(monkeypatch, llm, text):
             logits[script[said]] += 1000
         return draw(self, logits, allowed)
 
-    monkeypatch.setattr(Sampler, "__call__", recite)
+    monkeypatch.setattr(Sampler, "sample", recite)
 
 
 class Gate:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from strata_triton import device as devices
 from strata_triton.device import vendor
 from strata_triton.kernels import cpu
-from strata_triton.runtime.cards import offers
+from strata_triton.runtime.planner import cards as planner_cards
 
 HOST = "host"
 _COPIES = ("copy_", "to", "_foreach_copy_")
@@ -81,13 +81,13 @@ class TwoCards(TorchFunctionMode):
         self.faults, self.host, self.heedless, self.launches = set(), Counter(), None, Counter()
         self._current, self._streams = 0, [Stream(self, 0), Stream(self, 1)]
         self._owners, self._kept, self._pending = {}, [], []
-        offer, host_buffer = offers._offer, devices.host_buffer
+        find_card, host_buffer = planner_cards._find_card, devices.host_buffer
 
         def second(*arguments):
-            found = offer(*arguments)
+            found = find_card(*arguments)
             return found._replace(machine=replace(found.machine, name="cpu:1"))
 
-        monkeypatch.setattr(offers, "_offer", second)
+        monkeypatch.setattr(planner_cards, "_find_card", second)
         monkeypatch.setattr(vendor, "queues", lambda device: self)
         monkeypatch.setattr(devices, "host_buffer", lambda *given: self._own(host_buffer(*given), HOST))
         for name in ("expert_rows", "combine", "linear", "fetch", "add_norm", "choose_experts"):

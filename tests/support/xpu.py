@@ -45,7 +45,7 @@ def stand_in(*cards):
             return event
 
         def record(self, stream=None):
-            self._at, self._stream = state.clock, state.stream
+            self._at, self._stream = state.clock, stream or state.stream
 
         def wait(self, stream=None):
             state.calls.append((state.stream, "waits for", self._stream))
@@ -61,18 +61,18 @@ def stand_in(*cards):
         def __new__(cls, keep_graph=False):
             return super().__new__(cls)
 
+        def capture_begin(self, pool=None):
+            self._guard = capturing()
+            self._guard.__enter__()
+
+        def capture_end(self):
+            self._guard.__exit__(None, None, None)
+            if state.refusal:
+                raise state.refusal
+
         def replay(self):
             state.calls.append("replay")
             state.on_replay()
-
-    @contextlib.contextmanager
-    def graph(xpu_graph, pool=None, stream=None):
-        previous, state.stream = state.stream, stream
-        with capturing():
-            yield
-        if state.refusal:  # as in torch, the stream is then not put back
-            raise state.refusal
-        state.stream = previous
 
     @contextlib.contextmanager
     def device(device):
@@ -90,7 +90,8 @@ def stand_in(*cards):
 
     state.stream = Stream()
     api = SimpleNamespace(
-        Stream=Stream, Event=Event, XPUGraph=XPUGraph, graph=graph, device=device, mem_get_info=mem_get_info,
+        Stream=Stream, Event=Event, XPUGraph=XPUGraph, device=device, mem_get_info=mem_get_info,
+        graph_pool_handle=lambda: (0, 1),
         is_available=lambda: bool(cards),
         device_count=lambda: len(cards),
         current_device=lambda: state.current,

@@ -4,8 +4,7 @@ from ..reference.admission import admit
 from ..reference.exchange import collect, publish
 from ..reference.recurrent import join_states
 from .attention import attend, rotate_and_cache
-from .compiling import prepare
-from .fetching import copy_experts, fetch, fetch_scratch, reads_host_memory
+from .fetching import copy_experts, fetch, fetch_scratch
 from .hybrids import (
     accept_drafts,
     add_shared_expert,
@@ -55,9 +54,7 @@ __all__ = [
     "index_tokens",
     "join_states",
     "linear",
-    "prepare",
     "publish",
-    "reads_host_memory",
     "rotate_and_cache",
     "store",
 ]

@@ -16,7 +16,6 @@ from typing import Any
 
 import numba
 import numpy as np
-import torch
 from llvmlite import ir
 from numba import types
 from numba.core import caching, ccallback, serialize
@@ -103,12 +102,6 @@ class _Entries:
     def save(self, key: Any, code: Any) -> None:
         with replacing(self._path(key)) as partial:
             partial.write_bytes(serialize.dumps((key, code)))
-
-
-def prepare(
-    read: Callable[[int], object], longest: int, experts: int, used: int, device: torch.device, show: bool
-) -> None:
-    """Nothing to do ahead: these kernels compile at first use, and no length needs one of its own."""
 
 
 @intrinsic

@@ -27,7 +27,3 @@ def fetch(
 
 def copy_experts(copy_list: CopyList, size: int, from_host: bool) -> None:
     _copy(copy_list, 0, 0, size)
-
-
-def reads_host_memory(device: torch.device, part: Part) -> bool:
-    return True

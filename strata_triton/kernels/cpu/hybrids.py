@@ -129,7 +129,7 @@ def gate_ngrams(
 
 
 def hyper_connection(
-    streams: HyperState, branch: torch.Tensor, connection: Connection, exact: bool
+    streams: HyperState, branch: torch.Tensor, connection: Connection, exact: bool, chunk: int = 0
 ) -> tuple[HyperState, torch.Tensor]:
     tokens, norm, rank = len(branch), connection.norm, connection.up.columns
     values = each_token(lambda own: hyper_reference.written(_part_of(streams, own), branch[own]), tokens)
@@ -140,6 +140,8 @@ def hyper_connection(
     return HyperState(values, low[:, None, rank:]), mixed
 
 
-def add_shared_expert(routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool) -> torch.Tensor:
+def add_shared_expert(
+    routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool, chunk: int = 0
+) -> torch.Tensor:
     hidden = each_token(lambda own: shared_hidden(projected[own], down.columns), len(routed))
     return linear(hidden, [down], exact).add_(routed)

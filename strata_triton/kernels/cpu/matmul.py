@@ -116,7 +116,7 @@ def _linear(threads: int, operand: Operand, x: int, tokens: int, out: int, out_s
     _multiply(threads, operand, spans, np.arange(tokens), x, tokens, out, out_stride)
 
 
-def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool) -> torch.Tensor:
+def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool, chunk: int = 0) -> torch.Tensor:
     """`x` times the transpose of the parts, which are stacked along their rows."""
     x, tokens, rows = pad_to_groups(x), x.shape[0], sum(part.rows for part in parts)
     out = x.new_empty(tokens, rows)

@@ -1,6 +1,5 @@
 """The Triton backend: one source for XPU, CUDA and Triton's interpreter. Twins are beside them, or in `plain`."""
 
-from ..parity.preparing import prepare, reads_host_memory
 from .admission import admit
 from .attention import attend
 from .convolution import convolve
@@ -44,9 +43,7 @@ __all__ = [
     "index_tokens",
     "join_states",
     "linear",
-    "prepare",
     "publish",
-    "reads_host_memory",
     "rotate_and_cache",
     "store",
 ]

@@ -11,8 +11,7 @@ from ..formats.intrinsics import await_inputs
 from ..slot_table import TICKS, LayerSlots, SlotTable, Split
 from ..tiles import power_of_two, warps_of
 from .barrier import barrier
-from .launching import launch
-from .watching import watched
+from .launching import launch, note_call
 
 _SCANNED = 2048  # slots at a time
 BUSY, LENT, HALF_LIFE, SLOT_BITS, WHOLE, MOST_SAVED = map(
@@ -143,12 +142,12 @@ def _admit_kernel(
     tl.store(counters + 3, saved - following * WHOLE)
 
 
-@watched
 def admit(ids: torch.Tensor, slot_table: SlotTable, place: LayerSlots, split: Split) -> None:
     """Afterwards the directory's orders say what to fetch, and its tables point to where that will be.
 
     They hold 0 for the experts that the CPU is to compute, and anything for those that the window does not use.
     """
+    note_call(admit, ids, slot_table, place, split)
     (tokens, used), (layers, _, stride) = ids.shape, slot_table.tables.shape
     experts = len(slot_table.slots) // layers
     launch(

@@ -14,10 +14,9 @@ from ..hybrids import Selection
 from ..matrices import DECODE_ROWS
 from ..reference.indexer import positions_read
 from ..tiles import attention_splits, attention_tile, ceil_div, power_of_two, sparse_tile, window_tile
-from .launching import launch
+from .launching import launch, note_call
 from .pieces import bound, store_piece
 from .softmax import absorb, begin, conclude, head_of
-from .watching import watched
 
 
 @triton.jit(do_not_specialize=["tokens", "context"])
@@ -164,7 +163,6 @@ def _merge_kernel(
     tl.store(out + head * SIZE + column, result * share, column < SIZE)
 
 
-@watched
 def attend(
     queries: torch.Tensor,
     cache: KeyValueCache,
@@ -177,6 +175,7 @@ def attend(
 
     `gates` are shaped like the queries, with a head's worth of columns between them. Their sigmoid scales the result.
     """
+    note_call(attend, queries, cache, start, scale, gates, selection)
     (tokens, heads, size), (kv_heads, context, _), device = queries.shape, cache.keys.shape, queries.device
     sharing, block, exact = heads // kv_heads, max(power_of_two(size), 16), queries.dtype == torch.float32
     out = torch.empty(tokens, heads * size, dtype=torch.float32, device=device)

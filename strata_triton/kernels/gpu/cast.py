@@ -15,15 +15,10 @@ SMALLEST_SCALE = tl.constexpr(1e-37)
 
 
 class Activations:
-    """float32 rows, which several products may share the narrowed forms of."""
+    """float32 rows, with the casts that have been made of them, so that several matmuls can share one."""
 
     def __init__(self, values: torch.Tensor) -> None:
-        self.values, self._forms = values, dict[tuple[torch.dtype, int, int], CastRows]()
-
-    def cast(self, dtype: torch.dtype, step: int, run: int) -> CastRows:
-        if (form := (dtype, step, run)) not in self._forms:
-            self._forms[form] = CastRows(*cast_rows(self.values, *form), run)
-        return self._forms[form]
+        self.values, self.casts = values, dict[tuple[torch.dtype, int, int], CastRows]()
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -58,23 +53,28 @@ def _cast_kernel(
 
 
 def cast_rows(
-    x: torch.Tensor, dtype: torch.dtype, step: int = 1, run: int = 32, totals: torch.Tensor | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
+    x: Activations | CastRows, dtype: torch.dtype, step: int = 1, run: int = 32, totals: torch.Tensor | None = None
+) -> CastRows:
     """Rows over their scales, padded to whole steps, with each step's groups interleaved in runs of `run`.
 
     `totals` gets the float32 sum of every 16 of those values, before they are rounded or interleaved.
     """
-    (rows, width), device = x.shape, x.device
+    if isinstance(x, CastRows):
+        return x
+    if totals is None and (dtype, step, run) in x.casts:
+        return x.casts[dtype, step, run]
+    (rows, width), device = x.values.shape, x.values.device
     out_width = width + -width % (32 * step)
     out = torch.empty(rows, out_width, dtype=dtype, device=device)
     scales = torch.empty(rows, dtype=torch.float32, device=device)
     together = rows_per_program(device)
     launch(
         _cast_kernel, (ceil_div(rows, together),),
-        x, out, scales, totals, rows, width, out_width, step, run, together, power_of_two(out_width),
+        x.values, out, scales, totals, rows, width, out_width, step, run, together, power_of_two(out_width),
         num_warps=warps_of(256 if width > 1024 else 128, device),
     )  # fmt: skip
-    return out, scales
+    x.casts[dtype, step, run] = CastRows(out, scales, run)
+    return x.casts[dtype, step, run]
 
 
 def cast_rows_reference(x: torch.Tensor, dtype: torch.dtype, step: int, run: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,8 +9,7 @@ import triton.language as tl
 from ..hybrids import Convolution
 from ..tiles import ceil_div, interpreted, power_of_two, warps_of
 from .barrier import barrier
-from .launching import launch
-from .watching import watched
+from .launching import launch, note_call
 
 
 @triton.jit
@@ -125,9 +124,9 @@ def convolve_into(
     )  # fmt: skip
 
 
-@watched
 def convolve(x: torch.Tensor, convolution: Convolution, start: torch.Tensor) -> torch.Tensor:
     """silu of the convolution of `x` [tokens, channels], whose first row is at position `start`."""
+    note_call(convolve, x, convolution, start)
     out = torch.empty(x.shape, dtype=torch.float32, device=x.device)
     convolve_into(out, x, convolution, start, 512 if interpreted(x.device) else 64, 0, 0.0)
     return out

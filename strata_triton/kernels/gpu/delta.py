@@ -12,8 +12,7 @@ from ..matrices import DECODE_ROWS
 from ..tiles import ceil_div, delta_window_options, interpreted, power_of_two
 from .convolution import convolved
 from .delta_chunks import gated_norm, rates_of, read_in_chunks
-from .launching import launch
-from .watching import watched
+from .launching import launch, note_call
 
 
 @triton.jit(do_not_specialize=["tokens", "certain"])
@@ -93,11 +92,11 @@ def _delta_window_kernel(
         token += 1
 
 
-@watched
 def delta_rule(
     projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool, drafts: int = 0
 ) -> torch.Tensor:
     """[tokens, value heads * size] for tokens from position `start`. The state moves on, but not over the `drafts`."""
+    note_call(delta_rule, projected, rule, start, exact, drafts)
     if len(projected) > DECODE_ROWS:
         return read_in_chunks(projected, rule, start, exact)
     (heads, size, _), tokens, own = rule.state.shape, len(projected), rule.convolution
@@ -135,9 +134,9 @@ def _accept_kernel(
     tl.store(at, state, (row < SIZE) & (column < SIZE))
 
 
-@watched
 def accept_drafts(drafted: DraftUpdates, count: int) -> None:
     """Move every state on over the first `count` drafts of the last window."""
+    note_call(accept_drafts, drafted, count)
     layers, drafts, heads, columns = drafted.updates.shape
     size = columns // 2 - 2
     rows = power_of_two(size) if interpreted(drafted.states.device) else 16

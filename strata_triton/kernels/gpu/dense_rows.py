@@ -13,11 +13,10 @@ from ..formats.planes import prefetch_rows
 from ..matrices import Matrices
 from ..scaled import CastRows
 from ..tiles import Tile, ceil_div, matvec_options, window_dense_tile
-from .cast import Activations
-from .launching import launch
+from .cast import Activations, cast_rows
+from .launching import launch, note_call
 from .operands import operand, uses_ptx
 from .row_sums import FRAGMENT_ORDER, row_sums, tile_cells
-from .watching import watched
 
 MOST_PARTS = 3
 
@@ -106,7 +105,7 @@ def _stacked_kernel(
 
 def multiply_rows(x: Activations | CastRows, parts: Sequence[Matrices], out: torch.Tensor, tile: Tile) -> None:
     """Into the first columns of `out`. The twin is `products.linear_reference`."""
-    values, scales = x.cast(torch.float16, *FRAGMENT_ORDER)[:2] if tile.tokens > 1 else (x.values, None)
+    values, scales = cast_rows(x, torch.float16, *FRAGMENT_ORDER)[:2] if tile.tokens > 1 else (x.values, None)
     operands, device = [value for part in parts for value in (*operand(part, False), part.rows)], out.device
     operands += [*operand(parts[0], False), 0] * (MOST_PARTS - len(parts))
     launch(
@@ -116,7 +115,7 @@ def multiply_rows(x: Activations | CastRows, parts: Sequence[Matrices], out: tor
     )  # fmt: skip
 
 
-@watched
 def project_stacked(x: Activations | CastRows, parts: Sequence[Matrices], out: torch.Tensor, exact: bool) -> None:
+    note_call(project_stacked, x, parts, out, exact)
     rows, floats = sum(part.rows for part in parts), any(part.kind.is_float for part in parts)
     multiply_rows(x, parts, out, window_dense_tile(out.device, rows, parts[0].groups, exact, floats))

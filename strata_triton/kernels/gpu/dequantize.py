@@ -11,10 +11,9 @@ from ..formats.planes import load_cells
 from ..formats.unpack import shifted
 from ..matrices import Matrices, padded_columns, stored_bytes
 from ..tiles import ceil_div, interpreted, power_of_two
-from .launching import launch
+from .launching import launch, note_call
 from .operands import format_of, uses_ptx
 from .repack import repack
-from .watching import watched
 
 
 @triton.jit
@@ -70,15 +69,15 @@ def _dequantize(
     return out[:, :columns].contiguous()
 
 
-@watched
 def dequantize_rows(weights: Matrices, wanted: torch.Tensor) -> torch.Tensor:
     """float32 [len(wanted), columns]. Rows are numbered through all the matrices."""
+    note_call(dequantize_rows, weights, wanted)
     return _dequantize(weights.table, weights.kind, weights.rows, weights.columns, wanted)
 
 
-@watched
 def expand(raw: torch.Tensor, kind: GgmlType, columns: int) -> torch.Tensor:
     """float32 [rows, columns] from uint8 [rows, row bytes] in the file's layout."""
+    note_call(expand, raw, kind, columns)
     strips = torch.empty(stored_bytes(kind, len(raw), columns), dtype=torch.uint8, device=raw.device)
     repack(raw[None], strips, kind)
     return _dequantize(strips, kind, len(raw), columns, None)

@@ -10,8 +10,7 @@ from ..formats.intrinsics import await_inputs
 from ..mailbox import COPY_LIST_ROWS, HEAD_WORDS, MailboxShape
 from ..slot_table import SlotTable
 from ..tiles import ceil_div, power_of_two, warps_of
-from .launching import launch
-from .watching import watched
+from .launching import launch, note_call
 
 _HEAD, _ORDER_ROWS = tl.constexpr(HEAD_WORDS), tl.constexpr(COPY_LIST_ROWS)
 
@@ -81,7 +80,6 @@ def _publish_kernel(
     tl.store(row, total + layer + 1)
 
 
-@watched
 def publish(
     x: torch.Tensor,
     ids: torch.Tensor,
@@ -91,6 +89,7 @@ def publish(
     mailbox: torch.Tensor,
 ) -> None:
     """After `admit`. `mailbox` holds the address of rows that `mailbox.py` describes."""
+    note_call(publish, x, ids, routing_weights, slot_table, layer, mailbox)
     shape, (layers, _, stride) = MailboxShape(ids.shape[1], x.shape[1], len(slot_table.missed)), slot_table.tables.shape
     launch(
         _publish_kernel, (COPY_LIST_ROWS + len(x),),
@@ -110,7 +109,7 @@ def _collect_kernel(
     tl.store(routed + index, tl.load(routed + index, index < count) + added, index < count)
 
 
-@watched
 def collect(routed: torch.Tensor, sums: torch.Tensor) -> None:
     """Add the rows whose address `sums` holds."""
+    note_call(collect, routed, sums)
     launch(_collect_kernel, (ceil_div(routed.numel(), 512),), routed, sums, routed.numel(), 512)

@@ -16,8 +16,7 @@ from ..formats.layouts import GROUP, STRIP, UNUSED, layout_of
 from ..matrices import padded_columns
 from ..tiles import FetchTile, ceil_div, fetch_tile
 from .barrier import barrier
-from .launching import launch
-from .watching import watched
+from .launching import launch, note_call
 
 
 @triton.jit(do_not_specialize=["raw_offset", "slot_offset", "strips"])
@@ -167,11 +166,11 @@ def fetch_scratch(part: Part, device: torch.device, from_host: bool, background:
     return torch.empty(programs, _strips_at_once(part, tile) * part.row_bytes, dtype=torch.int64, device=device)
 
 
-@watched
 def fetch(
     copy_list: CopyList, part: Part, from_host: bool, background: bool = False, scratch: torch.Tensor | None = None
 ) -> None:
     """One matrix of each expert. Its twin is `repack_reference`, and it is compiled per type to keep up with the bus."""
+    note_call(fetch, copy_list, part, from_host, background, scratch)
     device, layout = copy_list.number.device, layout_of(part.kind.name)
     blocks = padded_columns(part.columns) // (GROUP * layout.block_groups)
     tile = fetch_tile(device, from_host)
@@ -199,8 +198,8 @@ def _copy_kernel(
         task += tl.num_programs(0)
 
 
-@watched
 def copy_experts(copy_list: CopyList, size: int, from_host: bool) -> None:
     """Their bytes as they are. On an H100 this moves scattered experts a tenth faster than a transfer for each."""
+    note_call(copy_experts, copy_list, size, from_host)
     tile = fetch_tile(copy_list.number.device, from_host)
     launch(_copy_kernel, (tile.copying_programs,), *copy_list, size // 8, tile.copied, **tile.options)

@@ -10,7 +10,7 @@ from ..formats.planes import load_cells
 from ..matrices import Matrices
 from ..scaled import CastRows, Results
 from ..tiles import Tile, ceil_div, fragment_run, launch_options
-from .cast import Activations
+from .cast import Activations, cast_rows
 from .dequantize import scaled
 from .launching import launch
 from .operands import locate, operand, uses_ptx
@@ -155,7 +155,7 @@ def gemm(
     With `splits`, `out` has the rows that many times over, and gets the terms of as many ranges of columns.
     """
     device = x.values.device
-    cast, scales, run = x.cast(torch.float32 if exact else torch.float16, tile.groups, fragment_run(device))
+    cast, scales, run = cast_rows(x, torch.float32 if exact else torch.float16, tile.groups, fragment_run(device))
     routed, (tokens, width) = routes is not None, cast.shape
     order, spans = (routes.order, routes.spans[tile.tokens]) if routes else (None, None)
     token_tiles = ceil_div(tokens, tile.tokens) if spans is None else spans.shape[0]

@@ -11,10 +11,9 @@ from ..matrices import DECODE_ROWS
 from ..scaled import CastRows
 from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
 from .hyper_decode import injections_of, read_in_window, strength_of
-from .launching import launch
+from .launching import launch, note_call
 from .matmul import linear
 from .swiglu import activate
-from .watching import watched
 
 
 @triton.jit
@@ -55,11 +54,11 @@ def _write_streams_kernel(
     tl.store(at, values, live)  # after the sum's barrier: on a short row, several warps read each value
 
 
-@watched
 def write_streams(
     streams: HyperState, branch: torch.Tensor, norm: torch.Tensor, epsilon: float, exact: bool
 ) -> CastRows:
     """Write `branch` into the streams in place, and return their norm."""
+    note_call(write_streams, streams, branch, norm, epsilon, exact)
     (tokens, count, width), device = streams.values.shape, branch.device
     normed, together = CastRows.empty(tokens, count * width, exact, device, zeros=True), rows_per_program(device)
     launch(
@@ -91,8 +90,8 @@ def _mix_streams_kernel(
     tl.store(out + token * WIDTH + column, total / COUNT, column < WIDTH)
 
 
-@watched
 def mix_streams(gates: torch.Tensor, normed: torch.Tensor, count: int) -> torch.Tensor:
+    note_call(mix_streams, gates, normed, count)
     tokens, width, together = len(gates), gates.shape[1] // count, rows_per_program(gates.device)
     out = torch.empty(tokens, width, dtype=torch.float32, device=gates.device)
     launch(
@@ -103,15 +102,15 @@ def mix_streams(gates: torch.Tensor, normed: torch.Tensor, count: int) -> torch.
 
 
 def hyper_connection(
-    streams: HyperState, branch: torch.Tensor, connection: Connection, exact: bool
+    streams: HyperState, branch: torch.Tensor, connection: Connection, exact: bool, chunk: int = 0
 ) -> tuple[HyperState, torch.Tensor]:
     """Write the last branch, and return the new streams and the next branch's input. The old ones are used up."""
     if len(branch) <= DECODE_ROWS:
         return read_in_window(streams, branch, connection)
     count, rank = len(connection.norm), connection.up.columns
     normed = write_streams(streams, branch, connection.norm, connection.epsilon, exact)
-    low = linear(normed, connection.down, exact)
-    gates = linear(activate(low, rank, 1 / count, False, exact), [connection.up], exact)
+    low = linear(normed, connection.down, exact, chunk)
+    gates = linear(activate(low, rank, 1 / count, False, exact), [connection.up], exact, chunk)
     return HyperState(streams.values, low[:, None, rank:]), mix_streams(gates, normed.values, count)
 
 
@@ -148,10 +147,10 @@ def _gate_ngrams_kernel(
     tl.store(streams + at, values + gated, live)
 
 
-@watched
 def gate_ngrams(
     streams: HyperState, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
 ) -> torch.Tensor:
+    note_call(gate_ngrams, streams, branch, projected, norms, epsilon)
     (tokens, count, width), device = streams.values.shape, branch.device
     out, together = torch.empty(tokens, count * width, dtype=torch.float32, device=device), rows_per_program(device)
     launch(

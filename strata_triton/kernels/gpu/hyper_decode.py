@@ -16,10 +16,9 @@ from ..formats.planes import prefetch_rows
 from ..hybrids import Connection, HyperState
 from ..tiles import ceil_div, matvec_options, power_of_two, stream_tiles
 from .barrier import barrier
-from .launching import launch
+from .launching import launch, note_call
 from .operands import operand, uses_ptx
 from .row_sums import row_sums, tile_cells
-from .watching import watched
 
 
 def injections_of(streams: HyperState) -> tuple[torch.Tensor, int, int]:
@@ -160,10 +159,10 @@ def _streams_up_kernel(
     tl.store(out + token * WIDTH + column, tl.sum(tl.sigmoid(tl.reshape(gates, values.shape)) * values, 0) / COUNT)
 
 
-@watched
 def read_in_window(
     streams: HyperState, branch: torch.Tensor, connection: Connection
 ) -> tuple[HyperState, torch.Tensor]:
+    note_call(read_in_window, streams, branch, connection)
     (tokens, count, width), device, rank = streams.values.shape, branch.device, connection.up.columns
     rows, (down, up) = sum(part.rows for part in connection.down), stream_tiles(device, count, width, rank)
     written, normed, out = torch.empty_like(streams.values), torch.empty_like(streams.values), torch.empty_like(branch)

@@ -13,10 +13,9 @@ from ..matrices import DECODE_ROWS
 from ..paths import SCORE_BYTES
 from ..tiles import ceil_div, interpreted, power_of_two, score_tile, select_block, warps_of
 from .convolution import look_back, remember
-from .launching import launch
+from .launching import launch, note_call
 from .pieces import load_piece, load_pieces
 from .rope import partners, turn
-from .watching import watched
 
 _SPAN = tl.constexpr(128)  # a row of scores is a whole number of these, so that it is aligned
 
@@ -70,9 +69,9 @@ def _index_kernel(
         tl.store(queries + index.to(tl.int64) * SIZE + column, result, live)
 
 
-@watched
 def index_tokens(projected: torch.Tensor, indexer: Indexer, rope_table: RopeTable, start: torch.Tensor) -> torch.Tensor:
     """Cache the keys of the blocks that `projected` [tokens, queries | raw key] finishes; return its queries."""
+    note_call(index_tokens, projected, indexer, rope_table, start)
     (slots, size), (tokens, columns), device = indexer.ring.shape, projected.shape, projected.device
     heads, together = columns // size - 1, 256 if interpreted(device) else 4
     queries = torch.empty(tokens, heads, size, dtype=indexer.keys.dtype, device=device)
@@ -176,9 +175,9 @@ def _select_kernel(
         at, higher, equal = at + BLOCK, higher + (both & 0xFFFF), equal + (both >> 16)
 
 
-@watched
 def choose_blocks(queries: torch.Tensor, indexer: Indexer, start: torch.Tensor, skipped: int, end: int) -> Selection:
     """For all but the first `skipped` tokens, none of them past position `end`. Of equal scores the earlier wins."""
+    note_call(choose_blocks, queries, indexer, start, skipped, end)
     (tokens, heads, size), device, ratio = queries.shape, queries.device, indexer.ratio
     window, blocks, whole = tokens <= DECODE_ROWS, max(end // ratio, 1), max(power_of_two(size), 16)
     tile, spans = score_tile(device, window, queries.dtype == torch.float32), ceil_div(blocks, _SPAN.value)

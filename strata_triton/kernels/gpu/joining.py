@@ -10,8 +10,7 @@ from ..formats.intrinsics import await_inputs
 from ..hybrids import Joining
 from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
 from .barrier import barrier
-from .launching import launch
-from .watching import watched
+from .launching import launch, note_call
 
 
 @triton.jit
@@ -61,11 +60,11 @@ def _join_kernel(
             last += 1
 
 
-@watched
 def join_states(
     embedded: torch.Tensor, states: torch.Tensor | None, joining: Joining, start: torch.Tensor
 ) -> torch.Tensor:
     """[tokens * streams, 2 * width]. The `states` of these tokens go into the ring; a single one's may be unknown."""
+    note_call(join_states, embedded, states, joining, start)
     (tokens, width), count, device = embedded.shape, len(joining.norms) - 1, embedded.device
     out, together = embedded.new_empty(tokens * count, 2 * width), rows_per_program(device)
     launch(

@@ -1,4 +1,4 @@
-"""Every kernel is launched through here, so that work can be rehearsed and its kernels compiled ahead."""
+"""Every kernel is launched through here, so that work can have a dry run, and its kernels compiled ahead."""
 
 from __future__ import annotations
 
@@ -69,10 +69,9 @@ class _Binaries:
     """A kernel's loaded binaries. Triton's own look-up costs more host time than a short prompt's kernels take."""
 
     def __init__(self, kernel: Any) -> None:
-        self._kernel = kernel
         self._counts = [slot.num for slot in kernel.params if slot.do_not_specialize]
         self._others = [slot.num for slot in kernel.params if not (slot.do_not_specialize or slot.is_constexpr)]
-        self._loaded: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...], Callable[[int], int]]] = {}
+        self.loaded: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...], Callable[[int], int]]] = {}
 
     def describe(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         described = list(arguments)
@@ -83,24 +82,13 @@ class _Binaries:
                 described[index] = value.dtype, value.data_ptr() & 15
         return tuple(described)
 
-    def launch(self, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        index = arguments[0].get_device()
-        key = index, self.describe(arguments), *options, *options.values()
-        if loaded := self._loaded.get(key):
-            binary, rest, stream_of = loaded
-            binary[(*grid, 1, 1)[:3]](*arguments, *rest, stream=stream_of(index))  # or Triton would ask for the device
-            return
-        options = default_options(self._kernel, arguments[0].device) | options
-        try:
-            binary = self._kernel[grid](*arguments, **options)
-        except Exception as error:  # Triton, the C++ compiler and the driver each have their own kinds
-            raise launch_failure(self._kernel, arguments[0].device, error) from error
-        if binary is not None:  # a hook may withhold it
-            rest = tuple(options[name] for name in self._kernel.arg_names[len(arguments) :])
-            self._loaded[key] = binary, rest, triton.runtime.driver.active.get_current_stream
+
+class _DryRun(NamedTuple):
+    variants: dict[Variant, None]
+    on_call: Callable[..., None]
 
 
-_rehearsal: contextvars.ContextVar[dict[Variant, None] | None] = contextvars.ContextVar("rehearsal", default=None)
+_dry_run: contextvars.ContextVar[_DryRun | None] = contextvars.ContextVar("dry_run", default=None)
 _binaries: dict[int, _Binaries] = {}  # by the kernel's id, since its hash is slow
 
 
@@ -112,26 +100,45 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
                 kernel[grid](*arguments, **options)
             return
         binaries = _binaries[id(kernel)] = _Binaries(kernel)
-    if (seen := _rehearsal.get()) is None:
-        binaries.launch(grid, arguments, options)
-    else:
-        seen[Variant(kernel, binaries.describe(arguments), tuple(options.items()))] = None
+    if (dry := _dry_run.get()) is not None:
+        dry.variants[Variant(kernel, binaries.describe(arguments), tuple(options.items()))] = None
+        return
+    index = arguments[0].get_device()
+    key = index, binaries.describe(arguments), *options, *options.values()
+    if loaded := binaries.loaded.get(key):
+        binary, rest, stream_of = loaded
+        binary[(*grid, 1, 1)[:3]](*arguments, *rest, stream=stream_of(index))  # or Triton would ask for the device
+        return
+    options = default_options(kernel, arguments[0].device) | options
+    try:
+        binary = kernel[grid](*arguments, **options)
+    except Exception as error:  # Triton, the C++ compiler and the driver each have their own kinds
+        raise launch_failure(kernel, arguments[0].device, error) from error
+    if binary is not None:  # a hook may withhold it
+        rest = tuple(options[name] for name in kernel.arg_names[len(arguments) :])
+        binaries.loaded[key] = binary, rest, triton.runtime.driver.active.get_current_stream
+
+
+def note_call(operation: Callable[..., object], *arguments: Any) -> None:
+    """Tell a dry run that an operation is about to launch its kernels, so that `parity` can check the same ones."""
+    if (dry := _dry_run.get()) is not None:
+        dry.on_call(operation, *arguments)
 
 
 def in_dry_run() -> bool:
-    """If so, no kernel has run, and what they would have written must not be read."""
-    return _rehearsal.get() is not None
+    """In a dry run no kernel runs, so what they would have written must not be read."""
+    return _dry_run.get() is not None
 
 
-def dry_run(work: Callable[[], object]) -> list[Variant]:
-    """What `work` would have to compile, without running a kernel."""
-    seen: dict[Variant, None] = {}
-    token = _rehearsal.set(seen)
+def dry_run(work: Callable[[], object], on_call: Callable[..., None] = lambda *_: None) -> list[Variant]:
+    """Return what `work` would have to compile, without running a kernel. `on_call` gets what `note_call` does."""
+    dry = _DryRun({}, on_call)
+    token = _dry_run.set(dry)
     try:
         work()
     finally:
-        _rehearsal.reset(token)
-    return list(seen)
+        _dry_run.reset(token)
+    return list(dry.variants)
 
 
 def compile_in_parallel(

@@ -14,7 +14,7 @@ from ..matrices import Matrices, stored_bytes
 from ..paths import STAGING_BYTES
 from ..scaled import CastRows, Results
 from ..tiles import Tile, ceil_div
-from .cast import Activations
+from .cast import Activations, cast_rows
 from .launching import in_dry_run, launch
 from .results import GAIN, finish
 from .routing import SortedRoutes
@@ -77,7 +77,7 @@ def library_gemm(
     up: Matrices | None,
 ) -> None:  # fmt: skip
     """The products of `gemm`. The tile is only that of the step that puts them in place."""
-    cast, scales, _ = x.cast(torch.float32 if exact else torch.float16, 1, 32)
+    cast, scales, _ = cast_rows(x, torch.float32 if exact else torch.float16, 1, 32)
     parts, fan_out = [weights, up] if up else [weights], len(routes.order) // len(cast)
     if in_dry_run():  # the sort has not run, so make up one route
         routes = SortedRoutes(routes.order.new_zeros(1), routes.bounds.new_tensor([0, 1]), {})
@@ -105,7 +105,7 @@ def library_gemm(
 
 def library_linear(x: Activations | CastRows, weights: Matrices, out: torch.Tensor, exact: bool) -> None:
     """A dense layer, in bands of rows that each fit the staging buffer. A band is staged as a lone expert."""
-    cast, scales, _ = x.cast(torch.float32 if exact else torch.float16, 1, 32)
+    cast, scales, _ = cast_rows(x, torch.float32 if exact else torch.float16, 1, 32)
     cast, bounds = cast[:, : weights.groups * 32], torch.arange(2, dtype=torch.int32, device=scales.device)
     only, height = bounds[:1], max(STAGING_BYTES // cast[0].nbytes // STRIP, 1) * STRIP
     for first in range(0, weights.rows, height):

@@ -9,24 +9,24 @@ import torch
 from ...device import phases
 from ..expert_shape import ExpertPass
 from ..matrices import DECODE_ROWS, Matrices, pad_to_groups, padded_columns
-from ..paths import PathRules, whole_chunk
+from ..paths import PathRules
 from ..scaled import CastRows, Results
 from ..tiles import fragment_run
 from ..tuning.choosing import choose, choose_dense
 from ..tuning.problems import MATVEC, Choice
-from .cast import Activations
+from .cast import Activations, cast_rows
 from .dense_rows import MOST_PARTS, multiply_rows, project_stacked
 from .gemm import gemm
+from .launching import note_call
 from .library import library_gemm, library_linear
 from .matvec import matvec
 from .routing import SortedRoutes, combine, combine_reference, sort_routes
 from .staged import staged_gemm
-from .watching import watched
 
 _GEMMS = {"xmx": gemm, "xmx-staged": staged_gemm, "onemkl": library_gemm}
 
 
-def linear(x: torch.Tensor | CastRows, parts: Sequence[Matrices], exact: bool) -> torch.Tensor:
+def linear(x: torch.Tensor | CastRows, parts: Sequence[Matrices], exact: bool, chunk: int = 0) -> torch.Tensor:
     """`x` times the transpose of the parts, which are stacked along their rows. Only a prompt may come narrowed."""
     rows = x if isinstance(x, CastRows) else Activations(pad_to_groups(x))
     tokens = rows.values.shape[0]
@@ -37,14 +37,14 @@ def linear(x: torch.Tensor | CastRows, parts: Sequence[Matrices], exact: bool) -
         if len(own) > 1:
             project_stacked(rows, own, columns, exact)
         else:
-            project(rows, own[0], columns, choose_dense(own[0], whole_chunk() or tokens, exact), exact)
+            project(rows, own[0], columns, choose_dense(own[0], chunk or tokens, exact), exact)
         start += sum(part.rows for part in own)
     return out
 
 
-@watched
 def project(x: Activations | CastRows, weights: Matrices, out: torch.Tensor, choice: Choice, exact: bool) -> None:
     """One dense matrix, into the first columns of `out`."""
+    note_call(project, x, weights, out, choice, exact)
     if choice.path == MATVEC:
         multiply_rows(x, [weights], out, choice.tile)
     elif choice.path != "xmx":
@@ -69,7 +69,6 @@ def empty_results(routes: int, weights: Matrices, gated: bool, choice: Choice, e
     return Results.empty(routes, width, 0 if gated or exact or choice.path == MATVEC else choice.tile.rows, device)
 
 
-@watched
 def multiply(
     x: torch.Tensor | CastRows,
     weights: Matrices,
@@ -80,6 +79,7 @@ def multiply(
     exact: bool,
 ) -> None:
     """One product of the expert layer. The mat-vec takes the ids as its routes, and the GEMMs their sorted form."""
+    note_call(multiply, x, weights, up, routes, out, choice, exact)
     if isinstance(routes, SortedRoutes):
         rows = x if isinstance(x, CastRows) else Activations(x)
         _GEMMS[choice.path](rows, weights, out, choice.tile, exact, routes, up)
@@ -117,7 +117,7 @@ def expert_ffn(
 def cast_for(x: torch.Tensor, gate: Matrices, up: Matrices, routes: int, exact: bool, rules: PathRules) -> CastRows:
     choice = choose((gate, up), routes / len(gate.table), exact, rules)
     form = (choice.tile.groups, fragment_run(gate.table.device)) if choice.path == "xmx" else (1, 32)
-    return Activations(pad_to_groups(x)).cast(torch.float32 if exact else torch.float16, *form)
+    return cast_rows(Activations(pad_to_groups(x)), torch.float32 if exact else torch.float16, *form)
 
 
 def expert_rows(

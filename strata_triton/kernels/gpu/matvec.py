@@ -12,7 +12,7 @@ from ..formats.planes import load_cells
 from ..formats.unpack import shifted
 from ..matrices import Matrices
 from ..tiles import Tile, ceil_div, matvec_options
-from .cast import cast_rows
+from .cast import Activations, cast_rows
 from .launching import launch
 from .operands import locate, operand, uses_ptx
 
@@ -193,7 +193,7 @@ def matvec(
     if not (exact or weights.kind.is_float or second.kind.is_float):  # codes are small, so float16 sums are safe
         if weights.kind.name in WITH_OFFSETS or second.kind.name in WITH_OFFSETS:
             totals = x.new_empty(len(x), 2 * weights.groups)
-        x, scales = cast_rows(x, torch.float16, totals=totals)
+        x, scales, _ = cast_rows(Activations(x), torch.float16, totals=totals)
     launch(
         _matvec_kernel, (ceil_div(weights.rows, tile.rows), len(out)),
         *operand(weights, True), *operand(second, True), uses_ptx(x.device), x, scales, totals, ids, out,

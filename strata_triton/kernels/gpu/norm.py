@@ -8,8 +8,7 @@ import triton.language as tl
 
 from ..formats.intrinsics import await_inputs
 from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
-from .launching import launch
-from .watching import watched
+from .launching import launch, note_call
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -36,11 +35,11 @@ def _add_norm_kernel(
     tl.store(residual + at, total, live)  # after the sum's barrier: on a short row, several warps read each value
 
 
-@watched
 def add_norm(
     residual: torch.Tensor, branch: torch.Tensor, scale: float, weight: torch.Tensor, epsilon: float
 ) -> torch.Tensor:
     """Add scale * branch to `residual` in place, and return its RMS norm."""
+    note_call(add_norm, residual, branch, scale, weight, epsilon)
     tokens, width = residual.shape
     out, together = torch.empty_like(residual), rows_per_program(residual.device)
     launch(

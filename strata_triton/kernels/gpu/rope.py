@@ -10,8 +10,7 @@ from ..formats.intrinsics import await_inputs
 from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, RopeTable
 from ..reference.indexer import rotate
 from ..tiles import ceil_div, interpreted, power_of_two
-from .launching import launch
-from .watching import watched
+from .launching import launch, note_call
 
 GROUP = tl.constexpr(CACHE_GROUP)
 
@@ -112,7 +111,6 @@ def _rope_kernel(
     _cache(values, value_scales, slot, raw, (index < total) & is_value, SIZE)
 
 
-@watched
 def rotate_and_cache(
     projected: torch.Tensor,
     norms: HeadNorms | None,
@@ -125,6 +123,7 @@ def rotate_and_cache(
 
     If `gated`, each query head is followed by as many columns that are passed over.
     """
+    note_call(rotate_and_cache, projected, norms, rope_table, cache, start, gated)
     (kv_heads, context, size), (tokens, columns) = cache.keys.shape, projected.shape
     heads = (columns // size - 2 * kv_heads) // (1 + gated)
     queries = torch.empty(tokens, heads, size, dtype=cache.dtype, device=projected.device)

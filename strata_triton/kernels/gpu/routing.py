@@ -14,8 +14,7 @@ import triton.language as tl
 from ..formats.intrinsics import await_inputs
 from ..scaled import Results
 from ..tiles import ceil_div, interpreted, power_of_two, rows_per_program, warps_of
-from .launching import launch
-from .watching import watched
+from .launching import launch, note_call
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -56,9 +55,9 @@ def _choose_kernel(
     tl.store(routing_weights + token * USED + slot, odds / tl.sum(odds, 1)[:, None], live)
 
 
-@watched
 def choose_experts(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's `used` best experts, best first, and the softmax over them."""
+    note_call(choose_experts, logits, used)
     tokens, experts = logits.shape
     ids = torch.empty(tokens, used, dtype=torch.int32, device=logits.device)
     routing_weights = torch.empty(tokens, used, dtype=torch.float32, device=logits.device)
@@ -145,9 +144,9 @@ def _load_ids(ids: tl.tensor, route: tl.tensor, routes: tl.tensor, EXPERTS: tl.c
     return tl.where(route < routes, found, EXPERTS)
 
 
-@watched
 def sort_routes(ids: torch.Tensor, experts: int, heights: tuple[int, int]) -> SortedRoutes:
     """Group the routes by expert, and cut them into tiles for each product. Spare tiles start at or past their end."""
+    note_call(sort_routes, ids, experts, heights)
     routes, device = ids.numel(), ids.device
     order = torch.empty(routes, dtype=torch.int32, device=device)
     bounds = torch.empty(experts + 1, dtype=torch.int32, device=device)
@@ -195,9 +194,9 @@ def _combine_kernel(
     tl.store(out + token * WIDTH + column, total, column < WIDTH)
 
 
-@watched
 def combine(results: Results, ids: torch.Tensor, routing_weights: torch.Tensor, experts: int) -> torch.Tensor:
     """Sum each token's routes in slot order. A token with an id out of range becomes NaN."""
+    note_call(combine, results, ids, routing_weights, experts)
     (tokens, used), width = ids.shape, results.values.shape[1]
     out = torch.empty(tokens, width, dtype=torch.float32, device=ids.device)
     together, block = rows_per_program(ids.device), 1024 if results.span else 512

@@ -11,12 +11,11 @@ from ..formats.planes import prefetch_rows
 from ..matrices import DECODE_ROWS, Matrices
 from ..tiles import ceil_div, matvec_options, matvec_tile, power_of_two
 from .barrier import barrier
-from .launching import launch
+from .launching import launch, note_call
 from .matmul import linear
 from .operands import operand, uses_ptx
 from .row_sums import row_sums, tile_cells
 from .swiglu import activate
-from .watching import watched
 
 
 @triton.jit
@@ -61,8 +60,8 @@ def _shared_expert_kernel(
     tl.store(out + at, others + share * sums, column < ROWS)
 
 
-@watched
 def add_in_window(routed: torch.Tensor, projected: torch.Tensor, down: Matrices) -> torch.Tensor:
+    note_call(add_in_window, routed, projected, down)
     device, out = routed.device, torch.empty_like(routed)
     tile = matvec_tile(device, down.rows, down.groups, True)
     grid, block = (ceil_div(down.rows, tile.rows), len(routed)), power_of_two(32 * down.groups)
@@ -74,8 +73,10 @@ def add_in_window(routed: torch.Tensor, projected: torch.Tensor, down: Matrices)
     return out
 
 
-def add_shared_expert(routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool) -> torch.Tensor:
+def add_shared_expert(
+    routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool, chunk: int = 0
+) -> torch.Tensor:
     """`routed` plus the expert. `projected` starts with the columns gate | up | the logit of its share."""
     if len(routed) <= DECODE_ROWS:
         return add_in_window(routed, projected, down)
-    return linear(activate(projected, down.columns, 1.0, True, exact), [down], exact).add_(routed)
+    return linear(activate(projected, down.columns, 1.0, True, exact), [down], exact, chunk).add_(routed)

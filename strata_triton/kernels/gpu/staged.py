@@ -9,7 +9,7 @@ import triton.language as tl
 from ..matrices import Matrices
 from ..scaled import CastRows, Results
 from ..tiles import Tile, ceil_div, launch_options
-from .cast import Activations
+from .cast import Activations, cast_rows
 from .launching import launch
 from .results import GAIN, finish
 from .routing import SortedRoutes
@@ -68,7 +68,7 @@ def staged_gemm(
     up: Matrices | None,
 ) -> None:  # fmt: skip
     """The products of `gemm`."""
-    cast, scales, _ = x.cast(torch.float32 if exact else torch.float16, 1, 32)
+    cast, scales, _ = cast_rows(x, torch.float32 if exact else torch.float16, 1, 32)
     parts, count = [weights, up] if up else [weights], len(routes.order)
     if (experts := weights.present) is None:
         idle = (routes.bounds[1:] == routes.bounds[:-1]).to(torch.uint8)

@@ -9,8 +9,7 @@ import triton.language as tl
 from ..scaled import CastRows
 from ..tiles import ceil_div, power_of_two, rows_per_program
 from .cast import SMALLEST_SCALE
-from .launching import launch
-from .watching import watched
+from .launching import launch, note_call
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -38,9 +37,9 @@ def _activate_kernel(
     tl.store(scales + row, scale)
 
 
-@watched
 def activate(projected: torch.Tensor, inner: int, factor: float, gated: bool, exact: bool) -> CastRows:
     """silu(factor * the first `inner` columns). If `gated`, times as many more, and the sigmoid of the one after."""
+    note_call(activate, projected, inner, factor, gated, exact)
     rows, device = len(projected), projected.device
     out = CastRows.empty(rows, inner, exact, device)
     width, together = out.values.shape[1], rows_per_program(device)

@@ -40,16 +40,18 @@ def graph_fault(device: torch.device) -> str:
     """Empty if a graph of a Triton kernel replays as it should."""
     total, ones = torch.zeros(1, 256, device=device), torch.ones(1, 256, device=device)
 
-    def add_one() -> None:
+    def add_one(breaks: devices.GraphBreaks) -> None:
         add_norm(total, ones, 1.0, ones[0], 1.0)
 
-    def counts_to_two(replay: devices.Work) -> bool:
+    def run_twice(run: devices.Work) -> object:
         total.zero_()
-        replay()
-        replay()
-        return bool((total == 2).all())
+        run()
+        run()
+        return total.tolist()
 
-    return devices.capture(add_one, device, counts_to_two).fault
+    graph = devices.PiecewiseGraph(add_one, device)
+    graph.capture(run_twice)
+    return graph.fault
 
 
 def time_paths(device: torch.device, failed: Collection[str | None]) -> dict[str, dict[str, float | None]]:

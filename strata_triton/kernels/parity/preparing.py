@@ -13,6 +13,8 @@ from ...support import installation
 from ..expert_shape import Part
 from ..tiles import interpreted, triton_version
 from ..tuning.problems import telling_lengths
+from . import selftest
+from .placement import Fetch
 
 _log = logging.getLogger(__name__)
 
@@ -39,21 +41,17 @@ def warn_of_target(device: torch.device) -> None:
 def prepare(
     read: Callable[[int], object], longest: int, experts: int, used: int, device: torch.device, show: bool
 ) -> None:
-    from .selftest import compile_and_check  # it imports this package
-
     def every_choice() -> None:
         for tokens in telling_lengths(longest, experts, used):
             read(tokens)
 
     if not interpreted(device):  # the interpreter has no compiler or driver that could fail
         warn_of_target(device)
-        compile_and_check(every_choice, device, show)
+        selftest.compile_and_check(every_choice, device, show)
 
 
 def reads_host_memory(device: torch.device, part: Part) -> bool:
     """Whether `fetch` can take its bytes from pinned memory. If not, it warns."""
-    from .placement import Fetch
-
     if device.type == "xpu" and triton_version() < (3, 7):
         fault = "Intel's Triton allows that from 3.7 on, which comes with torch 2.11"
     else:

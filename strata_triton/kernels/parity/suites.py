@@ -31,7 +31,6 @@ from ..gpu import (
     swiglu,
 )
 from ..gpu.launching import Variant, dry_run
-from ..gpu.watching import watching
 from ..tiles import dense_tile
 from ..tuning.choosing import on_path
 from ..tuning.problems import DENSE_PATHS, MATVEC, Choice, Product
@@ -78,11 +77,10 @@ def record(work: Callable[[], object]) -> tuple[list[Check], list[Variant]]:
     """Rehearse `work`. Returns the checks of what it would launch, and the binaries that it needs."""
     checks: dict[Check, None] = {}
 
-    def note(operation: object, *arguments: Any, **keywords: Any) -> None:
-        checks[CHECK_OF[operation].of(*arguments, **keywords)] = None
+    def note(operation: object, *arguments: Any) -> None:
+        checks[CHECK_OF[operation].of(*arguments)] = None
 
-    with watching(note):
-        variants = dry_run(work)
+    variants = dry_run(work, note)
     return list(checks), variants
 
 

@@ -150,9 +150,9 @@ class Trial:
             began = time.perf_counter()
             self.run()
             return (time.perf_counter() - began) * 1e6 / len(self._cases)
-        run: devices.Work = self.run
+        graph = devices.PiecewiseGraph(lambda breaks: self.run(), self._device)
         if self._choice.path == MATVEC:  # as in a decode step: launched one by one, these would time the host
-            run, fault = devices.capture(run, self._device, lambda replay: self.error(replay) <= TOLERANCE)
-            if fault:
-                _warn_of_eager_timing(fault)
-        return float(do_bench(run, warmup=2, rep=15, return_mode="median")) * 1e3 / len(self._cases)
+            graph.capture(lambda run: self.error(run) <= TOLERANCE)
+            if graph.fault:
+                _warn_of_eager_timing(graph.fault)
+        return float(do_bench(graph.run, warmup=2, rep=15, return_mode="median")) * 1e3 / len(self._cases)

@@ -1,0 +1,32 @@
+"""What a load asks of the kernels before it runs a model. Triton is imported only where it is used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from .backend import runs_triton
+from .expert_shape import Part
+
+
+def prepare(
+    forward: Callable[[int], object], longest: int, experts: int, top_k: int, device: torch.device, show: bool
+) -> None:
+    """Compile and check all that `forward(tokens)` launches for up to `longest` tokens, with progress if `show`.
+
+    The CPU's kernels compile at their first use instead, and no length needs one of its own.
+    """
+    if runs_triton(device):
+        from .parity import preparing
+
+        preparing.prepare(forward, longest, experts, top_k, device, show)
+
+
+def reads_host_memory(device: torch.device, part: Part) -> bool:
+    """Return whether the `fetch` kernel can take its bytes from pinned memory. If not, warn."""
+    if not runs_triton(device):
+        return True
+    from .parity import preparing
+
+    return preparing.reads_host_memory(device, part)

@@ -1,0 +1,127 @@
+"""What a forward pass is told: the batch, the state that goes from block to block, and how to reach the experts."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+
+from ..device import EAGER, GraphBreaks
+from .cache import LayerCache
+from .finder import FileTensor
+
+Operation = Callable[..., torch.Tensor]
+Residual = TypeVar("Residual")
+
+
+class Mode(enum.Enum):
+    PREFILL = enum.auto()  # a chunk of a prompt, through the GEMMs
+    SHORT_PREFILL = enum.auto()  # up to DECODE_ROWS tokens of a prompt, through the decode kernels
+    DECODE = enum.auto()  # a reply's last token, and then any drafts to verify
+
+
+class Inputs(NamedTuple):
+    """A batch's tokens as the model reads them. The tensors are views of one buffer, which takes one copy."""
+
+    position: torch.Tensor  # int32 [1]: of the first token
+    rows: Mapping[FileTensor, torch.Tensor]  # by embedding table: the tokens' rows, as the file's bytes
+    tokens: int
+
+
+class Snapshot(NamedTuple):
+    """A point inside a batch at which the recurrent state is copied to the host, for the prefix cache."""
+
+    tokens: int  # of the batch, before that point
+    position: torch.Tensor  # of the next token, on the device
+    state: torch.Tensor  # the host buffer, shaped like the whole model's recurrent state
+
+
+class Routes(NamedTuple):
+    """The work of one layer's routed experts. A route is one token's use of one expert."""
+
+    layer: int
+    x: torch.Tensor  # [tokens, width]
+    ids: torch.Tensor  # [tokens, top_k]
+    weights: torch.Tensor  # [tokens, top_k]
+    chunk: int  # the kernels are chosen as for this many tokens, of which `x` may be a part
+
+
+class Pending(Protocol):
+    def wait(self) -> torch.Tensor:
+        """Return the result, which later work on the device may read. It is called once."""
+
+
+class Ready(NamedTuple):
+    """A pending result that needs no more work."""
+
+    result: torch.Tensor
+
+    def wait(self) -> torch.Tensor:
+        return self.result
+
+
+class Executor(Protocol):
+    """Computes routed experts, wherever their weights are."""
+
+    def submit(self, routes: Routes, batch: ForwardBatch) -> Pending:
+        """Start the work. Its result is the weighted sum of each token's experts, as [tokens, width]."""
+
+
+@dataclass(frozen=True)
+class ForwardBatch:
+    """Consecutive tokens of one sequence, with their attention metadata. The runner makes it from a scheduled batch.
+
+    Kernels read the position from `inputs`. The host knows only bounds, since one graph serves every position.
+    """
+
+    mode: Mode
+    inputs: Inputs
+    first: int  # no token is before this position
+    end: int  # and none is at this one or past it
+    experts: Executor
+    snapshots: Sequence[Snapshot] = ()
+    chunk: int = 0  # for a micro-batch, the whole chunk's tokens; matmuls take that one's tiles, to give its bits
+    breaks: GraphBreaks = EAGER
+    padding: Callable[[Operation, int], Operation] | None = None  # set while a padded batch is captured; see `unpadded`
+    on_routes: Callable[[Routes, ForwardBatch], None] | None = None  # sees each layer's routes, for an expert profile
+
+    def unpadded(self, operation: Operation, columns: int) -> Operation:
+        """Wrap an operation that must not see padding, such as one that writes the cache. It returns so many columns.
+
+        In a padded graph the operation is a graph break: it gets the real batch, and the real rows of its tensors.
+        """
+        return self.padding(operation, columns) if self.padding else operation
+
+    def between_snapshots(self, x: torch.Tensor, cache: LayerCache) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yield the rows of `x` in runs, each with its position, and copy the layer's state to each snapshot.
+
+        Only the recurrence stops at a snapshot, so one costs no further pass over the weights.
+        """
+        done, position = 0, self.inputs.position
+        for snapshot in self.snapshots:
+            yield x[done : snapshot.tokens], position
+            snapshot.state[cache.place].copy_(cache.flat_state, non_blocking=True)
+            done, position = snapshot.tokens, snapshot.position
+        yield (x[done:] if done else x), position
+
+
+def concatenated(runs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """As `torch.cat`, but without a copy if there is only one."""
+    return runs[0] if len(runs) == 1 else torch.cat(list(runs))
+
+
+@dataclass
+class State(Generic[Residual]):
+    """What a block hands to the next: the residual, and its last branch, which has not been added to that yet."""
+
+    residual: Residual
+    pending: Pending | None
+
+    def take_pending(self) -> Pending:
+        """Remove the last branch, so that its buffers are freed as soon as it has been waited for."""
+        assert self.pending is not None
+        pending, self.pending = self.pending, None
+        return pending

@@ -1,0 +1,93 @@
+"""Turn token ids into a model's inputs: rows of its embedding tables, which are read from the mapped file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..kernels.matrices import DECODE_ROWS, Bytes
+from ..support import copying
+from .batch import Inputs
+from .finder import FileTensor
+from .layers.base import Ids, Layer
+
+_TASK_ROWS = 1024
+_ALIGNMENT = 16  # of each part of the buffer, so that all batches suit the same compiled kernels
+
+
+class InputReader:
+    """Lays a batch's inputs out in one buffer of bytes, and fills such a buffer on the host."""
+
+    def __init__(self, model: Layer, frugal: bool) -> None:
+        """If `frugal`, no page of a table stays mapped. That is for a host whose memory the experts need."""
+        self.tables, self._frugal = [layer.table for layer in model.walk() if layer.table], frugal
+        for table in self.tables:
+            if table.hashed_rows:
+                table.tensor.mapped.expect_scattered_reads()
+
+    def buffer_bytes(self, tokens: int) -> int:
+        rows = sum(table.rows_per_token * table.tensor.data.shape[2] for table in self.tables)
+        return _ALIGNMENT * (1 + len(self.tables)) + tokens * rows
+
+    def view(self, buffer: torch.Tensor, tokens: int) -> Inputs:
+        """Return the inputs that a buffer of at least `buffer_bytes(tokens)` holds."""
+        rows, end = {}, _ALIGNMENT
+        for tensor, rows_per_token, _ in self.tables:
+            count, size = tokens * rows_per_token, tensor.data.shape[2]
+            first = end + -end % _ALIGNMENT
+            end = first + count * size
+            rows[tensor] = buffer[first:end].view(count, size)
+        return Inputs(buffer[:4].view(torch.int32), rows, tokens)
+
+    def sample_ids(self, tokens: int) -> Ids:
+        """Return token ids for a trial run, spread over the vocabulary."""
+        vocabulary = next(table.tensor.data.shape[1] for table in self.tables if not table.hashed_rows)
+        return (np.arange(1, tokens + 1) * vocabulary // (tokens + 1)).astype(np.int32)
+
+    def fill(self, inputs: Inputs, ids: Ids, first: int) -> list[Future[Any]]:
+        """Start filling inputs on the host with ids[first:], and return the reads. Rows beyond the ids are left."""
+        end, reads = min(first + inputs.tokens, len(ids)), list[Future[Any]]()
+        inputs.position.numpy()[0] = first
+        for tensor, _, hashed_rows in self.tables:
+            rows = hashed_rows(ids, first, end) if hashed_rows else ids[first:end]
+            if hashed_rows and end - first <= DECODE_ROWS:  # too few for threads, yet each may be a read from the disk
+                tensor.mapped.prefetch(rows.tolist())
+            out = inputs.rows[tensor].numpy()[: len(rows)]
+            reads += _gather_frugally(out, tensor, rows) if self._frugal else copying.gather(out, tensor.data[0], rows)
+        return reads
+
+
+def wait_for(reads: Iterable[Future[Any]]) -> None:
+    for read in reads:
+        read.result()
+
+
+def split_inputs(inputs: Inputs, at: int) -> Sequence[Inputs]:
+    """Cut inputs on the device in two. The second part is copied, to be as aligned as the compiled kernels expect."""
+    cuts = {tensor: len(rows) // inputs.tokens * at for tensor, rows in inputs.rows.items()}
+    before = {tensor: rows[: cuts[tensor]] for tensor, rows in inputs.rows.items()}
+    after = {tensor: rows[cuts[tensor] :].clone() for tensor, rows in inputs.rows.items()}
+    return Inputs(inputs.position, before, at), Inputs(inputs.position + at, after, inputs.tokens - at)
+
+
+def _gather_frugally(out: Bytes, table: FileTensor, rows: NDArray[np.integer[Any]]) -> list[Future[Any]]:
+    """As `copying.gather`, but no page stays mapped: each row would add 64 KiB to the process's memory."""
+    if (offset := table.offset) is None:
+        return copying.gather(out, table.data[0], rows)
+    if len(rows) <= _TASK_ROWS // 8:
+        for row, buffer in zip(rows.tolist(), out, strict=True):
+            table.mapped.file.read_into(offset + row * out.shape[1], [buffer.data])
+        return []
+
+    def take(places: NDArray[np.intp]) -> None:
+        wanted = rows[places]
+        out[places] = table.data[0].take(wanted, 0)
+        table.mapped.release_pages(table.data[0, wanted.min() : wanted.max() + 1])
+
+    order = np.argsort((rows * (65535 / table.data.shape[1])).astype(np.uint16), kind="stable")  # a radix sort
+    return [copying.start(take, order[first : first + _TASK_ROWS]) for first in range(0, len(rows), _TASK_ROWS)]

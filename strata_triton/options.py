@@ -1,0 +1,235 @@
+"""The table of options. One entry gives an option's keyword, flag, environment switch, check and help."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import logging
+import os
+import reprlib
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from .support import settings
+from .support.card_names import listed_cards, parse_card
+from .support.errors import ArgumentError
+from .support.files import is_path, user_path
+from .support.kinds import ANYTHING, BOOLEAN, PATH, SIZE, Kind, integer, number, one_of, refuse
+from .text.tools import Tool, checked_schema, checked_tools, forced_tools
+
+_log = logging.getLogger(__name__)
+
+DRAFTERS = ("auto", "mtp", "ngram")
+LONGEST_SPEC = 8  # as many tokens as the decode kernels take
+MOST_LOGPROBS = 20
+PROMPT_PATH = one_of("auto", *reversed(settings.PATHS), numbered=settings.PATHS)
+_COUNT = integer(1, 2**31 - 1)
+
+
+class Option(NamedTuple):
+    default: Any
+    kind: Kind
+    help: str  # the text of its flag; an option without one is a keyword only
+    switch: str  # an environment variable that replaces the default
+    aliases: tuple[str, ...]  # further names of its flag
+
+    def value_if_unset(self) -> Any:
+        if text := settings.current().switches.get(self.switch):
+            assert self.kind.read_switch
+            return self.kind.read_switch(self.switch, text)
+        return self.default
+
+
+def option(default: Any, kind: Kind, help: str = "", switch: str = "", aliases: tuple[str, ...] = ()) -> Any:
+    """Declare a field of one of the tables below. One with a switch is None until that has been read."""
+    entry = Option(default, kind, help, switch, aliases)
+    return dataclasses.field(default_factory=lambda: None if switch else default, metadata={"option": entry})
+
+
+def options_of(table: Any) -> dict[str, Option]:
+    return {field.name: field.metadata["option"] for field in dataclasses.fields(table)}
+
+
+def _resolve(options: Any) -> None:
+    """Check each field, and fill in those that are None. A wrong switch is an error even if a keyword overrides it."""
+    for name, entry in options_of(options).items():
+        given, unset = getattr(options, name), entry.value_if_unset()
+        is_unset = given is None and name != "draft"  # there None means that nothing drafts
+        object.__setattr__(options, name, unset if is_unset else entry.kind.check(name, given))
+
+
+def _check_draft(name: str, value: Any) -> Any:
+    if value is None or value == "none":
+        return None
+    if value in DRAFTERS:
+        return value
+    from .modelfile import hub  # late, since it brings in numpy
+
+    if not (is_path(value) and (hub.is_hub_name(value) or os.path.exists(user_path(value)))):  # noqa: PTH110 - Path's may raise
+        raise refuse(name, "'auto', 'mtp', 'ngram', None, or the path of an existing MTP GGUF", value)
+    return value
+
+
+def _check_cpu_share(name: str, value: Any) -> float | str:
+    if isinstance(value, str) and value == "auto":
+        return value
+    try:
+        return number(0, 1).check(name, float(value) if isinstance(value, str) else value)
+    except ValueError:
+        raise refuse(name, "'auto' or a number from 0 to 1", value) from None
+
+
+def _check_card(name: str, value: Any) -> Any:
+    parse_card(name, value)
+    return value
+
+
+def _check_stop(name: str, value: Any) -> tuple[str, ...]:
+    stops = (value,) if isinstance(value, str) else value
+    if not isinstance(stops, list | tuple | set) or not all(isinstance(stop, str) and stop for stop in stops):
+        raise refuse(name, "a string or a list of strings, none of them empty", value)
+    return tuple(stops)
+
+
+def _check_variables(name: str, value: Any) -> Any:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise refuse(name, "a dict such as {'enable_thinking': False}", value)
+    return value
+
+
+def _check_logit_bias(name: str, value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        raise ArgumentError(f"{name} must be a dict of numbers by token id, not {reprlib.repr(value)}")
+    for bias in value.values():
+        number(-100, 100).check("a logit_bias", bias)
+    return value
+
+
+def _check_event(name: str, value: Any) -> Any:
+    if not hasattr(value, "is_set"):
+        raise refuse(name, "a threading.Event", value)
+    return value
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The keywords of `load`. Where the default is None, the load chooses a value."""
+
+    device: str = option("auto", ANYTHING, "auto, cpu, xpu:N or cuda:N.")
+    context: int | None = option(None, _COUNT, "Tokens of context.")
+    prefill: int | None = option(None, _COUNT, "Tokens per prompt chunk.")
+    threads: int | None = option(None, _COUNT, "Workers on the CPU.")
+    precision: str = option("fast", one_of("fast", "exact"), "fast, or exact for float32 throughout.")
+    kv: str = option("f16", one_of("f16", "int8"), "f16, or int8 for a KV cache of about half the size.")
+
+    prompt_path: str = option("auto", PROMPT_PATH, "auto, xmx, xmx-staged or onemkl, for prefill.", "STRATA_PF_XMX")
+    gate_up_max: int | None = option(
+        None, integer(0), "Tokens per expert above which staged gate and up go to onemkl.", "STRATA_PF_XMX_GU_MAX"
+    )
+    prefill_timing: bool = option(False, BOOLEAN, "Print each chunk's phases.", "STRATA_PREFILL_TIMING")
+    prefill_trace: str | None = option(
+        None, PATH, "Write the chunks' phases to this file, for Perfetto.", "STRATA_PREFILL_TRACE"
+    )
+
+    vram: int | None = option(None, SIZE, "All that may be used on the card, such as 12GiB. By default, what is free.")
+    expert_cache: int | None = option(None, SIZE, "The expert cache's size alone.")
+    ram: int | None = option(None, SIZE, "Most host memory to pin for experts; the rest are read from the file.")
+    vram_reserve_mib: int | None = option(None, integer(0), "VRAM to leave free.")
+    resident_experts: bool = option(False, BOOLEAN, "Pin all the experts, or fail.")
+    resident_headroom_gib: float | None = option(
+        None, number(0), "RAM to leave free when pinning.", "STRATA_RESIDENT_HEADROOM_GIB"
+    )
+    short_read: int | None = option(None, integer(0), "Prompts up to this many tokens go through the decode kernels.")
+    expert_profile: str | None = option(None, PATH, "A file that ranks experts, to fill the cache at the start.")
+    save_expert_profile: str | None = option(None, PATH, "Write such a file at the end.")
+
+    draft: str | None = option(
+        "auto", Kind(_check_draft), "auto, mtp, ngram, none, or the path of an MTP GGUF: what guesses the next tokens."
+    )
+    spec: int = option(4, integer(1, LONGEST_SPEC), "Most tokens in a verify batch.")
+
+    cpu_share: float | str = option(
+        "auto", Kind(_check_cpu_share), "Share of decode's missing experts that the CPU computes: auto, or 0 to 1."
+    )
+    verify_stepped: bool = option(
+        True, BOOLEAN, "Off fetches every miss, whatever the CPU's share.", "STRATA_VERIFY_STEPPED"
+    )
+    verify_pipe: bool | None = option(
+        None,
+        BOOLEAN,
+        "A second thread launches the card's experts while the CPU computes. By default, if it has an SMT sibling.",
+        "STRATA_VERIFY_PIPE",
+    )
+    pipe_helper_sibling: bool = option(
+        True, BOOLEAN, "Pin that thread to the SMT sibling of the main one.", "STRATA_PIPE_HELPER_SIBLING"
+    )
+
+    helpers: Sequence[str] = option(
+        (), Kind(listed_cards, list[str]), "A card that lends its memory, as xpu:1 or xpu:1@14GiB. May be repeated."
+    )
+    peer: str | None = option(
+        None,
+        Kind(_check_card),
+        "A card that computes its own experts, named likewise or by its number.",
+        aliases=("--peer-device", "--expert-parallel-device"),  # the C++ engine Strata's names
+    )
+    prefill_helper_source: bool = option(
+        True, BOOLEAN, "Off keeps the helpers out of prompts.", "STRATA_PREFILL_HELPER_SOURCE"
+    )
+    ep_prefill: bool = option(True, BOOLEAN, "Off keeps the peer out of prompts.", "STRATA_EP_PREFILL")
+    direct_copies: bool = option(
+        True, BOOLEAN, "Off sends every copy between cards through the host.", "STRATA_DIRECT_COPIES"
+    )
+
+    def __post_init__(self) -> None:
+        _resolve(self)
+        if "STRATA_VERIFY_HOST_UNCACHED" in settings.current().switches:
+            _log.warning("STRATA_VERIFY_HOST_UNCACHED is ignored: no kernel here polls host memory")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The keywords of `generate` and `stream`."""
+
+    max_tokens: int | None = option(None, integer(0), "Longest reply. By default, until the context is full.")
+    temperature: float = option(0.7, number(0), "0 always takes the best token.")
+    top_k: int = option(0, integer(0), "Keep this many tokens; 0 keeps all.")
+    top_p: float = option(1.0, number(0, 1), "Keep the best tokens up to this probability.")
+    min_p: float = option(0.0, number(0, 1), "Drop tokens under this share of the best odds.")
+    repetition_penalty: float = option(1.0, number(0.001), "For tokens seen so far.")
+    presence_penalty: float = option(0.0, number(-100, 100), "Once, for tokens in the reply.")
+    frequency_penalty: float = option(0.0, number(-100, 100), "For each use in the reply.")
+    seed: int | None = option(None, integer(), "Repeats a reply.")
+    stop: Sequence[str] = option((), Kind(_check_stop, list[str]), "End the reply before this text. May be repeated.")
+    chat_template_kwargs: Mapping[str, Any] = option({}, Kind(_check_variables))
+    logit_bias: Mapping[int, float] = option({}, Kind(_check_logit_bias))
+    logprobs: int | None = option(None, integer(0, MOST_LOGPROBS))
+    json_schema: dict[str, Any] | None = option(None, Kind(checked_schema))
+    tools: tuple[Tool, ...] = option((), Kind(lambda name, tools: checked_tools(tools)))
+    tool_choice: Any = option("auto", ANYTHING)
+    parallel_tool_calls: bool | None = option(None, BOOLEAN)
+    parse_special: bool = option(True, BOOLEAN)
+    cancel: threading.Event | None = option(None, Kind(_check_event))
+
+    def __post_init__(self) -> None:
+        _resolve(self)
+        forced_tools(self.tools, self.tool_choice)  # it raises if the choice does not suit the tools
+
+
+Options = TypeVar("Options", LoadOptions, Sampling)
+
+
+def refuse_unknown(keywords: Mapping[str, Any], *tables: type[LoadOptions | Sampling]) -> None:
+    known = [name for table in tables for name in options_of(table)]
+    for name in keywords:
+        if name not in known:
+            guess = "".join(f" (did you mean {close!r}?)" for close in difflib.get_close_matches(name, known, 1))
+            raise ArgumentError(f"unknown option {name!r}{guess}; the options are {', '.join(known)}")
+
+
+def parse(table: type[Options], keywords: Mapping[str, Any]) -> Options:
+    """Check a caller's keywords. One that is None keeps its default, except that `draft` is then off."""
+    refuse_unknown(keywords, table)
+    return table(**keywords)

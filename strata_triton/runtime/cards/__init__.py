@@ -1,1 +1,0 @@
-"""Further cards: helpers, which lend their memory, and a peer, which computes its own experts."""

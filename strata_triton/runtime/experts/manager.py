@@ -1,0 +1,180 @@
+"""All of a model's routed experts, as the runner sees them: an executor for each kind of batch, and their lifecycle."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from ... import device as devices
+from ...kernels.paths import PathRules
+from ...models.batch import Executor, ForwardBatch, Inputs, Mode, Snapshot
+from ...models.layers.base import Backend
+from ...models.layers.moe import MoE
+from ...options import LoadOptions
+from ..counters import Counters
+from ..micro_batches import ChunkSplitter
+from ..planner.placement import Placement
+from ..planner.plan import Plan
+from .cached import CachedExperts
+from .peer.card import Peer
+from .peer.prefill import PeerPrefill
+from .pending import InGraphBreak
+from .profile import ExpertProfiles, RouteCounter
+from .resident import HeldExperts, ResidentExperts, load_all_experts
+
+
+class ExpertManager:
+    """The main card's experts are either `resident` or `cached`. Beside either there may be a `peer`."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        plan: Plan,
+        layers: Sequence[MoE],
+        options: LoadOptions,
+        profiles: ExpertProfiles,
+        show: bool,
+    ) -> None:
+        self._backend, self._plan, self._layers, self._options, self._show = backend, plan, layers, options, show
+        self._rules, placement = (
+            PathRules(options.prompt_path, options.gate_up_max),
+            Placement.of(plan, profiles.ranking),
+        )
+        self.counters, self.splitter, self._has_failed = Counters(), ChunkSplitter(plan.splits_chunks), False
+        self._route_counter = RouteCounter(profiles, backend.device) if options.save_expert_profile else None
+        self.peer = Peer(backend, plan, options, placement.peer, self.splitter, self.counters) if plan.peer else None
+        self.cached: CachedExperts | None = None
+        self.resident: ResidentExperts | None = None
+        if plan.pools:
+            peer = self.peer.decode if self.peer else None
+            self.cached = CachedExperts(backend, plan, layers, options, placement, self.counters, peer)
+        devices.reserve(plan.weight_bytes + plan.cache_bytes + (0 if plan.pools else plan.expert_bytes), backend.device)
+        if self.peer and not self.cached:
+            self.resident = HeldExperts(backend, plan.needs, self._rules, placement.main)
+            self.resident.submit_to_peer = self.peer.decode.submit
+        elif not self.cached:
+            self.resident = load_all_experts(backend, plan.needs, self._rules, layers, show)
+
+        decode, prefill = (self.cached.decode, self.cached.prefill) if self.cached else (self.resident, self.resident)
+        assert decode and prefill
+        self._peer_prefill = None
+        if self.peer and self.peer.exchange:
+            self._peer_prefill = PeerPrefill(backend, prefill, self.peer.exchange, self.splitter)
+        self._decode: Executor = decode
+        self._prefill: Executor = self._peer_prefill or prefill
+
+    def open(self, prepare_kernels: Callable[[], None]) -> None:
+        """Load whatever the constructor has not. `prepare_kernels` makes its dry runs while RAM is being pinned."""
+
+        def meanwhile() -> None:
+            if self.peer:  # it comes first, since a path that its checks set aside changes what it is sent
+                self.peer.prepare_kernels(self._show)
+            prepare_kernels()
+            if self.peer:
+                self.peer.load(self._layers, self._show)
+
+        if self.cached:
+            self.cached.open(self._options, meanwhile, self._show)
+        else:
+            meanwhile()
+        if isinstance(self.resident, HeldExperts):
+            self.resident.load(self._layers, "Loading experts", self._show)
+        if self._peer_prefill:
+            self._peer_prefill.is_open = True
+
+    def batch(
+        self, mode: Mode, inputs: Inputs, first: int, end: int, snapshots: Sequence[Snapshot] = (), padded: bool = False
+    ) -> ForwardBatch:
+        """Make a batch with the executor for its mode. `padded` is for one that will be captured as a padded graph."""
+        executor = self._prefill if mode is Mode.PREFILL else self._decode
+        if padded and executor is not self.resident:
+            executor = InGraphBreak(executor)
+        on_routes = self._route_counter.count if self._route_counter else None
+        return ForwardBatch(mode, inputs, first, end, executor, snapshots, on_routes=on_routes)
+
+    def waits_for_host(self, tokens: int) -> bool:
+        """Return whether the matmuls of so long a chunk take a path that no graph can hold.
+
+        The answer is the same for every placement, so that the same chunks are padded and give the same bits.
+        """
+        layers = self.cached.cache.matrices if self.cached else self.resident.matrices if self.resident else []
+        kernels, exact, routes = self._backend.kernels, self._backend.exact, tokens * self._plan.needs.config.top_k
+        return any(
+            kernels.experts_wait_for_host(gate, up, down, routes, exact, self._rules) for gate, up, down in layers
+        )
+
+    @contextlib.contextmanager
+    def working(self, continues_prefill: bool = False, prefill_goes_on: bool = False) -> Iterator[None]:
+        """Surround every use of the executors. Work that fails is cleared up by the next, when its buffers are gone."""
+        if self._has_failed:
+            self._recover()
+        self._has_failed = True
+        if self.cached and not continues_prefill:  # a prompt that was cancelled has not ended
+            self.cached.prefill.end_prompt()
+            self.cached.mover.uses_helpers = True
+        yield
+        if self.cached and not prefill_goes_on:
+            self.cached.prefill.end_prompt()
+        self._has_failed = False
+
+    def _recover(self) -> None:
+        if self.peer:
+            self.peer.link.drain()
+        if self._peer_prefill:
+            self._peer_prefill.forget_work()
+        if self.cached:
+            self.cached.recover()
+
+    def prepare_chunk(self, mode: Mode, tokens: int, all_logits: bool) -> None:
+        """Make room for a prefill chunk's buffers. No later chunk of the prompt may be longer."""
+        self.catch_up()
+        if self.cached:
+            self.cached.mover.uses_helpers = self._options.prefill_helper_source
+            if mode is Mode.PREFILL:
+                self.cached.prefill.begin_prompt(tokens, all_logits)
+            else:
+                self.cached.prefill.end_prompt()
+        if self.peer and self.peer.exchange and mode is Mode.PREFILL:
+            self.peer.reserve_for_chunk()
+
+    def catch_up(self) -> None:
+        """Let the background copies land, before the device or the host next looks at the cache."""
+        if self.cached and self.cached.decode.cpu:
+            self.cached.decode.cpu.catch_up()
+
+    def after_launch(self) -> None:
+        """Use the host's idle time, once a decode step is queued."""
+        if self.cached and self.cached.decode.cpu:
+            self.cached.decode.cpu.after_launch()
+
+    def empty_cache(self) -> None:
+        self.catch_up()
+        if self.cached:
+            self.cached.cache.clear()
+            self.cached.cache.hand_to_device()
+
+    def reset(self) -> None:
+        """Forget all that has run, and fill the cache as the placement says."""
+        self.catch_up()
+        if self.cached:
+            self.cached.mover.uses_helpers = True
+            self.cached.fill(self._show)
+        if self._route_counter:
+            self._route_counter.clear()
+        self.counters.clear()
+
+    def decode_misses(self) -> int:
+        """Read the misses that the device has counted, which `counters` lacks. This waits for the device."""
+        return int(self.cached.cache.table.counters[1]) if self.cached else 0
+
+    def save_profile(self) -> None:
+        if self._route_counter:
+            self._route_counter.save()
+
+    def close(self) -> None:
+        try:
+            if self.peer:
+                self.peer.link.drain()
+        finally:
+            if self.cached:
+                self.cached.close()

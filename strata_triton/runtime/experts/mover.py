@@ -1,0 +1,90 @@
+"""Move experts to the main card, from whichever tier holds them. Every copy that the host starts goes through here."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from ... import device as devices
+from ...kernels.expert_shape import CopyList, address_of, addresses_in
+from ...kernels.slot_table import Integers
+from ...models.layers.base import Backend
+from ..counters import Counters
+from ..planner.needs import RING_ENTRIES, Needs
+from .sources import FileSource, Finish
+from .store import HELPER, RAM, ExpertStore
+
+Send = Callable[[int, Integers, torch.Tensor, Integers], Finish | None]  # as `Mover.send`
+
+
+class Mover:
+    """Each thread needs its own. At most RING_ENTRIES sends may be unfinished, each of up to `transfer_bytes`."""
+
+    def __init__(self, backend: Backend, store: ExpertStore, counters: Counters, transfer_bytes: int) -> None:
+        self._backend, self._store, self._counters = backend, store, counters
+        self._file = FileSource(store.needs, store.layers, backend.device, transfer_bytes)
+        staged = next((helper.link for helper in store.helpers if not helper.link.is_direct), None)
+        buffers = [staged.staging(transfer_bytes) if staged else torch.empty(0) for _ in range(RING_ENTRIES)]
+        self._helper_buffers = itertools.cycle(buffers)  # for copies from a helper that go through the host
+        self.uses_helpers = True  # otherwise their experts are read from the file
+
+    def send(
+        self, layer: int, experts: Integers, out: torch.Tensor, rows: Integers, by_kernel: bool = False
+    ) -> Finish | None:
+        """Start out[rows] = the file's bytes of `experts`, which ascend. Copies go on the current stream.
+
+        If some cannot be queued yet, call the result, which waits for them. `by_kernel` has a kernel copy those in RAM.
+        """
+        store, shape, device = self._store, self._store.needs.shapes[layer], self._backend.device
+        tiers, buffer, arrivals = store.tiers[layer, experts], next(self._helper_buffers), []
+        in_ram = tiers == RAM
+        in_file = ~in_ram
+        for index, helper in enumerate(store.helpers if self.uses_helpers else ()):
+            if count := int(np.count_nonzero(held := tiers == HELPER + index)):
+                copies, link = helper.copies(layer, experts[held], out, rows[held]), helper.link
+                with link.blamed():
+                    arrivals.append((link, link.inbound.move(copies, buffer, devices.Fence(device))))
+                in_file, buffer = in_file & ~held, buffer[count * shape.raw_bytes :]
+                self._counters.helper_bytes += count * shape.file_bytes
+        finish_reads = None
+        if count := int(np.count_nonzero(in_file)):
+            finish_reads = self._file.send(layer, experts[in_file], out, rows[in_file])
+            self._counters.file_bytes += count * shape.file_bytes
+        if in_ram.any() and by_kernel:
+            packed = CopyList.packed(store.pinned.pointers[layer, experts[in_ram]], addresses_in(out)[rows[in_ram]])
+            self._backend.kernels.copy_experts(CopyList(*devices.send(packed, device)), out.shape[1], True)
+        elif in_ram.any():
+            store.pinned.send(layer, experts[in_ram], out, rows[in_ram])
+
+        def finish() -> None:
+            if finish_reads:
+                finish_reads()
+            for link, arrival in arrivals:
+                link.wait_for(arrival)
+
+        return finish if arrivals else finish_reads
+
+
+class StagingBuffer:
+    """Device memory in which experts land in the file's layout, before a kernel repacks them into their slots."""
+
+    def __init__(self, backend: Backend, needs: Needs, send: Send, size: int) -> None:
+        self._backend, self._shapes, self._send = backend, needs.shapes, send
+        self._bytes = torch.empty(size, dtype=torch.uint8, device=backend.device)
+
+    def deliver(self, layer: int, experts: Integers, slots: Integers) -> None:
+        """Queue the copies of some of a layer's experts to the slots at these addresses, on the current stream."""
+        shape = self._shapes[layer]
+        most = len(self._bytes) // shape.largest_bytes
+        for first in range(0, len(experts), most):
+            rows = np.arange(min(most, len(experts) - first))
+            out = self._bytes[: len(rows) * shape.raw_bytes].view(len(rows), -1)
+            if finish := self._send(layer, experts[first + rows], out, rows):
+                finish()
+            packed = CopyList.packed(address_of(out) + rows * shape.raw_bytes, slots[first + rows])
+            copy_list = CopyList(*devices.send(packed, self._backend.device))
+            for part in shape.fetched_parts:
+                self._backend.kernels.fetch(copy_list, part, False)

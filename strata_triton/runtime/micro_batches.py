@@ -1,0 +1,87 @@
+"""Split a prefill chunk into two micro-batches, so that the main card works on one while a peer has the other."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from ..kernels.hybrids import DELTA_CHUNK
+from ..kernels.matrices import DECODE_ROWS
+from ..models.batch import ForwardBatch
+from ..models.inputs import split_inputs
+from .planner.needs import LONGEST_GRAPH
+
+SHORTEST = LONGEST_GRAPH + 1  # tokens; below that, graphs gain more than a split would
+_SPARE = 0.5  # of the time to launch one micro-batch, which the host must have left over
+
+Activity = Literal["launching", "waiting", "copying experts"]
+
+
+def split_point(tokens: int, snapshots: Sequence[int]) -> int | None:
+    """Find the split nearest the middle that keeps the delta rule's own chunks, which start anew at each snapshot."""
+    points: list[int] = []
+    for first, end in itertools.pairwise([0, *snapshots, tokens]):
+        points += range(first + DELTA_CHUNK, end - DECODE_ROWS, DELTA_CHUNK)
+    return min(points, key=lambda at: abs(2 * at - tokens), default=None)
+
+
+def split(batch: ForwardBatch) -> list[ForwardBatch]:
+    """Return two micro-batches that give the batch's bits, or none if it has no such split."""
+    tokens = batch.inputs.tokens
+    if (at := split_point(tokens, [snapshot.tokens for snapshot in batch.snapshots])) is None:
+        return []
+    before, after = split_inputs(batch.inputs, at)
+    early = [snapshot for snapshot in batch.snapshots if snapshot.tokens < at]
+    late = [snapshot._replace(tokens=snapshot.tokens - at) for snapshot in batch.snapshots if snapshot.tokens > at]
+    return [
+        replace(batch, inputs=before, end=batch.first + at, snapshots=early, chunk=tokens),
+        replace(batch, inputs=after, first=batch.first + at, snapshots=late, chunk=tokens),
+    ]
+
+
+class ChunkSplitter:
+    """A split doubles the launches. So this times the host, and splits only chunks in which it would wait as long."""
+
+    def __init__(self, is_on: bool) -> None:
+        self._is_on, self.shortest = is_on, SHORTEST  # the shortest chunk that is split
+        self.seconds = defaultdict[Activity, float](float)  # of the host's time in the last chunk
+        self._activity: Activity = "launching"
+        self._since = 0.0
+
+    def _turn_to(self, activity: Activity) -> Activity:
+        previous, now = self._activity, time.perf_counter()
+        self.seconds[previous] += now - self._since
+        self._activity, self._since = activity, now
+        return previous
+
+    @contextlib.contextmanager
+    def counted_as(self, activity: Activity) -> Iterator[None]:
+        """Count the block's time as this activity, and not as launching."""
+        previous = self._turn_to(activity)
+        yield
+        self._turn_to(previous)
+
+    @contextlib.contextmanager
+    def running(self, batch: ForwardBatch) -> Iterator[list[ForwardBatch]]:
+        """Time a chunk. Yields its micro-batches, or none if it is best left whole."""
+        tokens = batch.end - batch.first
+        micro_batches = split(batch) if self._is_on and tokens >= self.shortest else []
+        self._turn_to("launching")
+        self.seconds.clear()
+        yield micro_batches
+        self._turn_to("launching")
+        if tokens >= SHORTEST:
+            self._learn(tokens, bool(micro_batches))
+
+    def _learn(self, tokens: int, was_split: bool) -> None:
+        one_launch = self.seconds["launching"] / (2 if was_split else 1)
+        left_after_split = self.seconds["waiting"] - (0 if was_split else one_launch)
+        if left_after_split > _SPARE * one_launch:
+            self.shortest = min(self.shortest, tokens)
+        elif was_split:
+            self.shortest = 2 * tokens

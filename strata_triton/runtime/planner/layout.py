@@ -1,0 +1,46 @@
+"""Choose whether a model gets its draft head, and plan for the result."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+
+from ...modelfile import open_model
+from ...models.base import CausalLM
+from ...options import DRAFTERS, LoadOptions
+from ...support.errors import DeviceError, ModelFileError
+from .cards import find_cards
+from .machine import Machine
+from .more_cards import plan_with_cards
+from .needs import Needs
+from .plan import Plan
+
+_log = logging.getLogger(__name__)
+
+
+def lay_out(model: CausalLM, options: LoadOptions, machine: Machine) -> tuple[CausalLM, Plan]:
+    """Return the model as it will be loaded, and its plan. With draft "auto", drafting gives way if memory is short."""
+    cards = find_cards(options, machine)
+
+    def planned(model: CausalLM, options: LoadOptions) -> tuple[CausalLM, Plan]:
+        return model, plan_with_cards(Needs.of(model, options, machine.repacked), options, machine, cards)
+
+    if options.draft not in (None, "auto", "ngram"):
+        head = model.read_draft_head(model.file if options.draft in DRAFTERS else open_model(options.draft))
+        return planned(model.with_draft_head(head if options.spec > 1 else None), options)
+    if options.draft != "auto" or options.spec == 1:
+        return planned(model, options)
+
+    fault = None
+    if model.file_has_draft_head:
+        try:
+            return planned(model.with_draft_head(model.read_draft_head(model.file)), options)
+        except (ModelFileError, DeviceError) as error:
+            fault = error
+    try:
+        result, loss = planned(model, options), "the MTP head is left out, so only n-grams draft"
+    except DeviceError as error:
+        result, loss, fault = planned(model, replace(options, draft=None)), "nothing is drafted", error
+    if fault:
+        _log.warning("%s, which is slower: %s", loss, fault)
+    return result

@@ -1,0 +1,180 @@
+"""The memory that a model needs, summed from what its layers declare."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ...kernels.expert_shape import ExpertShape
+from ...kernels.matrices import DECODE_ROWS, stored_bytes
+from ...kernels.paths import SCORE_BYTES, STAGING_BYTES, route_bytes
+from ...kernels.scaled import LEAST_SPAN, LONGEST_STEP
+from ...models.base import CausalLM
+from ...models.cache import CacheSpec
+from ...models.config import Config
+from ...models.layers.base import Layer, Scratch
+from ...options import LoadOptions
+from ...support.sizes import MIB
+from ..checkpoints import CHECKPOINTS
+from ..kv_cache import SWAP_BYTES, cache_specs
+
+LOGIT_ROWS = 256  # computed at a time: a whole chunk's logits could take gigabytes
+LONGEST_GRAPH = 512  # tokens of a prefill chunk that is replayed as a graph
+RING_ENTRIES = 5
+TRANSFER_BYTES = 64 * MIB  # the most experts' bytes that cross the bus together, which is called a transfer
+_TOKENS_PER_TRANSFER = 1024  # on an H100, a layer's other work on so many takes as long as one transfer
+_LEAST_TRANSFERS = 8  # in a layer, so that the first can be computed while the others are copied
+_GRAPH_BYTES = 32 * MIB  # for the activations and the nodes of one more decode graph
+
+
+def transfers_at_once(tokens: int) -> int:
+    """Return how many transfers a chunk prefetches for a layer. It multiplies as many in one pass."""
+    return min(-(-tokens // _TOKENS_PER_TRANSFER), RING_ENTRIES - 1)
+
+
+def _weight_bytes(layers: Iterable[Layer], repacked: bool) -> int:
+    """Sum the layers' dense weights. A tensor of the file counts once and whole, however its rows are divided."""
+    total = 0
+    for mapped, tensor in {tensor.mapped: tensor for layer in layers for tensor in layer.tensors}.items():
+        rows = math.prod(mapped.shape[:-1])
+        total += stored_bytes(tensor.kind, rows, tensor.columns) if repacked else rows * tensor.data.shape[2]
+    return total
+
+
+@dataclass(frozen=True)
+class Needs:
+    config: Config
+    exact: bool
+    repacked: bool  # weights are copied into the Triton kernels' layout, and not used in the mapped file
+    dense_bytes: int
+    draft_bytes: int  # of the draft head's dense weights
+    table_bytes: int  # of the embedding tables, which stay in the file
+    position_bytes: int  # of the constants for each position, such as RoPE's
+    shapes: tuple[ExpertShape, ...]  # of one expert, in each MoE layer
+    model_layers: int  # how many of those are the model's; a draft head's follow
+    cache_specs: tuple[CacheSpec, ...]
+    scratch: Scratch
+
+    @classmethod
+    def of(cls, model: CausalLM, options: LoadOptions, repacked: bool) -> Needs:
+        layers, moe_layers = model.walk(), model.moe_layers
+        without_head = model.with_draft_head(None)
+        dense_bytes = _weight_bytes(without_head.walk(), repacked)
+        matrices = [[(part.kind, part.data.shape[1], part.columns) for part in moe.experts] for moe in moe_layers]
+        return cls(
+            config=model.config,
+            exact=options.precision == "exact",
+            repacked=repacked,
+            dense_bytes=dense_bytes,
+            draft_bytes=_weight_bytes(layers, repacked) - dense_bytes,
+            table_bytes=sum(layer.table.tensor.data.size for layer in layers if layer.table),
+            position_bytes=sum(layer.position_bytes for layer in layers),
+            shapes=tuple(ExpertShape.of(parts, repacked) for parts in matrices),
+            model_layers=len(without_head.moe_layers),
+            cache_specs=tuple(cache_specs(model, options).values()),
+            scratch=Scratch.largest(layer.scratch for layer in layers),
+        )
+
+    @property
+    def layers(self) -> int:
+        """The number of MoE layers, with a draft head's."""
+        return len(self.shapes)
+
+    @property
+    def largest_expert(self) -> int:
+        return max(shape.largest_bytes for shape in self.shapes)
+
+    @property
+    def step_experts(self) -> int:
+        """The most experts that one layer needs at once in a decode step."""
+        return min(DECODE_ROWS * self.config.top_k, self.config.experts)
+
+    def raw_bytes(self, counts: Sequence[int]) -> int:
+        """Return the size of so many of each layer's experts, in the file's layout."""
+        return sum(count * shape.raw_bytes for count, shape in zip(counts, self.shapes, strict=True))
+
+    def slot_bytes(self, counts: Sequence[int]) -> int:
+        """Return the size of so many of each layer's experts, in the kernels' layout."""
+        return sum(count * shape.slot_bytes for count, shape in zip(counts, self.shapes, strict=True))
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of one sequence's recurrent state."""
+        return 4 * sum(sum(spec.state_floats) for spec in self.cache_specs)
+
+    def cache_bytes(self, context: int) -> int:
+        """Return the size of the KV cache, with the recurrent state and the constants for each position."""
+        rows = sum(context // row.ratio * row.row_bytes for spec in self.cache_specs for row in spec.rows)
+        return rows + self.state_bytes + context * self.position_bytes
+
+    def prefix_cache_bytes(self, context: int) -> int:
+        """Return the host memory that checkpoints and swapped pages take."""
+        return CHECKPOINTS * self.state_bytes + min(SWAP_BYTES, 4 * self.cache_bytes(context))
+
+    def verify_bytes(self, tokens: int) -> int:
+        """Return the size of the buffers for verify batches of up to so many tokens."""
+        updates = 4 * sum(math.prod(spec.draft_updates) for spec in self.cache_specs if spec.draft_updates)
+        logits = 4 * self.config.vocabulary * tokens * (tokens + 1)  # each length's output, and its graph's copy
+        return updates + logits + _GRAPH_BYTES * (tokens - 1)
+
+    def chunk_bytes(self, tokens: int, context: int, on_gpu: bool, in_one_block: bool = False) -> int:
+        """Return the size of a prefill chunk's activations.
+
+        The experts' buffers can reuse attention's only if both are cut from one block of the allocator's.
+        """
+        config, scratch = self.config, self.scratch
+        result_bytes = 2 if in_one_block and on_gpu and not self.exact else 4
+        experts = config.top_k * (result_bytes * config.width + 8 * config.expert_width) + scratch.shared_expert
+        layer = max(experts, 2 * scratch.mixer) if in_one_block else experts + 3 * scratch.mixer
+        residual = 5 * 4 * config.width + 2 * scratch.residual
+        scores = min(SCORE_BYTES, scratch.scores * tokens * (context + 128))
+        return tokens * (layer + residual) + scores + (STAGING_BYTES if on_gpu else 0)
+
+    def logit_bytes(self, tokens: int) -> int:
+        return 4 * min(tokens, LOGIT_ROWS) * self.config.vocabulary
+
+    def transfer_bytes(self, tokens: int) -> int:
+        """Return the size of one transfer, and so of an entry of the prefill ring, for a chunk of so many tokens."""
+        routed = min(tokens * self.config.top_k, self.config.experts)
+        return max(min(TRANSFER_BYTES, -(-routed // _LEAST_TRANSFERS) * self.largest_expert), self.largest_expert)
+
+    def ring_bytes(self, tokens: int) -> int:
+        """Return the size of the prefill ring, with the room that a pass's experts are repacked into."""
+        return (RING_ENTRIES + transfers_at_once(tokens)) * self.transfer_bytes(tokens)
+
+    @property
+    def staging_bytes(self) -> int:
+        """The size of the device's buffer for the misses that the host serves in a decode step."""
+        return max(min(self.config.top_k * self.largest_expert, TRANSFER_BYTES), self.largest_expert)
+
+    @property
+    def read_buffer_bytes(self) -> int:
+        """The size of a host buffer that takes any one transfer from the file."""
+        return max(self.transfer_bytes(self.config.experts), self.staging_bytes)
+
+    def exchange_bytes(self, tokens: int) -> tuple[int, int]:
+        """Return the bytes that go to a peer, and the most that come back. Each token's have room to be aligned."""
+        width, top_k, halved = self.config.width, self.config.top_k, self.repacked and not self.exact
+        out = (width + -width % LONGEST_STEP) * (2 if halved else 4) + 4 + 4 * top_k
+        back = top_k * (8 + (2 * width + 4 * -(-width // LEAST_SPAN) if halved else 4 * width))
+        return tokens * ((out + 32) // 128 + 1) * 128, tokens * ((back + 32) // 128 + 1) * 128
+
+    def peer_work_bytes(self, tokens: int, on_gpu: bool) -> int:
+        """Return the size of a peer's buffers while it computes a chunk. Its experts are loaded through that room."""
+        padding = LONGEST_STEP if self.repacked else 0
+        work = 8 * tokens * self.config.top_k * (self.config.expert_width + padding) + self.exchange_bytes(tokens)[1]
+        if not on_gpu:
+            return work
+        return max(work + (STAGING_BYTES if tokens else 0), self.staging_bytes)
+
+    def longest_context(self, allocation: int) -> int:
+        """Return the longest context at which no single tensor is larger than `allocation`."""
+        rows = [row.row_bytes // row.ratio for spec in self.cache_specs for row in spec.rows]
+        return allocation // max(self.position_bytes, *rows, 1)
+
+    def longest_chunk(self, allocation: int) -> int:
+        """Return the longest prefill chunk in which no single buffer is larger than `allocation`."""
+        config, scratch = self.config, self.scratch
+        experts = config.top_k * route_bytes(config.width, config.expert_width)
+        return max(allocation // max(scratch.mixer, scratch.residual + 4 * config.width, scratch.router, experts), 1)

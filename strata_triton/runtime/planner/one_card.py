@@ -1,0 +1,191 @@
+"""Plan for one card and its host. This comes before any allocation, since an overfilled Arc hangs the host."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...options import LoadOptions
+from ...support.errors import ArgumentError, DeviceError
+from ...support.sizes import GIB, MIB, size_text
+from .machine import Machine
+from .needs import Needs
+from .plan import Plan, Pool
+
+_log = logging.getLogger(__name__)
+
+DEFAULT_CONTEXT = 8192
+SHORT_READ = 16  # tokens; on an H100 two batches through the decode kernels beat a chunk, and three lose to it
+_GPU_PREFILL, _CPU_PREFILL, _LEAST_PREFILL = 4096, 512, 64
+_LIBRARY_BYTES = 256 * MIB  # an allowance for the vendor's GEMM, with its code and workspace
+_LEAST_HEADROOM, _HEADROOM_SHARE = 4 * GIB, 0.1
+
+
+def make_plan(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
+    """Plan the card's memory and then the host's. Raise if the model cannot fit."""
+    return pin(fit(needs, options, machine), options)
+
+
+def fit(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
+    """Fit the model into the card's budget, with shorter prefill chunks if it must."""
+    context = options.context or min(DEFAULT_CONTEXT, needs.config.trained_context)
+    if context > needs.config.trained_context:
+        _log.warning("the model was trained on %d tokens, so text may be poor past that", needs.config.trained_context)
+    if context > (longest := needs.longest_context(machine.largest_allocation)):
+        raise DeviceError(
+            f"a layer's cache for {context} tokens passes the card's limit for one allocation; "
+            f"lower context to {longest}"
+        )
+    prefill = min(options.prefill or (_GPU_PREFILL if machine.on_gpu else _CPU_PREFILL), context)
+    if prefill > (most := needs.longest_chunk(machine.largest_allocation)):
+        _log.warning("prefill is lowered to %d, or a buffer would pass the card's limit for one allocation", most)
+        prefill = most
+
+    budget, reserve = _budget(options, machine)
+    may_use_library = machine.on_gpu and options.prompt_path in ("onemkl", "xmx-staged")
+    spec = min(options.spec, context) if options.draft else 1
+    wants_cpu = machine.on_gpu if options.cpu_share == "auto" else options.cpu_share != 0
+    plan = Plan(needs, machine, context, prefill, budget, reserve, _LIBRARY_BYTES if may_use_library else 0, spec=spec)
+    plan = place(replace(plan, may_use_cpu=wants_cpu and options.verify_stepped), options)
+    while _shortfall(plan, options) and options.prefill is None and plan.prefill > _LEAST_PREFILL:
+        plan = place(replace(plan, prefill=plan.prefill // 2), options)
+    if _shortfall(plan, options):
+        raise _refusal(plan, options)
+    if plan.prefill < prefill:
+        _log.warning(
+            "prefill is lowered to %d to fit, so prompts are slower; a shorter context leaves more", plan.prefill
+        )
+    usual = SHORT_READ if plan.pools and machine.on_gpu else 0
+    return replace(plan, short_read=usual if options.short_read is None else options.short_read)
+
+
+def _budget(options: LoadOptions, machine: Machine) -> tuple[int, int]:
+    """Return the VRAM that the plan may use, and the reserve. Only one that the user names comes out of `vram`."""
+    limit = machine.vram if options.vram is None else min(options.vram, machine.vram)
+    if options.vram_reserve_mib is not None:
+        return max(limit - options.vram_reserve_mib * MIB, 0), options.vram_reserve_mib * MIB
+    return max(min(limit, machine.vram - machine.usual_reserve), 0), machine.usual_reserve
+
+
+def spare_bytes(plan: Plan, options: LoadOptions) -> int:
+    """Return what is left of the budget. With `vram`, the CPU stands in for a card, and its mapped weights count."""
+    return plan.budget - plan.device_bytes + (plan.mapped_bytes if options.vram is None else 0)
+
+
+def _shortfall(plan: Plan, options: LoadOptions) -> int:
+    return max(-spare_bytes(plan, options), 0)
+
+
+def place(plan: Plan, options: LoadOptions) -> Plan:
+    """Keep all experts resident if they fit. Otherwise plan a cache, which lends prefill the room that it lacks."""
+    resident, wanted = replace(plan, pools=(), borrowed_bytes=0), options.expert_cache
+    if (wanted is None or wanted >= resident.expert_bytes) and not _shortfall(resident, options):
+        return resident
+    if wanted is not None and wanted < (least := min(shape.file_bytes for shape in plan.needs.shapes)):
+        raise ArgumentError(f"expert_cache is {wanted} bytes, which holds no expert; raise it to {least} or more")
+
+    def with_slots(size: int) -> Plan:
+        cached = replace(resident, pools=_allot(plan.needs, size))
+        lent = min(_shortfall(cached, options), cached.expert_bytes, cached.prompt_bytes(plan.prefill))
+        return replace(cached, borrowed_bytes=lent)
+
+    if wanted is not None:
+        return with_slots(wanted)
+    # Slots that a prompt borrows cost nothing. Above those, spare slots make the total uneven: hence the search.
+    high = resident.expert_bytes
+    low = min(with_slots(0).prompt_bytes(plan.prefill), high)
+    while high - low > 1:
+        middle = (low + high + 1) // 2
+        low, high = (low, middle) if _shortfall(with_slots(middle), options) else (middle, high)
+    return with_slots(low)
+
+
+def _allot(needs: Needs, size: int) -> tuple[Pool, ...]:
+    """Divide a cache into pools that each hold the same fraction of their layers' experts."""
+    layers = defaultdict(list)
+    for layer, shape in enumerate(needs.shapes):
+        layers[shape.slot_bytes].append(layer)
+    slots = spread([len(members) * needs.config.experts for members in layers.values()], list(layers), size)
+    return tuple(map(Pool, layers, map(tuple, layers.values()), slots))
+
+
+def spread(limits: Sequence[int], sizes: Sequence[int], budget: int) -> tuple[int, ...]:
+    """Count how many items of each size fit: the same fraction of each limit, and one more where rounding took most."""
+    whole = max(sum(limit * size for limit, size in zip(limits, sizes, strict=True)), 1)
+    budget = min(max(budget, 0), whole)
+    counts = [limit * budget // whole for limit in limits]
+    left = budget - sum(count * size for count, size in zip(counts, sizes, strict=True))
+    for index in sorted(range(len(limits)), key=lambda index: -(limits[index] * budget % whole)):
+        if sizes[index] <= left and counts[index] < limits[index]:
+            counts[index], left = counts[index] + 1, left - sizes[index]
+    return tuple(counts)
+
+
+def _refusal(plan: Plan, options: LoadOptions) -> DeviceError:
+    """Explain why a plan does not fit, with each remedy that could make up the shortfall."""
+    short, machine, parts = _shortfall(plan, options), plan.machine, plan.device_parts
+    remedies = []
+    if limited := options.vram is not None and options.vram <= machine.vram - plan.reserve:
+        remedies.append(f"raise vram to {-(-((options.vram or 0) + short) // MIB)}MiB")
+    elif machine.on_gpu:
+        remedies.append("close what else uses the card")
+    if plan.reserve >= short and (options.vram_reserve_mib or not limited):
+        remedies.append(f"lower vram_reserve_mib to {(plan.reserve - short) // MIB}")
+    if options.expert_cache is not None and plan.expert_bytes > short:
+        remedies.append("lower expert_cache")
+    if plan.needs.draft_bytes:
+        remedies.append("use draft None")
+    if plan.cache_bytes > short:
+        remedies.append("lower context")
+    if options.prefill and plan.prompt_bytes(plan.prefill) > short:
+        remedies.append("lower prefill")
+    remedies.append("use a smaller quantization" + (" or device 'cpu'" if machine.on_gpu else ""))
+    listed = ", ".join(f"{name} {size_text(size)}" for name, size in parts.items() if size)
+    have = f"vram allows {size_text(plan.budget)}" if limited else f"{size_text(plan.budget)} are free"
+    return DeviceError(
+        f"the model needs {size_text(plan.budget + short)} on {machine.name} with a context of {plan.context}, "
+        f"but {have}, which is {size_text(short)} short ({listed}); {', or '.join(remedies)}"
+    )
+
+
+def pin(plan: Plan, options: LoadOptions) -> Plan:
+    """Choose how many experts RAM pins. Whole layers come first: one with an expert on the disk breaks the graph."""
+    machine, given = plan.machine, options.resident_headroom_gib
+    usual = max(_LEAST_HEADROOM, int(_HEADROOM_SHARE * machine.ram.total))
+    plan = replace(plan, headroom=usual if given is None else int(given * GIB))
+    free = machine.ram.free if machine.on_gpu else machine.vram
+    if (taken := plan.taken_ram) > free and machine.present:
+        raise DeviceError(
+            f"the model needs {size_text(taken)} of RAM before any expert is pinned, but {size_text(free)} are free, "
+            f"which is {size_text(taken - free)} short; lower context, close other programs, or raise the "
+            "container's memory limit"
+        )
+    if not plan.pools:
+        return plan
+
+    room, whole = plan.spare_ram, plan.needs.raw_bytes(plan.main_experts)
+    by_default = whole if machine.on_gpu or options.resident_experts else 0
+    wanted = by_default if options.ram is None else options.ram
+    if options.resident_experts and min(room, wanted) < whole:
+        limit, remedy = ("ram allows", "raise ram") if wanted < room else ("RAM has room for", "free some")
+        raise DeviceError(
+            f"resident_experts pins {size_text(whole)}, but {limit} {size_text(min(room, wanted))}, which is "
+            f"{size_text(whole - min(room, wanted))} short; {remedy}, lower STRATA_RESIDENT_HEADROOM_GIB "
+            f"(now {plan.headroom / GIB:.1f}), or leave out resident_experts to read the rest from the file"
+        )
+    lacks_ram = room < min(wanted, whole) and machine.present
+    if lacks_ram and not options.helpers:
+        _log.warning(
+            "RAM has room for %s of the experts' %s, so the rest are read from the file, which is slower; "
+            "STRATA_RESIDENT_HEADROOM_GIB leaves %.1f free",
+            *(size_text(room), size_text(whole), plan.headroom / GIB),
+        )
+    left, pinned = min(room, wanted), 0
+    for shape, experts in zip(plan.needs.shapes, plan.main_experts, strict=True):
+        count = min(left // shape.raw_bytes, experts)
+        pinned, left = pinned + count, left - count * shape.raw_bytes
+        if count < experts:
+            break
+    return replace(plan, pinned_experts=pinned, lacks_ram=lacks_ram)

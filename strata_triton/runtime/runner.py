@@ -1,0 +1,213 @@
+"""The model runner: it loads a model onto its device, warms it up, and runs the scheduler's batches."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from .. import device as devices
+from ..device import phases
+from ..kernels import startup
+from ..kernels.backend import kernels_for
+from ..kernels.matrices import DECODE_ROWS
+from ..models.base import CausalLM, Decoder
+from ..models.batch import ForwardBatch, Mode, Snapshot
+from ..models.inputs import InputReader
+from ..models.layers.base import Backend
+from ..options import LoadOptions
+from ..support import copying
+from ..support.errors import NumericalError
+from .chunk_inputs import ChunkInputs
+from .decode_step import DecodeStep, decode
+from .experts.manager import ExpertManager
+from .experts.profile import ExpertProfiles
+from .kv_cache import KVCache, cache_specs
+from .planner.layout import lay_out
+from .planner.machine import Machine
+from .planner.needs import LOGIT_ROWS
+from .prefill import prefill
+from .prefill_graphs import LENGTHS, PrefillGraphs
+from .scheduler import Batch, Logits
+from .timeline import Timeline
+
+
+class Output(NamedTuple):
+    """The result of a batch that has been queued on the device."""
+
+    logits: Iterator[Logits]  # a few rows at a time, on the host; asking for the first waits for the device
+    last_hidden: torch.Tensor | None = None  # of a prompt's last token
+
+
+def _with_sums(logits: torch.Tensor, out: torch.Tensor) -> None:
+    """Add a column of each row's sum, which spares the host a search for NaN."""
+    out[:, :-1] = logits
+    torch.sum(logits, 1, out=out[:, -1])
+
+
+def _best_token(kept: torch.Tensor, logits: torch.Tensor, out: torch.Tensor) -> None:
+    out[:, 1], out[:, 0] = kept.copy_(logits).max(1)
+
+
+class Runner:
+    """The constructor plans, and loads the weights. `warm_up` must follow it."""
+
+    def __init__(self, model: CausalLM, options: LoadOptions, show_progress: bool) -> None:
+        profiles, self._threads, self._show = ExpertProfiles(model, options), options.threads, show_progress
+        device, is_timed = devices.resolve(options.device), options.prefill_trace or options.prefill_timing
+        self.timeline = Timeline(options.prefill_trace) if is_timed else None
+        self.backend = Backend(kernels_for(device), device, options.precision == "exact")
+        self.model, self.plan = model, plan = lay_out(model, options, Machine.of(device))
+        self.other_devices = [torch.device(card.machine.name) for card in plan.cards]
+        self._files = list({id(part.file): part.file for part in (model, model.draft_head) if part}.values())
+        self._longest_chunk = 0
+
+        with self.on_device(), contextlib.ExitStack() as on_failure:
+            self.experts = ExpertManager(self.backend, plan, model.moe_layers, options, profiles, show_progress)
+            on_failure.callback(self.experts.close)
+            self.kv_cache = KVCache(cache_specs(model, options), plan.context, self.backend)
+            model.load_all(self.backend, plan.context)
+            on_failure.pop_all()
+        self.counters = self.experts.counters
+        frugal = plan.machine.on_gpu and bool(plan.pools) and not plan.maps_tables
+        self.reader = InputReader(model, frugal)
+        self._draft_reader = InputReader(model.draft_head, frugal) if model.draft_head else None
+        for table in self.reader.tables if plan.maps_tables else ():
+            copying.touch(table.tensor.mapped.data)
+        self.prefill_graphs = PrefillGraphs(model, self.reader, self.kv_cache.layers, self.experts)
+        self._chunk_inputs = ChunkInputs(self.reader, self.prefill_graphs, device)
+        self.decode_steps: list[DecodeStep] = []  # for one token, two, and so on
+        self.draft_step: DecodeStep | None = None
+
+    @contextlib.contextmanager
+    def on_device(self) -> Iterator[None]:
+        """Make this model's device the calling thread's."""
+        if self.backend.device.type == "cpu":
+            from ..kernels.cpu import workers  # late, since a GPU needs no numba
+
+            workers.use(self._threads)
+        with devices.using(self.backend.device):
+            yield
+
+    def warm_up(self) -> None:
+        """Compile and check the kernels, capture the graphs, and then fill the expert cache afresh."""
+        plan, device, experts = self.plan, self.backend.device, self.experts
+        sizes = plan.prefill, plan.needs.config.experts, plan.needs.config.top_k
+        experts.open(functools.partial(startup.prepare, self.dry_run, *sizes, device, self._show))
+        lengths = {min(length, plan.prefill) for length in LENGTHS if not self.timeline}  # graphs hide the phases
+        lengths = {length for length in lengths if length > DECODE_ROWS and not experts.waits_for_host(length)}
+        with experts.working():
+            self.capture_decode_steps()
+            experts.catch_up()  # the last trial's background copies
+            self.prefill_graphs.capture(list(lengths), device)
+        experts.reset()
+        devices.release_pinned(device)  # the buffers that the weights went through
+
+    def dry_run(self, tokens: int) -> None:
+        """Make the calls of a batch of so many tokens, on any inputs, for `startup.prepare` to see their kernels."""
+        model, cache, plan = self.model, self.kv_cache.layers, self.plan
+
+        def blank_batch(reader: InputReader, mode: Mode, tokens: int, first: int, end: int) -> ForwardBatch:
+            buffer = torch.empty(reader.buffer_bytes(tokens), dtype=torch.uint8, device=self.backend.device)
+            return self.experts.batch(mode, reader.view(buffer, tokens), first, end)
+
+        if tokens == 1:
+            steps: list[tuple[Decoder, InputReader, int]] = [(model, self.reader, n) for n in range(1, plan.spec + 1)]
+            if model.draft_head and self._draft_reader:
+                steps.append((model.draft_head, self._draft_reader, 1))
+            for decoder, reader, length in steps:
+                batch = blank_batch(reader, Mode.DECODE, length, 0, plan.context)
+                decode(decoder, batch, cache, lambda logits, out: None, torch.empty(0), devices.EAGER)
+            self.kv_cache.accept_drafts(plan.spec - 1)
+        mode = Mode.PREFILL if tokens > DECODE_ROWS else Mode.SHORT_PREFILL
+        turns_sparse = plan.needs.scratch.scores and tokens in (1, plan.prefill)  # which takes other kernels
+        for first in (0, plan.context - tokens) if turns_sparse else (0,):
+            batch = blank_batch(self.reader, mode, tokens, first, first + tokens)
+            model.head(prefill(model, batch, cache)[:LOGIT_ROWS])
+
+    def capture_decode_steps(self) -> None:
+        model, vocabulary, parts = self.model, self.plan.needs.config.vocabulary, (self.kv_cache, self.experts)
+        self.decode_steps = []
+        for tokens in range(1, self.plan.spec + 1):
+            self.decode_steps.append(DecodeStep(model, self.reader, *parts, (tokens, vocabulary + 1), _with_sums))
+            self.decode_steps[-1].capture()
+        if model.draft_head and self._draft_reader:
+            self.draft_logits = torch.empty(1, vocabulary, dtype=torch.float32, device=self.backend.device)
+            best_token = functools.partial(_best_token, self.draft_logits)
+            self.draft_step = DecodeStep(model.draft_head, self._draft_reader, *parts, (1, 2), best_token)
+            self.draft_step.capture()
+
+    def working(self, batch: Batch) -> contextlib.AbstractContextManager[None]:
+        """Surround a step's drafts, its `run`, and the use of its output. Raises if the model's file has changed."""
+        for file in self._files:
+            file.check()
+        return self.experts.working(continues_prefill=not batch.is_first, prefill_goes_on=batch.next_end is not None)
+
+    def run(self, batch: Batch) -> Output:
+        """Queue a batch on the device. The output has the logits that its sequence needs."""
+        tokens, all_logits = batch.end - batch.start, batch.sequence.on_prompt_logits is not None
+        if batch.mode is Mode.DECODE:
+            step = self.decode_steps[tokens - 1]
+            with step.launching(batch.ids, batch.start):
+                step.graph.run()
+            return Output(self._decoded_logits(step))
+        if batch.cached_hidden is not None:
+            return Output(self._logits_of(batch.cached_hidden))
+
+        forward_batch = self._prepare_chunk(batch, all_logits)
+        with self._timed(f"prefill of {tokens} tokens at {batch.start}"):
+            if self.prefill_graphs.padded_length(tokens):
+                self.prefill_graphs.graph_for(forward_batch).run()
+                hidden = self.prefill_graphs.hidden(tokens)
+            else:
+                with self.experts.splitter.running(forward_batch) as micro_batches:
+                    hidden = prefill(self.model, forward_batch, self.kv_cache.layers, micro_batches)
+        self.counters.routes += tokens * self.plan.needs.model_layers * self.plan.needs.config.top_k
+        last = hidden[-1:].clone() if batch.next_end is None else None  # a copy, so that the others can be freed
+        return Output(self._logits_of(hidden if all_logits else last), last)
+
+    def _prepare_chunk(self, batch: Batch, all_logits: bool) -> ForwardBatch:
+        if (tokens := batch.end - batch.start) > self._longest_chunk:
+            self._longest_chunk = tokens
+            devices.release_cached(self.backend.device)  # or the buffers of ever longer prompts would pile up
+        self._chunk_inputs.start(batch)
+        self.experts.prepare_chunk(batch.mode, tokens, all_logits)
+        inputs = self._chunk_inputs.upload(batch)
+        offsets = [(position - batch.start, state) for position, state in batch.snapshots]
+        snapshots = [Snapshot(offset, inputs.position + offset, state) for offset, state in offsets]
+        return self.experts.batch(batch.mode, inputs, batch.start, batch.end, snapshots)
+
+    def _timed(self, label: str) -> contextlib.AbstractContextManager[None]:
+        if self.timeline is None:
+            return contextlib.nullcontext()
+        return phases.timed(label, self.backend.device, self.other_devices, self.timeline.add)
+
+    def _logits_of(self, hidden: torch.Tensor | None) -> Iterator[Logits]:
+        for rows in hidden.split(LOGIT_ROWS) if hidden is not None else ():
+            logits = self.model.head(rows).cpu().numpy()
+            self._check_finite(logits)
+            yield logits
+
+    def _decoded_logits(self, step: DecodeStep) -> Iterator[Logits]:
+        """Check a row only when it is asked for, since the logits after a rejected draft may be anything."""
+        for row in step.wait():
+            self._check_finite(row[-1])
+            yield row[None, :-1]
+
+    def _check_finite(self, values: Logits) -> None:
+        if not np.isfinite(values).all():
+            raise NumericalError(
+                f"{self.model.file.metadata.path} gave non-finite logits (NaN or infinity); "
+                "if it does so with precision 'exact' too, the file is damaged: download it again"
+            )
+
+    def close(self) -> None:
+        with devices.using(self.backend.device):
+            try:
+                self.experts.save_profile()
+            finally:
+                self.experts.close()

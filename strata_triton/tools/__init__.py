@@ -1,0 +1,1 @@
+"""The work behind the commands that measure, tune or examine, and that make no reply."""

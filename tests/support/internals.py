@@ -1,0 +1,153 @@
+"""The tests' way into a loaded model. Whatever reaches past the public API does so through here."""
+
+import numpy as np
+import torch
+
+from strata_triton.kernels.slot_table import ABSENT
+from strata_triton.runtime.forcing import ForcedSequence
+
+
+class Stepper:
+    """Teacher forcing, one call at a time. The logits are copies."""
+
+    def __init__(self, llm):
+        self._llm, self.sequence = llm, None
+
+    def prefill(self, ids, turn=None):
+        """Without a `turn` it starts afresh. Otherwise it uses the prefix cache, and `cached` says how far."""
+        self.sequence = ForcedSequence(self._llm.engine, list(ids), turn)
+        return self.sequence.prefill().copy()
+
+    def all_logits(self, ids):
+        self.sequence, rows = ForcedSequence(self._llm.engine, list(ids)), []
+        self.sequence.prefill(lambda first, logits: rows.append(logits.copy()))
+        return torch.from_numpy(np.concatenate(rows))
+
+    def decode(self, token):
+        return self.sequence.decode(token)[0].copy()
+
+    @property
+    def cached(self):
+        return self.sequence.cached_tokens
+
+
+def prefill_then_decode(llm, ids, steps):
+    """Every position's logits of a prompt, and then those of some decode steps."""
+    stepper = Stepper(llm)
+    rows = stepper.all_logits(ids[:-steps])
+    return torch.cat([rows, *(torch.from_numpy(stepper.decode(token))[None] for token in ids[-steps:])])
+
+
+def plan_of(llm):
+    return llm.engine.plan
+
+
+def counters_of(llm):
+    return llm.engine.counters()
+
+
+def runner_of(llm):
+    return llm.engine.runner
+
+
+def prefix_cache_of(llm):
+    return llm.engine.scheduler.prefix_cache
+
+
+def checkpoints_of(llm):
+    return prefix_cache_of(llm)._checkpoints.kept
+
+
+def set_drafters(llm, drafters):
+    llm.engine.speculator.drafters = drafters
+
+
+def decode_pieces(llm):
+    """The number of graphs that a decode step of one token is."""
+    return runner_of(llm).decode_steps[0].graph.pieces
+
+
+def experts_of(llm):
+    return runner_of(llm).experts
+
+
+def cache_of(llm):
+    return experts_of(llm).cached.cache
+
+
+def slabs_of(cache):
+    return cache._slabs
+
+
+def slab_sizes_of(cache):
+    return cache._slab_sizes
+
+
+def store_of(llm):
+    return experts_of(llm).cached.store
+
+
+def pinned_pages(llm):
+    return [pages.bytes for pages in store_of(llm).pinned._pages]
+
+
+def held_slots(llm):
+    """A tensor of each card's experts, where the main card and the peer hold all."""
+    return [side._slots[0] for side in (experts_of(llm).resident, experts_of(llm).peer.experts)]
+
+
+def mover_and_its_file(llm):
+    mover = experts_of(llm).cached.mover
+    return mover, mover._file
+
+
+def cpu_executor(llm):
+    return experts_of(llm).cached.decode.cpu
+
+
+def has_launcher(llm):
+    return cpu_executor(llm)._launcher is not None
+
+
+def cpu_internals(llm):
+    """The CPU's pool, the rows of its mailbox, their shape, and the fence after which they may be read."""
+    executor = cpu_executor(llm)
+    return executor._pool, executor._rows, executor._shape, executor._published
+
+
+def links_of(llm):
+    experts = experts_of(llm)
+    helpers = [helper.link for helper in experts.cached.store.helpers] if experts.cached else []
+    return [experts.peer.link, *helpers] if experts.peer else helpers
+
+
+def side_streams(llm):
+    """By name, all that the further cards' work goes through."""
+    cached = experts_of(llm).cached
+    streams = {"ring": cached.prefill.stream} if cached else {}
+    for link in links_of(llm):
+        lanes = {"out": link.outbound, "home": link.inbound}
+        streams |= {f"{link.name} {name} {end}": lane.streams[end] for name, lane in lanes.items() for end in (0, 1)}
+        streams[link.name] = link.stream
+    return streams
+
+
+def resident(llm):
+    """The (layer, expert) pairs that have a slot."""
+    slots = cache_of(llm).table.slots.cpu().numpy().reshape(plan_of(llm).needs.layers, -1)
+    return set(map(tuple, np.argwhere(slots != ABSENT).tolist()))
+
+
+def check_slot_table(llm):
+    cache, experts = cache_of(llm), plan_of(llm).needs.config.experts
+    slots, owners = (tensor.cpu().numpy() for tensor in (cache.table.slots, cache.table.owners))
+    held = np.flatnonzero(slots != ABSENT)
+    assert (owners[slots[held]] == held).all() and np.count_nonzero(owners[:-1] != ABSENT) == len(held)
+    for expert in held:
+        pool = cache.layer_slots[expert // experts]
+        assert pool.first_slot <= slots[expert] < pool.end_slot
+    assert sum(map(len, slabs_of(cache))) == plan_of(llm).expert_bytes
+
+
+def running_job(served):
+    return next(job for job in list(served.server.app.jobs._open) if job.is_running)
