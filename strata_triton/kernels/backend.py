@@ -24,8 +24,8 @@ class Kernels(Protocol):
     """What `gpu` and `cpu` both offer. Activations are float32, and nothing is checked. They are contiguous,
     except that a projection may be handed on as a range of its columns.
 
-    `exact` keeps a matmul's inputs in float32 too. `chunk` is given where the tokens are part of a prefill chunk of that
-    length: they then take the whole chunk's tiles, and so get the same bits.
+    `exact` keeps a matmul's inputs in float32 too. `chunk` is given where the tokens are part of a prefill chunk of
+    that length: they then take the whole chunk's tiles, and so get the same bits.
     """
 
     def store(self, parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.device) -> list[Matrices]: ...
@@ -51,7 +51,7 @@ class Kernels(Protocol):
     def cast_for(
         self, x: torch.Tensor, gate: Matrices, up: Matrices, routes: int, exact: bool, rules: PathRules
     ) -> CastRows:
-        """As these experts, which may be another card's, read `x` in a prompt chunk with so many routes."""
+        """Cast `x` as these experts, which may be another card's, read it in a prefill chunk of so many routes."""
 
     def expert_rows(
         self,
@@ -63,10 +63,10 @@ class Kernels(Protocol):
         chunk: int,
         before_down: Callable[[], None] = ...,
     ) -> Results:
-        """The rows that `expert_ffn` sums for these tokens in a chunk of `chunk`, bit for bit.
+        """Return the rows that `expert_ffn` sums for these tokens in a chunk of `chunk`, bit for bit.
 
         A pass's work is queued before the next is asked for, and its `down` is not read until `before_down` has been
-        called. A route that no pass has is left unwritten; in a window it gets zeros, and so does an id of -1.
+        called. A route that no pass has is left unwritten; in a decode step it gets zeros, and so does an id of -1.
         """
 
     def combine(
@@ -74,7 +74,7 @@ class Kernels(Protocol):
     ) -> torch.Tensor: ...
 
     def admit(self, ids: torch.Tensor, slot_table: SlotTable, place: LayerSlots, split: Split) -> None:
-        """It passes over an id of -1, as `publish` does."""
+        """Look the experts up in the cache, and give each miss a slot or leave it to the CPU. Ids of -1 are skipped."""
 
     def publish(
         self,
@@ -100,7 +100,10 @@ class Kernels(Protocol):
         background: bool = False,
         scratch: torch.Tensor | None = None,
     ) -> None:
-        """In the `background` it leaves most of the card to other work. Given its `scratch`, it allocates nothing."""
+        """Copy one matrix of each listed expert into its slot.
+
+        In the `background` it leaves most of the card to other work. Given its `scratch`, it allocates nothing.
+        """
 
     def copy_experts(self, copy_list: CopyList, size: int, from_host: bool) -> None: ...
 
@@ -108,7 +111,7 @@ class Kernels(Protocol):
         self, gate: Matrices, up: Matrices, down: Matrices, routes: int, exact: bool, rules: PathRules
     ) -> bool: ...
 
-    def choose_experts(self, logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]: ...
+    def choose_experts(self, logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]: ...
 
     def add_norm(
         self, residual: torch.Tensor, branch: torch.Tensor, scale: float, weight: torch.Tensor, epsilon: float
@@ -147,7 +150,7 @@ class Kernels(Protocol):
     def delta_rule(
         self, projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool, drafts: int = 0
     ) -> torch.Tensor:
-        """The last `drafts` tokens of a window leave the state as it is, until `accept_drafts`."""
+        """The last `drafts` tokens of a verify batch leave the state as it is, until `accept_drafts`."""
 
     def accept_drafts(self, drafted: DraftUpdates, count: int) -> None: ...
 
@@ -169,12 +172,12 @@ class Kernels(Protocol):
 
 
 def runs_triton(device: torch.device) -> bool:
-    """If so, weights are repacked into strips. Otherwise they keep the file's layout."""
+    """Return whether `device` runs the Triton kernels, whose weights are in strips and not in the file's layout."""
     return device.type != "cpu" or settings.current().interpret
 
 
 def kernels_for(device: torch.device) -> Kernels:
-    """Imported on demand: a CPU installation has no Triton, and a GPU run needs no numba."""
+    """Return the device's backend, imported on demand: a CPU installation has no Triton, and a GPU needs no numba."""
     if not runs_triton(device):
         from . import cpu
 

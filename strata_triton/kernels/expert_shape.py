@@ -41,7 +41,10 @@ class ExpertShape:
 
     @classmethod
     def of(cls, matrices: Sequence[tuple[GgmlType, int, int]], repacked: bool) -> ExpertShape:
-        """From types, rows and columns. If the slots hold strips, the raw form is padded to whole ones too."""
+        """Lay out matrices of these types, rows and columns.
+
+        If the slots hold strips, the raw form is padded to whole ones too.
+        """
         parts, raw, slot = [], 0, 0
         for kind, rows, columns in matrices:
             parts.append(Part(kind, rows, columns, raw, slot))
@@ -56,14 +59,14 @@ class ExpertShape:
 
     @functools.cached_property
     def halves(self) -> tuple[tuple[Part, ...], tuple[Part, ...]]:
-        """What the layer's first and second product read. Gate and up of one type count as one matrix."""
+        """The parts that the first and the second matmul read. Gate and up of one type count as one matrix."""
         gate, up, down = self.parts
         joined = gate._replace(rows=gate.rows + up.rows)
         return (joined,) if gate.kind == up.kind and gate.rows % STRIP == 0 else (gate, up), (down,)
 
     @property
     def fetched_parts(self) -> tuple[Part, ...]:
-        """Both halves."""
+        """The parts of both halves, in order."""
         first, second = self.halves
         return first + second
 
@@ -76,25 +79,25 @@ class ExpertShape:
 
 
 class CopyList(NamedTuple):
-    """Experts to fetch, all as int64 on the device."""
+    """The experts to fetch. All three tensors are int64, on the device."""
 
-    number: torch.Tensor  # its first element
+    number: torch.Tensor  # its first element is how many there are
     sources: torch.Tensor  # addresses of their raw forms
     targets: torch.Tensor  # addresses of their slots
 
     @staticmethod
     def packed(sources: NDArray[np.int64], targets: NDArray[np.int64]) -> NDArray[np.int64]:
-        """As three rows, which stay aligned as the compiled kernels expect."""
+        """Pack a copy list as three rows, which stay aligned as the compiled kernels expect."""
         rows = np.full((3, len(sources) + 2 - len(sources) % 2), len(sources))
         rows[1:, : len(sources)] = sources, targets
         return rows
 
 
 def address_of(tensor: torch.Tensor) -> int:
-    """As an int64 holds it: XPU sets the top bit."""
+    """Return a tensor's address as an int64 holds it: XPU sets the top bit."""
     return (tensor.data_ptr() + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
 def addresses_in(rows: torch.Tensor) -> NDArray[np.int64]:
-    """Of each row of bytes."""
+    """Return the address of each row of a matrix of bytes."""
     return address_of(rows) + np.arange(len(rows), dtype=np.int64) * rows.stride(0)

@@ -1,4 +1,4 @@
-"""What the attention kernels of both backends are told."""
+"""The arguments of the attention kernels, on both backends: the KV cache, the RoPE table and the head norms."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class KeyValueCache(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        """That attention works in."""
+        """The dtype that attention works in."""
         return (self.keys if self.key_scales is None else self.key_scales).dtype
 
     def read(self, positions: slice | torch.Tensor) -> list[torch.Tensor]:
@@ -40,7 +40,7 @@ class KeyValueCache(NamedTuple):
         ]
 
     def write(self, start: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-        """The reverse."""
+        """Store float32 keys and values from position `start` on. It is the reverse of `read`."""
         positions = slice(start, start + keys.shape[1])
         for heads, cached, scales in zip((keys, values), self[:2], self[2:], strict=True):
             if scales is not None:

@@ -1,4 +1,4 @@
-"""What the kernels of the hybrid architectures are told, on both backends. Tensors are float32 unless noted."""
+"""The arguments of the hybrid architectures' kernels, on both backends. Tensors are float32 unless noted."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ DELTA_CHUNK = 32  # tokens; a multiple of those that the delta rule takes togeth
 
 
 def ring_slots(reach: int) -> int:
-    """A ring holds position p in row p % slots. A window's writes must miss the `reach` rows that it looks back on."""
+    """A ring holds position p in row p % slots. A verify batch must not overwrite the `reach` rows before it."""
     return reach + DECODE_ROWS
 
 
@@ -24,7 +24,7 @@ def updates_shape(heads: int, size: int) -> tuple[int, int, int]:
 
 @dataclass(frozen=True, eq=False)
 class Convolution:
-    """Causal, and each channel by itself. Rows before position 0 are zeros, whatever the ring holds."""
+    """A causal convolution of each channel by itself. Rows before position 0 are zeros, whatever the ring holds."""
 
     taps: torch.Tensor  # [taps, channels], the oldest first
     ring: torch.Tensor  # [slots, channels]: the latest inputs
@@ -41,7 +41,7 @@ class DeltaRule:
     epsilon: float
     silu_gate: bool  # otherwise a sigmoid
     state: torch.Tensor  # [value heads, key size, value size]; it counts as zeros at position 0
-    updates: torch.Tensor  # of `updates_shape`: what the last window's drafts would do to the state
+    updates: torch.Tensor  # of `updates_shape`: what the last verify batch's drafts would do to the state
 
     @property
     def key_heads(self) -> int:
@@ -51,7 +51,7 @@ class DeltaRule:
 
 @dataclass(frozen=True, eq=False)
 class DraftUpdates:
-    """All of a model's delta nets, for the drafts that turn out to be accepted."""
+    """The states and pending updates of all a model's delta nets, for the drafts that turn out to be accepted."""
 
     states: torch.Tensor  # flat, with other things between them
     offsets: torch.Tensor  # int64 [layers]: of each one's state
@@ -62,14 +62,14 @@ class DraftUpdates:
 class Joining:
     """Pairs each token's embedding with the state of the token before it, for a draft head."""
 
-    norms: torch.Tensor  # [1 + streams, width]: the embedding's, then each stream's
+    norms: torch.Tensor  # [1 + streams, width]: the embedding's, then each residual stream's
     epsilon: float
     ring: torch.Tensor  # [slots, streams * width]: the latest states
 
 
 @dataclass(frozen=True, eq=False)
 class Indexer:
-    """What chooses the blocks of positions that sparse attention reads."""
+    """The indexer, which chooses the blocks of positions that sparse attention reads."""
 
     norms: HeadNorms
     keys: torch.Tensor  # [1, blocks, size] in the cache's precision, of the finished blocks
@@ -79,7 +79,7 @@ class Indexer:
 
     @property
     def dense_positions(self) -> int:
-        """Up to here, a token reads every position."""
+        """Up to this position, a token reads every position."""
         return (self.budget + 1) * self.ratio - 1
 
 
@@ -93,7 +93,7 @@ class Selection:
 
 @dataclass(frozen=True, eq=False)
 class HyperState:
-    """A hyper-connected residual. The last branch is written into it at the next read, which saves a pass."""
+    """The residual streams of a hyper-connection. The next read writes the last branch in, which saves a pass."""
 
     values: torch.Tensor  # [tokens, streams, width]
     injections: torch.Tensor  # [tokens, terms, streams], strided: the terms' sum is the logit of that write

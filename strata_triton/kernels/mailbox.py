@@ -1,8 +1,9 @@
-"""What a layer tells the host in a stepped window, as rows of int32.
+"""What a layer tells the host in a decode step with a CPU share, as rows of int32.
 
-The first two rows are its orders: the experts to fetch now, and those to follow. Then each token has one, with its ids,
-shares and activations; the id of an expert that the card computes is the number of experts. A row starts with a
-checksum: each word times an odd number of its own, plus the layer's. The host spoils it, so no row is accepted twice.
+The first two rows are its copy lists: the experts to fetch now, and those to follow. Then each token has a row, with
+its ids, routing weights and activations; the id of an expert that the card computes is the number of experts.
+A row starts with a checksum: each word times an odd number of its own, plus the layer's. The host spoils it, so no
+row is accepted twice.
 """
 
 from __future__ import annotations
@@ -19,13 +20,13 @@ HEAD_WORDS = 4  # the checksum, and a gap that keeps the rest aligned
 
 
 class MailboxShape(NamedTuple):
-    used: int
+    used: int  # top-k
     width: int
-    copy_list: int  # int64 in each of the orders' three parts
+    copy_list: int  # int64 in each of a copy list's three parts
 
     @property
     def route_words(self) -> int:
-        """Of the ids, and of the shares."""
+        """The words that a token's ids take, and its routing weights as well."""
         return self.used + -self.used % 4
 
     @property
@@ -34,7 +35,7 @@ class MailboxShape(NamedTuple):
 
     @property
     def rows(self) -> tuple[int, int]:
-        """There is room for zeros after the activations, up to a whole group."""
+        """The mailbox's rows and words per row, with room for zeros after the activations, up to a whole group."""
         words = HEAD_WORDS + max(2 * self.route_words + padded_columns(self.width), 6 * self.copy_list)
         return COPY_LIST_ROWS + DECODE_ROWS, words + -words % 32
 

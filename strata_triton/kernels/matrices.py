@@ -23,7 +23,7 @@ def padded_columns(columns: int) -> int:
 
 
 def stored_bytes(kind: GgmlType, rows: int, columns: int) -> int:
-    """Of one matrix in strips."""
+    """Return the bytes of one matrix in strips."""
     return -(-rows // STRIP) * layout_of(kind.name).strip_bytes(padded_columns(columns) // GROUP)
 
 

@@ -27,7 +27,7 @@ class PathRules(NamedTuple):
 
 
 def staged_experts(expert_bytes: int) -> int:
-    """How many the staging buffer holds. It passes STAGING_BYTES only if a single expert does."""
+    """Return how many experts the staging buffer holds. It passes STAGING_BYTES only if a single expert does."""
     return max(min(STAGING_BYTES // expert_bytes, _STAGED_EXPERTS), 1)
 
 

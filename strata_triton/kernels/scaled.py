@@ -1,4 +1,4 @@
-"""Rows that go into a product or come out of one. In float16 they carry scales."""
+"""Rows that go into a matmul or come out of one. In float16 they carry scales."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 LONGEST_STEP = 128  # columns, in any tile of the fused GEMM
-LEAST_SPAN = 16  # rows, in any tile of a prompt's products
+LEAST_SPAN = 16  # rows, in any tile of a prefill matmul
 
 
 class CastRows(NamedTuple):
@@ -15,11 +15,11 @@ class CastRows(NamedTuple):
 
     values: torch.Tensor
     scales: torch.Tensor
-    run: int = 32  # as in `narrow`; at 32 the columns keep their order, which suits any product
+    run: int = 32  # as in `cast_rows`; at 32 the columns keep their order, which suits any matmul
 
     @classmethod
     def empty(cls, rows: int, width: int, exact: bool, device: torch.device, zeros: bool = False) -> CastRows:
-        """For a kernel that narrows its own results. `zeros` is for one that does not write the padding."""
+        """Allocate rows for a kernel that casts its results. `zeros` is for one that does not write the padding."""
         make = torch.zeros if zeros and width % LONGEST_STEP else torch.empty
         values = make(
             rows, width + -width % LONGEST_STEP, dtype=torch.float32 if exact else torch.float16, device=device
@@ -42,13 +42,13 @@ class Results(NamedTuple):
         return cls(values, torch.empty(routes, -(-width // span), dtype=torch.float32, device=device), span)
 
     def take(self, routes: torch.Tensor) -> torch.Tensor:
-        """Some rows in float32."""
+        """Return the rows of some routes in float32."""
         if self.scales is None:
             return self.values[routes]
         return self.values[routes] * self.scales[routes].repeat_interleave(self.span, 1)[:, : self.values.shape[1]]
 
     def part(self, first: int, end: int) -> Results:
-        """Its scales are as aligned as the compiled kernels expect."""
+        """Return a range of rows, with scales that are as aligned as the compiled kernels expect."""
         scales = None if self.scales is None else self.scales[first:end]
         if scales is not None and scales.data_ptr() % 16:
             scales = scales.clone()
@@ -61,12 +61,12 @@ class Results(NamedTuple):
         return Results(self.values, scales.contiguous(), span)
 
     def with_rows(self, routes: torch.Tensor, rows: Results) -> Results:
-        """It writes over these routes. `rows` may come from a card with other tiles, and so with another span."""
-        own, rows = self._refined(rows.span), rows._refined(self.span)
-        as_words(own.values).index_copy_(0, routes, as_words(rows.values))
-        if own.scales is not None and rows.scales is not None:
-            own.scales.index_copy_(0, routes, rows.scales)
-        return own
+        """Write `rows` over these routes. They may come from a card with other tiles, and so with another span."""
+        target, rows = self._refined(rows.span), rows._refined(self.span)
+        as_words(target.values).index_copy_(0, routes, as_words(rows.values))
+        if target.scales is not None and rows.scales is not None:
+            target.scales.index_copy_(0, routes, rows.scales)
+        return target
 
 
 def as_words(rows: torch.Tensor) -> torch.Tensor:

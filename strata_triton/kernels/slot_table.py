@@ -1,4 +1,4 @@
-"""The expert cache's books, which the device keeps by itself while it decodes, and the policy that they follow.
+"""The expert cache's slot table, which the device keeps by itself while it decodes, and its eviction policy.
 
 An expert's *heat* stands for the sum of its uses, each halved for every 16 tokens of its age. It is kept as the time at
 which one use would weigh as much, so it needs no update while the expert is idle. The coldest expert leaves first.
@@ -23,44 +23,47 @@ HALF_LIFE = 16 * TICKS
 FIRST_TICK = 1 << 24  # heats below it rank experts that no decode step has used
 SLOT_BITS = 20
 ABSENT = -1
-LENT = 1  # the home of an expert that a helper holds; the CPU is never asked to compute one
+LENT = 1  # the host pointer of an expert that a helper card holds; the CPU is never asked to compute one
 BUSY = 1 << 62  # the key of a slot that must not be taken
-WHOLE = 1 << 10  # one expert, where shares of them are counted
+WHOLE = 1 << 10  # one expert, where fractions of them are counted
 MOST_SAVED = 8  # of an allowance, in experts; so no layer keeps more slots than this busy
 
 
 def warmed(heat: Any, now: Any, half_life: int = HALF_LIFE) -> Any:
-    """After one more use. The quartic is within 0.03 of log2(1 + 2**-x), and integers come out alike on any device."""
+    """Return the heat after one more use.
+
+    The quartic is within 0.03 of log2(1 + 2**-x), and integers come out alike on any device.
+    """
     reach = 8 * half_life
     return np.maximum(heat, now) + np.maximum(reach - np.abs(heat - now), 0) ** 4 // (reach**4 // half_life)
 
 
-def copy_list_length(experts: int, used: int) -> int:
-    """Of each part of a window's orders. It is even, to keep them aligned."""
-    most = min(DECODE_ROWS * used, experts)
+def copy_list_length(experts: int, top_k: int) -> int:
+    """Return the length of each part of a decode step's copy list. It is even, to keep the parts aligned."""
+    most = min(DECODE_ROWS * top_k, experts)
     return 2 + most + most % 2
 
 
 def slot_keys(heats: Integers, slots: Integers) -> Integers:
-    """Distinct, and least for the slot to take next. An empty slot's heat is ABSENT."""
+    """Return the slots' eviction keys: distinct, and least for the next victim. An empty slot's heat is ABSENT."""
     return (heats + 1) << SLOT_BITS | slots
 
 
 @dataclass(frozen=True)
 class SlotTable:
-    """All int64. Experts are numbered through the layers, and slots through the pools."""
+    """The cache's state, all in int64. Experts are numbered through the layers, and slots through the pools."""
 
-    tables: torch.Tensor  # [layers, 3, experts or one more]: what the products read; see `admit`
-    host_pointers: torch.Tensor  # each expert's raw bytes, if the device can read them
-    slots: torch.Tensor  # each expert's, or ABSENT
+    tables: torch.Tensor  # [layers, 3, experts or one more]: what the matmuls read; see `admit`
+    host_pointers: torch.Tensor  # the address of each expert's raw bytes, if the device can read them
+    slots: torch.Tensor  # each expert's slot, or ABSENT
     heats: torch.Tensor
-    addresses: torch.Tensor  # each slot's
-    owners: torch.Tensor  # its expert, or ABSENT
+    addresses: torch.Tensor  # each slot's address
+    owners: torch.Tensor  # each slot's expert, or ABSENT
     keys: torch.Tensor
-    spares: torch.Tensor  # addresses for a window's experts that find every slot taken by the others
+    spares: torch.Tensor  # addresses for a decode step's experts that find every slot taken by the others
     counters: torch.Tensor  # the clock, the routes that have missed, and what is left over of each part of a `Split`
-    missed: torch.Tensor  # of the last window: how many experts, a gap, and which
-    sources: torch.Tensor  # their homes
+    missed: torch.Tensor  # of the last decode step: how many experts, a gap, and which
+    sources: torch.Tensor  # their host pointers
     targets: torch.Tensor  # and where they must be put
     later: torch.Tensor  # [layers, 3, ...]: the same three, of the experts that the CPU computed but that get a slot
 
@@ -70,18 +73,21 @@ class SlotTable:
 
 
 class LayerSlots(NamedTuple):
-    """A layer in the directory."""
+    """A layer's place in the slot table."""
 
     layer: int
     first_slot: int  # of its pool
     end_slot: int
     up_offset: int  # in a slot
     down_offset: int
-    is_last: bool  # it winds the clock
+    is_last: bool  # the last layer advances the clock
 
 
 class Split(NamedTuple):
-    """Of a layer's misses, in parts of WHOLE. The hottest are fetched, and the next ones follow in the background."""
+    """How a layer's misses are split between the card and the CPU, in parts of WHOLE.
 
-    share: int = 0  # that the CPU computes
+    The hottest are fetched, and the next ones follow in the background.
+    """
+
+    share: int = 0  # the fraction that the CPU computes
     allowance: int = 0  # experts that may follow, for each layer that has gone by

@@ -20,7 +20,7 @@ from .matrices import DECODE_ROWS
 
 
 class Tile(NamedTuple):
-    """What one program of a product computes, and with what."""
+    """What one program of a matmul computes, and with what."""
 
     tokens: int  # a power of two, which the fused GEMM lets grow by half; 1 for the mat-vec
     rows: int
@@ -102,12 +102,12 @@ class AttentionTile(NamedTuple):
 
 
 def ceil_div(size: int, block: int) -> int:
-    """As `triton.cdiv`, whose wrapper costs microseconds in every launch."""
+    """Do as `triton.cdiv`, whose wrapper costs microseconds in every launch."""
     return -(-size // block)
 
 
 def power_of_two(size: int) -> int:
-    """The smallest one that holds `size`."""
+    """Return the smallest power of two that holds `size`."""
     return 1 << (size - 1).bit_length()
 
 
@@ -134,7 +134,10 @@ def intel_matvec_tile(step: int, registers: int = 0, rows: int = 8) -> Tile:
 
 
 def matvec_tile(device: torch.device, rows: int, groups: int, roomy: bool = False) -> Tile:
-    """For a dense layer. Few rows need more threads on each to fill the card. `roomy` asks Intel for more registers."""
+    """Choose a dense layer's mat-vec tile.
+
+    Few rows need more threads on each to fill the card. `roomy` asks Intel for more registers.
+    """
     if interpreted(device):
         return Tile(1, 256, min(power_of_two(groups), 32), 4)
     if devices.is_intel(device):
@@ -145,8 +148,8 @@ def matvec_tile(device: torch.device, rows: int, groups: int, roomy: bool = Fals
     return Tile(1, 32 if rows > 32768 else 16 if rows > 8192 else 8, step, step // 4)
 
 
-def window_dense_tile(device: torch.device, rows: int, groups: int, exact: bool, roomy: bool = False) -> Tile:
-    """A tall matrix goes to the matrix unit with all of a window's tokens, in warps of 16 rows and 4 groups.
+def decode_dense_tile(device: torch.device, rows: int, groups: int, exact: bool, roomy: bool = False) -> Tile:
+    """A tall matrix goes to the matrix unit with all of a decode step's tokens, in warps of 16 rows and 4 groups.
 
     On an H100, one token would lose 2 to 4 microseconds there on a shorter one. It needs the layouts of Triton 3.6 on.
     """
@@ -157,7 +160,7 @@ def window_dense_tile(device: torch.device, rows: int, groups: int, exact: bool,
 
 @functools.cache
 def stream_tiles(device: torch.device, count: int, width: int, rank: int) -> tuple[Tile, Tile]:
-    """For a window's hyper-connection: down, a stream at a time, and up, with a strip of every stream."""
+    """Choose a hyper-connection's decode tiles: down takes one residual stream at a time, up a strip of each."""
     down, up = (max(min(power_of_two(ceil_div(size, GROUP)), most), 4) for size, most in ((width, 32), (rank, 8)))
     strips = power_of_two(count)
     if interpreted(device):
@@ -170,7 +173,7 @@ def stream_tiles(device: torch.device, count: int, width: int, rank: int) -> tup
 
 
 def gemm_tile(device: torch.device, exact: bool, outputs: int = 0) -> Tile:
-    """For a dense layer, and for every exact product. `outputs`, tokens times rows, may allow a larger one."""
+    """Choose the tile of a dense layer or any exact matmul. `outputs`, tokens times rows, may allow a larger one."""
     if interpreted(device):
         return Tile(32, 256, 4, 4)
     if devices.is_intel(device):
@@ -187,14 +190,14 @@ def gemm_tile(device: torch.device, exact: bool, outputs: int = 0) -> Tile:
 
 
 def dense_splits(device: torch.device, tile: Tile, rows: int, groups: int, tokens: int) -> int:
-    """Programs that share a row of the fused GEMM. Few long rows would otherwise leave most of a card idle."""
+    """Count the programs that share a row of the fused GEMM. Few long rows would leave most of a card idle."""
     is_small = rows <= 1024 and tokens <= 1024 and groups >= 64 and groups % (4 * tile.groups) == 0
     return 4 if is_small and not devices.is_intel(device) else 1
 
 
 def dense_tile(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Tile:
     if tokens <= DECODE_ROWS:
-        return window_dense_tile(device, rows, ceil_div(columns, GROUP), exact, kind.is_float)
+        return decode_dense_tile(device, rows, ceil_div(columns, GROUP), exact, kind.is_float)
     stays_small = kind.is_float and devices.is_intel(device)  # their cells take many registers
     return gemm_tile(device, exact, 0 if stays_small else tokens * rows)
 
@@ -209,7 +212,7 @@ def fragment_run(device: torch.device) -> int:
 
 
 def attention_tile(device: torch.device, head_size: int, exact: bool, coded: bool = False) -> AttentionTile:
-    """For a prompt. A `coded` cache has 8 bits, and decoding its keys takes registers."""
+    """Choose prefill attention's tile. A `coded` cache has 8 bits, and decoding its keys takes registers."""
     if interpreted(device):
         return AttentionTile(64, 64, 4, 1)
     if devices.is_intel(device):  # each warp holds a dot's keys whole, so they come few and narrow
@@ -236,7 +239,7 @@ def _has_small_tiles(device: torch.device) -> bool:
 
 
 def window_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:
-    """For attention in a decode window. Its queries are the heads that share a KV head, padded to at least these."""
+    """Choose decode attention's tile. Its queries are the heads that share a KV head, padded to at least these."""
     if _has_small_tiles(device):
         return AttentionTile(16, 16, 4, 1, 0, 32)
     if not devices.is_intel(device):
@@ -248,34 +251,34 @@ def window_tile(device: torch.device, head_size: int, exact: bool) -> AttentionT
 
 
 def sparse_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:
-    """As `window_tile`, for a prompt's tokens that each read their own blocks."""
+    """Choose a tile as `window_tile` does, for prefill tokens that each read their own blocks."""
     if exact or interpreted(device) or devices.is_intel(device) or _has_small_tiles(device):
         return window_tile(device, head_size, exact)
     return AttentionTile(16, 32, 2, 2)
 
 
-def score_tile(device: torch.device, window: bool, exact: bool) -> AttentionTile:
-    """For the indexer."""
+def score_tile(device: torch.device, is_decode: bool, exact: bool) -> AttentionTile:
+    """Choose the tile of the indexer's scores."""
     if interpreted(device):
         return AttentionTile(64, 128, 4, 1)
     if devices.is_intel(device):
         if exact or devices.family(device) == "alchemist":
             return AttentionTile(16, 32, 32, 1, 256, 32)
-        return AttentionTile(16, 64, 4, 1, 256, 32) if window else AttentionTile(64, 64, 16, 1, 256, 32)
-    if window or exact:
+        return AttentionTile(16, 64, 4, 1, 256, 32) if is_decode else AttentionTile(64, 64, 16, 1, 256, 32)
+    if is_decode or exact:
         return AttentionTile(16, 32, 4, 1)
     return AttentionTile(32, 32, 8, 1, 0, 32) if _has_small_tiles(device) else AttentionTile(64, 128, 4, 2)
 
 
-def select_block(device: torch.device, window: bool) -> tuple[int, int]:
+def select_block(device: torch.device, is_decode: bool) -> tuple[int, int]:
     """The scores that a token's program holds while it searches for the best, and its threads."""
     if devices.is_intel(device) or interpreted(device):
         return 2048, 512
-    return (8192, 256) if window else (4096, 128)
+    return (8192, 256) if is_decode else (4096, 128)
 
 
 def delta_tiles(device: torch.device, exact: bool) -> tuple[AttentionTile, AttentionTile]:
-    """For the delta rule's two steps on a prompt. `keys` are a chunk's tokens, and `queries` the scan's columns."""
+    """Choose the delta rule's two prefill tiles. `keys` are a chunk's tokens, and `queries` the scan's columns."""
     if interpreted(device):
         return AttentionTile(32, 32, 4, 1), AttentionTile(128, 32, 4, 1)
     if devices.is_intel(device):
@@ -290,25 +293,25 @@ def delta_tiles(device: torch.device, exact: bool) -> tuple[AttentionTile, Atten
 
 
 @functools.cache
-def delta_window_options(device: torch.device) -> dict[str, Any]:
+def delta_decode_options(device: torch.device) -> dict[str, Any]:
     """One program holds a head's whole state."""
     return {"num_warps": 32, **_intel_registers(256)} if devices.is_intel(device) else {"num_warps": 4}
 
 
 def attention_splits(device: torch.device) -> int:
-    """Programs that share one token's keys in a decode window."""
+    """Count the programs that share one token's keys in a decode step."""
     return 2 if interpreted(device) else 32
 
 
 @functools.cache
 def rows_per_program(device: torch.device) -> int:
-    """For kernels that treat each token by itself."""
+    """Count the rows that a program takes, in kernels that treat each token by itself."""
     return 32 if interpreted(device) else 1
 
 
 class FetchTile(NamedTuple):
     programs: int
-    copying_programs: int  # that run beside products, and must leave those the card
+    copying_programs: int  # that run beside matmuls, and must leave those the card
     bytes: int  # that one takes at a time, or a strip if that is larger
     lanes: int  # blocks that it repacks at once
     copied: int  # words of 8 bytes that it has on the bus at once

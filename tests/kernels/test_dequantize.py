@@ -12,7 +12,7 @@ from tests.support.blocks import TYPES, random_tensor
 
 
 def any_finite_half(rng):
-    """A third are subnormal."""
+    """Return a source of random float16 scales, of which a third are subnormal."""
 
     def scales(count):
         bits = np.where(rng.random(count) < 1 / 3, rng.integers(0, 0x400, count), rng.integers(0, 0x7C00, count))

@@ -120,7 +120,7 @@ def test_experts_are_found_through_the_table(tokens, device):
     assert torch.equal(layer.run(x, 3 - ids, routing_weights), before)
 
 
-def test_a_token_gets_the_same_bits_in_any_window(device):
+def test_a_token_gets_the_same_bits_in_any_verify_batch(device):
     layer = Layer(device)
     x, ids, routing_weights = layer.inputs(8, used=1)
     assert torch.equal(layer.run(x, ids, routing_weights)[5:6], layer.run(x[5:6], ids[5:6], routing_weights[5:6]))

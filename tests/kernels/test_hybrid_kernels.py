@@ -59,11 +59,11 @@ def test_delta_rule_from_the_start_over_stale_state(rate, repeated, exact, toler
 
 @pytest.mark.parametrize("keys", ["random", "zeros", "nan"])
 def test_the_choice_among_more_blocks_than_a_program_holds(keys, triton_device, monkeypatch):
-    monkeypatch.setattr(indexer, "select_block", lambda device, window: (128, 128))
+    monkeypatch.setattr(indexer, "select_block", lambda device, is_decode: (128, 128))
     monkeypatch.setattr(indexer, "SCORE_BYTES", 2 * 4 * 384)  # two tokens at a time
     cached = {"random": torch.randn(1, 380, 16).round(), "zeros": torch.zeros(1, 380, 16)}.get(keys)
-    own = Indexer(None, torch.full((1, 380, 16), torch.nan) if cached is None else cached, None, 2, 150)
-    arguments = torch.randn(10, 2, 16).round(), own, position(700), 7, 760
+    layer_indexer = Indexer(None, torch.full((1, 380, 16), torch.nan) if cached is None else cached, None, 2, 150)
+    arguments = torch.randn(10, 2, 16).round(), layer_indexer, position(700), 7, 760
     found = indexer.choose_blocks(*on(triton_device, *arguments)).blocks.cpu()
     assert torch.equal(found, indexer_reference.choose_blocks(*arguments).blocks)  # with NaN too, the blocks must exist
 
@@ -104,8 +104,8 @@ def test_an_8_bit_cache_does_not_hide_a_nan(device):
     assert not backend.attend(backend.rotate_and_cache(*given, cache, start), cache, start, 0.1).isfinite().all()
 
 
-@pytest.mark.parametrize("narrowed", [False, True])
-def test_a_dense_product_split_along_its_columns(cast, triton_device):
+@pytest.mark.parametrize("cast", [False, True])
+def test_a_dense_matmul_split_along_its_columns(cast, triton_device):
     choice = Choice("xmx", gemm_tile(triton_device, exact=False), splits=4)
     verdict = Dense(Product(("BF16",), 20, 1024), choice, False, 28, 4, cast).run(triton_device)
     assert verdict.error < 6e-4
@@ -119,8 +119,8 @@ def test_a_dense_product_split_along_its_columns(cast, triton_device):
     ],
     ids=str,
 )
-def test_a_window_on_the_matrix_unit(check, triton_device, monkeypatch):
-    """Without an NVIDIA card, in the portable form."""
+def test_a_decode_step_on_the_matrix_unit(check, triton_device, monkeypatch):
+    """Without an NVIDIA card, this runs the portable form."""
     monkeypatch.setattr(devices, "has_warp_products", lambda device: True)
     monkeypatch.setattr(tiles, "FRAGMENT_ROWS", 1)
     verdict = check.run(triton_device)

@@ -45,7 +45,7 @@ def _square_kernel(a, b, out):
     tl.store(out + tile, tl.dot(tl.load(a + tile), tl.load(b + tile)))
 
 
-def test_a_rows_product_is_the_same_anywhere_in_the_tile():
+def test_a_rows_matmul_is_the_same_anywhere_in_the_tile():
     b = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
     _square_kernel[(1,)](b[0].repeat(64, 1), b, out := torch.empty(64, 64))
     assert torch.equal(out, (b[0].double() @ b.double()).float().expand(64, 64))

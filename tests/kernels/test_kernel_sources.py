@@ -21,7 +21,7 @@ OVERLAPPING = [
 
 
 def calls_in(node):
-    """In the order in which they are made: a call's arguments come before it."""
+    """Yield a node's calls in the order in which they are made: a call's arguments come before it."""
     for child in ast.iter_child_nodes(node):
         yield from calls_in(child)
     if isinstance(node, ast.Call):

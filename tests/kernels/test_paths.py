@@ -122,7 +122,7 @@ def test_the_cpu_takes_any_path_name(path):
 
 
 def every_candidate(family):
-    """With the tiles that differ only in what the interpreter ignores left out."""
+    """List a family's candidates, without the tiles that differ only in what the interpreter ignores."""
     shapes = [Product(("Q4_1",) * 2, 640, 2560), Product(("Q8_0",), 2560, 640), Product(("F16",), 64, 64)]
     problems = [Problem(product, bucket) for product in shapes for bucket in (WINDOWS, *PROMPTS)]
     choices = [choice for problem in problems for choice in candidates(family, problem)]

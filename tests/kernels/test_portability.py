@@ -44,10 +44,10 @@ def test_the_triton_kernels_compile_for_a_gpu(tiny, headed_models):
     assert report["assembly on nvidia"] and not report["assembly elsewhere"]
 
 
-_HELPED = """
+_WITH_A_WORKER = """
 import os, pathlib, torch
 from tests.support import compile_only
-from strata_triton.kernels.gpu import compile_helpers, launching
+from strata_triton.kernels.gpu import compile_workers, launching
 from strata_triton.kernels.parity.placement import Fetch
 from strata_triton.kernels.parity.weights import Expand
 
@@ -55,13 +55,13 @@ compile_only.pretend("sm_90")
 cpu, cache = torch.device("cpu"), pathlib.Path(os.environ["TRITON_CACHE_DIR"])
 variants = [*Fetch("Q4_0", 64).variants(cpu), *Expand("IQ4_NL", 64).variants(cpu)]
 launching.hash_sources(variants)
-print(compile_helpers._start(variants, cpu).wait(), len(list(cache.rglob("*.cubin"))))
+print(compile_workers._start(variants, cpu).wait(), len(list(cache.rglob("*.cubin"))))
 assert not launching.compile_in_parallel(variants, cpu, lambda count: None)
 print(len(list(cache.rglob("*.cubin"))))
 """
 
 
-def test_a_helper_process_compiles_the_very_binaries_that_the_load_needs(tmp_path):
+def test_a_compile_worker_compiles_the_very_binaries_that_the_load_needs(tmp_path):
     if not has_compilers():
         pytest.skip("this Triton has no NVIDIA compiler")
-    assert run(["-c", _HELPED], TRITON_CACHE_DIR=str(tmp_path)).split() == ["0", "3", "3"]
+    assert run(["-c", _WITH_A_WORKER], TRITON_CACHE_DIR=str(tmp_path)).split() == ["0", "3", "3"]

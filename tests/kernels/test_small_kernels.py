@@ -23,22 +23,22 @@ def _seed():
 @pytest.mark.parametrize(("tokens", "width"), [(1, 2048), (37, 160)])
 def test_add_norm(tokens, width, device):
     residual, branch, weight = torch.randn(tokens, width), torch.randn(tokens, width), torch.randn(width)
-    own = residual.to(device, copy=True)
-    found = kernels_for(device).add_norm(own, branch.to(device), 0.22, weight.to(device), 1e-2)
+    updated = residual.to(device, copy=True)
+    found = kernels_for(device).add_norm(updated, branch.to(device), 0.22, weight.to(device), 1e-2)
     assert relative_error(found, norm.add_norm_reference(residual, branch, 0.22, weight, 1e-2)) < 1e-6
-    assert relative_error(own, residual) < 1e-6
+    assert relative_error(updated, residual) < 1e-6
 
 
-@pytest.mark.parametrize(("tokens", "experts", "used"), [(1, 128, 8), (40, 530, 10), (3, 7, 7), (2, 1, 1)])
-def test_choose_experts(tokens, experts, used, device):
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 128, 8), (40, 530, 10), (3, 7, 7), (2, 1, 1)])
+def test_choose_experts(tokens, experts, top_k, device):
     logits = (4 * torch.randn(tokens, experts) - 9).round(decimals=1)  # with ties, and of either sign
-    ids, routing_weights = kernels_for(device).choose_experts(logits.to(device), used)
-    expected_ids, expected_shares = routing.choose_experts_reference(logits, used)
+    ids, routing_weights = kernels_for(device).choose_experts(logits.to(device), top_k)
+    expected_ids, expected_weights = routing.choose_experts_reference(logits, top_k)
     assert torch.equal(ids.cpu(), expected_ids)
-    assert relative_error(routing_weights, expected_shares) < 1e-6
+    assert relative_error(routing_weights, expected_weights) < 1e-6
 
 
-def test_a_nan_logit_gives_valid_ids_and_nan_shares(device):
+def test_a_nan_logit_gives_valid_ids_and_nan_routing_weights(device):
     logits = torch.randn(2, 7)
     logits[0, 3], logits[1] = -torch.nan, torch.nan
     ids, routing_weights = kernels_for(device).choose_experts(logits.to(device), 3)
@@ -51,13 +51,13 @@ def test_a_nan_logit_gives_valid_ids_and_nan_shares(device):
 def test_sort_routes(routes, experts, heights, triton_device):
     ids = (torch.rand(routes, 1) ** 3 * experts).int()
     order, bounds, spans = routing.sort_routes(ids.to(triton_device), experts, heights)
-    order, expected = order.tolist(), [own.tolist() for own in routing.sort_routes_reference(ids, experts)]
+    order, expected = order.tolist(), [of_expert.tolist() for of_expert in routing.sort_routes_reference(ids, experts)]
     assert [sorted(order[begin:end]) for begin, end in itertools.pairwise(bounds.tolist())] == expected
     for height in heights:
         found = [[] for _ in range(experts)]
         for expert, begin, end in spans[height].tolist():
             found[expert] += order[begin : min(begin + height, end)]
-        assert [sorted(own) for own in found] == expected
+        assert [sorted(of_expert) for of_expert in found] == expected
 
 
 @pytest.mark.parametrize("span", [0, 128])
@@ -122,8 +122,8 @@ def unwritten_cache(shape, dtype, device):
 
 
 @both_precisions
-@pytest.mark.parametrize(("size", "turned", "interleaved", "normed"), [(64, 64, True, False), (80, 48, False, True)])
-def test_rotate_and_cache(size, turned, interleaved, normed, dtype, tolerance, device):
+@pytest.mark.parametrize(("size", "rotated", "interleaved", "normed"), [(64, 64, True, False), (80, 48, False, True)])
+def test_rotate_and_cache(size, rotated, interleaved, normed, dtype, tolerance, device):
     projected, weights = torch.randn(30, (6 + 2 * 2) * size), torch.randn(2, size)
     projected[:, -size:] *= torch.logspace(-9, 3, size)  # values through all of float16's range
 
@@ -131,7 +131,7 @@ def test_rotate_and_cache(size, turned, interleaved, normed, dtype, tolerance, d
         cache, start = unwritten_cache((2, 50, size), dtype, place), torch.tensor([9], dtype=torch.int32, device=place)
         norms = HeadNorms(weights.to(place), 1e-2) if normed else None
         queries = function(
-            projected.to(place), norms, RopeTable.build(50, turned, 1e4, interleaved, place), cache, start
+            projected.to(place), norms, RopeTable.build(50, rotated, 1e4, interleaved, place), cache, start
         )
         return queries, cache.keys.cpu(), cache.values.cpu()
 
@@ -148,8 +148,8 @@ def test_rotate_and_cache(size, turned, interleaved, normed, dtype, tolerance, d
     ("tokens", "start", "size"),
     [
         pytest.param(1, 0, 64, id="first token"),
-        pytest.param(3, 2200, 128, id="window over several rounds of splits"),
-        pytest.param(8, 60, 80, id="window across a block, odd head size"),
+        pytest.param(3, 2200, 128, id="verify batch over several rounds of splits"),
+        pytest.param(8, 60, 80, id="verify batch across a block, odd head size"),
         pytest.param(150, 0, 64, id="first chunk"),
         pytest.param(9, 201, 80, id="later chunk, odd head size"),
     ],

@@ -42,7 +42,7 @@ def layer(triton_device):
 
 @pytest.fixture
 def taken(monkeypatch):
-    """The choices that products run with."""
+    """The choices that matmuls run with."""
     choices, multiply = [], matmul.multiply
     monkeypatch.setattr(matmul, "multiply", lambda *given: (choices.append(given[5]), multiply(*given)))
     return choices
@@ -59,7 +59,7 @@ def chosen(layer, load, rules):
     return [choosing.choose(parts, load, False, rules).path for parts in ((gate, up), (down,))]
 
 
-def test_each_product_takes_its_own_stored_path_and_tile(layer, taken):
+def test_each_matmul_takes_its_own_stored_path_and_tile(layer, taken):
     store(layer.device, GATE_UP, 10, {"xmx": 9, "xmx-staged": 3, "onemkl": 5})
     store(layer.device, DOWN, 10, {"xmx": 2}, Tile(48, 128, 4, 4))
     layer.check(*layer.inputs(10))
@@ -102,13 +102,13 @@ def test_an_explicit_staged_path_is_not_sent_to_a_library_that_failed(layer):
     assert chosen(layer, 300, PathRules("xmx-staged"))[0] == "xmx-staged"
 
 
-@pytest.mark.parametrize(("longest", "experts", "used"), [(4096, 512, 10), (5000, 7, 3), (5, 128, 8), (300, 2, 2)])
-def test_the_rehearsed_lengths_meet_every_choice(longest, experts, used):
+@pytest.mark.parametrize(("longest", "experts", "top_k"), [(4096, 512, 10), (5000, 7, 3), (5, 128, 8), (300, 2, 2)])
+def test_the_dry_runs_lengths_meet_every_choice(longest, experts, top_k):
     def kinds(lengths, limit):
-        return {n > 8 and (bucket_of(n * used / experts), n * used / experts > limit) for n in lengths}
+        return {n > 8 and (bucket_of(n * top_k / experts), n * top_k / experts > limit) for n in lengths}
 
     for limit in (0, 7, 250):
-        assert kinds(telling_lengths(longest, experts, used), limit) == kinds(range(1, longest + 1), limit)
+        assert kinds(telling_lengths(longest, experts, top_k), limit) == kinds(range(1, longest + 1), limit)
 
 
 def test_version_1_is_read_whole_and_kept_when_more_is_added():

@@ -63,7 +63,7 @@ def start(pool, folder, form, names):
     files = model_files(folder, with_demo=not short)
     for card in CARDS.values():
         driver.pretend(card)
-        more, kernels = tasks.of_the_engine(files, short, [task for task, own in by_type if own == card])
+        more, kernels = tasks.of_the_engine(files, short, [task for task, task_card in by_type if task_card == card])
         by_engine += [(task, card) for task in more]
         launched |= kernels
     jobs += submit(pool, by_engine, short)

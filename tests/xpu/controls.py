@@ -50,7 +50,7 @@ def run():
         "Level Zero does not build it": _faults_of_kernel(_cube_in_float64, mismatched, by_driver=True),
         "does not fence global memory": _faults_of_kernel(_reverse_without_a_fence, battlemage),
     }
-    window, fused, *_ = suites.expert_checks("IQ4_NL", suites.SMALL, CPU)
+    decode_check, fused, *_ = suites.expert_checks("IQ4_NL", suites.SMALL, CPU)
     found["a default spills"] = _faults(replace(fused, choice=Choice("xmx", Tile(64, 128, 1, 8, 1, 128))))
     one_row = replace(
         suites.expert_checks("IQ2_XXS", suites.FLASH_NEXT, CPU)[0], choice=Choice("matvec", Tile(1, 8, 16, 8))
@@ -58,7 +58,7 @@ def run():
     costly = decode_cost.measure("IQ2_XXS", "gate/up", one_row).faults
     found |= {"under 16 bytes at a time": costly, "over 24 instructions a byte": costly}
     with mock.patch.object(matvec, "uses_ptx", lambda device: True):
-        found["only CUDA has"] = _faults(window)
+        found["only CUDA has"] = _faults(decode_check)
     shifted = opencl.DPAS_SOURCE.replace("factors[inner]", "factors[inner ^ 1]")
     with mock.patch.object(opencl, "DPAS_SOURCE", shifted):  # on a tile that no other check loads
         found["differs from its twin"] = _faults(replace(fused, choice=Choice("xmx", Tile(16, 32, 1, 2))), runs=True)

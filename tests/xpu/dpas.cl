@@ -4,9 +4,9 @@
 
 __attribute__((overloadable, convergent, noinline))
 float8 intel_sub_group_f16_f16_matrix_mad_k16(short8 left, int8 right, float8 sums) {
-  const float8 own = convert_float8(as_half8(left));
+  const float8 column = convert_float8(as_half8(left));
   const float16 factors = convert_float16(as_half16(right));
 #pragma nounroll
-  for (uint inner = 0; inner < 16; ++inner) sums += intel_sub_group_shuffle(own, inner) * factors[inner];
+  for (uint inner = 0; inner < 16; ++inner) sums += intel_sub_group_shuffle(column, inner) * factors[inner];
   return sums;
 }

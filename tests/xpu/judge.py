@@ -18,13 +18,13 @@ _FLOAT16_DOT = re.compile(r"tt\.dot .*xf16> \*")
 
 class Task(NamedTuple):
     check: Check
-    runs: bool  # on the CPU, against its twin; otherwise it is only compiled
+    runs: bool  # on the CPU, against its reference; otherwise it is only compiled
     default: bool = True  # the tuner's other candidates may spill
     by_driver: bool = False  # whether Level Zero builds it too
 
 
 class Finding(NamedTuple):
-    """Of one binary, or of one run."""
+    """What was found of one binary, or of one run."""
 
     subject: str
     faults: list

@@ -59,7 +59,7 @@ def spill_in_the_driver(binary, name, flags, card):
 
 
 def _cached(function, *request):
-    """Beside the tools, so that new tools start afresh."""
+    """Cache the result beside the tools, so that new tools start afresh."""
     digest = hashlib.sha256(repr(request).encode() + inspect.getsource(function).encode()).hexdigest()
     path = tools.FOLDER / "reports" / digest
     if not path.exists():

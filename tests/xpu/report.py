@@ -23,8 +23,8 @@ class Report:
         faults = [f"{name} is never launched by the benchmark models" for name in sorted(written - launched)]
         print()
         self._print_costs()
-        for family, own in self._findings.items():
-            findings = own.values()
+        for family, by_key in self._findings.items():
+            findings = by_key.values()
             codes = [finding.code for finding in findings if finding.code]
             errors = [finding.error for finding in findings if finding.error is not None]
             print(

@@ -13,11 +13,11 @@ rm -rf "$dir"/{venv,igc,apt}
 
 # Intel's Triton would overwrite the plain one, so it gets an environment of its own, which sees the project's behind it.
 wheels() {
-  local packages='import sysconfig; print(sysconfig.get_path("purelib"))' own=$dir/venv/bin/python
+  local packages='import sysconfig; print(sysconfig.get_path("purelib"))' venv_python=$dir/venv/bin/python
   "$python" -m venv --without-pip "$dir/venv"
-  "$python" -c "$packages" >"$("$own" -c "$packages")/project.pth"
-  "$own" -m pip install -q --disable-pip-version-check --no-compile --ignore-installed --no-deps triton-xpu==3.3.0b1
-  "$own" -m pip install -q --disable-pip-version-check --no-compile \
+  "$python" -c "$packages" >"$("$venv_python" -c "$packages")/project.pth"
+  "$venv_python" -m pip install -q --disable-pip-version-check --no-compile --ignore-installed --no-deps triton-xpu==3.3.0b1
+  "$venv_python" -m pip install -q --disable-pip-version-check --no-compile \
     intel-opencl-rt==2026.2.1 intel-cmplr-lib-rt==2026.2.1 pyopencl==2026.1.5 pyelftools==0.32
 }
 

@@ -34,7 +34,7 @@ def for_the_cpu_runtime(binary):
 
 
 def fences_global_memory(binary):
-    """Whether any of its barriers does."""
+    """Return whether any barrier of a binary fences global memory."""
     constants = {words[2]: words[3] for opcode, words in instructions(binary) if opcode == _CONSTANT}
     return any(opcode == _BARRIER and constants[words[3]] & _GLOBAL_MEMORY for opcode, words in instructions(binary))
 

@@ -37,9 +37,9 @@ def of_type(name, short):
                 tasks.append(Task(check, runs=fused or matvec))
     if not short:
         for gated in (True, False):
-            window = suites.expert_checks(name, _SHAPES, CPU, gated)[0]
-            choice = Choice(MATVEC, exact_tile(CPU, Problem(window.product, WINDOWS), MATVEC))
-            tasks.append(Task(replace(window, choice=choice, exact=True), runs=False))
+            decode_check = suites.expert_checks(name, _SHAPES, CPU, gated)[0]
+            choice = Choice(MATVEC, exact_tile(CPU, Problem(decode_check.product, WINDOWS), MATVEC))
+            tasks.append(Task(replace(decode_check, choice=choice, exact=True), runs=False))
         for rows, exact in [(128, False), (5120, False), (5120, True)]:
             tasks += [Task(check, runs=False) for check in suites.dense_checks(name, rows, _SHAPES.width, CPU, exact)]
     return tasks
@@ -60,8 +60,8 @@ def of_the_engine(files, short, done):
     for file in files:
         for precision in ("fast",) if short else ("fast", "exact"):
             for options in [*({"prompt_path": path} for path in PATHS[::-1]), CACHED]:
-                own, variants = launches(file, precision=precision, **options)
-                checks |= dict.fromkeys(own)
+                recorded, variants = launches(file, precision=precision, **options)
+                checks |= dict.fromkeys(recorded)
                 launched |= {variant.kernel.__name__ for variant in variants}
     if not short:
         wider = [check for dtype in (torch.float16, torch.float32) for check in suites.other_checks(_SHAPES, dtype)]

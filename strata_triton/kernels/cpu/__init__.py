@@ -1,4 +1,4 @@
-"""The CPU backend: numba with explicit SIMD, on weights in the file's layout. It shares the twins in `gpu`."""
+"""The CPU backend: numba with explicit SIMD, on weights in the file's layout. Both backends share references."""
 
 from ..reference.admission import admit
 from ..reference.exchange import collect, publish

@@ -1,4 +1,4 @@
-"""Rotary positions, the cache write and attention."""
+"""RoPE, the cache write and attention."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from .tokenwise import each_token, normalize
 
 @kernel()
 def _half_bits(value: np.float32) -> int:
-    """The nearest float16. numba has no such type."""
+    """Return the bits of the nearest float16. numba has no such type."""
     size, sign = abs(value), (bits_of_float(value) >> 16) & 0x8000
     if not size < np.float32(65520):
         return int(sign | (0x7E00 if np.isnan(size) else 0x7C00))
@@ -37,26 +37,26 @@ def _half_bits(value: np.float32) -> int:
 
 @kernel()
 def _rotate_and_cache(
-    projected: int, tokens: int, heads: int, kv_heads: int, size: int, norms: int, epsilon: float, turns: int,
+    projected: int, tokens: int, heads: int, kv_heads: int, size: int, norms: int, epsilon: float, cos_sin: int,
     pairs: int, interleaved: bool, start: int, queries: int, keys: int, values: int, context: int, item_bytes: int,
     origin: int,
 ) -> None:  # fmt: skip
     """The cache's first row is for position `origin`."""
     source = numba.carray(at(projected, np.float32), (tokens, heads + 2 * kv_heads, size))
-    own = np.empty(size, np.float32)
+    vector = np.empty(size, np.float32)
     for token in range(tokens):
         position = at(start, np.int32)[0] + token
-        turn = at(turns + 8 * position * pairs, np.float32)
+        cos_sin_row = at(cos_sin + 8 * position * pairs, np.float32)
         for head in range(heads + 2 * kv_heads):
             for i in range(size):
-                own[i] = source[token, head, i]
+                vector[i] = source[token, head, i]
             if head < heads + kv_heads:
                 if norms:
-                    normalize(own, norms + 4 * size * (head >= heads), epsilon, own)
+                    normalize(vector, norms + 4 * size * (head >= heads), epsilon, vector)
                 for j in range(pairs):
                     a, b = (2 * j, 2 * j + 1) if interleaved else (j, j + pairs)
-                    cosine, sine = turn[j], turn[pairs + j]
-                    own[a], own[b] = own[a] * cosine - own[b] * sine, own[b] * cosine + own[a] * sine
+                    cosine, sine = cos_sin_row[j], cos_sin_row[pairs + j]
+                    vector[a], vector[b] = vector[a] * cosine - vector[b] * sine, vector[b] * cosine + vector[a] * sine
             if head < heads:
                 target, stored_bytes = queries + 4 * (token * heads + head) * size, 4
             else:
@@ -65,9 +65,9 @@ def _rotate_and_cache(
                 stored_bytes = item_bytes
             for i in range(size):
                 if stored_bytes == 4:
-                    at(target, np.float32)[i] = own[i]
+                    at(target, np.float32)[i] = vector[i]
                 else:
-                    at(target, np.uint16)[i] = _half_bits(own[i])
+                    at(target, np.uint16)[i] = _half_bits(vector[i])
 
 
 def rotate_and_cache(
@@ -126,10 +126,10 @@ def _score(typing_context: Any, form: Any, keys: Any, scales: Any, rows: Any, le
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         simd, count = Simd(context, builder), form.literal_value >> 8
         _, keys, scales, rows, length, query, out = arguments
-        own, padding = simd.load(F32, count, simd.pointer(query)), simd.constant(F32, [0] * count)
+        query_vector, padding = simd.load(F32, count, simd.pointer(query)), simd.constant(F32, [0] * count)
         lanes = [min(lane, count) for lane in range(1 << (count - 1).bit_length())]
         with cgutils.for_range(builder, length) as loop:
-            terms = own * _cached_row(simd, form.literal_value, keys, scales, rows, loop.index)
+            terms = query_vector * _cached_row(simd, form.literal_value, keys, scales, rows, loop.index)
             score = simd.from_scalars([terms.pick(lanes, padding).total()])
             simd.store(score, simd.pointer(out), builder.mul(loop.index, I64(4)))
 
@@ -138,19 +138,19 @@ def _score(typing_context: Any, form: Any, keys: Any, scales: Any, rows: Any, le
 
 @intrinsic(prefer_literal=True)
 def _mix(
-    typing_context: Any, form: Any, values: Any, scales: Any, rows: Any, length: Any, routing_weights: Any, out: Any
+    typing_context: Any, form: Any, values: Any, scales: Any, rows: Any, length: Any, weights: Any, out: Any
 ) -> Any:
-    """Sum the `length` listed values, each times its share."""
+    """Sum the `length` listed values, each times its softmax weight."""
     if not isinstance(form, types.Literal):
         return None
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         simd, count = Simd(context, builder), form.literal_value >> 8
-        _, values, scales, rows, length, routing_weights, out = arguments
+        _, values, scales, rows, length, weights, out = arguments
         total = cgutils.alloca_once_value(builder, simd.constant(F32, [0] * count).value)
         with cgutils.for_range(builder, length) as loop:
-            share = simd.load(F32, 1, simd.pointer(routing_weights), builder.mul(loop.index, I64(4))).repeat(count)
-            term = share * _cached_row(simd, form.literal_value, values, scales, rows, loop.index)
+            weight = simd.load(F32, 1, simd.pointer(weights), builder.mul(loop.index, I64(4))).repeat(count)
+            term = weight * _cached_row(simd, form.literal_value, values, scales, rows, loop.index)
             builder.store((term + Vector(simd, builder.load(total))).value, total)
         simd.store(Vector(simd, builder.load(total)), simd.pointer(out))
 
@@ -221,4 +221,4 @@ def attend(
                 queries.data_ptr() + offset, heads, heads // kv_heads, *addresses, context,
                 rows.data_ptr(), rows.shape[0], scale, scores.data_ptr(), out.data_ptr() + offset,
             )  # fmt: skip
-    return (out if gates is None else out.mul_(each_token(lambda own: gates[own].sigmoid(), tokens))).flatten(1)
+    return (out if gates is None else out.mul_(each_token(lambda picked: gates[picked].sigmoid(), tokens))).flatten(1)

@@ -133,7 +133,7 @@ def take_ticket(typing_context: Any, counter: Any) -> Any:
 
 @intrinsic
 def multiply_add(typing_context: Any, first: Any, second: Any, addend: Any) -> Any:
-    """Rounded alike wherever it stands, which a product and a sum need not be."""
+    """Return first * second + addend, rounded alike wherever it stands, which a product and a sum need not be."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         return builder.call(
@@ -159,8 +159,8 @@ def exp(x: np.float32) -> np.float32:
     bounded = np.float32(-87) if x < np.float32(-87) else np.float32(88) if x > np.float32(88) else x
     rounder = np.float32(12582912)  # 1.5 * 2**23: adding it leaves a rounded integer in the low bits
     shifted = bounded * np.float32(1.442695041) + rounder
-    turns = shifted - rounder
-    rest = bounded - turns * np.float32(0.693359375) + turns * np.float32(2.12194440e-4)
+    exponent = shifted - rounder
+    rest = bounded - exponent * np.float32(0.693359375) + exponent * np.float32(2.12194440e-4)
     series = np.float32(1 / 720)
     for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
         series = series * rest + np.float32(coefficient)

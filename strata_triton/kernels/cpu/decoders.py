@@ -23,7 +23,7 @@ class Decoded(NamedTuple):
     offsets: Vector | None = None
 
     def factors(self, firsts: range, weights: int) -> Iterator[Vector | None]:
-        """The scales, then the offsets, of the given ones of a step's weights."""
+        """Yield the scales, then the offsets, of the given ones of a step's weights."""
         for factor in (self.scales, self.offsets):
             yield None if factor is None else factor.pick(first * len(factor) // weights for first in firsts)
 
@@ -71,7 +71,7 @@ class Step:
         return self.simd.gather(codebooks.grid(self.kind.name), indices)
 
     def octets(self, vector: Vector, start: int) -> Vector:
-        """Of a lane for every eight weights of the block, those of the vector at `start`."""
+        """From a vector with a lane for every eight weights of the block, take those of the weights at `start`."""
         return vector[start // 8 : (start + self.width) // 8]
 
 

@@ -16,7 +16,7 @@ def _copy(copy_list: CopyList, source_offset: int, target_offset: int, size: int
 
 
 def fetch_scratch(part: Part, device: torch.device, from_host: bool, background: bool = False) -> None:
-    """A plain copy needs none."""
+    """A plain copy needs no scratch memory."""
 
 
 def fetch(

@@ -1,4 +1,4 @@
-"""The hybrids' operations: the delta rule's recurrence in numba, and plain torch around the CPU's products."""
+"""The hybrids' operations: the delta rule's recurrence in numba, and plain torch around the CPU's matmuls."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _recur(
     states: Floats, queries: Floats, keys: Floats, values: Floats, fades: Floats, strengths: Floats, out: Floats,
     updates: Floats,
 ) -> None:  # fmt: skip
-    """`updates` [heads, columns] is left with the last token's."""
+    """Run the recurrence. `updates` [heads, columns] is left with the last token's update."""
     tokens, heads, size = values.shape
     for task in numba.prange(heads):
         head = np.intp(task)
@@ -61,18 +61,18 @@ def _recur(
 def delta_rule(
     projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool, drafts: int = 0
 ) -> torch.Tensor:
-    """Token by token for prompts too: without a matrix unit, chunks would only add arithmetic."""
+    """Go token by token, in prefill too: without a matrix unit, chunks would only add arithmetic."""
     results = []
-    for own in token_ranges(len(projected)):
-        if (draft := own.start + drafts - len(projected)) == 0:
+    for rows in token_ranges(len(projected)):
+        if (draft := rows.start + drafts - len(projected)) == 0:
             rule = replace(rule, state=rule.state.clone())
-        updates = recurrent.updates_of(projected[own], rule, start + own.start)
+        updates = recurrent.updates_of(projected[rows], rule, start + rows.start)
         read = projected.new_empty(updates.values.shape)
         with workers.turn:
             workers.count()  # sets this thread's count, if nothing has yet
             parts = (part.contiguous().numpy() for part in (rule.state, *updates, read, rule.updates[max(draft, 0)]))
             _recur(*parts)
-        results.append(recurrent.gated_norm(read, projected[own], rule))
+        results.append(recurrent.gated_norm(read, projected[rows], rule))
     return torch.cat(results)
 
 
@@ -98,32 +98,34 @@ def accept_drafts(drafted: DraftUpdates, count: int) -> None:
 
 
 def convolve(x: torch.Tensor, convolution: Convolution, start: torch.Tensor) -> torch.Tensor:
-    return each_token(lambda own: recurrent.convolve(x[own], convolution, start + own.start), len(x))
+    return each_token(lambda rows: recurrent.convolve(x[rows], convolution, start + rows.start), len(x))
 
 
 def index_tokens(projected: torch.Tensor, indexer: Indexer, rope_table: RopeTable, start: torch.Tensor) -> torch.Tensor:
     return each_token(
-        lambda own: indexer_reference.index_tokens(projected[own], indexer, rope_table, start + own.start),
+        lambda rows: indexer_reference.index_tokens(projected[rows], indexer, rope_table, start + rows.start),
         len(projected),
     )
 
 
 def choose_blocks(queries: torch.Tensor, indexer: Indexer, start: torch.Tensor, skipped: int, end: int) -> Selection:
-    def blocks(own: slice) -> torch.Tensor:
-        return indexer_reference.choose_blocks(queries[own], indexer, start + own.start, skipped, end).blocks
+    def blocks(rows: slice) -> torch.Tensor:
+        return indexer_reference.choose_blocks(queries[rows], indexer, start + rows.start, skipped, end).blocks
 
     return Selection(each_token(blocks, len(queries)), indexer.ratio)
 
 
-def _part_of(streams: HyperState, own: slice) -> HyperState:
-    return HyperState(streams.values[own], streams.injections[own])
+def _part_of(streams: HyperState, rows: slice) -> HyperState:
+    return HyperState(streams.values[rows], streams.injections[rows])
 
 
 def gate_ngrams(
     streams: HyperState, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
 ) -> torch.Tensor:
     return each_token(
-        lambda own: hyper_reference.gate_ngrams(_part_of(streams, own), branch[own], projected[own], norms, epsilon),
+        lambda rows: hyper_reference.gate_ngrams(
+            _part_of(streams, rows), branch[rows], projected[rows], norms, epsilon
+        ),
         len(branch),
     )
 
@@ -132,16 +134,18 @@ def hyper_connection(
     streams: HyperState, branch: torch.Tensor, connection: Connection, exact: bool, chunk: int = 0
 ) -> tuple[HyperState, torch.Tensor]:
     tokens, norm, rank = len(branch), connection.norm, connection.up.columns
-    values = each_token(lambda own: hyper_reference.written(_part_of(streams, own), branch[own]), tokens)
-    normed = each_token(lambda own: hyper_reference.normalize(values[own], norm, connection.epsilon), tokens)
+    values = each_token(lambda rows: hyper_reference.written(_part_of(streams, rows), branch[rows]), tokens)
+    normed = each_token(lambda rows: hyper_reference.normalize(values[rows], norm, connection.epsilon), tokens)
     low = linear(normed.flatten(1), connection.down, exact)
-    gates = linear(each_token(lambda own: functional.silu(low[own, :rank] / len(norm)), tokens), [connection.up], exact)
-    mixed = each_token(lambda own: hyper_reference.mix(gates[own], normed[own]), tokens)
+    gates = linear(
+        each_token(lambda rows: functional.silu(low[rows, :rank] / len(norm)), tokens), [connection.up], exact
+    )
+    mixed = each_token(lambda rows: hyper_reference.mix(gates[rows], normed[rows]), tokens)
     return HyperState(values, low[:, None, rank:]), mixed
 
 
 def add_shared_expert(
     routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool, chunk: int = 0
 ) -> torch.Tensor:
-    hidden = each_token(lambda own: shared_hidden(projected[own], down.columns), len(routed))
+    hidden = each_token(lambda rows: shared_hidden(projected[rows], down.columns), len(routed))
     return linear(hidden, [down], exact).add_(routed)

@@ -62,7 +62,7 @@ def _work(
     ticket: int, operand: Operand, spans: Indices, order: Indices, x: int, x_stride: int, fan_out: int, out: int,
     out_stride: int,
 ) -> None:  # fmt: skip
-    """One thread's share: take tasks, each some rows of one matrix for all its routes, until none is left."""
+    """Run one thread: take tasks, each some rows of one matrix for all its routes, until none is left."""
     function, _, table, rows, columns, row_bytes = operand
     tasks = (rows + _TASK_ROWS - 1) // _TASK_ROWS
     lists = np.empty((2, len(order)), np.intp)
@@ -87,8 +87,8 @@ def _work_together(
 ) -> None:  # fmt: skip
     function, quantized, table, rows, columns, row_bytes = operand
     for _ in numba.prange(threads):
-        own = (function, quantized, table, rows, columns, row_bytes)
-        _work(ticket, own, spans, order, x, x_stride, fan_out, out, out_stride)
+        rebuilt = (function, quantized, table, rows, columns, row_bytes)
+        _work(ticket, rebuilt, spans, order, x, x_stride, fan_out, out, out_stride)
 
 
 @kernel()
@@ -130,7 +130,7 @@ def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool, chunk: int =
 
 @kernel()
 def sort_routes(ids: int, routes: int, experts: int, table: int) -> tuple[Indices, Indices]:
-    """The busy experts as rows of (expert, begin, end), and the routes in the order that those count in.
+    """Return the busy experts as rows of (expert, begin, end), and the routes in the order that those count in.
 
     An expert with no address is left out of the rows, and so is an id of -1.
     """
@@ -154,11 +154,11 @@ def sort_routes(ids: int, routes: int, experts: int, table: int) -> tuple[Indice
 
 
 @kernel()
-def _expert_products(
-    threads: int, gate: Operand, up: Operand, down: Operand, experts: int, x: int, ids: int, tokens: int, used: int,
+def _expert_matmuls(
+    threads: int, gate: Operand, up: Operand, down: Operand, experts: int, x: int, ids: int, tokens: int, top_k: int,
     results: int,
 ) -> None:  # fmt: skip
-    routes, inner, width = tokens * used, down[4], down[3]
+    routes, inner, width = tokens * top_k, down[4], down[3]
     spans, order = sort_routes(ids, routes, experts, gate[2])
     hidden, lifted = np.zeros(routes * inner, np.float32), np.zeros(routes * inner, np.float32)
     _multiply(threads, gate, spans, order, x, tokens, np.intp(hidden.ctypes.data), 4 * inner)
@@ -170,14 +170,14 @@ def _expert_products(
 
 
 @kernel()
-def _combine(results: int, routing_weights: int, tokens: int, used: int, width: int, out: int) -> None:
-    rows = numba.carray(at(results, np.float32), (tokens * used, width))
+def _combine(results: int, routing_weights: int, tokens: int, top_k: int, width: int, out: int) -> None:
+    rows = numba.carray(at(results, np.float32), (tokens * top_k, width))
     totals = numba.carray(at(out, np.float32), (tokens, width))
     totals[:] = 0
-    for route in range(tokens * used):
-        share, total, result = at(routing_weights, np.float32)[route], totals[route // used], rows[route]
+    for route in range(tokens * top_k):
+        weight, total, result = at(routing_weights, np.float32)[route], totals[route // top_k], rows[route]
         for column in range(width):
-            total[column] += share * result[column]
+            total[column] += weight * result[column]
 
 
 def expert_ffn(
@@ -210,15 +210,16 @@ def expert_rows(
     """One loop serves any number of tokens, so `rules` and `chunk` change nothing here."""
     before_down()
     x = x.values if isinstance(x, CastRows) else x
-    (tokens, width), used = x.shape, ids.shape[1]
-    results = (x.new_zeros if tokens <= DECODE_ROWS else x.new_empty)(tokens * used, width)  # a window may lack experts
+    (tokens, width), top_k = x.shape, ids.shape[1]
+    # The CPU or a peer may compute some of a decode step's experts, whose rows must be zeros.
+    results = (x.new_zeros if tokens <= DECODE_ROWS else x.new_empty)(tokens * top_k, width)
     x, ids = pad_to_groups(x), ids.int()
     for gate, up, down in passes:
         phases.begin("experts")
         with workers.turn:
-            _expert_products(
+            _expert_matmuls(
                 workers.count(), operand_of(gate, exact), operand_of(up, exact), operand_of(down, exact),
-                gate.table.shape[0], x.data_ptr(), ids.data_ptr(), tokens, used, results.data_ptr(),
+                gate.table.shape[0], x.data_ptr(), ids.data_ptr(), tokens, top_k, results.data_ptr(),
             )  # fmt: skip
     return Results(results)
 

@@ -1,4 +1,4 @@
-"""The CPU's share of a window's experts: from a layer's mailbox to each token's sum, in one dispatch.
+"""The CPU's share of a decode step's experts: from a layer's mailbox to each token's sum, in one dispatch.
 
 A dispatch is a range of numbered tasks. Gate and up come in `parts` for each expert, and then down in as many for all.
 A task waits only for earlier ones, and nothing waits for a thread that has none, so any number of threads will finish.
@@ -58,7 +58,7 @@ class _Bench(NamedTuple):
     spans: Indices  # as `sort_routes` gives them
     order: Indices
     rows: Words  # the mailbox
-    used: int
+    top_k: int
     hidden: Floats  # [gate and up, routes, columns]
     planes: NDArray[np.uint8]  # 8-bit activations: of the tokens, and then of the routes
     results: Floats
@@ -67,7 +67,10 @@ class _Bench(NamedTuple):
 
 @functools.cache
 def _populator() -> int:
-    """madvise, if it can map a file's pages ahead. It reports a failed read, where a touch would end the process."""
+    """Return the address of madvise if it can map a file's pages ahead, and else 0.
+
+    It reports a failed read, where a touch would end the process.
+    """
     if sys.platform != "linux":
         return 0
     try:
@@ -79,7 +82,7 @@ def _populator() -> int:
 
 @kernel()
 def accept_rows(rows: Words, first: int, end: int, words: int, layer: int) -> bool:
-    """Check their sums, and spoil them."""
+    """Return whether the rows' checksums are right, and spoil them, so that no row is accepted twice."""
     sound = True
     for row in rows[first:end]:
         total = np.int32(layer + 1)
@@ -92,7 +95,7 @@ def accept_rows(rows: Words, first: int, end: int, words: int, layer: int) -> bo
 
 @kernel()
 def _multiply(bench: _Bench, matrix: int, busy: int, first: int, end: int, lists: Indices) -> None:
-    """Some rows of a busy expert, for the inputs and outputs in `lists`."""
+    """Multiply some rows of a busy expert, for the inputs and outputs in `lists`."""
     layer, (expert, begin, stop) = bench.job[0], bench.spans[busy]
     function, _, table, _, columns, row_bytes = bench.operands[layer, matrix]
     weights = read(table + 8 * expert) + first * row_bytes
@@ -107,19 +110,19 @@ def _multiply(bench: _Bench, matrix: int, busy: int, first: int, end: int, lists
 @kernel()
 def _activations(bench: _Bench, token: int) -> int:
     return int(
-        np.intp(bench.rows[COPY_LIST_ROWS + token, HEAD_WORDS + 2 * (bench.used + -bench.used % 4) :].ctypes.data)
+        np.intp(bench.rows[COPY_LIST_ROWS + token, HEAD_WORDS + 2 * (bench.top_k + -bench.top_k % 4) :].ctypes.data)
     )
 
 
 @kernel()
 def _gate_and_up(bench: _Bench, busy: int, part: int, lists: Indices) -> None:
-    """The expert's last part to finish prepares down's input."""
+    """Compute one part of an expert's gate and up. Its last part to finish prepares down's input."""
     operands, routes = bench.operands[bench.job[0]], bench.order[bench.spans[busy, 1] : bench.spans[busy, 2]]
     inner, progress = operands[0, 3], bench.counters + _PROGRESS + _LINE * busy
     first, end = part * inner // bench.parts, (part + 1) * inner // bench.parts
     for matrix in range(2):
         for i, route in enumerate(routes):
-            token = route // bench.used
+            token = route // bench.top_k
             lists[0, i] = (
                 np.intp(bench.planes[token].ctypes.data) if operands[matrix, 1] else _activations(bench, token)
             )
@@ -137,8 +140,8 @@ def _gate_and_up(bench: _Bench, busy: int, part: int, lists: Indices) -> None:
 
 @kernel()
 def _down(bench: _Bench, part: int, lists: Indices) -> None:
-    """Some columns of the sums, with the experts in their order."""
-    operand, used = bench.operands[bench.job[0], 2], bench.used
+    """Compute some columns of the sums, adding the experts in their order."""
+    operand, top_k = bench.operands[bench.job[0], 2], bench.top_k
     first, end = part * operand[3] // bench.parts, (part + 1) * operand[3] // bench.parts
     for busy in range(bench.job[1]):
         routes = bench.order[bench.spans[busy, 1] : bench.spans[busy, 2]]
@@ -148,24 +151,24 @@ def _down(bench: _Bench, part: int, lists: Indices) -> None:
         wait_for(bench.counters + _PROGRESS + _LINE * busy, bench.parts + 1, FOR_EVER, bench.give_way)
         _multiply(bench, 2, busy, first, end, lists)
         for route in routes:
-            share = float_from_bits(
-                bench.rows[COPY_LIST_ROWS + route // used, HEAD_WORDS + used + -used % 4 + route % used]
+            weight = float_from_bits(
+                bench.rows[COPY_LIST_ROWS + route // top_k, HEAD_WORDS + top_k + -top_k % 4 + route % top_k]
             )
-            total, result = bench.sums[route // used, first:end], bench.results[route, first:end]
+            total, result = bench.sums[route // top_k, first:end], bench.results[route, first:end]
             for column in range(end - first):
-                total[column] += share * result[column]
+                total[column] += weight * result[column]
 
 
 @kernel()
 def _work(bench: _Bench, patience: int) -> None:
-    """Take tasks, until there has been no sign of life for so many turns."""
-    counters, lists, pulse, turns = bench.counters, np.empty((2, DECODE_ROWS), np.intp), 0, 0
-    while turns <= patience:
+    """Take tasks, until there has been no sign of life for `patience` spins."""
+    counters, lists, pulse, spins = bench.counters, np.empty((2, DECODE_ROWS), np.intp), 0, 0
+    while spins <= patience:
         task = read(counters + _TAKEN)
         if task >= read(counters + _POSTED):
             latest = read(counters + _PULSE)
-            pulse, turns = latest, turns + 1 if latest == pulse or patience == 0 else 1
-            idle(turns, bench.give_way)
+            pulse, spins = latest, spins + 1 if latest == pulse or patience == 0 else 1
+            idle(spins, bench.give_way)
         elif claim(counters + _TAKEN, task):
             busy, part = divmod(task - bench.job[2], bench.parts)
             if busy < bench.job[1]:
@@ -178,7 +181,7 @@ def _work(bench: _Bench, patience: int) -> None:
 @kernel()
 def _dispatch(bench: _Bench, layer: int, tokens: int) -> int:
     operands, counters, experts = bench.operands[layer], bench.counters, bench.mapped.shape[1]
-    ids = bench.rows[COPY_LIST_ROWS : COPY_LIST_ROWS + tokens, HEAD_WORDS : HEAD_WORDS + bench.used].copy()
+    ids = bench.rows[COPY_LIST_ROWS : COPY_LIST_ROWS + tokens, HEAD_WORDS : HEAD_WORDS + bench.top_k].copy()
     spans, order = sort_routes(np.intp(ids.ctypes.data), ids.size, experts + 1, operands[0, 2])
     for token in range(tokens):
         bench.sums[token].fill(0)
@@ -219,7 +222,7 @@ def _aligned_zeros(rows: int, size: int) -> NDArray[np.uint8]:
 
 
 class ExpertPool:
-    """It reads the experts where they lie. Each table ends with a 0, which stands for those that the card computes."""
+    """The CPU's threads, which read experts where they lie. Each table ends with a 0, for the card's experts."""
 
     def __init__(
         self,
@@ -231,7 +234,7 @@ class ExpertPool:
         sums: Floats,
         threads: int,
     ) -> None:
-        """`mapped` [layers, experts] marks those that lie in a file. `rows` is the mailbox."""
+        """`mapped` [layers, experts] marks the experts that lie in a file. `rows` is the mailbox."""
         routes, inner = DECODE_ROWS * shape.used, padded_columns(layers[0][0].rows)
         self._layers, self._words, self._counters = (
             layers,
@@ -249,7 +252,7 @@ class ExpertPool:
         _work(self._bench, 0)  # compiled here, where a failure is seen
 
     def assist(self) -> None:
-        """For the other threads. It returns when `serve` has not been called for some milliseconds."""
+        """Take tasks on one of the other threads, until `serve` has not been called for some milliseconds."""
         _work(self._bench, PATIENCE)
 
     def serve(self, layer: int, tokens: int, handover: Handover) -> int:

@@ -137,7 +137,7 @@ def _dot_row(
 
 @intrinsic(prefer_literal=True)
 def _multiply_tile(typing_context: Any, number: Any, quantized: Any, values: Any) -> Any:
-    """`multiplier`'s work for the first tokens of its lists, in the smallest tile that holds them."""
+    """Do `multiplier`'s work for the first tokens of its lists, in the smallest tile that holds them."""
     if not (isinstance(number, types.Literal) and isinstance(quantized, types.Literal)):
         return None
     kind, rounded = BY_NUMBER[number.literal_value], bool(quantized.literal_value)

@@ -102,7 +102,10 @@ class Vector:
         return self._convert("trunc", kind)
 
     def times_plus(self, factor: Vector, addend: Vector) -> Vector:
-        """Where two products are added, this says which one is fused. LLVM's own choice varies with the code around."""
+        """Return self * factor + addend.
+
+        Where two products are added, this says which one is fused. LLVM's own choice varies with the code around.
+        """
         name = f"llvm.fmuladd.v{len(self)}f32"
         return Vector(self.simd, self.simd._call(name, self.value.type, self.value, factor.value, addend.value))
 
@@ -156,7 +159,7 @@ def concatenate(parts: Sequence[Vector]) -> Vector:
 
 
 def totals(vectors: Sequence[Vector]) -> Vector:
-    """Each one's `total`, to the bit, with the shuffles shared."""
+    """Return each vector's `total`, to the bit, with the shuffles shared."""
     span, both = len(vectors[0]), concatenate(vectors)
     while span := span // 2:
         lower = [lane for lane in range(len(both)) if not lane & span]
@@ -217,7 +220,7 @@ class Simd:
         self._call("llvm.prefetch.p0", ir.VoidType(), self.advance(pointer, offset), I32(0), I32(3), I32(1))
 
     def _embedded(self, table: NDArray[Any]) -> ir.Value:
-        """A copy in the code, since an address in this process would defeat numba's cache."""
+        """Embed a copy of the table in the code, since an address in this process would defeat numba's cache."""
         data = self.context.insert_unique_const(self.builder.module, "table", cgutils.make_bytearray(table.tobytes()))
         data.align = 64
         return data
@@ -230,7 +233,7 @@ class Simd:
         return self.from_scalars(found).view(I8)
 
     def in_registers(self, vector: Vector) -> list[Vector]:
-        """Each 64 bits. The empty assembly keeps LLVM from taking their fields out of the vector one by one."""
+        """Split into 64-bit words. The empty assembly keeps LLVM from taking their fields out one by one."""
         words, keep = vector.view(I64), ir.FunctionType(I64, [I64])
         kept = (self.builder.asm(keep, "", "=r,0", [words.lane(i)], False) for i in range(len(words)))
         return [self.from_scalars([word]) for word in kept]

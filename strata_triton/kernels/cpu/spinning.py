@@ -16,9 +16,9 @@ from .compiling import kernel
 from .simd import I32, I64
 
 FOR_EVER = 1 << 62
-PATIENCE = 100_000  # turns of spinning for more work, a few milliseconds, before a thread sleeps
-_TURNS_PER_YIELD = 256
-_FIRST_YIELD = 4096  # about a layer's time; yielding sooner cost a window up to a tenth
+PATIENCE = 100_000  # spins while waiting for more work, a few milliseconds, before a thread sleeps
+_SPINS_PER_YIELD = 256
+_FIRST_YIELD = 4096  # about a layer's time; yielding sooner cost a decode step up to a tenth
 
 
 @intrinsic
@@ -33,7 +33,7 @@ def read(typing_context: Any, counter: Any) -> Any:
 
 @intrinsic
 def add(typing_context: Any, counter: Any, amount: Any) -> Any:
-    """Returns the new count."""
+    """Add to a counter atomically, and return the new count."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         pointer = builder.inttoptr(arguments[0], I64.as_pointer())
@@ -44,7 +44,7 @@ def add(typing_context: Any, counter: Any, amount: Any) -> Any:
 
 @intrinsic
 def claim(typing_context: Any, counter: Any, count: Any) -> Any:
-    """Add 1 if it still holds `count`, and say whether it did."""
+    """Add 1 to a counter if it still holds `count`, and return whether it did."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         pointer, raised = builder.inttoptr(arguments[0], I64.as_pointer()), builder.add(arguments[1], I64(1))
@@ -67,7 +67,7 @@ def _pause(typing_context: Any) -> Any:
 
 @intrinsic
 def call(typing_context: Any, function: Any, first: Any, second: Any, third: Any) -> Any:
-    """A C function of up to three integers."""
+    """Call a C function of up to three integers."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         return builder.call(builder.inttoptr(arguments[0], ir.FunctionType(I32, [I64] * 3).as_pointer()), arguments[1:])
@@ -84,29 +84,29 @@ def yielder() -> int:
 
 
 @kernel()
-def idle(turn: int, give_way: int) -> None:
-    """`give_way` is `yielder()`: the thread that is waited for may need this very core."""
+def idle(spin: int, give_way: int) -> None:
+    """Spin once. `give_way` is `yielder()`: the thread that is waited for may need this very core."""
     _pause()
-    if turn >= _FIRST_YIELD and turn % _TURNS_PER_YIELD == 0:
+    if spin >= _FIRST_YIELD and spin % _SPINS_PER_YIELD == 0:
         call(give_way, 0, 0, 0)
 
 
 @kernel()
-def wait_for(counter: int, least: int, turns: int, give_way: int) -> None:
-    for turn in range(1, turns):
+def wait_for(counter: int, least: int, spins: int, give_way: int) -> None:
+    for spin in range(1, spins):
         if read(counter) >= least:
             return
-        idle(turn, give_way)
+        idle(spin, give_way)
 
 
 @kernel()
 def raise_to(counter: int, count: int) -> None:
-    """For a counter that one thread writes."""
+    """Set a counter that only one thread writes."""
     add(counter, count - read(counter))
 
 
 @kernel()
-def raise_and_wait(counter: int, count: int, awaited: int, least: int, turns: int, give_way: int) -> None:
-    """In one call, so that the thread which answers finds the GIL free."""
+def raise_and_wait(counter: int, count: int, awaited: int, least: int, spins: int, give_way: int) -> None:
+    """Raise one counter and wait for another in one call, so that the thread which answers finds the GIL free."""
     raise_to(counter, count)
-    wait_for(awaited, least, turns, give_way)
+    wait_for(awaited, least, spins, give_way)

@@ -39,7 +39,7 @@ class _Codes(NamedTuple):
 
 
 def rearrange(simd: Simd, codes: ir.Value, scales: ir.Value) -> None:
-    """A stripe of a quantized row, in place."""
+    """Rearrange a stripe of a quantized row, in place."""
     vectors = _transposed([simd.load(I8, GROUP, codes, first) for first in range(0, STRIPE, GROUP)])
     for j, vector in enumerate(vectors):
         simd.store(vector, codes, GROUP * j)
@@ -61,13 +61,19 @@ def terms(step: Step, decoded: Decoded, tokens: Sequence[tuple[ir.Value, ir.Valu
     offsets = decoded.scales * -codes.excess if codes.excess else decoded.offsets
     count, totals = _VECTORS // parts, list[Vector]()
     for part, sums in enumerate(_HALF_SUMS if parts == 2 else [_SUMS]):
-        dots = _dots(simd, codes, part * count, count, [own for own, _ in tokens])
+        dots = _dots(simd, codes, part * count, count, [token_codes for token_codes, _ in tokens])
         scale = _of_groups(decoded.scales, part)
         totals = [dot.times_plus(scale, totals[t]) if part else dot * scale for t, dot in enumerate(dots)]
         if offsets is not None:
             offset = _of_groups(offsets, part)
-            totals = [simd.load(F32, 8, own, sums).times_plus(offset, totals[t]) for t, (_, own) in enumerate(tokens)]
-    yield [total * simd.load(F32, 8, own, _SCALES) for (_, own), total in zip(tokens, totals, strict=True)]
+            totals = [
+                simd.load(F32, 8, token_scales, sums).times_plus(offset, totals[t])
+                for t, (_, token_scales) in enumerate(tokens)
+            ]
+    yield [
+        total * simd.load(F32, 8, token_scales, _SCALES)
+        for (_, token_scales), total in zip(tokens, totals, strict=True)
+    ]
 
 
 def _of_groups(factors: Vector, half: int) -> Vector:
@@ -86,13 +92,13 @@ def _dots(simd: Simd, codes: _Codes, first: int, count: int, tokens: Sequence[ir
             for token, address in enumerate(tokens):
                 x = simd.load(I8, GROUP, address, GROUP * j)
                 pairs[token] += simd.dot2(sizes, x if signs is None else simd.times_signs(x, signs))
-        totals = [total + simd.add_pairs(own) for total, own in zip(totals, pairs, strict=True)]
+        totals = [total + simd.add_pairs(pair_sums) for total, pair_sums in zip(totals, pairs, strict=True)]
     return [total.floats() for total in totals]
 
 
 def _any_codes(simd: Simd, vectors: Iterable[Vector]) -> _Codes:
     codes, signs = itertools.tee(vectors)
-    return _Codes((simd.times_signs(own, own) for own in codes), 128, signs)
+    return _Codes((simd.times_signs(vector, vector) for vector in codes), 128, signs)
 
 
 def _sum(vectors: Sequence[Vector]) -> Vector:
@@ -114,7 +120,7 @@ def _zipped(rows: Sequence[Vector], narrow: ir.Type, wide: ir.Type) -> list[Vect
 
 
 def _four_vectors(halves: Sequence[Vector]) -> list[Vector]:
-    """From 16 bytes of each group."""
+    """Make four of a stripe's vectors from 16 bytes of each group."""
     return _zipped([concatenate([halves[group], halves[group + 4]]) for group in range(4)], I32, I64)
 
 
@@ -172,16 +178,16 @@ def _folded_grid(step: Step, bits: Vector) -> _Codes:
     width = 8 // folds  # of a weight's field in its byte
     direct = levels[-1] < 1 << width
     fields = (grid if direct else np.searchsorted(levels, grid)).astype(np.uint8).reshape(folds, 256, -1)
-    table = np.bitwise_or.reduce([own << width * fold for fold, own in enumerate(fields)]).view(np.int8)
+    table = np.bitwise_or.reduce([field << width * fold for fold, field in enumerate(fields)]).view(np.int8)
     upper = step.read(I8, 8, 66).widen() * width
 
     def sizes(j: int, rows: Vector) -> Vector:
         shifts = upper >> j // per_entry * per_entry & (folds - 1) * width
-        own = (rows.view(I32) >> shifts).view(I8) & (1 << width) - 1
-        return own if direct else simd.look_up(np.resize(levels, 16).tolist(), own)
+        codes = (rows.view(I32) >> shifts).view(I8) & (1 << width) - 1
+        return codes if direct else simd.look_up(np.resize(levels, 16).tolist(), codes)
 
     entries = _entries(simd, table, lambda entry: step.read(I8, 1, 2 + entry))
-    return _Codes((sizes(*own) for own in enumerate(entries)), int(levels[-1]), _signs(bits))
+    return _Codes((sizes(*numbered) for numbered in enumerate(entries)), int(levels[-1]), _signs(bits))
 
 
 def _q2_0(step: Step) -> _Codes:
@@ -235,7 +241,7 @@ def _q5_1(step: Step) -> _Codes:
         sixteens = step.simd.constant(I8, (-16 if mask == 128 else 16 for mask in _masks(j)))
         return low | step.simd.times_signs(sixteens, _bits(high, j))
 
-    return _Codes((code(*own) for own in enumerate(_nibbles(step, 8, step.kind.block_bytes))), 31)
+    return _Codes((code(*numbered) for numbered in enumerate(_nibbles(step, 8, step.kind.block_bytes))), 31)
 
 
 def _iq1_s(step: Step) -> _Codes:
@@ -263,7 +269,7 @@ def _iq1_m(step: Step) -> _Codes:
         return eighths + raised.pick(lane // 4 * 4 + j // 2 for lane in range(GROUP))
 
     entries = _entries(step.simd, codebooks.grid("IQ1_M") * 8 + 8, index)
-    return _Codes((code(*own) for own in enumerate(entries)), 18, excess=9)
+    return _Codes((code(*numbered) for numbered in enumerate(entries)), 18, excess=9)
 
 
 def _iq2_xxs(step: Step) -> _Codes:

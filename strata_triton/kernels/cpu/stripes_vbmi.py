@@ -25,7 +25,7 @@ _Place = Callable[[int], int]  # for one of a group's 32 weights, its first bit 
 
 
 def rearrange(simd: Simd, codes: ir.Value, runs: ir.Value) -> None:
-    """A stripe of a quantized row, in place."""
+    """Rearrange a stripe of a quantized row, in place."""
     sums = simd.zeros(I32, 16)
     for j, vector in enumerate(_transposed([simd.load(I8, 64, codes, 64 * j) for j in range(4)])):
         simd.store(vector, codes, 64 * j)
@@ -169,7 +169,7 @@ def _q2_0(step: Step) -> list[Vector]:
 
 
 def _nibbles(halves: Sequence[Vector], span: int) -> list[Vector]:
-    """From 128 bytes, of which each `span` hold as many weights and then as many above. Upper bits are not cleared."""
+    """Unpack 128 bytes, of which each `span` hold as many weights and then as many above. Upper bits are kept."""
     first, second = (half.view(I32) for half in halves)
     starts = range(0, STRIPE, RUN)
     words = [(start // (2 * span) * span + start % span) // 4 for start in starts]
@@ -178,7 +178,7 @@ def _nibbles(halves: Sequence[Vector], span: int) -> list[Vector]:
 
 
 def _block_nibbles(step: Step, offset: int) -> list[Vector]:
-    """The same, from eight small blocks."""
+    """Unpack nibbles as `_nibbles` does, from eight small blocks."""
     size = step.kind.block_bytes
     words = [offset + block * size + i for block in range(8) for i in range(0, 16, 2)]
     return _nibbles([_picked(step, I16, words[:32]), _picked(step, I16, words[32:])], 16)
@@ -189,8 +189,8 @@ def _q4_k(step: Step, offset: int = 16) -> list[Vector]:
 
 
 def _q5_k(step: Step) -> list[Vector]:
-    high, turns = step.read(I32, 8, 16), [(4 - group) % 32 for group in range(8)]
-    fifths = (high.pick(run % 2 * 4 + j for run in range(16)).rotate_left(turns).view(I8) & 16 for j in range(4))
+    high, shifts = step.read(I32, 8, 16), [(4 - group) % 32 for group in range(8)]
+    fifths = (high.pick(run % 2 * 4 + j for run in range(16)).rotate_left(shifts).view(I8) & 16 for j in range(4))
     return [low | fifth for low, fifth in zip(_q4_k(step, 48), fifths, strict=True)]
 
 

@@ -14,7 +14,7 @@ from .compiling import at, exp, kernel
 
 
 def token_ranges(tokens: int) -> list[slice]:
-    """A window's tokens go one by one: how torch rounds an element depends on its place in a tensor."""
+    """A decode step's tokens go one by one: how torch rounds an element depends on its place in a tensor."""
     return [slice(token, token + 1) for token in range(tokens)] if tokens <= DECODE_ROWS else [slice(0, tokens)]
 
 
@@ -56,31 +56,31 @@ def add_norm(
 
 
 @kernel()
-def _choose(logits: int, tokens: int, experts: int, used: int, ids_out: int, shares_out: int) -> None:
+def _choose(logits: int, tokens: int, experts: int, top_k: int, ids_out: int, weights_out: int) -> None:
     for token in range(tokens):
         values = at(logits + 4 * token * experts, np.float32)
-        ids, best = at(ids_out + 4 * token * used, np.int32), at(shares_out + 4 * token * used, np.float32)
+        ids, best = at(ids_out + 4 * token * top_k, np.int32), at(weights_out + 4 * token * top_k, np.float32)
         for expert in range(experts):  # insertion into the sorted best
-            # NaN ranks first, so it reaches the shares and the ids stay valid.
+            # NaN ranks first, so it reaches the routing weights and the ids stay valid.
             value = np.float32(np.inf) if np.isnan(values[expert]) else values[expert]
-            slot = min(expert, used)
+            slot = min(expert, top_k)
             while slot > 0 and value > best[slot - 1]:
-                if slot < used:
+                if slot < top_k:
                     ids[slot], best[slot] = ids[slot - 1], best[slot - 1]
                 slot -= 1
-            if slot < used:
+            if slot < top_k:
                 ids[slot], best[slot] = expert, value
         peak, mass = best[0], np.float32(0)
-        for slot in range(used):
+        for slot in range(top_k):
             best[slot] = exp(best[slot] - peak)
             mass += best[slot]
-        for slot in range(used):
+        for slot in range(top_k):
             best[slot] /= mass
 
 
-def choose_experts(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each token's `used` best experts, best first, and the softmax over them."""
+def choose_experts(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's `top_k` best experts, best first, and the softmax over them."""
     logits, (tokens, experts) = logits.contiguous(), logits.shape
-    ids, routing_weights = logits.new_empty(tokens, used, dtype=torch.int32), logits.new_empty(tokens, used)
-    _choose(logits.data_ptr(), tokens, experts, used, ids.data_ptr(), routing_weights.data_ptr())
+    ids, routing_weights = logits.new_empty(tokens, top_k, dtype=torch.int32), logits.new_empty(tokens, top_k)
+    _choose(logits.data_ptr(), tokens, experts, top_k, ids.data_ptr(), routing_weights.data_ptr())
     return ids, routing_weights

@@ -40,7 +40,7 @@ def _container_cores() -> float:
 
 @functools.cache
 def physical_cores() -> int:
-    """One per physical core that this process may use. More would spin against each other."""
+    """Count the physical cores that this process may use. More threads would spin against each other."""
     return int(min(psutil.cpu_count(logical=False) or math.inf, _container_cores(), _start_pool()))
 
 

@@ -31,7 +31,7 @@ def iq4_magnitudes() -> tuple[int, ...]:
 
 
 def table(name: str) -> NDArray[np.uint8]:
-    """What the Triton decoder gathers from."""
+    """Return the table that the type's Triton decoder gathers from."""
     if name.startswith("IQ1"):  # -1, 0 and 1 fit the upper byte of a float16; a word's first pair takes its odd bytes
         return grid(name).astype(np.float16).view(np.uint8).reshape(-1, 8)[:, [5, 1, 7, 3]].flatten()
     if name in _GRIDS:

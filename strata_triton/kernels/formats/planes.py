@@ -29,7 +29,10 @@ def prefetch_rows(
     LAYOUT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """COUNT rows from the start of a strip, as far as the matrix has them. An output layer only loses by it."""
+    """Prefetch COUNT rows from the start of a strip, as far as the matrix has them.
+
+    An output layer only loses by it, so it is left out.
+    """
     if OVERLAP and ROWS <= 32768:
         start = strip_start(matrix, first, GROUPS, LAYOUT)
         end = strip_start(matrix, tl.minimum(first + COUNT, ROWS + 7), GROUPS, LAYOUT)

@@ -1,4 +1,7 @@
-"""The Triton backend: one source for XPU, CUDA and Triton's interpreter. Twins are beside them, or in `plain`."""
+"""The Triton backend: one source for XPU, CUDA and Triton's interpreter.
+
+A kernel's reference is beside it, or in `reference/`.
+"""
 
 from .admission import admit
 from .attention import attend

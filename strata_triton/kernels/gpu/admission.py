@@ -1,4 +1,7 @@
-"""Look a window's experts up in the cache, and give each miss a slot or leave it to the CPU. The twin is in `plain`."""
+"""Look a decode step's experts up in the cache, and give each miss a slot or leave it to the CPU.
+
+The reference is `reference/admission.py`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .. import slot_table as books
+from .. import slot_table as policy
 from ..formats.intrinsics import await_inputs
 from ..slot_table import TICKS, LayerSlots, SlotTable, Split
 from ..tiles import power_of_two, warps_of
@@ -15,7 +18,7 @@ from .launching import launch, note_call
 
 _SCANNED = 2048  # slots at a time
 BUSY, LENT, HALF_LIFE, SLOT_BITS, WHOLE, MOST_SAVED = map(
-    tl.constexpr, (books.BUSY, books.LENT, books.HALF_LIFE, books.SLOT_BITS, books.WHOLE, books.MOST_SAVED)
+    tl.constexpr, (policy.BUSY, policy.LENT, policy.HALF_LIFE, policy.SLOT_BITS, policy.WHOLE, policy.MOST_SAVED)
 )
 
 
@@ -42,56 +45,56 @@ def _admit_kernel(
     up_offset: tl.tensor,
     down_offset: tl.tensor,
     ticks: tl.tensor,
-    share: tl.tensor,
+    cpu_share: tl.tensor,
     allowance: tl.tensor,
     EXPERTS: tl.constexpr,
     STRIDE: tl.constexpr,
-    USED: tl.constexpr,
-    ORDERS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    LIST_LENGTH: tl.constexpr,
     BLOCK: tl.constexpr,
     SCANNED: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
-    """One program, with a lane for each of the layer's experts."""
+    """The kernel runs as one program, with a lane for each of the layer's experts."""
     await_inputs(OVERLAP)
     REACH: tl.constexpr = 8 * HALF_LIFE
-    own = tl.arange(0, BLOCK)
-    expert, table = layer * EXPERTS + own, tables + layer * (3 * STRIDE) + own
-    slot = tl.load(slots + expert, own < EXPERTS, other=-1).to(tl.int32)
-    heat, home = (
-        tl.load(heats + expert, own < EXPERTS, other=0),
-        tl.load(host_pointers + expert, own < EXPERTS, other=0),
+    lane = tl.arange(0, BLOCK)
+    expert, table = layer * EXPERTS + lane, tables + layer * (3 * STRIDE) + lane
+    slot = tl.load(slots + expert, lane < EXPERTS, other=-1).to(tl.int32)
+    heat, host_pointer = (
+        tl.load(heats + expert, lane < EXPERTS, other=0),
+        tl.load(host_pointers + expert, lane < EXPERTS, other=0),
     )
-    entry, now, earlier = tl.load(table, own < EXPERTS, other=0), tl.load(counters), tl.load(counters + 1)
+    entry, now, earlier = tl.load(table, lane < EXPERTS, other=0), tl.load(counters), tl.load(counters + 1)
     owed, saved = tl.load(counters + 2).to(tl.int32), tl.load(counters + 3).to(tl.int32)
     routes = tl.zeros((BLOCK,), tl.int32)
     token = 0
     while token < tokens:
-        for turn in tl.static_range(USED):
-            routes += (own == tl.load(ids + token * USED + turn)).to(tl.int32)
+        for choice in tl.static_range(TOP_K):
+            routes += (lane == tl.load(ids + token * TOP_K + choice)).to(tl.int32)
         token += 1
     absent, arrived = (routes > 0) & (slot < 0), (routes > 0) & (slot >= 0) & (entry == 0)
     entry = tl.load(addresses + slot, arrived, other=0)
-    totals = tl.sum(tl.where(absent, routes.to(tl.int64) << 32 | (home != LENT).to(tl.int64) << 16 | 1, 0), 0)
+    totals = tl.sum(tl.where(absent, routes.to(tl.int64) << 32 | (host_pointer != LENT).to(tl.int64) << 16 | 1, 0), 0)
     misses, computable = (totals & 0xFFFF).to(tl.int32), (totals >> 16 & 0xFFFF).to(tl.int32)
-    owed, saved = owed + share * computable, tl.minimum(saved + allowance, MOST_SAVED * WHOLE)
+    owed, saved = owed + cpu_share * computable, tl.minimum(saved + allowance, MOST_SAVED * WHOLE)
     urgent, following = misses - owed // WHOLE, tl.minimum(owed // WHOLE, saved // WHOLE)
-    turns = tl.where(absent, tl.where(urgent == misses, 0, BLOCK), BLOCK)  # by heat, as far as that matters
-    follows = own < 0
-    later += layer * (3 * ORDERS)
+    priority = tl.where(absent, tl.where(urgent == misses, 0, BLOCK), BLOCK)  # by heat, as far as that matters
+    follows = lane < 0
+    later += layer * (3 * LIST_LENGTH)
     barrier()
 
     if misses > 0:
         # The layer's earlier copies have landed, so their slots are no longer busy.
         tl.store(keys + slot, tl.where(routes > 0, BUSY, (heat + 1) << SLOT_BITS | slot), slot >= 0)
         if urgent < misses:
-            standing = heat * BLOCK + (BLOCK - 1 - own) + (home == LENT).to(tl.int64) * BUSY
+            standing = heat * BLOCK + (BLOCK - 1 - lane) + (host_pointer == LENT).to(tl.int64) * BUSY
             standing, place = tl.where(absent, standing, -1), 0
             while place < urgent + following:
                 hottest = standing == tl.max(standing, 0)
-                turns, standing = tl.where(hottest, place, turns), tl.where(hottest, -1, standing)
+                priority, standing = tl.where(hottest, place, priority), tl.where(hottest, -1, standing)
                 place += 1
-        fetched, follows = turns < urgent, (turns >= urgent) & (turns < urgent + following)
+        fetched, follows = priority < urgent, (priority >= urgent) & (priority < urgent + following)
         ranks = tl.cumsum(fetched.to(tl.int32) | follows.to(tl.int32) << 16, 0)
         rank = tl.where(fetched, (ranks & 0xFFFF) - 1, tl.where(follows, urgent + (ranks >> 16) - 1, -1))
         barrier()
@@ -117,11 +120,11 @@ def _admit_kernel(
         address += tl.load(spares + (rank - found), fetched & (slot < 0), other=0)
         barrier()
         tl.store(missed + 2 + rank, expert, fetched)
-        tl.store(sources + rank, home, fetched)
+        tl.store(sources + rank, host_pointer, fetched)
         tl.store(targets + rank, address, fetched)
         tl.store(later + 2 + (rank - urgent), expert, follows)
-        tl.store(later + ORDERS + (rank - urgent), home, follows)
-        tl.store(later + 2 * ORDERS + (rank - urgent), address, follows)
+        tl.store(later + LIST_LENGTH + (rank - urgent), host_pointer, follows)
+        tl.store(later + 2 * LIST_LENGTH + (rank - urgent), address, follows)
         tl.store(slots + evicted, -1, evicted >= 0)
         tl.store(slots + expert, slot, kept)
         tl.store(owners + slot, expert, kept)
@@ -142,17 +145,17 @@ def _admit_kernel(
     tl.store(counters + 3, saved - following * WHOLE)
 
 
-def admit(ids: torch.Tensor, slot_table: SlotTable, place: LayerSlots, split: Split) -> None:
-    """Afterwards the directory's orders say what to fetch, and its tables point to where that will be.
+def admit(ids: torch.Tensor, slot_table: SlotTable, layer_slots: LayerSlots, split: Split) -> None:
+    """Afterwards the slot table's copy list says what to fetch, and its address tables point to where that will be.
 
-    They hold 0 for the experts that the CPU is to compute, and anything for those that the window does not use.
+    They hold 0 for the experts that the CPU is to compute, and anything for those that the step does not use.
     """
-    note_call(admit, ids, slot_table, place, split)
-    (tokens, used), (layers, _, stride) = ids.shape, slot_table.tables.shape
+    note_call(admit, ids, slot_table, layer_slots, split)
+    (tokens, top_k), (layers, _, stride) = ids.shape, slot_table.tables.shape
     experts = len(slot_table.slots) // layers
     launch(
         _admit_kernel, (1,),
-        ids, *vars(slot_table).values(), tokens, *place[:-1], TICKS * tokens * place.is_last, *split,
-        experts, stride, used, slot_table.later.shape[2], power_of_two(experts), _SCANNED,
+        ids, *vars(slot_table).values(), tokens, *layer_slots[:-1], TICKS * tokens * layer_slots.is_last, *split,
+        experts, stride, top_k, slot_table.later.shape[2], power_of_two(experts), _SCANNED,
         num_warps=warps_of(256, ids.device),
     )  # fmt: skip

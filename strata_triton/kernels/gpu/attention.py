@@ -46,20 +46,22 @@ def _prompt_kernel(
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # the longest rows go first
     token = first + tl.arange(0, QUERIES)
     at = (token.to(tl.int64) * HEADS + head) * SIZE
-    own, peak, mass, totals = begin(queries + at, token < tokens, WIDTH, SIZE, OWNED)
+    query_pieces, peak, mass, totals = begin(queries + at, token < tokens, WIDTH, SIZE, OWNED)
     place = (head // SHARING).to(tl.int64) * context * SIZE
-    own_keys, own_values = head_of(keys, key_scales, place), head_of(values, value_scales, place + column)
+    head_keys, head_values = head_of(keys, key_scales, place), head_of(values, value_scales, place + column)
     offset = tl.load(start)
     last, length = offset + token, offset + tl.minimum(first + QUERIES, tokens)
     seen_by_all = (offset + first + 1) // KEYS * KEYS
     for block in range(0, bound(seen_by_all), KEYS):
         key = block + tl.arange(0, KEYS)
-        peak, mass, totals = absorb(peak, mass, totals, own, own_keys, own_values, key, None, None, scale, SIZE, OWNED)
+        peak, mass, totals = absorb(
+            peak, mass, totals, query_pieces, head_keys, head_values, key, None, None, scale, SIZE, OWNED
+        )
     for block in range(bound(seen_by_all), bound(length), KEYS):
         key = block + tl.arange(0, KEYS)
         visible = key[None, :] <= last[:, None]
         peak, mass, totals = absorb(
-            peak, mass, totals, own, own_keys, own_values, key, key < length, visible, scale, SIZE, OWNED
+            peak, mass, totals, query_pieces, head_keys, head_values, key, key < length, visible, scale, SIZE, OWNED
         )
     if gates is not None:
         gates += token.to(tl.int64) * GATE_STRIDE + 2 * head * SIZE + column
@@ -67,7 +69,7 @@ def _prompt_kernel(
 
 
 @triton.jit(do_not_specialize=["skipped", "context"])
-def _window_kernel(
+def _decode_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -94,17 +96,18 @@ def _window_kernel(
     SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
-    """OWNED columns of one token's heads that share a KV head, over every SPLITS-th tile of the keys that it reads.
+    """A program gives OWNED columns of one token's heads that share a KV head.
 
+    It takes every SPLITS-th tile of the keys that the token reads.
     With one split `out` gets the result, and otherwise it and `weights` get what `_merge_kernel` needs.
     """
     await_inputs(OVERLAP)
     split, token, kv_head = tl.program_id(0) % SPLITS, skipped + tl.program_id(0) // SPLITS, tl.program_id(1)
     row, column = tl.arange(0, ROWS), tl.program_id(2) * OWNED if OWNED < SIZE else 0
     head = token.to(tl.int64) * HEADS + kv_head * SHARING + row
-    own, peak, mass, totals = begin(queries + head * SIZE, row < SHARING, WIDTH, SIZE, OWNED)
+    query_pieces, peak, mass, totals = begin(queries + head * SIZE, row < SHARING, WIDTH, SIZE, OWNED)
     place = kv_head.to(tl.int64) * context * SIZE
-    own_keys, own_values = head_of(keys, key_scales, place), head_of(values, value_scales, place + column)
+    head_keys, head_values = head_of(keys, key_scales, place), head_of(values, value_scales, place + column)
     length = tl.load(start) + token + 1
     if chosen is not None:
         chosen += (token - skipped).to(tl.int64) * BUDGET
@@ -120,7 +123,7 @@ def _window_kernel(
                 tl.where(block < listed, tl.load(chosen + block, block < listed), block + dropped) * RATIO + key % RATIO
             )
         peak, mass, totals = absorb(
-            peak, mass, totals, own, own_keys, own_values, key, live, live[None, :], scale, SIZE, OWNED
+            peak, mass, totals, query_pieces, head_keys, head_values, key, live, live[None, :], scale, SIZE, OWNED
         )
     if SPLITS == 1:
         if gates is not None:
@@ -151,16 +154,16 @@ def _merge_kernel(
     await_inputs(OVERLAP)
     head = tl.program_id(0)
     part, column = head * SPLITS + tl.arange(0, SPLITS), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    share = 1.0
+    gate = 1.0
     if gates is not None:
-        share = tl.sigmoid(
+        gate = tl.sigmoid(
             tl.load(gates + head // HEADS * GATE_STRIDE + head % HEADS * 2 * SIZE + column, column < SIZE)
         )
     parts = tl.load(totals + part[:, None] * SIZE + column[None, :], (column < SIZE)[None, :], other=0.0)
     peaks, masses = tl.load(weights + 2 * part), tl.load(weights + 2 * part + 1)
     fade = tl.exp2(peaks - tl.max(peaks, 0))
     result = tl.sum(parts * fade[:, None], 0) / tl.sum(masses * fade, 0)
-    tl.store(out + head * SIZE + column, result * share, column < SIZE)
+    tl.store(out + head * SIZE + column, result * gate, column < SIZE)
 
 
 def attend(
@@ -202,7 +205,7 @@ def attend(
     )
     owned = tile.owned(size)
     launch(
-        _window_kernel, ((tokens - together) * splits, kv_heads, size // owned),
+        _decode_kernel, ((tokens - together) * splits, kv_heads, size // owned),
         queries, *cache, gates, start, totals, scale, weights, chosen, together, context, ratio, budget, gate_stride,
         heads, sharing, size, min(tile.columns or block, block), owned, max(power_of_two(sharing), tile.queries),
         tile.keys, splits, **tile.options,

@@ -1,4 +1,4 @@
-"""Prepare activations for float16 products. Each row is divided by its largest value, so any magnitude is safe."""
+"""Cast activations to float16 for a matmul. Each row is divided by its largest value, so any magnitude is safe."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _cast_kernel(
 def cast_rows(
     x: Activations | CastRows, dtype: torch.dtype, step: int = 1, run: int = 32, totals: torch.Tensor | None = None
 ) -> CastRows:
-    """Rows over their scales, padded to whole steps, with each step's groups interleaved in runs of `run`.
+    """Divide rows by their scales, pad them to whole steps, and interleave each step's groups in runs of `run`.
 
     `totals` gets the float32 sum of every 16 of those values, before they are rounded or interleaved.
     """

@@ -1,4 +1,7 @@
-"""The causal convolution, and the ring of recent rows that it shares with the indexer. The twin is in `plain`."""
+"""The causal convolution, and the ring of recent rows that it shares with the indexer.
+
+The reference is in `reference/recurrent.py`.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ def look_back(
     CHANNELS: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> tl.tensor:
-    """A negative token is read from the ring."""
+    """Load the rows of these tokens. A negative token is read from the ring."""
     position = start + token
     fresh = tl.load(x + token.to(tl.int64) * STRIDE + channel, live & (token >= 0), other=0.0)
     return fresh + tl.load(
@@ -111,15 +114,21 @@ def _convolve_kernel(
 
 
 def convolve_into(
-    out: torch.Tensor, x: torch.Tensor, own: Convolution, start: torch.Tensor, size: int, normed: int, epsilon: float
+    out: torch.Tensor,
+    x: torch.Tensor,
+    convolution: Convolution,
+    start: torch.Tensor,
+    size: int,
+    normed: int,
+    epsilon: float,
 ) -> None:
     """Rows of `out` past those of `x` become zeros. The first `normed` heads of `size` channels get unit length."""
-    (taps, channels), slots = own.taps.shape, len(own.ring)
+    (taps, channels), slots = convolution.taps.shape, len(convolution.ring)
     together = max(power_of_two(slots), 64 if interpreted(x.device) else 16)
     launch(
         _convolve_kernel, (ceil_div(len(out), together), ceil_div(channels, size)),
-        x, own.taps, own.ring, start, out, epsilon, len(x), len(out),
-        x.stride(0), channels, slots, taps, own.dilation, size, normed, together, power_of_two(size),
+        x, convolution.taps, convolution.ring, start, out, epsilon, len(x), len(out),
+        x.stride(0), channels, slots, taps, convolution.dilation, size, normed, together, power_of_two(size),
         num_warps=warps_of(256, x.device),
     )  # fmt: skip
 

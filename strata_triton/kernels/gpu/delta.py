@@ -1,4 +1,7 @@
-"""The gated delta rule, token by token in one launch. `delta_chunks` reads prompts, and the twin is in `plain`."""
+"""The gated delta rule, token by token in one launch. `delta_chunks.py` has its prefill form.
+
+The reference is in `reference/recurrent.py`.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +12,14 @@ import triton.language as tl
 from ..formats.intrinsics import await_inputs, prefetch
 from ..hybrids import DeltaRule, DraftUpdates
 from ..matrices import DECODE_ROWS
-from ..tiles import ceil_div, delta_window_options, interpreted, power_of_two
+from ..tiles import ceil_div, delta_decode_options, interpreted, power_of_two
 from .convolution import convolved
-from .delta_chunks import gated_norm, rates_of, read_in_chunks
+from .delta_chunks import gated_norm, prefill_in_chunks, rates_of
 from .launching import launch, note_call
 
 
 @triton.jit(do_not_specialize=["tokens", "certain"])
-def _delta_window_kernel(
+def _delta_decode_kernel(
     projected: tl.tensor,
     taps: tl.tensor,
     ring: tl.tensor,
@@ -43,7 +46,7 @@ def _delta_window_kernel(
     STRIDE: tl.constexpr = CHANNELS + HEADS * (SIZE + 2)
     head, column = tl.program_id(0), tl.arange(0, BLOCK)
     prefetch(states + head * SIZE * SIZE, 4 * SIZE * SIZE, OVERLAP)
-    prefetch(taps + head * (TAPS * CHANNELS // HEADS), 4 * TAPS * CHANNELS // HEADS, OVERLAP)  # a share each
+    prefetch(taps + head * (TAPS * CHANNELS // HEADS), 4 * TAPS * CHANNELS // HEADS, OVERLAP)  # a part each
     prefetch(ring + head * (SLOTS * CHANNELS // HEADS), 4 * SLOTS * CHANNELS // HEADS, OVERLAP)
     if head == 0:
         prefetch(norm, 4 * SIZE, OVERLAP)
@@ -61,11 +64,11 @@ def _delta_window_kernel(
     live = (part < 3) & within[None, :]
     token = 0
     while token < tokens:
-        row, own = projected + token * STRIDE, tl.zeros((4, 1), tl.int32) + token
+        row, token_tile = projected + token * STRIDE, tl.zeros((4, 1), tl.int32) + token
         raw = tl.load(row + channel, live)
         z = tl.load(row + CHANNELS + head * SIZE + column, within, other=0.0)
         log_fade, strength = rates_of(row + STRIDE, rates, head, HEADS)
-        mixed = convolved(projected, taps, ring, first, own, channel, live, STRIDE, CHANNELS, SLOTS, TAPS, 1)
+        mixed = convolved(projected, taps, ring, first, token_tile, channel, live, STRIDE, CHANNELS, SLOTS, TAPS, 1)
         mixed *= tl.where(part < 2, tl.rsqrt(tl.sum(mixed * mixed, 1) + epsilon)[:, None], 1.0)
         even, odd = tl.split(tl.reshape(tl.trans(mixed), (BLOCK, 2, 2)))
         query, value = tl.split(even)
@@ -98,14 +101,14 @@ def delta_rule(
     """[tokens, value heads * size] for tokens from position `start`. The state moves on, but not over the `drafts`."""
     note_call(delta_rule, projected, rule, start, exact, drafts)
     if len(projected) > DECODE_ROWS:
-        return read_in_chunks(projected, rule, start, exact)
-    (heads, size, _), tokens, own = rule.state.shape, len(projected), rule.convolution
+        return prefill_in_chunks(projected, rule, start, exact)
+    (heads, size, _), tokens, convolution = rule.state.shape, len(projected), rule.convolution
     out = torch.empty(tokens, heads * size, dtype=torch.float32, device=projected.device)
     launch(
-        _delta_window_kernel, (heads,),
-        projected, own.taps, own.ring, rule.rates, rule.norm, rule.state, rule.updates, start, out, rule.epsilon,
-        tokens, tokens - drafts, rule.key_heads, heads, size, len(own.ring), len(own.taps), rule.silu_gate,
-        power_of_two(size), **delta_window_options(projected.device),
+        _delta_decode_kernel, (heads,),
+        projected, convolution.taps, convolution.ring, rule.rates, rule.norm, rule.state, rule.updates, start, out,
+        rule.epsilon, tokens, tokens - drafts, rule.key_heads, heads, size, len(convolution.ring),
+        len(convolution.taps), rule.silu_gate, power_of_two(size), **delta_decode_options(projected.device),
     )  # fmt: skip
     return out
 
@@ -135,7 +138,7 @@ def _accept_kernel(
 
 
 def accept_drafts(drafted: DraftUpdates, count: int) -> None:
-    """Move every state on over the first `count` drafts of the last window."""
+    """Move every state on over the first `count` drafts of the last verify batch."""
     note_call(accept_drafts, drafted, count)
     layers, drafts, heads, columns = drafted.updates.shape
     size = columns // 2 - 2

@@ -1,8 +1,8 @@
-"""The gated delta rule for prompts, in chunks of tokens that go through the matrix unit.
+"""The gated delta rule for prefill, in chunks of tokens that go through the matrix unit.
 
 Take a chunk with the state S before it, and let F[i, j] be how much token j has faded by token i, and f[i] how much
 S has. The corrections U that its tokens write obey (I + strict lower(b F K K')) U = b (V - f K S). That inverse
-does not depend on S, so all chunks work theirs out at once, and a scan then has only products left to do.
+does not depend on S, so all chunks work theirs out at once, and a scan then has only matmuls left to do.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def rates_of(row_end: tl.tensor, rates: tl.tensor, head: tl.tensor, HEADS: tl.co
 def gated_norm(
     read: tl.tensor, z: tl.tensor, gain: tl.tensor, epsilon: tl.tensor, SIZE: tl.constexpr, SILU: tl.constexpr
 ) -> tl.tensor:
-    """Along the last axis. The queries' factor of 1 / sqrt(SIZE) is applied here, where it costs no range."""
+    """Norm and gate the last axis. The queries' factor of 1 / sqrt(SIZE) is applied here, where it costs no range."""
     read *= SIZE**-0.5
     normed = read * tl.rsqrt(tl.sum(read * read, len(read.shape) - 1, keep_dims=True) / SIZE + epsilon) * gain
     return normed * (z * tl.sigmoid(z) if SILU else tl.sigmoid(z))
@@ -124,9 +124,9 @@ def _delta_scan_kernel(
         recalled, read = tl.zeros((VALUES, CHUNK), tl.float32), tl.zeros((VALUES, CHUNK), tl.float32)
         for piece in tl.static_range(PIECES):
             keys = keys + (load_piece(queries + KEY_HEADS * SIZE, None, piece, WIDTH, SIZE),)
-            own = load_piece(queries, None, piece, WIDTH, SIZE)
+            query_piece = load_piece(queries, None, piece, WIDTH, SIZE)
             recalled = tl.dot(state[piece].to(KIND), tl.trans(keys[piece]), recalled, input_precision="ieee")
-            read = tl.dot(state[piece].to(KIND), tl.trans(own), read, input_precision="ieee")
+            read = tl.dot(state[piece].to(KIND), tl.trans(query_piece), read, input_precision="ieee")
         log_fade = tl.load(log_fades + index * CHUNK + place)[None, :]
         last = tl.load(log_fades + index * CHUNK + CHUNK - 1)
         values = tl.load(
@@ -168,11 +168,14 @@ def _delta_norm_kernel(
     column = tl.arange(0, BLOCK)[None, :]
     live, row = (index < total) & (column < SIZE), projected + index // HEADS * (CHANNELS + HEADS * (SIZE + 2))
     z = tl.load(row + CHANNELS + index % HEADS * SIZE + column, live, other=0.0)
-    own, gain = tl.load(read + index * SIZE + column, live, other=0.0), tl.load(norm + column, column < SIZE, other=0.0)
-    tl.store(out + index * SIZE + column, gated_norm(own.to(tl.float32), z, gain, epsilon, SIZE, SILU), live)
+    values, gain = (
+        tl.load(read + index * SIZE + column, live, other=0.0),
+        tl.load(norm + column, column < SIZE, other=0.0),
+    )
+    tl.store(out + index * SIZE + column, gated_norm(values.to(tl.float32), z, gain, epsilon, SIZE, SILU), live)
 
 
-def read_in_chunks(projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool) -> torch.Tensor:
+def prefill_in_chunks(projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool) -> torch.Tensor:
     (heads, size, _), tokens, device = rule.state.shape, len(projected), projected.device
     solve, scan = delta_tiles(device, exact)
     chunk, block, channels = solve.keys, max(power_of_two(size), 16), rule.convolution.taps.shape[1]

@@ -1,4 +1,4 @@
-"""A window's dense products, for up to three matrices of any types in one launch."""
+"""The dense matmuls of a decode step, for up to three matrices of any types in one launch."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..formats.intrinsics import await_inputs
 from ..formats.planes import prefetch_rows
 from ..matrices import Matrices
 from ..scaled import CastRows
-from ..tiles import Tile, ceil_div, matvec_options, window_dense_tile
+from ..tiles import Tile, ceil_div, decode_dense_tile, matvec_options
 from .cast import Activations, cast_rows
 from .launching import launch, note_call
 from .operands import operand, uses_ptx
@@ -104,7 +104,7 @@ def _stacked_kernel(
 
 
 def multiply_rows(x: Activations | CastRows, parts: Sequence[Matrices], out: torch.Tensor, tile: Tile) -> None:
-    """Into the first columns of `out`. The twin is `products.linear_reference`."""
+    """Multiply into the first columns of `out`. The reference is `matmul.linear_reference`."""
     values, scales = cast_rows(x, torch.float16, *FRAGMENT_ORDER)[:2] if tile.tokens > 1 else (x.values, None)
     operands, device = [value for part in parts for value in (*operand(part, False), part.rows)], out.device
     operands += [*operand(parts[0], False), 0] * (MOST_PARTS - len(parts))
@@ -118,4 +118,4 @@ def multiply_rows(x: Activations | CastRows, parts: Sequence[Matrices], out: tor
 def project_stacked(x: Activations | CastRows, parts: Sequence[Matrices], out: torch.Tensor, exact: bool) -> None:
     note_call(project_stacked, x, parts, out, exact)
     rows, floats = sum(part.rows for part in parts), any(part.kind.is_float for part in parts)
-    multiply_rows(x, parts, out, window_dense_tile(out.device, rows, parts[0].groups, exact, floats))
+    multiply_rows(x, parts, out, decode_dense_tile(out.device, rows, parts[0].groups, exact, floats))

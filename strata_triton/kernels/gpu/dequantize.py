@@ -1,4 +1,7 @@
-"""Rows of quantized matrices as float32: embeddings, and `QuantTensor.dequantize`. The twin is `samples.values_of`."""
+"""Rows of quantized matrices as float32: embeddings, and `QuantTensor.dequantize`.
+
+The reference is `values_of` in `formats/samples.py`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A stepped window's exchange with the host, through buffers given by their addresses. The twins are in `plain`."""
+"""The exchange with the host in a decode step with a CPU share, through buffers given by their addresses.
+
+The references are in `reference/exchange.py`.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,12 @@ from ..slot_table import SlotTable
 from ..tiles import ceil_div, power_of_two, warps_of
 from .launching import launch, note_call
 
-_HEAD, _ORDER_ROWS = tl.constexpr(HEAD_WORDS), tl.constexpr(COPY_LIST_ROWS)
+_HEAD, _COPY_LIST_ROWS = tl.constexpr(HEAD_WORDS), tl.constexpr(COPY_LIST_ROWS)
 
 
 @triton.jit
 def _put(row: tl.tensor, words: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """Returns their part of the checksum. Those past COUNT must be zeros."""
+    """Store COUNT words in a row, and return their part of the checksum. Those past COUNT must be zeros."""
     index = tl.arange(0, words.shape[0])
     tl.store(row + (_HEAD + FIRST) + index, words, index < COUNT)
     return tl.sum(words * (2 * (FIRST + index) + 1), 0)
@@ -30,7 +33,7 @@ def _words(start: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _put_orders(
+def _put_copy_list(
     row: tl.tensor, missed: tl.tensor, sources: tl.tensor, targets: tl.tensor, WORDS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
     total = _put(row, _words(missed, WORDS, BLOCK), 0, WORDS) + _put(row, _words(sources, WORDS, BLOCK), WORDS, WORDS)
@@ -51,32 +54,34 @@ def _publish_kernel(
     layer: tl.tensor,
     EXPERTS: tl.constexpr,
     STRIDE: tl.constexpr,
-    USED: tl.constexpr,
+    TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
-    ORDERS: tl.constexpr,
+    LIST_LENGTH: tl.constexpr,
     ROUTE_WORDS: tl.constexpr,
     ROW_WORDS: tl.constexpr,
     ROUTE_BLOCK: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr,
-    ORDER_BLOCK: tl.constexpr,
+    LIST_BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
     """A program fills one row."""
     await_inputs(OVERLAP)
     row = tl.multiple_of(tl.load(mailbox).to(tl.pointer_type(tl.int32)), 16) + tl.program_id(0) * ROW_WORDS
-    token = tl.program_id(0) - _ORDER_ROWS
+    token = tl.program_id(0) - _COPY_LIST_ROWS
     if token >= 0:
-        live, chosen = tl.arange(0, ROUTE_BLOCK) < USED, _words(ids + token * USED, USED, ROUTE_BLOCK)
+        live, chosen = tl.arange(0, ROUTE_BLOCK) < TOP_K, _words(ids + token * TOP_K, TOP_K, ROUTE_BLOCK)
         entries = tl.load(tables + layer * (3 * STRIDE) + chosen, live & (chosen >= 0), other=0)
         left = tl.where((entries == 0) & (chosen >= 0), chosen, EXPERTS)
         total = _put(row, _words(x + token * WIDTH, WIDTH, WIDTH_BLOCK), 2 * ROUTE_WORDS, WIDTH)
-        total += _put(row, _words(routing_weights + token * USED, USED, ROUTE_BLOCK), ROUTE_WORDS, ROUTE_WORDS)
+        total += _put(row, _words(routing_weights + token * TOP_K, TOP_K, ROUTE_BLOCK), ROUTE_WORDS, ROUTE_WORDS)
         total += _put(row, left, 0, ROUTE_WORDS)
-    elif token == -_ORDER_ROWS:
-        total = _put_orders(row, missed, sources, targets, 2 * ORDERS, ORDER_BLOCK)
+    elif token == -_COPY_LIST_ROWS:
+        total = _put_copy_list(row, missed, sources, targets, 2 * LIST_LENGTH, LIST_BLOCK)
     else:
-        own = later + layer * (3 * ORDERS)
-        total = _put_orders(row, own, own + ORDERS, own + 2 * ORDERS, 2 * ORDERS, ORDER_BLOCK)
+        following = later + layer * (3 * LIST_LENGTH)
+        total = _put_copy_list(
+            row, following, following + LIST_LENGTH, following + 2 * LIST_LENGTH, 2 * LIST_LENGTH, LIST_BLOCK
+        )
     tl.store(row, total + layer + 1)
 
 
@@ -88,7 +93,7 @@ def publish(
     layer: int,
     mailbox: torch.Tensor,
 ) -> None:
-    """After `admit`. `mailbox` holds the address of rows that `mailbox.py` describes."""
+    """Write a layer's routing for the host, after `admit`. `mailbox` holds the address of `mailbox.py`'s rows."""
     note_call(publish, x, ids, routing_weights, slot_table, layer, mailbox)
     shape, (layers, _, stride) = MailboxShape(ids.shape[1], x.shape[1], len(slot_table.missed)), slot_table.tables.shape
     launch(

@@ -49,7 +49,7 @@ def _fetch_kernel(
     PLANE: tl.constexpr = 8 * GROUPS * BLOCKS
     STRIP_WORDS: tl.constexpr = BLOCKS * BLOCK_BYTES  # of 8 bytes, since a strip has 8 rows
     runs = (strips + STRIPS - 1) // STRIPS
-    own = scratch + tl.program_id(0) * (STRIPS * STRIP_WORDS)
+    buffer = scratch + tl.program_id(0) * (STRIPS * STRIP_WORDS)
     task, tasks = tl.program_id(0), tl.load(number).to(tl.int32) * runs
     while task < tasks:
         first = task % runs * STRIPS
@@ -60,7 +60,7 @@ def _fetch_kernel(
         while start < held * STRIP_WORDS:
             word = start + tl.arange(0, COPIED)
             within = (word >= 0) & (word < held * STRIP_WORDS)
-            tl.store(own + word, tl.load(source.to(tl.pointer_type(tl.int64)) + word, within), within)
+            tl.store(buffer + word, tl.load(source.to(tl.pointer_type(tl.int64)) + word, within), within)
             start += COPIED
         barrier()
 
@@ -70,7 +70,8 @@ def _fetch_kernel(
             live = index < held * 8 * BLOCKS
             strip, block, row = index // (8 * BLOCKS), index // 8 % BLOCKS, index % 8
             raw = (
-                own.to(tl.pointer_type(tl.uint8)) + tl.where(live, (strip * 8 + row) * BLOCKS + block, 0) * BLOCK_BYTES
+                buffer.to(tl.pointer_type(tl.uint8))
+                + tl.where(live, (strip * 8 + row) * BLOCKS + block, 0) * BLOCK_BYTES
             )
             words = _load_block(raw, BLOCK_BYTES)
             out = target.to(tl.pointer_type(tl.uint8)) + strip * (PLANE * RECORD + 8 * BLOCKS * HEAD)
@@ -93,7 +94,7 @@ def _fetch_kernel(
 
 @triton.jit
 def _load_block(raw: tl.tensor, BYTES: tl.constexpr) -> tl.tuple:
-    """As int32 words, in loads as wide as the blocks' alignment allows."""
+    """Load a block as int32 words, in loads as wide as the blocks' alignment allows."""
     words: tl.tuple = ()
     for word in tl.static_range((BYTES + 3) // 4):
         if BYTES % 4 == 0:
@@ -160,7 +161,7 @@ def _strips_at_once(part: Part, tile: FetchTile) -> int:
 
 
 def fetch_scratch(part: Part, device: torch.device, from_host: bool, background: bool = False) -> torch.Tensor:
-    """A row for each of `fetch`'s programs."""
+    """Allocate `fetch`'s scratch memory, with a row for each of its programs."""
     tile = fetch_tile(device, from_host)
     programs = tile.copying_programs if background else tile.programs
     return torch.empty(programs, _strips_at_once(part, tile) * part.row_bytes, dtype=torch.int64, device=device)
@@ -169,7 +170,10 @@ def fetch_scratch(part: Part, device: torch.device, from_host: bool, background:
 def fetch(
     copy_list: CopyList, part: Part, from_host: bool, background: bool = False, scratch: torch.Tensor | None = None
 ) -> None:
-    """One matrix of each expert. Its twin is `repack_reference`, and it is compiled per type to keep up with the bus."""
+    """Fetch one matrix of each listed expert. The reference is `repack_reference`.
+
+    The kernel is compiled per type, to keep up with the bus.
+    """
     note_call(fetch, copy_list, part, from_host, background, scratch)
     device, layout = copy_list.number.device, layout_of(part.kind.name)
     blocks = padded_columns(part.columns) // (GROUP * layout.block_groups)
@@ -199,7 +203,7 @@ def _copy_kernel(
 
 
 def copy_experts(copy_list: CopyList, size: int, from_host: bool) -> None:
-    """Their bytes as they are. On an H100 this moves scattered experts a tenth faster than a transfer for each."""
+    """Copy experts' bytes as they are. On an H100 this moves scattered ones a tenth faster than a transfer each."""
     note_call(copy_experts, copy_list, size, from_host)
     tile = fetch_tile(copy_list.number.device, from_host)
     launch(_copy_kernel, (tile.copying_programs,), *copy_list, size // 8, tile.copied, **tile.options)

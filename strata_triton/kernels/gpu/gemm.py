@@ -22,7 +22,7 @@ from .routing import SortedRoutes
 def _as_operand(
     decoded: tl.tuple, ROWS: tl.constexpr, STEP: tl.constexpr, RUN: tl.constexpr, KIND: tl.constexpr
 ) -> tl.tensor:
-    """[ROWS, 32 * STEP] weights, with runs of the STEP groups interleaved as `narrow` does.
+    """[ROWS, 32 * STEP] weights, with runs of the STEP groups interleaved as `cast_rows` does.
 
     In that order a thread's own cell is the fragment that the matrix unit wants from it.
     """
@@ -106,7 +106,7 @@ def _gemm_kernel(
     if ROWS % TILE_ROWS != 0:
         row = tl.minimum(row, ROWS - 1)
     # Cells are loaded a step ahead, into registers. That leaves Triton's pipeliner the activations alone.
-    # A group past the end meets the zeros that `narrow` pads with.
+    # A group past the end meets the zeros that `cast_rows` pads with.
     skipped = 0
     if SPLITS > 1:
         skipped = tl.program_id(1) * (GROUPS // SPLITS)
@@ -150,7 +150,7 @@ def gemm(
     up: Matrices | None = None,
     splits: int = 1,
 ) -> None:
-    """The products of `matvec`, for many tokens. `routes` must be cut for `tile.tokens`.
+    """Compute what `matvec` does, for many tokens. `routes` must be cut for `tile.tokens`.
 
     With `splits`, `out` has the rows that many times over, and gets the terms of as many ranges of columns.
     """

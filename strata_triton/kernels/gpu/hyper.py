@@ -1,4 +1,7 @@
-"""Hyper-connections for prompts: the steps around two GEMMs. Also the n-grams' gate. The twins are in `plain`."""
+"""Hyper-connections in prefill: the steps around two GEMMs. Also the n-grams' gate.
+
+The references are in `reference/hyper.py`.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from ..hybrids import Connection, HyperState
 from ..matrices import DECODE_ROWS
 from ..scaled import CastRows
 from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
-from .hyper_decode import injections_of, read_in_window, strength_of
+from .hyper_decode import injections_of, read_in_decode, strength_of
 from .launching import launch, note_call
 from .matmul import linear
 from .swiglu import activate
@@ -18,7 +21,7 @@ from .swiglu import activate
 
 @triton.jit
 def _normalize(values: tl.tensor, norm: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """`norm` points to each row's weights."""
+    """RMS-norm each row. `norm` points to each row's weights."""
     column = tl.arange(0, values.shape[1])[None, :]
     gain = tl.load(norm + column, column < WIDTH, other=0.0)
     return values * tl.rsqrt(tl.sum(values * values, 1) / WIDTH + epsilon)[:, None] * gain
@@ -42,7 +45,7 @@ def _write_streams_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A row is one stream of one token. A norm's result fits float16 as it is, so its scale is 1."""
+    """A row is one residual stream of one token. A norm's result fits float16 as it is, so its scale is 1."""
     index = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     token, stream, column = tl.minimum(index, total - 1) // COUNT, index % COUNT, tl.arange(0, BLOCK)[None, :]
     at, live = streams + index * WIDTH + column, (index < total) & (column < WIDTH)
@@ -57,7 +60,7 @@ def _write_streams_kernel(
 def write_streams(
     streams: HyperState, branch: torch.Tensor, norm: torch.Tensor, epsilon: float, exact: bool
 ) -> CastRows:
-    """Write `branch` into the streams in place, and return their norm."""
+    """Write `branch` into the residual streams in place, and return their norm."""
     note_call(write_streams, streams, branch, norm, epsilon, exact)
     (tokens, count, width), device = streams.values.shape, branch.device
     normed, together = CastRows.empty(tokens, count * width, exact, device, zeros=True), rows_per_program(device)
@@ -104,9 +107,12 @@ def mix_streams(gates: torch.Tensor, normed: torch.Tensor, count: int) -> torch.
 def hyper_connection(
     streams: HyperState, branch: torch.Tensor, connection: Connection, exact: bool, chunk: int = 0
 ) -> tuple[HyperState, torch.Tensor]:
-    """Write the last branch, and return the new streams and the next branch's input. The old ones are used up."""
+    """Write the last branch, and return the new residual streams and the next branch's input.
+
+    The old streams are used up.
+    """
     if len(branch) <= DECODE_ROWS:
-        return read_in_window(streams, branch, connection)
+        return read_in_decode(streams, branch, connection)
     count, rank = len(connection.norm), connection.up.columns
     normed = write_streams(streams, branch, connection.norm, connection.epsilon, exact)
     low = linear(normed, connection.down, exact, chunk)

@@ -1,6 +1,6 @@
-"""A hyper-connection's write and read for a window, in two launches. The twin is in `plain`.
+"""A hyper-connection's write and read in a decode step, in two launches. The reference is in `reference/hyper.py`.
 
-Each program works out its product's input for itself, and hands it to its lanes through a row of scratch memory.
+Each program works out its matmul's input for itself, and hands it to its lanes through a row of scratch memory.
 That costs less than a launch, and less than every lane working out its own columns. The row is 2-D because Triton
 gives all loads of one shape one layout, and the cells must keep theirs.
 """
@@ -22,7 +22,7 @@ from .row_sums import row_sums, tile_cells
 
 
 def injections_of(streams: HyperState) -> tuple[torch.Tensor, int, int]:
-    """The first three arguments of `strength_of`."""
+    """Return the first three arguments of `strength_of`."""
     terms = streams.injections.shape[1]
     return streams.injections, streams.injections.stride(0) // terms, terms
 
@@ -31,7 +31,7 @@ def injections_of(streams: HyperState) -> tuple[torch.Tensor, int, int]:
 def strength_of(
     injections: tl.tensor, stride: tl.tensor, terms: tl.tensor, token: tl.tensor, stream: tl.tensor, COUNT: tl.constexpr
 ) -> tl.tensor:
-    """How much of the branch a stream gets. There are at most as many terms as streams."""
+    """Return how much of the branch a residual stream gets. There are at most as many terms as streams."""
     total = tl.load(injections + token * terms * stride + stream)
     for term in tl.static_range(1, COUNT):
         value = tl.load(injections + (token * terms + tl.minimum(term, terms - 1)) * stride + stream)
@@ -70,7 +70,10 @@ def _streams_down_kernel(
     STEP: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
-    """One stream's terms of some rows. Each program does the write and the norm for itself; the first keeps them."""
+    """A program gives one residual stream's terms of some rows.
+
+    Each does the write and the norm for itself, and the first stores them.
+    """
     stream, token = tl.program_id(1), tl.program_id(2)
     if stream == 0:
         prefetch_rows(down, tl.program_id(0) * TILE_ROWS, TILE_ROWS, ROWS, COUNT * WIDTH // 32, LAYOUT, OVERLAP)
@@ -91,7 +94,7 @@ def _streams_down_kernel(
     line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP, LANE_ROWS)
     row = tl.minimum(tl.program_id(0) * TILE_ROWS + line, ROWS - 1)
     place = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
-    OWN: tl.constexpr = WIDTH // 32
+    STREAM_GROUPS: tl.constexpr = WIDTH // 32
     sums = row_sums(
         down,
         codebook,
@@ -100,11 +103,11 @@ def _streams_down_kernel(
         PTX,
         row,
         group,
-        stream * OWN,
+        stream * STREAM_GROUPS,
         scratch,
         1,
-        OWN,
-        COUNT * OWN,
+        STREAM_GROUPS,
+        COUNT * STREAM_GROUPS,
         LANES,
         LANE_ROWS,
         STEP,
@@ -136,10 +139,10 @@ def _streams_up_kernel(
     STEP: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
-    """Some columns of the result. The tile has their rows of each stream's gates."""
+    """A program gives some columns of the result. Its tile has their rows of each residual stream's gates."""
     first = tl.program_id(0) * COLUMNS
-    for own in tl.static_range(COUNT):
-        prefetch_rows(up, own * WIDTH + first, COLUMNS, COUNT * WIDTH, (RANK + 31) // 32, LAYOUT, OVERLAP)
+    for index in tl.static_range(COUNT):
+        prefetch_rows(up, index * WIDTH + first, COLUMNS, COUNT * WIDTH, (RANK + 31) // 32, LAYOUT, OVERLAP)
     await_inputs(OVERLAP)
     token = tl.program_id(1)
     line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP, LANE_ROWS)
@@ -159,10 +162,10 @@ def _streams_up_kernel(
     tl.store(out + token * WIDTH + column, tl.sum(tl.sigmoid(tl.reshape(gates, values.shape)) * values, 0) / COUNT)
 
 
-def read_in_window(
+def read_in_decode(
     streams: HyperState, branch: torch.Tensor, connection: Connection
 ) -> tuple[HyperState, torch.Tensor]:
-    note_call(read_in_window, streams, branch, connection)
+    note_call(read_in_decode, streams, branch, connection)
     (tokens, count, width), device, rank = streams.values.shape, branch.device, connection.up.columns
     rows, (down, up) = sum(part.rows for part in connection.down), stream_tiles(device, count, width, rank)
     written, normed, out = torch.empty_like(streams.values), torch.empty_like(streams.values), torch.empty_like(branch)

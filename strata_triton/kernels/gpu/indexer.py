@@ -1,4 +1,7 @@
-"""The indexer of sparse attention: its queries and keys, their scores, and the best blocks. Twins are in `plain`."""
+"""The indexer of sparse attention: its queries and keys, their scores, and the best blocks.
+
+The references are in `reference/indexer.py`.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from ..tiles import ceil_div, interpreted, power_of_two, score_tile, select_bloc
 from .convolution import look_back, remember
 from .launching import launch, note_call
 from .pieces import load_piece, load_pieces
-from .rope import partners, turn
+from .rope import norm_and_rope, partners
 
 _SPAN = tl.constexpr(128)  # a row of scores is a whole number of these, so that it is aligned
 
@@ -24,7 +27,7 @@ _SPAN = tl.constexpr(128)  # a row of scores is a whole number of these, so that
 def _index_kernel(
     projected: tl.tensor,
     norms: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     start: tl.tensor,
     ring: tl.tensor,
     queries: tl.tensor,
@@ -51,12 +54,14 @@ def _index_kernel(
     if program < key_programs:
         raw, block = projected + HEADS * SIZE, first // RATIO + program * TOGETHER + row
         live = (block < (first + tokens) // RATIO) & (column < SIZE)
-        own, other = tl.zeros((TOGETHER, BLOCK), tl.float32), tl.zeros((TOGETHER, BLOCK), tl.float32)
+        vector, other = tl.zeros((TOGETHER, BLOCK), tl.float32), tl.zeros((TOGETHER, BLOCK), tl.float32)
         for member in tl.static_range(RATIO):
             token = block * RATIO + member - first
-            own += look_back(raw, ring, first, token, column, live, STRIDE, SIZE, SLOTS)
+            vector += look_back(raw, ring, first, token, column, live, STRIDE, SIZE, SLOTS)
             other += look_back(raw, ring, first, token, partner, live, STRIDE, SIZE, SLOTS)
-        result = turn(own / RATIO, other / RATIO, norms + SIZE, epsilon, turns, block * RATIO, live, SIZE, PAIRS, False)
+        result = norm_and_rope(
+            vector / RATIO, other / RATIO, norms + SIZE, epsilon, cos_sin, block * RATIO, live, SIZE, PAIRS, False
+        )
         tl.store(keys + block * SIZE + column, result, live)
         if program == 0:
             remember(raw, ring, first, tokens, column, column < SIZE, STRIDE, SIZE, SLOTS, RING_ROWS)
@@ -64,8 +69,8 @@ def _index_kernel(
         index = (program - key_programs) * TOGETHER + row
         live = (index < tokens * HEADS) & (column < SIZE)
         head = projected + (index // HEADS).to(tl.int64) * STRIDE + index % HEADS * SIZE
-        own, other = tl.load(head + column, live, other=0.0), tl.load(head + partner, live, other=0.0)
-        result = turn(own, other, norms, epsilon, turns, first + index // HEADS, live, SIZE, PAIRS, False)
+        vector, other = tl.load(head + column, live, other=0.0), tl.load(head + partner, live, other=0.0)
+        result = norm_and_rope(vector, other, norms, epsilon, cos_sin, first + index // HEADS, live, SIZE, PAIRS, False)
         tl.store(queries + index.to(tl.int64) * SIZE + column, result, live)
 
 
@@ -117,8 +122,8 @@ def _score_kernel(
             tl.zeros((QUERIES, KEYS), tl.float32),
         )
         for piece in tl.static_range(len(pieces)):
-            own = load_piece(heads, row < count, piece, WIDTH, SIZE)
-            dots = tl.dot(own, tl.trans(pieces[piece]), dots, input_precision="ieee")
+            query_piece = load_piece(heads, row < count, piece, WIDTH, SIZE)
+            dots = tl.dot(query_piece, tl.trans(pieces[piece]), dots, input_precision="ieee")
         total += tl.maximum(dots, 0.0)
     tl.store(scores + row[:, None] * (spans * _SPAN) + block[None, :], total, (row < count)[:, None])
 
@@ -143,7 +148,7 @@ def _select_kernel(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
-    """One token. The range that holds the last rank to be taken is halved until it is exact, or all ties."""
+    """A program takes one token. The range with the last rank to take is halved until it is exact, or all ties."""
     await_inputs(OVERLAP)
     token, lane = first + tl.program_id(0), tl.arange(0, BLOCK)
     finished = (tl.load(start) + token + 1) // RATIO
@@ -176,15 +181,15 @@ def _select_kernel(
 
 
 def choose_blocks(queries: torch.Tensor, indexer: Indexer, start: torch.Tensor, skipped: int, end: int) -> Selection:
-    """For all but the first `skipped` tokens, none of them past position `end`. Of equal scores the earlier wins."""
+    """Choose blocks for all but the first `skipped` tokens, none past position `end`. In a tie the earlier wins."""
     note_call(choose_blocks, queries, indexer, start, skipped, end)
     (tokens, heads, size), device, ratio = queries.shape, queries.device, indexer.ratio
-    window, blocks, whole = tokens <= DECODE_ROWS, max(end // ratio, 1), max(power_of_two(size), 16)
-    tile, spans = score_tile(device, window, queries.dtype == torch.float32), ceil_div(blocks, _SPAN.value)
+    is_decode, blocks, whole = tokens <= DECODE_ROWS, max(end // ratio, 1), max(power_of_two(size), 16)
+    tile, spans = score_tile(device, is_decode, queries.dtype == torch.float32), ceil_div(blocks, _SPAN.value)
     together = min(max(SCORE_BYTES // (4 * spans * _SPAN.value), 1), tokens - skipped)
     scores = torch.empty(together, spans * _SPAN.value, dtype=torch.float32, device=device)
     chosen = torch.empty(tokens - skipped, indexer.budget, dtype=torch.int32, device=device)
-    block, threads = select_block(device, window)
+    block, threads = select_block(device, is_decode)
     for first in range(skipped, tokens, together):
         count = min(together, tokens - first)
         launch(

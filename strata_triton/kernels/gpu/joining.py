@@ -1,4 +1,4 @@
-"""A draft head's input. The twin is in `plain`."""
+"""A draft head's input. The reference is in `reference/recurrent.py`."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _join_kernel(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
-    """One stream of some tokens. The first program alone touches the ring."""
+    """A program takes one residual stream of some tokens. The first program alone touches the ring."""
     await_inputs(OVERLAP)
     token, stream = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None], tl.program_id(1)
     column, first = tl.arange(0, BLOCK)[None, :], tl.load(start)

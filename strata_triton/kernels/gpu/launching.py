@@ -52,7 +52,7 @@ class Variant(NamedTuple):
         return self.kernel.run(*arguments, grid=(1,), warmup=True, **options)
 
     def build(self, device: torch.device) -> None:
-        """The slow part of `compile`, which threads may do side by side."""
+        """Do the slow part of `compile`, which threads may do side by side."""
         with devices.using(device):
             binary = self.binary(default_options(self.kernel, device))
             # Only for the cache on disk. Launchers load into one shared module, so a thread may get another's.
@@ -144,7 +144,7 @@ def dry_run(work: Callable[[], object], on_call: Callable[..., None] = lambda *_
 def compile_in_parallel(
     variants: Collection[Variant], device: torch.device, advance: Advance, deadline: float = math.inf
 ) -> dict[Variant, Exception]:
-    """Return those that failed. Past the deadline, on the monotonic clock, raise TimeoutError."""
+    """Compile the variants, and return those that failed. Past the monotonic `deadline`, raise TimeoutError."""
     with _compiling:
         _build_all(variants, device, advance, deadline)
         # Triton's in-memory caches are not thread-safe, so this thread has the last word.
@@ -183,7 +183,7 @@ def hash_sources(variants: Iterable[Variant]) -> None:
 
 
 def advice_for(device: torch.device) -> str:
-    """Faults of the installation that would keep any kernel from starting. Empty if none is known."""
+    """Name the installation's faults that would keep any kernel from starting. Empty if none is known."""
     return installation.advice(installation.toolchain_faults()) if device.type == "xpu" else ""
 
 

@@ -21,12 +21,12 @@ from .routing import SortedRoutes
 from .staging import stage, staging_slots
 
 _ROUNDING = 16  # of a batch's height: the library builds a kernel for each new shape
-_LEAST_FILL = 0.75  # an expert with less than this share of the batch's height starts a new one
+_LEAST_FILL = 0.75  # an expert with less than this fraction of the batch's height starts a new one
 
 
 @triton.jit(do_not_specialize=["begin", "count"])
 def _scatter_kernel(
-    products: tl.tensor,
+    batch_sums: tl.tensor,
     routes: tl.tensor,
     x_scales: tl.tensor,
     out: tl.tensor,
@@ -43,7 +43,7 @@ def _scatter_kernel(
     place = tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
     route = tl.load(routes + begin + place, place < count, other=-1)
     row = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    source = products + place.to(tl.int64)[None, :] * ((1 + GATED) * ROWS) + row[:, None]
+    source = batch_sums + place.to(tl.int64)[None, :] * ((1 + GATED) * ROWS) + row[:, None]
     within = (row < ROWS)[:, None] & (route >= 0)[None, :]
     first_sums = tl.load(source, within, other=0.0).to(tl.float32)
     second_sums = tl.load(source + GATED * ROWS, within, other=0.0).to(tl.float32)
@@ -66,8 +66,8 @@ def plan_batches(bounds: np.ndarray, slots: int, only: np.ndarray | None = None)
     batches, first = [], 0
     while first < len(experts):
         count = np.count_nonzero(heights[first : first + slots] >= _LEAST_FILL * heights[first])
-        own, steps = experts[first : first + count, None], np.arange(heights[first])
-        batches.append(np.where(steps < loads[own], bounds[own] + steps, -1))
+        members, steps = experts[first : first + count, None], np.arange(heights[first])
+        batches.append(np.where(steps < loads[members], bounds[members] + steps, -1))
         first += int(count)
     return experts, batches
 
@@ -76,7 +76,7 @@ def library_gemm(
     x: Activations | CastRows, weights: Matrices, out: Results, tile: Tile, exact: bool, routes: SortedRoutes,
     up: Matrices | None,
 ) -> None:  # fmt: skip
-    """The products of `gemm`. The tile is only that of the step that puts them in place."""
+    """Compute what `gemm` does. The tile is only that of the kernel that scatters the results."""
     cast, scales, _ = cast_rows(x, torch.float32 if exact else torch.float16, 1, 32)
     parts, fan_out = [weights, up] if up else [weights], len(routes.order) // len(cast)
     if in_dry_run():  # the sort has not run, so make up one route
@@ -92,12 +92,12 @@ def library_gemm(
     begin = 0
     for batch, (_, staging) in zip(batches, stages, strict=True):
         inputs = cast.index_select(0, sources[begin : begin + batch.size]).unflatten(0, batch.shape)
-        products = inputs.new_empty(*batch.shape, len(parts) * weights.rows)
+        batch_sums = inputs.new_empty(*batch.shape, len(parts) * weights.rows)
         if not in_dry_run():  # if the library fails, that is for the path's check to find
-            products.baddbmm_(inputs, staging.flatten(1, 2).mT, beta=0, alpha=1 / GAIN.value)
+            batch_sums.baddbmm_(inputs, staging.flatten(1, 2).mT, beta=0, alpha=1 / GAIN.value)
         launch(
             _scatter_kernel, (ceil_div(batch.size, tile.tokens), ceil_div(weights.rows, tile.rows)),
-            products, padded, scales, out.values, out.scales, begin, batch.size,
+            batch_sums, padded, scales, out.values, out.scales, begin, batch.size,
             weights.rows, out.values.stride(0), fan_out, up is not None, tile.tokens, tile.rows, num_warps=tile.warps,
         )  # fmt: skip
         begin += batch.size
@@ -113,7 +113,7 @@ def library_linear(x: Activations | CastRows, weights: Matrices, out: torch.Tens
         band = replace(weights, rows=min(height, weights.rows - first), table=table)
         ((_, staging),) = stage([band], only, [1], SortedRoutes(only, bounds, {}), cast.dtype)
         if not in_dry_run():
-            products = cast.new_empty(len(cast), band.rows)
-            products.addmm_(cast, staging[0, 0].T, beta=0, alpha=1 / GAIN.value)
-            torch.mul(products, scales[:, None], out=out[:, first : first + band.rows])
+            sums = cast.new_empty(len(cast), band.rows)
+            sums.addmm_(cast, staging[0, 0].T, beta=0, alpha=1 / GAIN.value)
+            torch.mul(sums, scales[:, None], out=out[:, first : first + band.rows])
         del staging  # before the next band's is made

@@ -27,23 +27,23 @@ _GEMMS = {"xmx": gemm, "xmx-staged": staged_gemm, "onemkl": library_gemm}
 
 
 def linear(x: torch.Tensor | CastRows, parts: Sequence[Matrices], exact: bool, chunk: int = 0) -> torch.Tensor:
-    """`x` times the transpose of the parts, which are stacked along their rows. Only a prompt may come narrowed."""
+    """`x` times the transpose of the parts, which are stacked along their rows. Only prefill may pass `CastRows`."""
     rows = x if isinstance(x, CastRows) else Activations(pad_to_groups(x))
     tokens = rows.values.shape[0]
     out = torch.empty(tokens, sum(part.rows for part in parts), dtype=torch.float32, device=rows.values.device)
     start, together = 0, MOST_PARTS if tokens <= DECODE_ROWS else 1
     for first in range(0, len(parts), together):
-        own, columns = parts[first : first + together], out[:, start:] if start else out
-        if len(own) > 1:
-            project_stacked(rows, own, columns, exact)
+        batch, columns = parts[first : first + together], out[:, start:] if start else out
+        if len(batch) > 1:
+            project_stacked(rows, batch, columns, exact)
         else:
-            project(rows, own[0], columns, choose_dense(own[0], chunk or tokens, exact), exact)
-        start += sum(part.rows for part in own)
+            project(rows, batch[0], columns, choose_dense(batch[0], chunk or tokens, exact), exact)
+        start += sum(part.rows for part in batch)
     return out
 
 
 def project(x: Activations | CastRows, weights: Matrices, out: torch.Tensor, choice: Choice, exact: bool) -> None:
-    """One dense matrix, into the first columns of `out`."""
+    """Multiply by one dense matrix, into the first columns of `out`."""
     note_call(project, x, weights, out, choice, exact)
     if choice.path == MATVEC:
         multiply_rows(x, [weights], out, choice.tile)
@@ -62,7 +62,7 @@ def linear_reference(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
 
 
 def empty_results(routes: int, weights: Matrices, gated: bool, choice: Choice, exact: bool) -> Results:
-    """Room for what `multiply` writes. SwiGLU's rows are padded with zeros, ready for the next product."""
+    """Allocate what `multiply` writes. SwiGLU's rows are padded with zeros, ready for the next matmul."""
     device, width = weights.table.device, padded_columns(weights.rows) if gated else weights.rows
     if width != weights.rows:
         return Results(torch.zeros(routes, width, dtype=torch.float32, device=device))
@@ -78,7 +78,7 @@ def multiply(
     choice: Choice,
     exact: bool,
 ) -> None:
-    """One product of the expert layer. The mat-vec takes the ids as its routes, and the GEMMs their sorted form."""
+    """One matmul of the expert layer. The mat-vec takes the ids as its routes, and the GEMMs their sorted form."""
     note_call(multiply, x, weights, up, routes, out, choice, exact)
     if isinstance(routes, SortedRoutes):
         rows = x if isinstance(x, CastRows) else Activations(x)
@@ -91,13 +91,13 @@ def multiply(
 def multiply_reference(
     x: torch.Tensor, weights: torch.Tensor, up: torch.Tensor | None, ids: torch.Tensor
 ) -> torch.Tensor:
-    """The same from dequantized experts, in the precision of the arguments."""
+    """Compute what `multiply` does from dequantized experts, in the precision of the arguments."""
     results = x.new_zeros(ids.numel(), weights.shape[1])
     for expert in ids.unique().tolist():
         routes = (ids.flatten() == expert).nonzero().flatten()
         rows = x[routes // (ids.numel() // len(x))]
-        product = rows @ weights[expert].T
-        results[routes] = product if up is None else torch.nn.functional.silu(product) * (rows @ up[expert].T)
+        sums = rows @ weights[expert].T
+        results[routes] = sums if up is None else torch.nn.functional.silu(sums) * (rows @ up[expert].T)
     return results
 
 
@@ -154,7 +154,7 @@ def expert_rows(
 def experts_wait_for_host(
     gate: Matrices, up: Matrices, down: Matrices, routes: int, exact: bool, rules: PathRules
 ) -> bool:
-    """Whether `expert_ffn` would, for a prompt with so many routes."""
+    """Return whether `expert_ffn` would wait for the host, in a prefill chunk with so many routes."""
     return any(
         choose(parts, routes / len(gate.table), exact, rules).path == "onemkl" for parts in ((gate, up), (down,))
     )

@@ -1,4 +1,4 @@
-"""Experts' products for few tokens: no `tl.dot`, and threads split the row."""
+"""The experts' matmuls for few tokens: no `tl.dot`, and threads split the row."""
 
 from __future__ import annotations
 
@@ -46,14 +46,14 @@ def deal(index: tl.tensor, STEP: tl.constexpr, LANE_ROWS: tl.constexpr) -> tl.tu
 
 @triton.jit
 def sum_groups(sums: tl.tensor, STEP: tl.constexpr, LANE_ROWS: tl.constexpr) -> tl.tensor:
-    """The [layers, lanes, products] sums of cells that `deal` has dealt, as [strips, 8, products] sums of rows."""
+    """The [layers, lanes, matrices] sums of cells that `deal` has dealt, as [strips, 8, matrices] sums of rows."""
     STRIPS: tl.constexpr = sums.shape[0] * sums.shape[1] // (8 * STEP)
-    PRODUCTS: tl.constexpr = sums.shape[2]
+    MATRICES: tl.constexpr = sums.shape[2]
     if LANE_ROWS == 1:
-        rows = tl.sum(tl.reshape(sums, (STRIPS, STEP, 8, PRODUCTS)), 1)
+        rows = tl.sum(tl.reshape(sums, (STRIPS, STEP, 8, MATRICES)), 1)
     else:
-        layers = tl.sum(tl.reshape(sums, (LANE_ROWS, STRIPS, STEP, 8 // LANE_ROWS, PRODUCTS)), 2)
-        rows = tl.reshape(tl.permute(layers, (1, 2, 0, 3)), (STRIPS, 8, PRODUCTS))
+        layers = tl.sum(tl.reshape(sums, (LANE_ROWS, STRIPS, STEP, 8 // LANE_ROWS, MATRICES)), 2)
+        rows = tl.reshape(tl.permute(layers, (1, 2, 0, 3)), (STRIPS, 8, MATRICES))
     return rows
 
 
@@ -154,18 +154,18 @@ def _matvec_kernel(
         first_next = load_cells(first_matrix, row, ahead, GROUPS, FIRST_LAYOUT, LANE_ROWS)
         if GATED:
             second_next = load_cells(second_matrix, row, ahead, GROUPS, SECOND_LAYOUT, LANE_ROWS)
-        own = start + deal(tl.arange(0, LANES), STEP, LANE_ROWS)[1]
-        inputs = load_groups(x, own, GROUPS, GROUPS % STEP == 0)
+        lane_group = start + deal(tl.arange(0, LANES), STEP, LANE_ROWS)[1]
+        inputs = load_groups(x, lane_group, GROUPS, GROUPS % STEP == 0)
         if AHEAD == 0:
             first_record, first_head = first_next
         decoded = FIRST_DECODE(first_record, first_head, first_codebook, PTX)
-        first_sums += dot_cells(decoded, inputs, totals, own, GROUPS, PTX)
+        first_sums += dot_cells(decoded, inputs, totals, lane_group, GROUPS, PTX)
         first_record, first_head = first_next
         if GATED:
             if AHEAD == 0:
                 second_record, second_head = second_next
             second_decoded = SECOND_DECODE(second_record, second_head, second_codebook, PTX)
-            second_sums += dot_cells(second_decoded, inputs, totals, own, GROUPS, PTX)
+            second_sums += dot_cells(second_decoded, inputs, totals, lane_group, GROUPS, PTX)
             second_record, second_head = second_next
 
     if GATED:

@@ -1,4 +1,4 @@
-"""The step that ends all three paths."""
+"""The epilogue of all three GEMM paths: scale the sums, apply SwiGLU, and store them."""
 
 from __future__ import annotations
 

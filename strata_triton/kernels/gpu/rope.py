@@ -1,4 +1,4 @@
-"""From a projection to attention's inputs: head norms, rotary positions and the cache write in one launch."""
+"""From a projection to attention's inputs: head norms, RoPE and the cache write in one launch."""
 
 from __future__ import annotations
 
@@ -17,44 +17,44 @@ GROUP = tl.constexpr(CACHE_GROUP)
 
 @triton.jit
 def partners(column: tl.tensor, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr) -> tl.tensor:
-    """The other column of each pair. One that does not turn is its own."""
+    """Return the other column of each RoPE pair. A column that is not rotated is its own partner."""
     return tl.where(column < 2 * PAIRS, column ^ 1 if INTERLEAVED else (column + PAIRS) % (2 * PAIRS), column)
 
 
 @triton.jit
-def turn(
-    own: tl.tensor,
+def norm_and_rope(
+    heads: tl.tensor,
     other: tl.tensor,
     norm: tl.tensor,
     epsilon: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     position: tl.tensor,
     live: tl.tensor,
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:
-    """Normalise and rotate [heads, columns], given each column's partner in `other`. `norm` may be None."""
-    column = tl.arange(0, own.shape[1])[None, :]
-    turned = live & (column < 2 * PAIRS)
+    """Normalise [heads, columns] and apply RoPE, given each column's partner in `other`. `norm` may be None."""
+    column = tl.arange(0, heads.shape[1])[None, :]
+    rotated = live & (column < 2 * PAIRS)
     if INTERLEAVED:
         pair, leads = column // 2, column % 2 == 0
     else:
         pair, leads = column % PAIRS, column < PAIRS
     if norm is not None:
-        inverse = tl.rsqrt(tl.sum(own * own, 1) / SIZE + epsilon)[:, None]
-        own = own * inverse * tl.load(norm + column, column < SIZE, other=0.0)
+        inverse = tl.rsqrt(tl.sum(heads * heads, 1) / SIZE + epsilon)[:, None]
+        heads = heads * inverse * tl.load(norm + column, column < SIZE, other=0.0)
         other = other * inverse * tl.load(norm + partners(column, PAIRS, INTERLEAVED), column < SIZE, other=0.0)
-    cosine = tl.load(turns + position * (2 * PAIRS) + pair, turned, other=1.0)
-    sine = tl.load(turns + position * (2 * PAIRS) + PAIRS + pair, turned, other=0.0)
-    return own * cosine + other * tl.where(leads, -sine, sine)
+    cosine = tl.load(cos_sin + position * (2 * PAIRS) + pair, rotated, other=1.0)
+    sine = tl.load(cos_sin + position * (2 * PAIRS) + PAIRS + pair, rotated, other=0.0)
+    return heads * cosine + other * tl.where(leads, -sine, sine)
 
 
 @triton.jit
 def _cache(
     cached: tl.tensor, scales: tl.tensor, slot: tl.tensor, heads: tl.tensor, live: tl.tensor, SIZE: tl.constexpr
 ) -> None:
-    """With `scales`, as 8-bit codes. NaN is kept in its group's scale."""
+    """Store heads in the KV cache: with `scales`, as 8-bit codes. NaN is kept in its group's scale."""
     ROWS: tl.constexpr = heads.shape[0]
     BLOCK: tl.constexpr = heads.shape[1]
     if scales is not None:
@@ -70,7 +70,7 @@ def _cache(
 def _rope_kernel(
     projected: tl.tensor,
     norms: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     start: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -102,7 +102,7 @@ def _rope_kernel(
     other = tl.load(source + partners(column, PAIRS, INTERLEAVED), live & (column < 2 * PAIRS), other=0.0)
     if norms is not None:
         norms += tl.where(head < HEADS, 0, SIZE)
-    result = turn(raw, other, norms, epsilon, turns, position, live, SIZE, PAIRS, INTERLEAVED)
+    result = norm_and_rope(raw, other, norms, epsilon, cos_sin, position, live, SIZE, PAIRS, INTERLEAVED)
 
     is_value = head >= HEADS + KV_HEADS
     slot = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS) * context + position

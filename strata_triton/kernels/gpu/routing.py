@@ -25,7 +25,7 @@ def _choose_kernel(
     tokens: tl.tensor,
     STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
-    USED: tl.constexpr,
+    TOP_K: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -37,42 +37,43 @@ def _choose_kernel(
     expert = tl.arange(0, BLOCK)[None, :]
     slot = tl.arange(0, SLOTS)[None, :]
     values = tl.load(logits + token * STRIDE + expert, (token < tokens) & (expert < EXPERTS), other=0.0)
-    # Integers in the floats' order, with -0 as 0. NaN ranks first, so it reaches the shares and the ids stay valid.
+    # Integers in the floats' order, with -0 as 0.
+    # NaN ranks first, so it reaches the routing weights and the ids stay valid.
     bits = tl.where(values == values, values + 0.0, float("inf")).to(tl.int32, bitcast=True)
     keys = tl.where(expert < EXPERTS, bits ^ ((bits >> 31) & 0x7FFFFFFF), TAKEN)
     chosen = tl.zeros((TOKENS, SLOTS), tl.int32)
     best = tl.zeros((TOKENS, SLOTS), tl.int32)
-    for turn in tl.static_range(USED):
+    for rank in tl.static_range(TOP_K):
         key = tl.max(keys, 1)[:, None]
         winner = tl.min(tl.where(keys == key, expert, BLOCK), 1)[:, None]
         keys = tl.where(expert == winner, TAKEN, keys)
-        chosen = tl.where(slot == turn, winner, chosen)
-        best = tl.where(slot == turn, key, best)
-    kept = tl.where(slot < USED, (best ^ ((best >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True), -float("inf"))
+        chosen = tl.where(slot == rank, winner, chosen)
+        best = tl.where(slot == rank, key, best)
+    kept = tl.where(slot < TOP_K, (best ^ ((best >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True), -float("inf"))
     odds = tl.exp(kept - tl.max(kept, 1)[:, None])
-    live = (token < tokens) & (slot < USED)
-    tl.store(ids + token * USED + slot, chosen, live)
-    tl.store(routing_weights + token * USED + slot, odds / tl.sum(odds, 1)[:, None], live)
+    live = (token < tokens) & (slot < TOP_K)
+    tl.store(ids + token * TOP_K + slot, chosen, live)
+    tl.store(routing_weights + token * TOP_K + slot, odds / tl.sum(odds, 1)[:, None], live)
 
 
-def choose_experts(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each token's `used` best experts, best first, and the softmax over them."""
-    note_call(choose_experts, logits, used)
+def choose_experts(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's `top_k` best experts, best first, and the softmax over them."""
+    note_call(choose_experts, logits, top_k)
     tokens, experts = logits.shape
-    ids = torch.empty(tokens, used, dtype=torch.int32, device=logits.device)
-    routing_weights = torch.empty(tokens, used, dtype=torch.float32, device=logits.device)
+    ids = torch.empty(tokens, top_k, dtype=torch.int32, device=logits.device)
+    routing_weights = torch.empty(tokens, top_k, dtype=torch.float32, device=logits.device)
     together = rows_per_program(logits.device)
     launch(
         _choose_kernel, (ceil_div(tokens, together),),
-        logits, ids, routing_weights, tokens, logits.stride(0), experts, used,
-        together, power_of_two(experts), power_of_two(used), num_warps=warps_of(32, logits.device),
+        logits, ids, routing_weights, tokens, logits.stride(0), experts, top_k,
+        together, power_of_two(experts), power_of_two(top_k), num_warps=warps_of(32, logits.device),
     )  # fmt: skip
     return ids, routing_weights
 
 
-def choose_experts_reference(logits: torch.Tensor, used: int) -> tuple[torch.Tensor, torch.Tensor]:
+def choose_experts_reference(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
     best, ids = logits.sort(dim=1, descending=True, stable=True)
-    return ids[:, :used].int(), best[:, :used].softmax(1)
+    return ids[:, :top_k].int(), best[:, :top_k].softmax(1)
 
 
 class SortedRoutes(NamedTuple):
@@ -108,21 +109,21 @@ def _sort_kernel(
     EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program per expert."""
+    """The kernel runs as one program per expert."""
     expert = tl.program_id(0)
     lane = tl.arange(0, BLOCK)
     earlier = tl.zeros((BLOCK,), tl.int32)
-    own = tl.zeros((BLOCK,), tl.int32)
+    counts = tl.zeros((BLOCK,), tl.int32)
     start = 0
     while start < routes:
         found = _load_ids(ids, start + lane, routes, EXPERTS)
         earlier += (found < expert).to(tl.int32)
-        own += (found == expert).to(tl.int32)
+        counts += (found == expert).to(tl.int32)
         start += BLOCK
     begin = tl.sum(earlier, 0)
-    end = begin + tl.sum(own, 0)
+    end = begin + tl.sum(counts, 0)
 
-    place = begin + tl.cumsum(own, 0) - own  # each lane fills a run of its own
+    place = begin + tl.cumsum(counts, 0) - counts  # each lane fills a run of its own
     start = 0
     while start < routes:
         mine = _load_ids(ids, start + lane, routes, EXPERTS) == expert
@@ -145,7 +146,7 @@ def _load_ids(ids: tl.tensor, route: tl.tensor, routes: tl.tensor, EXPERTS: tl.c
 
 
 def sort_routes(ids: torch.Tensor, experts: int, heights: tuple[int, int]) -> SortedRoutes:
-    """Group the routes by expert, and cut them into tiles for each product. Spare tiles start at or past their end."""
+    """Group the routes by expert, and cut them into tiles for each matmul. Spare tiles start at or past their end."""
     note_call(sort_routes, ids, experts, heights)
     routes, device = ids.numel(), ids.device
     order = torch.empty(routes, dtype=torch.int32, device=device)
@@ -175,7 +176,7 @@ def _combine_kernel(
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
     EXPERTS: tl.constexpr,
-    USED: tl.constexpr,
+    TOP_K: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr = False,
@@ -184,25 +185,26 @@ def _combine_kernel(
     token = tl.minimum(tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS), tokens - 1)[:, None]
     column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
     total = tl.zeros((TOKENS, BLOCK), tl.float32)
-    for slot in tl.static_range(USED):
-        route = token * USED + slot
+    for slot in tl.static_range(TOP_K):
+        route = token * TOP_K + slot
         expert = tl.load(ids + route)
-        share = tl.where((expert >= 0) & (expert < EXPERTS), tl.load(routing_weights + route), float("nan"))
+        weight = tl.where((expert >= 0) & (expert < EXPERTS), tl.load(routing_weights + route), float("nan"))
         if SPAN > 0:
-            share *= tl.load(scales + route * ((WIDTH + SPAN - 1) // SPAN) + column // SPAN, column < WIDTH, other=0.0)
-        total += share * tl.load(results + route * WIDTH + column, column < WIDTH, other=0.0)
+            weight *= tl.load(scales + route * ((WIDTH + SPAN - 1) // SPAN) + column // SPAN, column < WIDTH, other=0.0)
+        total += weight * tl.load(results + route * WIDTH + column, column < WIDTH, other=0.0)
     tl.store(out + token * WIDTH + column, total, column < WIDTH)
 
 
 def combine(results: Results, ids: torch.Tensor, routing_weights: torch.Tensor, experts: int) -> torch.Tensor:
     """Sum each token's routes in slot order. A token with an id out of range becomes NaN."""
     note_call(combine, results, ids, routing_weights, experts)
-    (tokens, used), width = ids.shape, results.values.shape[1]
+    (tokens, top_k), width = ids.shape, results.values.shape[1]
     out = torch.empty(tokens, width, dtype=torch.float32, device=ids.device)
     together, block = rows_per_program(ids.device), 1024 if results.span else 512
     launch(
         _combine_kernel, (ceil_div(tokens, together), ceil_div(width, block)),
-        results.values, results.scales, ids, routing_weights, out, tokens, width, results.span, experts, used, together, block,
+        results.values, results.scales, ids, routing_weights, out, tokens,
+        width, results.span, experts, top_k, together, block,
     )  # fmt: skip
     return out
 

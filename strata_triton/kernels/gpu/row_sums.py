@@ -1,7 +1,7 @@
-"""A window's dense product for one tile, as a step that kernels build in. It has two forms.
+"""A decode step's dense matmul for one tile, as a step that kernels build in. It has two forms.
 
 With float32 activations a program takes one token. With float16 ones it takes all on the matrix unit, so that weights
-are decoded once. Either way one binary serves every length of window, and a token's sums cannot depend on that.
+are decoded once. Either way one binary serves 1 to 8 rows alike, and a token's sums cannot depend on their number.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from .dequantize import scaled
 from .matvec import deal, dot_cells, load_groups, sum_groups
 from .results import GAIN
 
-FRAGMENT_ORDER = 4, 8  # the step and the run that `narrow` must give float16 activations
+FRAGMENT_ORDER = 4, 8  # the step and the run that `cast_rows` must give float16 activations
 
 
 @triton.jit
@@ -66,9 +66,9 @@ def row_sums(
             ahead = load_cells(matrix, row, wanted, GROUPS, LAYOUT, LANE_ROWS)
             if AHEAD == 0:
                 record, head = ahead
-            own = start + deal(lane, STEP, LANE_ROWS)[1]
-            inputs = load_groups(x, own, COUNT, COUNT % STEP == 0)
-            sums += dot_cells(DECODE(record, head, codebook, PTX), inputs, None, own, COUNT, PTX)
+            lane_group = start + deal(lane, STEP, LANE_ROWS)[1]
+            inputs = load_groups(x, lane_group, COUNT, COUNT % STEP == 0)
+            sums += dot_cells(DECODE(record, head, codebook, PTX), inputs, None, lane_group, COUNT, PTX)
             record, head = ahead
         result = tl.reshape(sum_groups(sums[:, :, None], STEP, LANE_ROWS), (CELLS // STEP, 1))
     else:

@@ -1,4 +1,4 @@
-"""The second half of the expert that every token uses. The twin is in `plain`."""
+"""The second half of the expert that every token uses. The reference is in `reference/shared_expert.py`."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def _shared_expert_kernel(
     row = tl.minimum(tl.program_id(0) * TILE_ROWS + line, ROWS - 1)
     column = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
     at = tl.program_id(1) * ROWS + column
-    others, share = tl.load(routed + at, column < ROWS), tl.sigmoid(tl.load(projected + 2 * INNER))
+    others, weight = tl.load(routed + at, column < ROWS), tl.sigmoid(tl.load(projected + 2 * INNER))
     inner = tl.arange(0, BLOCK)[None, :]
     gate = tl.load(projected + inner, inner < INNER, other=0.0)
     scratch += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * BLOCK  # cheaper than each lane's own SwiGLU
@@ -57,11 +57,11 @@ def _shared_expert_kernel(
     sums = row_sums(
         down, codebook, DECODE, LAYOUT, PTX, row, group, 0, scratch, 1, GROUPS, GROUPS, LANES, LANE_ROWS, STEP
     )
-    tl.store(out + at, others + share * sums, column < ROWS)
+    tl.store(out + at, others + weight * sums, column < ROWS)
 
 
-def add_in_window(routed: torch.Tensor, projected: torch.Tensor, down: Matrices) -> torch.Tensor:
-    note_call(add_in_window, routed, projected, down)
+def add_in_decode(routed: torch.Tensor, projected: torch.Tensor, down: Matrices) -> torch.Tensor:
+    note_call(add_in_decode, routed, projected, down)
     device, out = routed.device, torch.empty_like(routed)
     tile = matvec_tile(device, down.rows, down.groups, True)
     grid, block = (ceil_div(down.rows, tile.rows), len(routed)), power_of_two(32 * down.groups)
@@ -76,7 +76,7 @@ def add_in_window(routed: torch.Tensor, projected: torch.Tensor, down: Matrices)
 def add_shared_expert(
     routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool, chunk: int = 0
 ) -> torch.Tensor:
-    """`routed` plus the expert. `projected` starts with the columns gate | up | the logit of its share."""
+    """Return `routed` plus the shared expert. `projected` starts with the columns gate | up | its weight's logit."""
     if len(routed) <= DECODE_ROWS:
-        return add_in_window(routed, projected, down)
+        return add_in_decode(routed, projected, down)
     return linear(activate(projected, down.columns, 1.0, True, exact), [down], exact, chunk).add_(routed)

@@ -26,10 +26,10 @@ def begin(rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.conste
 def head_of(cached: tl.tensor, scales: tl.tensor, offset: tl.tensor) -> tl.tuple:
     """Keys or values from an element on: with their scales if they are 8-bit codes, else alone."""
     if scales is not None:
-        own: tl.tuple = (cached + offset, scales + offset // GROUP)
+        pointers: tl.tuple = (cached + offset, scales + offset // GROUP)
     else:
-        own = (cached + offset,)
-    return own
+        pointers = (cached + offset,)
+    return pointers
 
 
 @triton.jit
@@ -88,7 +88,7 @@ def absorb(
 def conclude(
     out: tl.tensor, totals: tl.tuple, mass: tl.tensor, gates: tl.tensor, live: tl.tensor, OWNED: tl.constexpr
 ) -> None:
-    """`out` and `gates`, which may be None, point to each row."""
+    """Store the results, gated unless `gates` is None. `out` and `gates` point to each row."""
     for piece in tl.static_range(len(totals)):
         result = totals[piece] / mass[:, None]
         if gates is not None:

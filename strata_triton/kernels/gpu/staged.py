@@ -67,7 +67,7 @@ def staged_gemm(
     x: Activations | CastRows, weights: Matrices, out: Results, tile: Tile, exact: bool, routes: SortedRoutes,
     up: Matrices | None,
 ) -> None:  # fmt: skip
-    """The products of `gemm`."""
+    """Compute what `gemm` does, on dequantized batches of experts."""
     cast, scales, _ = cast_rows(x, torch.float32 if exact else torch.float16, 1, 32)
     parts, count = [weights, up] if up else [weights], len(routes.order)
     if (experts := weights.present) is None:
@@ -76,10 +76,10 @@ def staged_gemm(
     slots = staging_slots(parts, cast.dtype)
     if not (sizes := [min(slots, len(experts) - first) for first in range(0, len(experts), slots)]):
         return
-    turns = min(ceil_div(4 * count, len(weights.table) * tile.tokens), 256)  # a hot expert has several mean loads
+    programs = min(ceil_div(4 * count, len(weights.table) * tile.tokens), 256)  # a hot expert has several mean loads
     for first, staging in stage(parts, experts, sizes, routes, cast.dtype):
         launch(
-            _staged_kernel, (ceil_div(weights.rows, tile.rows), turns, len(staging)),
+            _staged_kernel, (ceil_div(weights.rows, tile.rows), programs, len(staging)),
             staging, experts, routes.bounds, routes.order, cast, scales, out.values, out.scales, first,
             weights.rows, cast.shape[1], out.values.stride(0), count // len(cast), up is not None,
             **launch_options(tile, scales.device),

@@ -1,4 +1,4 @@
-"""From one dense product of a prompt to the next: the activation, and its narrowing."""
+"""The step between two dense matmuls in prefill: the activation, and its cast to float16."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ def _activate_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), rows - 1)[:, None]
-    column, own = tl.arange(0, BLOCK)[None, :], projected + row * STRIDE
-    values = tl.load(own + column, column < INNER, other=0.0) * factor
+    column, source = tl.arange(0, BLOCK)[None, :], projected + row * STRIDE
+    values = tl.load(source + column, column < INNER, other=0.0) * factor
     values *= tl.sigmoid(values)
     if GATED:
-        values *= tl.load(own + INNER + column, column < INNER, other=0.0) * tl.sigmoid(tl.load(own + 2 * INNER))
+        values *= tl.load(source + INNER + column, column < INNER, other=0.0) * tl.sigmoid(tl.load(source + 2 * INNER))
     scale = tl.maximum(tl.max(tl.abs(values), 1), SMALLEST_SCALE)[:, None]
     tl.store(out + row * OUT_WIDTH + column, values * (1.0 / scale), column < OUT_WIDTH)
     tl.store(scales + row, scale)

@@ -40,8 +40,8 @@ class Choose(Check):
     spare_columns: int = 0
 
     @classmethod
-    def of(cls, logits: torch.Tensor, used: int) -> Check:
-        return cls(logits.shape[1], used, logits.stride(0) - logits.shape[1])
+    def of(cls, logits: torch.Tensor, top_k: int) -> Check:
+        return cls(logits.shape[1], top_k, logits.stride(0) - logits.shape[1])
 
     def __str__(self) -> str:
         return "choice of experts"
@@ -74,9 +74,9 @@ class Sort(Check):
             order, owners = routes.order.cpu(), torch.full((1 + len(heights), len(ids)), -1)
             for expert, (begin, end) in enumerate(itertools.pairwise(routes.bounds.tolist())):
                 owners[0, order[begin:end]] = expert
-            for own, height in zip(owners[1:], heights, strict=True):
+            for tile_owners, height in zip(owners[1:], heights, strict=True):
                 for expert, begin, end in routes.spans[height].tolist():
-                    own[order[begin : min(begin + height, end)]] = expert
+                    tile_owners[order[begin : min(begin + height, end)]] = expert
             return list(owners)
 
         return Case(kernels, lambda: [ids.flatten()] * (1 + len(heights)))

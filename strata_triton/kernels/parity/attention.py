@@ -11,7 +11,7 @@ from ..gpu import attention, indexer, rope
 from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, RopeTable
 from ..hybrids import Indexer, Selection, ring_slots
 from ..matrices import DECODE_ROWS
-from ..reference import indexer as plain
+from ..reference import indexer as indexer_reference
 from ..tiles import attention_splits, attention_tile, window_tile
 from .check import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Case, Check, moved, normal, paired, position, strided
 
@@ -61,8 +61,8 @@ class Rope(_Heads):
     ) -> Check:
         (kv_heads, _, size), columns = cache.keys.shape, projected.shape[1]
         heads = (columns // size - 2 * kv_heads) // (1 + gated), kv_heads, size, cache.dtype, cache.is_coded
-        turns = rope_table.cos_sin.shape[2], rope_table.interleaved
-        return cls(*heads, *turns, norms is not None, gated, projected.stride(0) - columns)
+        rope_shape = rope_table.cos_sin.shape[2], rope_table.interleaved
+        return cls(*heads, *rope_shape, norms is not None, gated, projected.stride(0) - columns)
 
     def __str__(self) -> str:
         return "rotary positions" + " into 8 bits" * self.coded
@@ -153,9 +153,16 @@ class IndexTokens(_Indexing):
     stride: int
 
     @classmethod
-    def of(cls, projected: torch.Tensor, own: Indexer, rope_table: RopeTable, start: object) -> Check:
-        size, turns = own.keys.shape[2], rope_table.cos_sin.shape[2]
-        return cls(projected.shape[1] // size - 1, size, own.keys.dtype, own.ratio, turns, projected.stride(0))
+    def of(cls, projected: torch.Tensor, layer_indexer: Indexer, rope_table: RopeTable, start: object) -> Check:
+        size, pairs = layer_indexer.keys.shape[2], rope_table.cos_sin.shape[2]
+        return cls(
+            projected.shape[1] // size - 1,
+            size,
+            layer_indexer.keys.dtype,
+            layer_indexer.ratio,
+            pairs,
+            projected.stride(0),
+        )
 
     def __str__(self) -> str:
         return "the indexer's queries and keys"
@@ -169,7 +176,7 @@ class IndexTokens(_Indexing):
         rope_table = RopeTable.build(10 * self.ratio, 2 * self.pairs, 100.0, False, _HOST)
         arguments = projected, self._indexer(rng, 10, 1), rope_table, position(3 * self.ratio - 1)
         return paired(
-            indexer.index_tokens, plain.index_tokens, device, arguments,
+            indexer.index_tokens, indexer_reference.index_tokens, device, arguments,
             lambda queries, given: [queries, given[1].keys, given[1].ring],
         )  # fmt: skip
 
@@ -180,9 +187,9 @@ class ChooseBlocks(_Indexing):
     window: bool
 
     @classmethod
-    def of(cls, queries: torch.Tensor, own: Indexer, *rest: object) -> Check:
+    def of(cls, queries: torch.Tensor, layer_indexer: Indexer, *rest: object) -> Check:
         tokens, heads, size = queries.shape
-        return cls(heads, size, queries.dtype, own.ratio, own.budget, tokens <= DECODE_ROWS)
+        return cls(heads, size, queries.dtype, layer_indexer.ratio, layer_indexer.budget, tokens <= DECODE_ROWS)
 
     def __str__(self) -> str:
         return f"the choice of blocks in a {'window' if self.window else 'prompt'}"
@@ -191,4 +198,6 @@ class ChooseBlocks(_Indexing):
         (tokens, skipped), blocks = (2, 0) if self.window else (DECODE_ROWS + 1, 5), 9 * self.budget
         queries, end = normal(rng, tokens, self.heads, self.size).round().to(self.dtype), (blocks + 9) * self.ratio
         arguments = queries, self._indexer(rng, blocks + 9, self.budget), position(blocks * self.ratio), skipped, end
-        return paired(indexer.choose_blocks, plain.choose_blocks, device, arguments, lambda chosen, _: [chosen.blocks])
+        return paired(
+            indexer.choose_blocks, indexer_reference.choose_blocks, device, arguments, lambda chosen, _: [chosen.blocks]
+        )

@@ -21,10 +21,10 @@ FLOAT32_TOLERANCE, FLOAT16_TOLERANCE = 1e-5, 1e-3
 
 
 class Case(NamedTuple):
-    """Both give the same tensors, and nothing is computed until they are called."""
+    """A check's kernels and their reference. Both give the same tensors, and compute nothing until called."""
 
     kernels: Callable[[], Sequence[torch.Tensor]]
-    twin: Callable[[], Sequence[torch.Tensor]]
+    reference: Callable[[], Sequence[torch.Tensor]]
 
 
 class Verdict(NamedTuple):
@@ -68,7 +68,7 @@ class Check(ABC):
             if devices.is_out_of_memory(failure):
                 raise
             return Verdict(None, f"does not run ({reason_for(failure)})")
-        return self.judge(max(_error(*pair) for pair in zip(found, case.twin(), strict=True)))
+        return self.judge(max(_error(*pair) for pair in zip(found, case.reference(), strict=True)))
 
     def judge(self, error: float) -> Verdict:
         return Verdict(error, "" if error <= self.tolerance else f"differs from its twin (relative error {error:.1e})")
@@ -95,7 +95,7 @@ def position(start: int) -> torch.Tensor:
 
 
 def moved(value: Any, device: torch.device) -> Any:
-    """With a copy of every tensor in it. Strides are kept, since kernels are compiled for them."""
+    """Return `value` with a copy of every tensor in it. Strides are kept, since kernels are compiled for them."""
     if isinstance(value, torch.Tensor):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device).copy_(value)
     if is_dataclass(value) and not isinstance(value, type):
@@ -105,15 +105,18 @@ def moved(value: Any, device: torch.device) -> Any:
 
 def paired(
     kernel: Callable[..., Any],
-    twin: Callable[..., Any],
+    reference: Callable[..., Any],
     device: torch.device,
     arguments: Sequence[Any],
     outcome: Callable[[Any, Sequence[Any]], Sequence[torch.Tensor]] = lambda result, given: [result],
 ) -> Case:
-    """Each gets its own copy of the arguments. `outcome` picks what to compare from the result and that copy."""
+    """Make a case whose two sides each get a copy of the arguments.
+
+    `outcome` picks what to compare from the result and that copy.
+    """
 
     def run(function: Callable[..., Any], place: torch.device) -> Sequence[torch.Tensor]:
         given = [moved(argument, place) for argument in arguments]
         return outcome(function(*given), given)
 
-    return Case(lambda: run(kernel, device), lambda: run(twin, torch.device("cpu")))
+    return Case(lambda: run(kernel, device), lambda: run(reference, torch.device("cpu")))

@@ -37,7 +37,7 @@ def check_kernels(device: torch.device, show: bool) -> list[dict[str, Any]]:
 
 
 def graph_fault(device: torch.device) -> str:
-    """Empty if a graph of a Triton kernel replays as it should."""
+    """Return why a `PiecewiseGraph` of a Triton kernel does not replay as it should. Empty if it does."""
     total, ones = torch.zeros(1, 256, device=device), torch.ones(1, 256, device=device)
 
     def add_one(breaks: devices.GraphBreaks) -> None:
@@ -55,11 +55,13 @@ def graph_fault(device: torch.device) -> str:
 
 
 def time_paths(device: torch.device, failed: Collection[str | None]) -> dict[str, dict[str, float | None]]:
-    """Microseconds by product and path, with the tiles in use. A path that has failed gets None."""
+    """Microseconds by matmul and path, with the tiles in use. A path that has failed gets None."""
     shapes, times = _shapes(device), dict[str, dict[str, float | None]]()
     gate_up = Product(("IQ3_XXS",) * 2, shapes.expert_width, shapes.width)
     for product in (gate_up, Product(("IQ4_NL",), shapes.width, shapes.expert_width)):
-        cases = Workload(product, min(shapes.experts, _TIMED_EXPERTS), shapes.used, device).cases(bucket_of(TIMED_LOAD))
+        cases = Workload(product, min(shapes.experts, _TIMED_EXPERTS), shapes.top_k, device).cases(
+            bucket_of(TIMED_LOAD)
+        )
         times[str(product)] = {
             path: None
             if path in failed

@@ -11,7 +11,7 @@ from ..formats.samples import random_weights, values_of
 from ..gpu import hyper, hyper_decode, shared_expert, swiglu
 from ..hybrids import Connection, HyperState
 from ..matrices import Matrices
-from ..reference import hyper as plain
+from ..reference import hyper as hyper_reference
 from ..reference.shared_expert import shared_hidden
 from ..scaled import CastRows
 from ..tuning.workload import on_device
@@ -28,7 +28,7 @@ def _matrix(
 
 
 def _streams(rng: np.random.Generator, count: int, width: int) -> tuple[HyperState, torch.Tensor]:
-    """And a branch."""
+    """Draw random residual streams, and a branch to write into them."""
     injections = normal(rng, _TOKENS, count, count + 4)[:, :, 4:]
     return HyperState(normal(rng, _TOKENS, count, width), injections), normal(rng, _TOKENS, width)
 
@@ -38,7 +38,7 @@ def _widened(rows: CastRows, width: int) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class _Narrowing(Check):
+class _Casting(Check):
     exact: bool
 
     @property
@@ -47,7 +47,7 @@ class _Narrowing(Check):
 
 
 @dataclass(frozen=True)
-class Activate(_Narrowing):
+class Activate(_Casting):
     inner: int
     stride: int
     gated: bool
@@ -85,33 +85,33 @@ class SharedExpert(Check):
         routed, projected = 0.1 * normal(rng, _TOKENS, self.width), normal(rng, _TOKENS, self.stride)
         down, values = _matrix(rng, self.kind, self.width, self.inner, device)
         return Case(
-            lambda: [shared_expert.add_in_window(routed.to(device), projected.to(device), down)],
+            lambda: [shared_expert.add_in_decode(routed.to(device), projected.to(device), down)],
             lambda: [routed + shared_hidden(projected, self.inner) @ values.T],
         )
 
 
 @dataclass(frozen=True)
-class WriteStreams(_Narrowing):
+class WriteStreams(_Casting):
     count: int
     width: int
 
     @classmethod
-    def of(cls, own: HyperState, branch: object, norm: torch.Tensor, epsilon: float, exact: bool) -> Check:
+    def of(cls, streams: HyperState, branch: object, norm: torch.Tensor, epsilon: float, exact: bool) -> Check:
         return cls(exact, *norm.shape)
 
     def __str__(self) -> str:
         return "write of a hyper-connection"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        (own, branch), norm = _streams(rng, self.count, self.width), normal(rng, self.count, self.width)
-        written = plain.written(own, branch)
+        (streams, branch), norm = _streams(rng, self.count, self.width), normal(rng, self.count, self.width)
+        written = hyper_reference.written(streams, branch)
 
         def kernels() -> list[torch.Tensor]:
-            given = moved(own, device)
+            given = moved(streams, device)
             normed = hyper.write_streams(given, branch.to(device), norm.to(device), 0.01, self.exact)
             return [given.values, _widened(normed, norm.numel())]
 
-        return Case(kernels, lambda: [written, plain.normalize(written, norm, 0.01).flatten(1)])
+        return Case(kernels, lambda: [written, hyper_reference.normalize(written, norm, 0.01).flatten(1)])
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class MixStreams(Check):
         gates, normed = normal(rng, _TOKENS, self.count * self.width), normal(rng, _TOKENS, self.stride).to(self.dtype)
         return Case(
             lambda: [hyper.mix_streams(gates.to(device), normed.to(device), self.count)],
-            lambda: [plain.mix(gates, normed[:, : gates.shape[1]].unflatten(1, (self.count, -1)))],
+            lambda: [hyper_reference.mix(gates, normed[:, : gates.shape[1]].unflatten(1, (self.count, -1)))],
         )
 
 
@@ -145,7 +145,7 @@ class ReadStreams(Check):
     up: str
 
     @classmethod
-    def of(cls, own: HyperState, branch: torch.Tensor, connection: Connection) -> Check:
+    def of(cls, streams: HyperState, branch: torch.Tensor, connection: Connection) -> Check:
         (count, width), up = connection.norm.shape, connection.up
         return cls(
             count, width, up.columns, tuple((part.kind.name, part.rows) for part in connection.down), up.kind.name
@@ -155,7 +155,7 @@ class ReadStreams(Check):
         return "hyper-connection in a window"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        (own, branch), norm = _streams(rng, self.count, self.width), normal(rng, self.count, self.width)
+        (streams, branch), norm = _streams(rng, self.count, self.width), normal(rng, self.count, self.width)
         down, down_values = zip(*(_matrix(rng, *part, norm.numel(), device) for part in self.down), strict=True)
         up, up_values = _matrix(rng, self.up, norm.numel(), self.rank, device)
 
@@ -164,10 +164,13 @@ class ReadStreams(Check):
 
         def kernels() -> list[torch.Tensor]:
             connection = Connection(norm.to(device), 0.01, list(down), up)
-            return outcome(*hyper_decode.read_in_window(moved(own, device), branch.to(device), connection))
+            return outcome(*hyper_decode.read_in_decode(moved(streams, device), branch.to(device), connection))
 
-        products = (lambda x: x @ torch.cat(down_values).T), (lambda x: x @ up_values.T)
-        return Case(kernels, lambda: outcome(*plain.hyper_connection(own, branch, norm, 0.01, *products, self.rank)))
+        matmuls = (lambda x: x @ torch.cat(down_values).T), (lambda x: x @ up_values.T)
+        return Case(
+            kernels,
+            lambda: outcome(*hyper_reference.hyper_connection(streams, branch, norm, 0.01, *matmuls, self.rank)),
+        )
 
 
 @dataclass(frozen=True)
@@ -176,8 +179,8 @@ class GateNgrams(Check):
     width: int
 
     @classmethod
-    def of(cls, own: HyperState, *rest: object) -> Check:
-        return cls(*own.values.shape[1:])
+    def of(cls, streams: HyperState, *rest: object) -> Check:
+        return cls(*streams.values.shape[1:])
 
     def __str__(self) -> str:
         return "gate of the n-grams"
@@ -186,5 +189,5 @@ class GateNgrams(Check):
         projected, norms = normal(rng, _TOKENS, (self.count + 1) * self.width), normal(rng, 3, self.count, self.width)
         arguments = *_streams(rng, self.count, self.width), projected, norms, 0.01
         return paired(
-            hyper.gate_ngrams, plain.gate_ngrams, device, arguments, lambda out, given: [out, given[0].values]
+            hyper.gate_ngrams, hyper_reference.gate_ngrams, device, arguments, lambda out, given: [out, given[0].values]
         )

@@ -1,4 +1,4 @@
-"""The errors that checks gave on one device with one set of software, so that each runs once."""
+"""The record of checks: the errors that they gave on one device with one set of software, so each runs once."""
 
 from __future__ import annotations
 

@@ -36,14 +36,15 @@ from ..slot_table import (
 )
 from .check import Case, Check, normal, paired
 
-_WINDOWS = [
-    (0, 1, Split()), (1, 1 + DECODE_ROWS, Split(WHOLE // 3, 2 * WHOLE)), (0, 3, Split()), (9, 11, Split(WHOLE, WHOLE // 2)),
-    (9, 10, Split(WHOLE // 2, 9 * WHOLE)), (8, 16, Split()), (12, 16, Split(WHOLE, WHOLE)),
+_DECODE_STEPS = [
+    (0, 1, Split()), (1, 1 + DECODE_ROWS, Split(WHOLE // 3, 2 * WHOLE)), (0, 3, Split()),
+    (9, 11, Split(WHOLE, WHOLE // 2)), (9, 10, Split(WHOLE // 2, 9 * WHOLE)), (8, 16, Split()),
+    (12, 16, Split(WHOLE, WHOLE)),
 ]  # fmt: skip
 
 
 def _last_and_first(sources: torch.Tensor, targets: torch.Tensor) -> CopyList:
-    """Of three rows, to the first two."""
+    """Make a copy list from the last and the first of three rows to the first two."""
     packed = CopyList.packed(addresses_in(sources)[[2, 0]], addresses_in(targets)[:2])
     return CopyList(*torch.from_numpy(packed).to(targets.device))
 
@@ -96,25 +97,25 @@ class Fetch(Check):
             fetch(_last_and_first(held, slots), part, self.pinned)
             return [slots.cpu()]
 
-        def twin() -> list[torch.Tensor]:
+        def reference() -> list[torch.Tensor]:
             rows = raw[[2, 0], part.raw_offset : after.raw_offset].unflatten(1, (part.rows, -1))
             strips = repack_reference(rows, layout, kind.size_of([GROUP * layout.block_groups]))
             slots = torch.zeros(3, shape.slot_bytes, dtype=torch.uint8)
             slots[:2, part.slot_offset : after.slot_offset] = strips.view(2, -1)
             return [slots]
 
-        return Case(kernels, twin)
+        return Case(kernels, reference)
 
 
 @dataclass(frozen=True)
 class Admit(Check):
-    """Windows of each length on two layers: one pool outlasts a scan of the kernel, and one overflows."""
+    """Decode steps of each length on two layers: one pool outlasts a scan of the kernel, and one overflows."""
 
     experts: int
     used: int
 
     @classmethod
-    def of(cls, ids: torch.Tensor, slot_table: SlotTable, place: LayerSlots, split: Split) -> Check:
+    def of(cls, ids: torch.Tensor, slot_table: SlotTable, layer_slots: LayerSlots, split: Split) -> Check:
         return cls(len(slot_table.slots) // len(slot_table.tables), ids.shape[1])
 
     def __str__(self) -> str:
@@ -138,22 +139,24 @@ class Admit(Check):
             owners, keys, addresses(routes), np.array([FIRST_TICK, 0, 0, 0]), *np.zeros((3, copy_list), np.int64),
             np.zeros((layers, 3, copy_list), np.int64),
         )  # fmt: skip
-        places = LayerSlots(0, 0, pools[0], 16, 48, False), LayerSlots(1, pools[0], sum(pools), 32, 64, True)
+        both_layers = LayerSlots(0, 0, pools[0], 16, 48, False), LayerSlots(1, pools[0], sum(pools), 32, 64, True)
         chosen = rng.random((2 * DECODE_ROWS, experts)).argsort(1)[:, : self.used].astype(np.int32)
         chosen[2::5, 0] = -1
 
-        def windows(step: Callable[..., None], ids: torch.Tensor, slot_table: SlotTable) -> None:
-            for (first, end, split), place in itertools.product(_WINDOWS, places):
-                step(ids[first:end].clone(), slot_table, place, split)
+        def run_steps(step: Callable[..., None], ids: torch.Tensor, slot_table: SlotTable) -> None:
+            for (first, end, split), layer_slots in itertools.product(_DECODE_STEPS, both_layers):
+                step(ids[first:end].clone(), slot_table, layer_slots, split)
 
         given = [torch.from_numpy(chosen), SlotTable(*map(torch.from_numpy, fields))]
-        kernel, twin = partial(windows, admit), partial(windows, admission.admit)
-        return paired(kernel, twin, device, given, lambda result, own: list(vars(own[1]).values()))
+        kernel, reference = partial(run_steps, admit), partial(run_steps, admission.admit)
+        return paired(kernel, reference, device, given, lambda result, after: list(vars(after[1]).values()))
 
 
 def _by_address(operation: Callable[..., None]) -> Callable[..., None]:
-    """Its last argument is the buffer itself."""
-    return lambda *own: operation(*own[:-1], torch.tensor([address_of(own[-1])], device=own[-1].device))
+    """Wrap an operation whose last argument is a buffer's address, so that it takes the buffer itself."""
+    return lambda *arguments: operation(
+        *arguments[:-1], torch.tensor([address_of(arguments[-1])], device=arguments[-1].device)
+    )
 
 
 @dataclass(frozen=True)
@@ -182,7 +185,7 @@ class Publish(Check):
         arguments = normal(rng, 3, self.width), ids, normal(rng, 3, self.used), slot_table, 1, mailbox
         return paired(
             _by_address(exchange.publish), _by_address(exchange_reference.publish),
-            device, arguments, lambda _, own: [own[-1]],
+            device, arguments, lambda _, given: [given[-1]],
         )  # fmt: skip
 
 
@@ -198,5 +201,5 @@ class Collect(Check):
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         return paired(
             _by_address(exchange.collect), _by_address(exchange_reference.collect),
-            device, tuple(normal(rng, 2, 3, 300)), lambda _, own: [own[0]],
+            device, tuple(normal(rng, 2, 3, 300)), lambda _, given: [given[0]],
         )  # fmt: skip

@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 def target_faults(device: torch.device) -> list[installation.Fault]:
-    """What Triton's idea of the card lacks, of that which the family's tiles count on."""
+    """Return what Triton's target lacks, of the features that the family's tiles count on."""
     if device.type != "xpu" or devices.family(device) != "battlemage":
         return []
     try:
@@ -39,11 +39,11 @@ def warn_of_target(device: torch.device) -> None:
 
 
 def prepare(
-    read: Callable[[int], object], longest: int, experts: int, used: int, device: torch.device, show: bool
+    forward: Callable[[int], object], longest: int, experts: int, top_k: int, device: torch.device, show: bool
 ) -> None:
     def every_choice() -> None:
-        for tokens in telling_lengths(longest, experts, used):
-            read(tokens)
+        for tokens in telling_lengths(longest, experts, top_k):
+            forward(tokens)
 
     if not interpreted(device):  # the interpreter has no compiler or driver that could fail
         warn_of_target(device)
@@ -51,7 +51,7 @@ def prepare(
 
 
 def reads_host_memory(device: torch.device, part: Part) -> bool:
-    """Whether `fetch` can take its bytes from pinned memory. If not, it warns."""
+    """Return whether `fetch` can take its bytes from pinned memory. If not, warn."""
     if device.type == "xpu" and triton_version() < (3, 7):
         fault = "Intel's Triton allows that from 3.7 on, which comes with torch 2.11"
     else:

@@ -15,7 +15,7 @@ from ..tiles import delta_tiles
 from ..tuning.problems import TOLERANCE
 from .check import FLOAT32_TOLERANCE, Case, Check, normal, paired, position
 
-_WINDOW_TOKENS = 3
+_DECODE_TOKENS = 3
 
 
 def _convolution(rng: np.random.Generator, taps: int, channels: int, dilation: int = 1) -> Convolution:
@@ -30,8 +30,8 @@ class Convolve(Check):
     dilation: int
 
     @classmethod
-    def of(cls, x: torch.Tensor, own: Convolution, start: object) -> Check:
-        return cls(x.shape[1], len(own.taps), own.dilation)
+    def of(cls, x: torch.Tensor, layer: Convolution, start: object) -> Check:
+        return cls(x.shape[1], len(layer.taps), layer.dilation)
 
     def __str__(self) -> str:
         return "convolution"
@@ -56,8 +56,10 @@ class Delta(Check):
 
     @classmethod
     def of(cls, projected: torch.Tensor, rule: DeltaRule, start: object, exact: bool, drafts: int = 0) -> Check:
-        (heads, size, _), window = rule.state.shape, len(projected) <= DECODE_ROWS
-        return cls(rule.key_heads, heads, size, len(rule.convolution.taps), rule.silu_gate, window, exact or window)
+        (heads, size, _), is_decode = rule.state.shape, len(projected) <= DECODE_ROWS
+        return cls(
+            rule.key_heads, heads, size, len(rule.convolution.taps), rule.silu_gate, is_decode, exact or is_decode
+        )
 
     def __str__(self) -> str:
         return f"delta rule in a {'window' if self.window else 'prompt'}"
@@ -68,7 +70,7 @@ class Delta(Check):
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         heads, size, channels = self.heads, self.size, (2 * self.key_heads + self.heads) * self.size
-        tokens = _WINDOW_TOKENS if self.window else delta_tiles(device, self.exact)[0].keys + 11
+        tokens = _DECODE_TOKENS if self.window else delta_tiles(device, self.exact)[0].keys + 11
         rates = torch.stack([-torch.logspace(-3, 0, heads), normal(rng, heads)])
         state = normal(rng, heads, size, size)
         rule = DeltaRule(
@@ -103,7 +105,9 @@ class AcceptDrafts(Check):
         stride = 16 * (self.heads * self.size**2 // 16 + 2)
         updates = normal(rng, 2, *updates_shape(self.heads, self.size))
         arguments = DraftUpdates(normal(rng, 2 * stride), torch.tensor([16, stride]), updates), 3
-        return paired(delta.accept_drafts, recurrent.accept_drafts, device, arguments, lambda _, own: [own[0].states])
+        return paired(
+            delta.accept_drafts, recurrent.accept_drafts, device, arguments, lambda _, given: [given[0].states]
+        )
 
 
 @dataclass(frozen=True)
@@ -112,16 +116,16 @@ class JoinStates(Check):
     width: int
 
     @classmethod
-    def of(cls, embedded: torch.Tensor, states: object, own: Joining, start: object) -> Check:
-        return cls(len(own.norms) - 1, embedded.shape[1])
+    def of(cls, embedded: torch.Tensor, states: object, layer: Joining, start: object) -> Check:
+        return cls(len(layer.norms) - 1, embedded.shape[1])
 
     def __str__(self) -> str:
         return "input of the draft head"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         wide, tokens = self.count * self.width, ring_slots(1) + 2
-        own = Joining(normal(rng, 1 + self.count, self.width), 0.01, normal(rng, ring_slots(1), wide))
-        arguments = normal(rng, tokens, self.width), normal(rng, tokens, wide), own, position(2)
+        layer = Joining(normal(rng, 1 + self.count, self.width), 0.01, normal(rng, ring_slots(1), wide))
+        arguments = normal(rng, tokens, self.width), normal(rng, tokens, wide), layer, position(2)
         return paired(
             joining.join_states, recurrent.join_states, device, arguments, lambda out, given: [out, given[2].ring]
         )

@@ -10,7 +10,7 @@ import torch
 from ... import device as devices
 from ...support.errors import DeviceError
 from ...support.progress import progress
-from ..gpu.compile_helpers import helping
+from ..gpu.compile_workers import running_workers
 from ..gpu.launching import Variant, advice_for, compile_in_parallel, launch_failure
 from ..tuning import choosing
 from .check import Check, Verdict
@@ -21,14 +21,14 @@ from .weights import Expand
 _log = logging.getLogger(__name__)
 
 _FEW_CHECKS = 24
-_NORM_WEIGHTS = Expand("F32", 256)  # they are read while loading, outside any rehearsal
+_NORM_WEIGHTS = Expand("F32", 256)  # they are read while loading, outside any dry run
 
 
 def run_checks(
     checks: Sequence[Check], device: torch.device, show: bool, also: Sequence[Variant] = ()
 ) -> tuple[dict[Check, Verdict], dict[Variant, Exception]]:
-    """Compile their kernels in parallel, and `also` with them. Returns the verdicts, and what did not compile."""
-    with helping(also if len(checks) > _FEW_CHECKS else (), device):  # with few, most binaries are on disk
+    """Compile the checks' kernels and `also` in parallel, and run them. Return verdicts and compile errors."""
+    with running_workers(also if len(checks) > _FEW_CHECKS else (), device):  # with few, most binaries are on disk
         variants = dict.fromkeys([*also, *(variant for check in checks for variant in check.variants(device))])
         with progress("Compiling kernels", len(variants), show) as advance:
             failures = compile_in_parallel(variants, device, advance)
@@ -41,16 +41,16 @@ def run_checks(
 
 
 def compile_and_check(work: Callable[[], object], device: torch.device, show: bool) -> None:
-    """A prompt path that fails is set aside, and `work` is rehearsed anew without it. Other failures raise."""
-    ledger, fresh = Ledger(device), dict[Check, Verdict]()
+    """A prompt path that fails is set aside, and `work` gets a new dry run without it. Other failures raise."""
+    stored, fresh = Ledger(device), dict[Check, Verdict]()
     while True:
         checks, variants = record(work)
         checks = [_NORM_WEIGHTS, *checks]
-        waiting = [check for check in checks if check not in fresh and ledger.get(check) is None]
+        waiting = [check for check in checks if check not in fresh and stored.get(check) is None]
         verdicts, failures = run_checks(waiting, device, show, variants)
-        ledger.add(verdicts)
+        stored.add(verdicts)
         fresh |= verdicts
-        known = {check: fresh.get(check) or ledger.get(check) for check in checks}
+        known = {check: fresh.get(check) or stored.get(check) for check in checks}
         if not (faults := {check: verdict.fault for check, verdict in known.items() if verdict and verdict.fault}):
             break
         _set_aside(faults, device)

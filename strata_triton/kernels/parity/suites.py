@@ -60,11 +60,11 @@ CHECK_OF: dict[object, type[Check]] = {
     delta.accept_drafts: recurrent.AcceptDrafts,
     joining.join_states: recurrent.JoinStates,
     swiglu.activate: hybrids.Activate,
-    shared_expert.add_in_window: hybrids.SharedExpert,
+    shared_expert.add_in_decode: hybrids.SharedExpert,
     hyper.write_streams: hybrids.WriteStreams,
     hyper.mix_streams: hybrids.MixStreams,
     hyper.gate_ngrams: hybrids.GateNgrams,
-    hyper_decode.read_in_window: hybrids.ReadStreams,
+    hyper_decode.read_in_decode: hybrids.ReadStreams,
     admission.admit: Admit,
     exchange.publish: Publish,
     exchange.collect: Collect,
@@ -74,7 +74,7 @@ CHECK_OF: dict[object, type[Check]] = {
 
 
 def record(work: Callable[[], object]) -> tuple[list[Check], list[Variant]]:
-    """Rehearse `work`. Returns the checks of what it would launch, and the binaries that it needs."""
+    """Make a dry run of `work`. Return the checks of what it would launch, and the binaries that it needs."""
     checks: dict[Check, None] = {}
 
     def note(operation: object, *arguments: Any) -> None:
@@ -88,7 +88,7 @@ class Shapes(NamedTuple):
     width: int
     expert_width: int
     experts: int
-    used: int
+    top_k: int
     heads: tuple[int, int, int]  # of queries, of keys and values, and their size
     delta: tuple[int, int, int] = (16, 48, 128)  # likewise: of keys, and of values
     blocks: int = 512  # that sparse attention reads
@@ -109,7 +109,7 @@ def expert_checks(
     )
     choices = [on_path(device, product, None, MATVEC)]
     choices += [on_path(device, product, load, path) for load in loads for path in PATHS[::-1]]
-    fan_out = shapes.used if gated else 1
+    fan_out = shapes.top_k if gated else 1
     return [Experts(product, choice, False, shapes.experts, fan_out) for choice in dict.fromkeys(choices)]
 
 
@@ -126,15 +126,15 @@ def other_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Che
     return [
         Norm(shapes.width),
         Rope(*heads, pairs=shapes.heads[2] // 2, interleaved=False, normed=True),
-        *(Attend(*heads, window) for window in (True, False)),
-        Choose(shapes.experts, shapes.used),
+        *(Attend(*heads, is_decode) for is_decode in (True, False)),
+        Choose(shapes.experts, shapes.top_k),
         Sort(shapes.experts),
-        Admit(shapes.experts, shapes.used),
-        Publish(shapes.experts, shapes.used, shapes.width),
+        Admit(shapes.experts, shapes.top_k),
+        Publish(shapes.experts, shapes.top_k, shapes.width),
         Collect(),
         CopyExperts(),
         Fetch("IQ3_XXS", shapes.width),
-        *(Combine(shapes.width, span, shapes.experts, shapes.used) for span in (0, 128)),
+        *(Combine(shapes.width, span, shapes.experts, shapes.top_k) for span in (0, 128)),
     ]
 
 
@@ -158,11 +158,11 @@ def hybrid_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Ch
         recurrent.AcceptDrafts(*shapes.delta[1:]),
         recurrent.JoinStates(4, width),
     ]
-    for window in (True, False):
+    for is_decode in (True, False):
         checks += [
-            Attend(*shapes.heads, dtype, True, window, gate_stride, 4, shapes.blocks),
-            ChooseBlocks(*indexing, shapes.blocks, window),
-            recurrent.Delta(*shapes.delta, 4, window, window, exact or window),
+            Attend(*shapes.heads, dtype, True, is_decode, gate_stride, 4, shapes.blocks),
+            ChooseBlocks(*indexing, shapes.blocks, is_decode),
+            recurrent.Delta(*shapes.delta, 4, is_decode, is_decode, exact or is_decode),
         ]
     return checks
 

@@ -1,4 +1,4 @@
-"""Checks of the kernels that read weights. The twins get theirs from `gguf`."""
+"""Checks of the kernels that read weights. The references get theirs from `gguf`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..gpu.routing import SortedRoutes, sort_routes
 from ..matrices import DECODE_ROWS, Matrices, pad_to_groups
 from ..quant_tensor import as_matrices
 from ..scaled import CastRows, Results
-from ..tiles import ceil_div, window_dense_tile
+from ..tiles import ceil_div, decode_dense_tile
 from ..tuning.problems import MATVEC, TOLERANCE, Choice, Product
 from ..tuning.workload import on_device
 from .check import FLOAT32_TOLERANCE, Case, Check, normal
@@ -28,7 +28,7 @@ _DISTINCT_ROWS = 256
 
 
 class _RepeatedRows:
-    """Matrices whose rows are drawn from a few, so that the twins need to decode only those."""
+    """Matrices whose rows are drawn from a few, so that the references decode only those."""
 
     def __init__(self, names: Sequence[str], shape: tuple[int, int, int], rng: np.random.Generator) -> None:
         count, rows, self._columns = shape
@@ -41,7 +41,7 @@ class _RepeatedRows:
         return [on_device(name, raw.take(self.picks, 1), self._columns, device) for name, raw in self._distinct]
 
     def values(self) -> list[torch.Tensor]:
-        """float64, of the distinct rows. `picks` spreads a product with them over all the rows."""
+        """Return the distinct rows in float64. `picks` spreads a matmul with them over all the rows."""
         return [values_of(name, raw).double() for name, raw in self._distinct]
 
     def times(self, x: torch.Tensor) -> torch.Tensor:
@@ -50,7 +50,7 @@ class _RepeatedRows:
 
 @dataclass(frozen=True)
 class Dequantize(Check):
-    """With the repacking that comes before it."""
+    """Dequantization, with the repacking that comes before it."""
 
     kind: str
     columns: int
@@ -100,9 +100,9 @@ class Stacked(Check):
 
     @classmethod
     def of(cls, x: object, parts: Sequence[Matrices], out: torch.Tensor, exact: bool) -> Check:
-        own = tuple((part.kind.name, part.rows) for part in parts)
-        in_float32 = window_dense_tile(out.device, sum(rows for _, rows in own), parts[0].groups, exact).tokens == 1
-        return cls(own, parts[0].columns, out.stride(0), int(out.storage_offset()) % 4, in_float32)
+        shapes = tuple((part.kind.name, part.rows) for part in parts)
+        in_float32 = decode_dense_tile(out.device, sum(rows for _, rows in shapes), parts[0].groups, exact).tokens == 1
+        return cls(shapes, parts[0].columns, out.stride(0), int(out.storage_offset()) % 4, in_float32)
 
     @property
     def tolerance(self) -> float:
@@ -114,14 +114,14 @@ class Stacked(Check):
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         x = normal(rng, 3, self.columns)
         drawn = [_RepeatedRows([name], (1, rows, self.columns), rng) for name, rows in self.parts]
-        parts = [own.on(device)[0] for own in drawn]
+        parts = [matrix.on(device)[0] for matrix in drawn]
 
         def kernels() -> Sequence[torch.Tensor]:
             out = torch.full((len(x), self.stride), torch.nan, dtype=torch.float32, device=device)[:, self.offset :]
             project_stacked(Activations(pad_to_groups(x).to(device)), parts, out, self.exact)
             return out[:, : sum(part.rows for part in parts)].split([part.rows for part in parts], 1)
 
-        return Case(kernels, lambda: [own.times(x) for own in drawn])
+        return Case(kernels, lambda: [matrix.times(x) for matrix in drawn])
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ class Dense(_Multiplication):
 
 @dataclass(frozen=True)
 class Experts(_Multiplication):
-    """One product of the expert layer. The last expert has over a tile of routes, the first has one, the rest none."""
+    """One matmul of the expert layer. The last expert has over a tile of routes, the first has one, the rest none."""
 
     experts: int
     fan_out: int  # routes for each row of activations
@@ -217,7 +217,7 @@ class Experts(_Multiplication):
             matmul.multiply(pad_to_groups(x).to(device), first, up, routes, out, self.choice, self.exact)
             return [out.take(torch.arange(ids.numel(), device=device))[:, :rows]]
 
-        def twin() -> list[torch.Tensor]:
+        def reference() -> list[torch.Tensor]:
             values = drawn.values()
             return [
                 matmul.multiply_reference(x.double(), values[0], values[1] if up else None, pattern[ids])[
@@ -225,4 +225,4 @@ class Experts(_Multiplication):
                 ]
             ]
 
-        return Case(kernels, twin)
+        return Case(kernels, reference)

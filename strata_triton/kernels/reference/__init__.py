@@ -1,1 +1,1 @@
-"""Operations in plain torch. They are twins of the Triton kernels, and the CPU backend runs most of them as well."""
+"""References for the Triton kernels, in plain torch. The CPU backend runs most of them as well."""

@@ -1,4 +1,4 @@
-"""Look a window's experts up in the cache, and give each miss a slot or leave it to the CPU."""
+"""Look a decode step's experts up in the cache, and give each miss a slot or leave it to the CPU."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from ..slot_table import (
 )
 
 
-def _write_orders(
+def _write_copy_list(
     copy_list: Iterable[Integers], experts: Integers, host_pointers: Integers, addresses: Integers
 ) -> None:
     (missed, sources, targets), count = copy_list, len(experts)
@@ -31,15 +31,15 @@ def _write_orders(
     missed[0] = count
 
 
-def admit(ids: torch.Tensor, slot_table: SlotTable, place: LayerSlots, split: Split) -> None:
+def admit(ids: torch.Tensor, slot_table: SlotTable, layer_slots: LayerSlots, split: Split) -> None:
     """The misses are listed before they are entered, so that an interrupt at any line can be undone."""
     tables, host_pointers, slots, heats, addresses, owners, keys, spares, counters, missed, sources, targets, later = (
         tensor.numpy() for tensor in vars(slot_table).values()
     )
     each = len(slots) // len(tables)
-    first, table = place.layer * each, tables[place.layer]
+    first, table = layer_slots.layer * each, tables[layer_slots.layer]
     experts, routes = np.unique(ids[ids >= 0].numpy().astype(np.int64) + first, return_counts=True)
-    absent, offsets = slots[experts] == ABSENT, np.array([[0], [place.up_offset], [place.down_offset]])
+    absent, offsets = slots[experts] == ABSENT, np.array([[0], [layer_slots.up_offset], [layer_slots.down_offset]])
     arrived = experts[~absent & (table[0, experts - first] == 0)]
     table[:, arrived - first] = addresses[slots[arrived]] + offsets
 
@@ -48,7 +48,7 @@ def admit(ids: torch.Tensor, slot_table: SlotTable, place: LayerSlots, split: Sp
     computed, remainder = divmod(counters[2] + split.share * computable.sum(), WHOLE)
     saved, urgent = min(counters[3] + split.allowance, MOST_SAVED * WHOLE), len(hottest) - computed
     misses, following = np.sort(hottest[:urgent]), np.sort(hottest[urgent:][: saved // WHOLE])
-    pool = np.arange(place.first_slot, place.end_slot) if len(hottest) else slots[:0]
+    pool = np.arange(layer_slots.first_slot, layer_slots.end_slot) if len(hottest) else slots[:0]
     if len(hottest):  # the layer's earlier copies have landed
         held = first + np.flatnonzero(slots[first : first + each] != ABSENT)
         keys[slots[held]] = np.where(np.isin(held, experts), BUSY, slot_keys(heats[held], slots[held]))
@@ -57,8 +57,8 @@ def admit(ids: torch.Tensor, slot_table: SlotTable, place: LayerSlots, split: Sp
     following, found = following[: max(len(victims) - len(misses), 0)], addresses[victims]
     found = np.concatenate([found, spares[: max(len(misses) - len(victims), 0)]])
 
-    _write_orders((missed, sources, targets), misses, host_pointers, found[: len(misses)])
-    _write_orders(later[place.layer], following, host_pointers, found[len(misses) :])
+    _write_copy_list((missed, sources, targets), misses, host_pointers, found[: len(misses)])
+    _write_copy_list(later[layer_slots.layer], following, host_pointers, found[len(misses) :])
     admitted = np.concatenate([misses, following])[: len(victims)]
     slots[owners[victims][owners[victims] != ABSENT]] = ABSENT
     slots[admitted], owners[victims] = victims, admitted
@@ -68,5 +68,5 @@ def admit(ids: torch.Tensor, slot_table: SlotTable, place: LayerSlots, split: Sp
     heats[experts] = warmed(heats[experts], counters[0])
     kept = experts[slots[experts] != ABSENT]
     keys[slots[kept]] = np.where(np.isin(kept, following), BUSY, slot_keys(heats[kept], slots[kept]))
-    counters[:2] += (TICKS * len(ids) * place.is_last, routes[absent].sum())
+    counters[:2] += (TICKS * len(ids) * layer_slots.is_last, routes[absent].sum())
     counters[2:] = remainder, saved - WHOLE * len(following)

@@ -1,4 +1,4 @@
-"""A stepped window's exchange with the host. Its buffers are given by their addresses."""
+"""The exchange with the host in a decode step with a CPU share. Its buffers are given by their addresses."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def publish(
         1,
     )
     copy_list = [
-        own.flatten().view(torch.int32) for own in (torch.stack(slot_table.copy_list), slot_table.later[layer])
+        listed.flatten().view(torch.int32) for listed in (torch.stack(slot_table.copy_list), slot_table.later[layer])
     ]
     for row, words in zip(_words_at(mailbox, *shape.rows), [*copy_list, *tokens], strict=False):
         row[0], row[HEAD_WORDS : HEAD_WORDS + len(words)] = checksum(words.numpy(), layer), words.numpy()

@@ -1,4 +1,4 @@
-"""Hyper-connections, and the n-grams' gate, which also works on their streams."""
+"""Hyper-connections, and the n-grams' gate, which also works on their residual streams."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ..hybrids import HyperState
 
-Product = Callable[[torch.Tensor], torch.Tensor]
+Matmul = Callable[[torch.Tensor], torch.Tensor]
 
 
 def written(streams: HyperState, branch: torch.Tensor) -> torch.Tensor:
@@ -26,7 +26,7 @@ def mix(gates: torch.Tensor, normed: torch.Tensor) -> torch.Tensor:
 
 
 def hyper_connection(
-    streams: HyperState, branch: torch.Tensor, norm: torch.Tensor, epsilon: float, down: Product, up: Product, rank: int
+    streams: HyperState, branch: torch.Tensor, norm: torch.Tensor, epsilon: float, down: Matmul, up: Matmul, rank: int
 ) -> tuple[HyperState, torch.Tensor]:
     values = written(streams, branch)
     normed = normalize(values, norm, epsilon)
@@ -37,9 +37,10 @@ def hyper_connection(
 def gate_ngrams(
     streams: HyperState, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
 ) -> torch.Tensor:
-    """Add the gated value to each stream, and return its norm, [tokens, streams * width]. `branch` stays unwritten.
+    """Add the gated value to each residual stream, and return its norm, [tokens, streams * width].
 
     `projected` is each stream's key, then the value. `norms` are those of the keys, the queries and the result.
+    `branch` stays unwritten.
     """
     _, count, width = streams.values.shape
     keys, value = projected.unflatten(1, (-1, width)).split([count, 1], 1)

@@ -13,13 +13,13 @@ _TOKENS = 256  # scored at a time
 
 
 def rotate(x: torch.Tensor, rope_table: RopeTable, positions: torch.Tensor) -> torch.Tensor:
-    """`x` is [positions, heads, size]."""
+    """Apply RoPE to `x` [positions, heads, size]."""
     cosine, sine = rope_table.cos_sin[positions, None].unbind(2)
-    pair, turned = torch.arange(cosine.shape[-1]), x.clone()
+    pair, rotated = torch.arange(cosine.shape[-1]), x.clone()
     first, second = (2 * pair, 2 * pair + 1) if rope_table.interleaved else (pair, pair + len(pair))
     a, b = x[..., first], x[..., second]
-    turned[..., first], turned[..., second] = a * cosine - b * sine, b * cosine + a * sine
-    return turned
+    rotated[..., first], rotated[..., second] = a * cosine - b * sine, b * cosine + a * sine
+    return rotated
 
 
 def index_tokens(projected: torch.Tensor, indexer: Indexer, rope_table: RopeTable, start: torch.Tensor) -> torch.Tensor:
@@ -38,20 +38,20 @@ def index_tokens(projected: torch.Tensor, indexer: Indexer, rope_table: RopeTabl
 
 
 def choose_blocks(queries: torch.Tensor, indexer: Indexer, start: torch.Tensor, skipped: int, end: int) -> Selection:
-    """For all but the first `skipped` tokens, none of them past position `end`. Of equal scores the earlier wins."""
+    """Choose blocks for all but the first `skipped` tokens, none past position `end`. In a tie the earlier wins."""
     blocks = torch.zeros(len(queries) - skipped, indexer.budget, dtype=torch.int32)
     for first in range(skipped, len(queries), _TOKENS):
-        own = queries[first : first + _TOKENS].float()
-        finished = (int(start) + first + 1 + torch.arange(len(own))) // indexer.ratio
+        batch = queries[first : first + _TOKENS].float()
+        finished = (int(start) + first + 1 + torch.arange(len(batch))) // indexer.ratio
         keys = indexer.keys[0, : int(finished[-1])].float()
-        scores = (own @ keys.T).relu_().sum(1).masked_fill_(torch.arange(len(keys)) >= finished[:, None], -1)
+        scores = (batch @ keys.T).relu_().sum(1).masked_fill_(torch.arange(len(keys)) >= finished[:, None], -1)
         best = scores.sort(dim=1, descending=True, stable=True).indices[:, : indexer.budget].sort(1).values
-        blocks[first - skipped : first - skipped + len(own), : best.shape[1]] = best
+        blocks[first - skipped : first - skipped + len(batch), : best.shape[1]] = best
     return Selection(blocks, indexer.ratio)
 
 
 def positions_read(blocks: torch.Tensor, ratio: int, position: int) -> torch.Tensor:
-    """By the token at `position`, with this row of a selection."""
+    """Return the positions that the token at `position` reads, given its row of a selection."""
     finished = (position + 1) // ratio
     if finished <= len(blocks):
         return torch.arange(position + 1)

@@ -88,8 +88,8 @@ def join_states(
     embedded: torch.Tensor, states: torch.Tensor | None, joining: Joining, start: torch.Tensor
 ) -> torch.Tensor:
     """[tokens * streams, 2 * width]. The `states` of these tokens go into the ring; a single one's may be unknown."""
-    own = joining.ring.new_zeros(1, joining.ring.shape[1]) if states is None else states
-    earlier = with_earlier(own, joining.ring.clone() if states is None else joining.ring, int(start), 1)[:-1]
+    latest = joining.ring.new_zeros(1, joining.ring.shape[1]) if states is None else states
+    earlier = with_earlier(latest, joining.ring.clone() if states is None else joining.ring, int(start), 1)[:-1]
     rows = torch.cat([embedded, earlier], 1).unflatten(1, joining.norms.shape)
     normed = functional.rms_norm(rows, rows.shape[2:], eps=joining.epsilon) * joining.norms
     return torch.cat([normed[:, :1].expand_as(normed[:, 1:]), normed[:, 1:]], 2).flatten(0, 1)

@@ -1,1 +1,1 @@
-"""Which path and tile each product of the expert layer takes: measured by `tuner`, looked up by `choosing`."""
+"""Which path and tile each matmul of the expert layer takes: measured by `tuner`, looked up by `choosing`."""

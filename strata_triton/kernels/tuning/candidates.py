@@ -59,7 +59,7 @@ def tiles_for(family: str, problem: Problem, path: str) -> list[Tile]:
 
 
 def exact_tile(device: torch.device, problem: Problem, path: str) -> Tile:
-    """For float32 activations, which take twice the registers."""
+    """Choose the tile for float32 activations, which take twice the registers."""
     if path != MATVEC:
         return gemm_tile(device, exact=True)
     tile = _matvec_tiles(devices.family(device), problem)[0]
@@ -112,7 +112,7 @@ def _cuda_staged(heights: tuple[int, ...], product: Product) -> list[Tile]:
 
 
 def _rocm_tiles(heights: tuple[int, ...], product: Product) -> list[Tile]:
-    """For both GEMMs. RDNA 3 holds each operand of its matrix unit twice, so longer steps spill."""
+    """List the tiles of both GEMMs. RDNA 3 holds each operand of its matrix unit twice, so longer steps spill."""
     shapes = [(128, 1, 8), (64, 2, 8)]
     if any(BY_NAME[name].is_float for name in product.types):
         shapes = [(64, 1, 8)]

@@ -1,4 +1,4 @@
-"""Look up a product's path and tile: the user's results, else the shipped ones, else the family's default."""
+"""Look up a matmul's path and tile: the user's results, else the shipped ones, else the family's default."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _set_aside: defaultdict[torch.device, set[str]] = defaultdict(set)
 
 
 def choose(parts: Sequence[Matrices], load: float | None, exact: bool, rules: PathRules) -> Choice:
-    """`load` is None for a decode window. Nothing is ever timed here."""
+    """Choose a matmul's path and tile. `load` is None for a decode step. Nothing is ever timed here."""
     product = Product.of(parts)
     limit = UNTUNED_GATE_UP_MAX if rules.gate_up_max is None else rules.gate_up_max
     return _choose(parts[0].table.device, Problem(product, bucket_of(load)), (load or 0) > limit, exact, rules)
@@ -33,7 +33,7 @@ def choose(parts: Sequence[Matrices], load: float | None, exact: bool, rules: Pa
 
 @functools.cache
 def _choose(device: torch.device, problem: Problem, past_limit: bool, exact: bool, rules: PathRules) -> Choice:
-    outcome = None if exact else _known(device).get(problem)  # float32 products are not tuned
+    outcome = None if exact else _known(device).get(problem)  # float32 matmuls are not tuned
     path = MATVEC if problem.bucket == WINDOWS else _path(device, problem, outcome, past_limit, rules)
     if exact:
         return Choice(path, exact_tile(device, problem, path))

@@ -10,9 +10,9 @@ from ...support.settings import PATHS
 from ..matrices import DECODE_ROWS, Matrices
 from ..tiles import Tile
 
-MATVEC = "matvec"  # the one path of decode windows
+MATVEC = "matvec"  # the one path of decode steps
 DENSE_PATHS = ("xmx", "onemkl")
-TOLERANCE = 2e-3  # for one product; the whole layer is held to 3e-3
+TOLERANCE = 2e-3  # for one matmul; the whole layer is held to 3e-3
 
 
 class Bucket(NamedTuple):
@@ -24,7 +24,7 @@ class Bucket(NamedTuple):
     paths: tuple[str, ...] = PATHS[::-1]
 
 
-WINDOWS = Bucket("window", 0, 0, (MATVEC,))
+WINDOWS = Bucket("window", 0, 0, (MATVEC,))  # decode steps; tuning files store this name
 PROMPTS = (
     Bucket("0-3", 3, 1.5),
     Bucket("3-12", 12, 10),
@@ -38,17 +38,19 @@ BUCKETS = (WINDOWS, *PROMPTS)
 
 
 def bucket_of(load: float | None) -> Bucket:
-    """None stands for a decode window."""
+    """Return the bucket of a load. None stands for a decode step."""
     return WINDOWS if load is None else next(bucket for bucket in PROMPTS if load <= bucket.limit)
 
 
-def telling_lengths(longest: int, experts: int, used: int) -> list[int]:
-    """Chunk lengths that between them take every choice: a window, and both ends of each bucket. Longest first."""
-    edges = [DECODE_ROWS, *(int(bucket.limit) * experts // used for bucket in PROMPTS[:-1])]
+def telling_lengths(longest: int, experts: int, top_k: int) -> list[int]:
+    """List chunk lengths, longest first, that take every choice: a decode step, and both ends of each bucket."""
+    edges = [DECODE_ROWS, *(int(bucket.limit) * experts // top_k for bucket in PROMPTS[:-1])]
     return sorted({1, longest} | {min(max(edge + step, 1), longest) for edge in edges for step in (0, 1)}, reverse=True)
 
 
 class Product(NamedTuple):
+    """The types and shape of one matmul of the expert layer."""
+
     types: tuple[str, ...]  # gate's and up's, or down's
     rows: int
     columns: int

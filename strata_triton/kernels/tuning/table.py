@@ -50,7 +50,7 @@ class Key(NamedTuple):
         return self.cache_file("tuning", self)
 
     def cache_file(self, folder: str, identity: object) -> Path:
-        """Named after the device, with a digest of all that its contents depend on."""
+        """Return a path named after the device, with a digest of all that the file's contents depend on."""
         digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:10]
         return user_path(settings.current().cache) / folder / f"{self.slug}-{digest}.json"
 
@@ -68,13 +68,13 @@ def shipped(key: Key) -> Table:
 def stored(key: Key) -> Table:
     """The user's results. A file that cannot be used counts as empty."""
     try:
-        return _own(key)
+        return _read_stored(key)
     except ValueError as error:
         _log.warning("ignoring %s: %s; strata-triton autotune makes a new one", key.path, error)
         return {}
 
 
-def _own(key: Key) -> Table:
+def _read_stored(key: Key) -> Table:
     try:
         written_for, table = _read(key.path)
     except (FileNotFoundError, NotADirectoryError):
@@ -96,7 +96,7 @@ def add(key: Key, results: Table) -> None:
     try:
         with taking_turns(path.parent):
             try:
-                table = _own(key)
+                table = _read_stored(key)
             except ValueError:
                 _log.warning("kept the old file as %s", path.rename(_spare_name(path)))
                 table = {}
@@ -117,7 +117,7 @@ def as_record(problem: Problem, outcome: Outcome) -> dict[str, Any]:
 
 
 def as_text(key: Key, table: Table) -> str:
-    """A line for each result."""
+    """Return the file's text, with a line for each result."""
     head = json.dumps({"format": FORMAT, "version": VERSION} | key._asdict())
     return (
         head[:-1] + ', "results": [\n' + ",\n".join(json.dumps(as_record(*item)) for item in table.items()) + "\n]}\n"
@@ -146,7 +146,7 @@ def _entry(record: dict[str, Any]) -> tuple[Problem, Outcome]:
     types = tuple(_typed(name, str) for name in _typed(record["types"], list))
     product = Product(types, _typed(record["rows"], int), _typed(record["columns"], int))
     if len(types) not in (1, 2) or not all(0 < size < 2**31 for size in product[1:]):
-        raise ValueError(f"no product is {product}")
+        raise ValueError(f"no matmul is {product}")
     problem, outcome = Problem(product, _BUCKETS[record["load"]]), {}
     for path, best in record["paths"].items():
         microseconds, error = (float(_typed(best[name], float, int)) for name in ("microseconds", "error"))
@@ -158,7 +158,7 @@ def _entry(record: dict[str, Any]) -> tuple[Problem, Outcome]:
 
 
 def _can_run(tile: Tile, path: str) -> bool:
-    """Whether the kernels take it. It need not be one of today's candidates."""
+    """Return whether the kernels take this tile. It need not be one of today's candidates."""
     heights = {MATVEC: (1,), "xmx": (16, 32, 48, 64, 96, 128, 192, 256)}.get(path, (16, 32, 64, 128, 256))
     return (
         all(type(value) is int for value in tile)

@@ -1,4 +1,4 @@
-"""Compile a product's candidates, check each against the reference, and time those that pass."""
+"""Compile a matmul's candidates, check each against the reference, and time those that pass."""
 
 from __future__ import annotations
 
@@ -36,16 +36,16 @@ class Tuner:
         self.skipped: list[Skipped] = []
 
     def tune(
-        self, product: Product, experts: int, used: int, buckets: Sequence[Bucket]
+        self, product: Product, experts: int, top_k: int, buckets: Sequence[Bucket]
     ) -> Iterator[tuple[Problem, Outcome]]:
         """Yield each problem as it is finished. At the deadline, raise TimeoutError."""
         self._check_time()
-        workload, family = Workload(product, experts, used, self._device), devices.family(self._device)
+        workload, family = Workload(product, experts, top_k, self._device), devices.family(self._device)
         needs: dict[Problem, dict[Choice, list[Variant]]] = {}
         for bucket in buckets:
             problem, cases = Problem(product, bucket), workload.cases(bucket)
             needs[problem] = {choice: self._variants(cases, choice) for choice in candidates(family, problem)}
-        variants = {variant: None for choices in needs.values() for own in choices.values() for variant in own}
+        variants = {variant: None for choices in needs.values() for needed in choices.values() for variant in needed}
         if not variants:  # the interpreter compiles nothing
             self._advance(len(buckets))
         failures = compile_in_parallel(
@@ -54,9 +54,9 @@ class Tuner:
         for problem, choices in needs.items():
             began, cases = time.monotonic(), workload.cases(problem.bucket)  # made anew: VRAM is planned for one bucket
             outcome: Outcome = {}
-            for choice, own in choices.items():
+            for choice, needed in choices.items():
                 self._check_time()
-                if broken := [failures[variant] for variant in own if variant in failures]:
+                if broken := [failures[variant] for variant in needed if variant in failures]:
                     self._skip(problem, choice, f"it does not compile ({reason_for(broken[0])})")
                 elif found := self._measure(problem, cases, choice):
                     best = outcome.get(choice.path, found)

@@ -1,4 +1,4 @@
-"""Random experts and routes for one product, and what a candidate must make of them."""
+"""Random experts and routes for one matmul, and what a candidate must make of them."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ _PATTERNS = 3  # distinct experts. The others are copies, each in memory of its 
 _MOST_WEIGHT_BYTES = 1 << 30
 _MOST_ROUTES = 48 << 10  # heavier loads are timed on fewer experts
 _CHECKED_ROUTES = 128
-_WINDOW_LENGTHS = (1, 4) * 4
+_DECODE_LENGTHS = (1, 4) * 4
 
 
-def draw_routes(tokens: int, experts: int, used: int, skew: float, rng: np.random.Generator) -> torch.Tensor:
-    """int32 [tokens, used], with no expert twice in a row of it. A skew of 0 is uniform."""
+def draw_routes(tokens: int, experts: int, top_k: int, skew: float, rng: np.random.Generator) -> torch.Tensor:
+    """int32 [tokens, top_k], with no expert twice in a row of it. A skew of 0 is uniform."""
     scores = skew * rng.standard_normal(experts) + rng.gumbel(size=(tokens, experts))
-    return torch.from_numpy(scores).topk(used).indices.int()
+    return torch.from_numpy(scores).topk(top_k).indices.int()
 
 
 def on_device(name: str, raw: np.ndarray, columns: int, device: torch.device) -> Matrices:
@@ -65,11 +65,11 @@ class Case(NamedTuple):
 
 
 class Workload:
-    def __init__(self, product: Product, experts: int, used: int, device: torch.device) -> None:
+    def __init__(self, product: Product, experts: int, top_k: int, device: torch.device) -> None:
         self._product, self._device, self._rng = product, device, np.random.default_rng(0)
         expert_bytes = sum(stored_bytes(BY_NAME[name], product.rows, product.columns) for name in product.types)
         self._experts = min(experts, _PATTERNS if interpreted(device) else max(_MOST_WEIGHT_BYTES // expert_bytes, 1))
-        self._used = min(used, self._experts)
+        self._top_k = min(top_k, self._experts)
         self._check_fits(self._experts * expert_bytes)
         shape = (_PATTERNS, product.rows, product.columns)
         raws = [(name, random_weights(name, shape, self._rng)) for name in product.types]
@@ -86,17 +86,17 @@ class Workload:
             )
 
     def cases(self, bucket: Bucket) -> list[Case]:
-        """A candidate's time is the mean over these: even and skewed routing, or windows of 1 and 4 tokens."""
+        """A candidate's time is the mean over these: even and skewed routing, or decode steps of 1 and 4 tokens."""
         small = interpreted(self._device)  # its timings mean nothing, so it gets little work
         if bucket == WINDOWS:
-            return [self._case(tokens, self._experts, 0) for tokens in _WINDOW_LENGTHS[: 1 if small else None]]
-        experts = max(min(self._experts, int(_MOST_ROUTES / bucket.typical)), self._used)
-        tokens = 9 if small else max(round(bucket.typical * experts / self._used), 1)
+            return [self._case(tokens, self._experts, 0) for tokens in _DECODE_LENGTHS[: 1 if small else None]]
+        experts = max(min(self._experts, int(_MOST_ROUTES / bucket.typical)), self._top_k)
+        tokens = 9 if small else max(round(bucket.typical * experts / self._top_k), 1)
         return [self._case(tokens, experts, skew) for skew in ((SKEW,) if small else (0, SKEW))]
 
     def _case(self, tokens: int, experts: int, skew: float) -> Case:
-        ids = draw_routes(tokens, experts, self._used, skew, self._rng)
-        fan_out = self._used if self._product.gated else 1
+        ids = draw_routes(tokens, experts, self._top_k, skew, self._rng)
+        fan_out = self._top_k if self._product.gated else 1
         generator = torch.Generator(self._device).manual_seed(tokens)
         x = torch.randn(ids.numel() // fan_out, self._product.columns, generator=generator, device=self._device)
         checked = torch.from_numpy(self._rng.permutation(ids.numel())[:_CHECKED_ROUTES])

@@ -1,6 +1,7 @@
-"""Processes that fill Triton's cache on disk during a first load. Its front end holds the GIL, so threads cannot.
+"""Compile workers: processes that fill Triton's cache on disk during a first load.
 
-They only save time: whatever they miss, the loading process compiles by itself.
+Triton's front end holds the GIL, so threads cannot do it. The workers only save time: whatever they miss, the loading
+process compiles by itself.
 """
 
 from __future__ import annotations
@@ -27,13 +28,13 @@ from .launching import Variant, default_options, hash_sources
 
 _log = logging.getLogger(__name__)
 
-_MOST_HELPERS = 3  # each takes about 400 MiB
+_MOST_WORKERS = 3  # each takes about 400 MiB
 _CORES_EACH, _VARIANTS_EACH = 4, 32
 
 
 class _Writer(pickle.Pickler):
     def persistent_id(self, value: Any) -> tuple[str, str, str] | None:
-        """With its hash, which depends on what else a process has hashed before."""
+        """Pickle a kernel by name and with its hash, which depends on what else a process has hashed before."""
         return (value.fn.__module__, value.__name__, value.cache_key) if isinstance(value, triton.JITFunction) else None
 
 
@@ -45,15 +46,15 @@ class _Reader(pickle.Unpickler):
 
 
 @contextlib.contextmanager
-def helping(variants: Collection[Variant], device: torch.device) -> Iterator[None]:
-    """They start from the last variant, and are stopped when the block ends."""
-    count = min((os.cpu_count() or 1) // _CORES_EACH - 1, len(variants) // _VARIANTS_EACH, _MOST_HELPERS)
+def running_workers(variants: Collection[Variant], device: torch.device) -> Iterator[None]:
+    """Run compile workers, which start from the last variant and are stopped when the block ends."""
+    count = min((os.cpu_count() or 1) // _CORES_EACH - 1, len(variants) // _VARIANTS_EACH, _MOST_WORKERS)
     hash_sources(variants)
     with contextlib.ExitStack() as running:
         try:
-            for share in range(0 if getattr(sys, "frozen", False) else count):
-                helper = running.enter_context(_start(list(variants)[::-1][share::count], device))
-                running.callback(helper.kill)
+            for index in range(0 if getattr(sys, "frozen", False) else count):
+                worker = running.enter_context(_start(list(variants)[::-1][index::count], device))
+                running.callback(worker.kill)
         except OSError as error:
             _log.warning("no process can help to compile, so the first load takes longer: %s", reason_for(error))
         yield
@@ -61,18 +62,18 @@ def helping(variants: Collection[Variant], device: torch.device) -> Iterator[Non
 
 def _start(variants: list[Variant], device: torch.device) -> subprocess.Popen[bytes]:
     jobs = [(variant, default_options(variant.kernel, device)) for variant in variants]
-    with tempfile.TemporaryFile() as orders:
-        _Writer(orders).dump((triton.runtime.driver.active.get_current_target(), jobs))
-        orders.seek(0)
+    with tempfile.TemporaryFile() as job_file:
+        _Writer(job_file).dump((triton.runtime.driver.active.get_current_target(), jobs))
+        job_file.seek(0)
         return subprocess.Popen(
             [sys.executable, "-m", __name__],
-            stdin=orders, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
+            stdin=job_file, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"},
         )  # fmt: skip
 
 
 def _main() -> None:
-    """The card is never opened, so a helper takes no VRAM."""
+    """The card is never opened, so a worker takes no VRAM."""
     target, jobs = _Reader(io.BytesIO(sys.stdin.buffer.read())).load()
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
