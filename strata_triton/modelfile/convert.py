@@ -80,8 +80,8 @@ def _keys(model: Description, folder: Path, source: str, experts: str) -> dict[s
         "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{experts}"]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
     }
-    own = {f"{model.architecture}.{key}": value for key, value in model.keys.items()}
-    return general | own | tokenizer_keys(folder, model.keys["vocab_size"])
+    prefixed = {f"{model.architecture}.{key}": value for key, value in model.keys.items()}
+    return general | prefixed | tokenizer_keys(folder, model.keys["vocab_size"])
 
 
 def _write(

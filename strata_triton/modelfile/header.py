@@ -148,7 +148,7 @@ class _Reader:
         return self._take(self.count("bytes in a string", longest, 1)).decode(errors="replace")
 
     def _strings(self, count: int) -> list[str]:
-        """As `string`, inlined: a vocabulary and its merges are half a million of them."""
+        """Read `count` strings as `string` does, inlined: a vocabulary and its merges are half a million of them."""
         data, at, size, length_at = self.data, self.position, self._end, struct.Struct("<Q").unpack_from
         found = []
         for _ in range(count):

@@ -59,7 +59,7 @@ class Metadata:
         most: int = 2**64 - 1,
         default: list[int] | None = None,
     ) -> list[int]:
-        """`count` of them, or any number. Flags count as 0 and 1."""
+        """Return `count` integers, or any number of them. Flags count as 0 and 1."""
 
         def fits(value: Any) -> bool:
             listed = isinstance(value, np.ndarray) and value.dtype.kind in "biu" and count in (None, len(value))

@@ -6,7 +6,7 @@ _LONGEST = 400
 
 
 def one_line(text: str) -> str:
-    """The middle gives way, since a message starts with its subject and ends with its remedy."""
+    """Make text one short line. The middle gives way: a message starts with its subject and ends with its remedy."""
     return _shortened("".join(part if part.isprintable() else ascii(part)[1:-1] for part in _shortened(text)))
 
 

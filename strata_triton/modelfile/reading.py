@@ -16,7 +16,7 @@ _MOST_BUFFERS = 1024  # in one call of the system
 
 
 class OpenFile:
-    """It stays the same file if its name is removed or given to another. Threads may share it."""
+    """An open file, which stays the same if its name is removed or given to another. Threads may share it."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._real_path = path, path.resolve()
@@ -51,7 +51,7 @@ class OpenFile:
         self._written = status.st_mtime_ns
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        """Fill them all, from consecutive bytes."""
+        """Fill all the buffers from consecutive bytes of the file."""
         waiting = list(buffers)
         while waiting:
             try:
@@ -72,7 +72,7 @@ class OpenFile:
         return self._read_by_seeking(offset, buffers[0])
 
     def _read_by_seeking(self, offset: int, buffer: memoryview) -> int:
-        """For Windows, where reads through one handle take turns. Each read that is under way has its own."""
+        """Read on Windows, where reads through one handle take turns. Each read that is under way has its own."""
         try:
             handle = self._idle.get_nowait()
         except queue.Empty:
@@ -84,7 +84,7 @@ class OpenFile:
             self._idle.put(handle)
 
     def _open_again(self) -> io.FileIO:
-        """By its name, which Windows does not let an open file lose."""
+        """Open the file again by its name, which Windows does not let an open file lose."""
         handle = io.FileIO(self._real_path)
         if not os.path.sameopenfile(handle.fileno(), self.descriptor):
             handle.close()

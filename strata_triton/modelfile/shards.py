@@ -42,7 +42,7 @@ class MappedTensor:
     file: OpenFile
 
     def expect_scattered_reads(self) -> None:
-        """Otherwise the system would read far ahead of every row."""
+        """Turn read-ahead off: the system would otherwise read far ahead of every row."""
         self._advise("MADV_RANDOM", [0], self.data.size)
 
     def prefetch(self, rows: Iterable[int]) -> None:
@@ -51,12 +51,12 @@ class MappedTensor:
         self._advise("MADV_WILLNEED", [row * size for row in rows], size)
 
     def release_pages(self, part: NDArray[np.uint8] | None = None) -> None:
-        """They no longer count as this process's memory. A later read maps them again."""
+        """Unmap the pages, so that they no longer count as this process's memory. A later read maps them again."""
         if sys.platform == "linux" and isinstance(self.mapping, mmap.mmap):
-            own, base = self.data if part is None else part, self.data.ctypes.data - self.offset
-            first = max(own.ctypes.data // _FAULT_BYTES * _FAULT_BYTES, base)
-            end = min(own.ctypes.data + own.size + _FAULT_BYTES, base + len(self.mapping))
-            if base <= own.ctypes.data < end:  # through the C library, since mmap's own method holds the GIL
+            released, base = self.data if part is None else part, self.data.ctypes.data - self.offset
+            first = max(released.ctypes.data // _FAULT_BYTES * _FAULT_BYTES, base)
+            end = min(released.ctypes.data + released.size + _FAULT_BYTES, base + len(self.mapping))
+            if base <= released.ctypes.data < end:  # through the C library, since mmap's own method holds the GIL
                 _c_library().madvise(ctypes.c_void_p(first), ctypes.c_size_t(end - first), mmap.MADV_DONTNEED)
 
     def _advise(self, advice: str, starts: list[int], size: int) -> None:
@@ -78,7 +78,7 @@ class ModelFile:
         return [shard.path for shard in self.shards]
 
     def check(self) -> None:
-        """Before mapped bytes are used."""
+        """Raise if a shard has changed on disk. Call it before mapped bytes are used."""
         for shard in self.shards:
             shard.check()
 
@@ -137,8 +137,8 @@ def _open_shards(named: Path) -> ModelFile:
         for info in header.tensors:
             if info.name in tensors:
                 raise Metadata(path, {}).error(f"tensor {info.name!r} appears twice; download the model again")
-            own = np.frombuffer(data, np.uint8, info.size, info.offset)
-            tensors[info.name] = MappedTensor(info.kind, info.shape, own, data, info.offset, file)
+            raw = np.frombuffer(data, np.uint8, info.size, info.offset)
+            tensors[info.name] = MappedTensor(info.kind, info.shape, raw, data, info.offset, file)
     metadata = Metadata(paths[0], opened[paths[0]][1].metadata)
     if count > 1 and (expected := metadata.integer("split.tensors.count", len(tensors), least=0)) != len(tensors):
         raise metadata.error(

@@ -24,9 +24,9 @@ def parse_card(option: str, value: object) -> CardName:
 
 
 def listed_cards(option: str, value: object) -> tuple[str, ...]:
-    """From a list, or text with commas."""
+    """Return the cards named in a list, or in text with commas."""
     given = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    names = tuple(name for own in given for name in str(own).split(","))
+    names = tuple(name for item in given for name in str(item).split(","))
     for name in names:
         parse_card(option, name)
     return names

@@ -22,7 +22,7 @@ Bytes = NDArray[np.uint8]
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process: a forked child has none of its parent's threads. A pinned thread may start them."""
+    """Return this process's pool: a forked child has none of its parent's threads. A pinned thread may start them."""
     return ThreadPoolExecutor(_THREADS, "strata_triton-copy", host.confine, (set(),))
 
 
@@ -36,7 +36,7 @@ def split_evenly(count: int, tasks: int) -> list[slice]:
 
 
 def copy(target: Bytes, source: Bytes) -> None:
-    """Two arrays of [matrices, rows, row bytes]."""
+    """Copy between two arrays of [matrices, rows, row bytes]."""
     if source.size < 2 * _LEAST_BYTES:
         np.copyto(target, source)
         return

@@ -2,7 +2,7 @@
 
 
 class StrataError(Exception):
-    """Base of them all. The message names the cause and the remedy."""
+    """The base of all the package's errors. The message names the cause and the remedy."""
 
 
 class ModelFileError(StrataError):

@@ -108,7 +108,7 @@ def _named(path: Path) -> Iterator[Path]:
 
 
 def _sync(descriptor: int) -> None:
-    """Otherwise a power cut could keep the new name and lose the bytes."""
+    """Flush a file to disk, or a power cut could keep the new name and lose the bytes."""
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -124,7 +124,7 @@ def _hold(descriptor: int) -> None:
 
 
 def remove_if_abandoned(partial: Path, lock: Path) -> None:
-    """Its writer holds `lock` for as long as it lives. Windows needs none, since it removes no open file."""
+    """Remove a file unless its writer lives, and so holds `lock`. Windows needs no lock: it removes no open file."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         if sys.platform != "win32" and lock.is_file():
             fcntl.flock(stack.enter_context(lock.open("rb")), fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -132,7 +132,7 @@ def remove_if_abandoned(partial: Path, lock: Path) -> None:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Those that killed processes left in `replacing`."""
+    """Remove the files that killed processes left in `replacing`."""
     with contextlib.suppress(OSError):
         for partial in folder.glob(_PARTIAL.format("*")):
             remove_if_abandoned(partial, partial)
@@ -140,7 +140,7 @@ def remove_partial_files(folder: Path) -> None:
 
 @contextlib.contextmanager
 def taking_turns(folder: Path) -> Iterator[None]:
-    """Around reading, changing and replacing a file in this folder, which is made if need be. Readers need no turn."""
+    """Lock a folder, which is made if need be, to read, change and replace a file in it. Readers need no lock."""
     import filelock  # slow to import, and most commands write nothing
 
     folder.mkdir(parents=True, exist_ok=True)

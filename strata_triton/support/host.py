@@ -25,11 +25,11 @@ class Ram(NamedTuple):
 def ram(with_swap: bool = False) -> Ram:
     memory = psutil.virtual_memory()
     found = [Ram(memory.available + (psutil.swap_memory().free if with_swap else 0), memory.total), *_limits()]
-    return Ram(max(min(own.free for own in found), 0), min(own.total for own in found))
+    return Ram(max(min(limit.free for limit in found), 0), min(limit.total for limit in found))
 
 
 def _limits() -> Iterator[Ram]:
-    """Of this process's control groups and all above them, in both of Linux's layouts."""
+    """Yield the limits of this process's control groups and all above them, in both of Linux's layouts."""
     try:
         memberships = [line.split(":", 2) for line in _MEMBERSHIP.read_text().splitlines()]
     except OSError:
@@ -41,8 +41,8 @@ def _limits() -> Iterator[Ram]:
             root, limit, usage, prefix = _GROUPS / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
         else:
             continue
-        own = Path(name.lstrip("/"))
-        for group in (root / folder for folder in (own, *own.parents)):
+        leaf = Path(name.lstrip("/"))
+        for group in (root / folder for folder in (leaf, *leaf.parents)):
             with contextlib.suppress(OSError, ValueError):  # it is not mounted, or its limit is "max"
                 most, used = (int((group / file).read_text()) for file in (limit, usage))
                 counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())

@@ -40,7 +40,7 @@ def advice(faults: Iterable[Fault]) -> str:
 
 
 def versions() -> dict[str, str]:
-    """Those of the installed packages that matter."""
+    """Return the versions of the installed packages that matter."""
     found = {}
     for name in _PACKAGES:
         try:
@@ -70,10 +70,10 @@ def _wrong_build(vendor: int, torch_version: str, torch_build: str) -> list[Faul
 
 
 def why_no_cuda(torch_version: str, torch_build: str) -> list[Fault]:
-    """For a torch that finds no "cuda" device, which is its name for AMD's cards too."""
+    """Explain why torch finds no "cuda" device, which is its name for AMD's cards too."""
     cards = [gpu for gpu in pci.gpus(pci.NVIDIA, pci.AMD) if gpu.is_card]
     present = [gpu.vendor for gpu in cards] or [pci.AMD if torch_build == "ROCm" else pci.NVIDIA]
-    vendor = next((own for own in present if _BUILDS[own][0] == torch_build), present[0])
+    vendor = next((candidate for candidate in present if _BUILDS[candidate][0] == torch_build), present[0])
     if faults := _wrong_build(vendor, torch_version, torch_build) or _hiding(CUDA_FILTERS):
         return faults
     name = pci.VENDORS[vendor]
@@ -86,7 +86,7 @@ def _hiding(variables: Iterable[str]) -> list[Fault]:
 
 
 def why_no_xpu(torch_version: str, torch_build: str) -> list[Fault]:
-    """For a torch that finds no XPU. `torch_build` is XPU, CUDA, ROCm or CPU."""
+    """Explain why torch finds no XPU. `torch_build` is XPU, CUDA, ROCm or CPU."""
     gpus, faults = pci.gpus(pci.INTEL), _wrong_build(pci.INTEL, torch_version, torch_build)
     if gpus:
         faults += _access_faults(gpus[0])
@@ -139,7 +139,7 @@ def _gpu_compiler_faults() -> Iterator[Fault]:
 
 
 def unused_matrix_unit(card: str) -> Fault:
-    """For a card that has `dpas`, where Triton's target lacks it."""
+    """Return the fault of a card that has `dpas`, where Triton's target lacks it."""
     remedy = _remedy("install or update intel-ocloc, libigc2 and libigdfcl2", "update the graphics driver")
     if "TRITON_INTEL_DEVICE_EXTENSIONS" in os.environ:
         remedy = "unset TRITON_INTEL_DEVICE_EXTENSIONS"
@@ -147,7 +147,7 @@ def unused_matrix_unit(card: str) -> Fault:
 
 
 def how_to_get_triton(torch_build: str) -> str:
-    """For a card that torch calls "cuda". On Linux, a ROCm build of torch brings its own."""
+    """Advise on Triton for a card that torch calls "cuda". On Linux, a ROCm build of torch brings its own."""
     if torch_build == "ROCm" and not _on_windows():
         return "reinstall the ROCm build of torch"
     return "run: pip install " + _remedy("triton", "triton-windows")
@@ -171,7 +171,7 @@ def _triton_folder() -> Path | None:
 
 
 def cxx_compiler() -> str | None:
-    """The one that Intel's Triton would call."""
+    """Find the C++ compiler that Intel's Triton would call."""
     usual = ("icpx", "cl", "clang-cl") if _on_windows() else ("icpx", "clang++", "g++")
     return next(filter(None, map(shutil.which, [os.environ["CXX"]] if os.environ.get("CXX") else usual)), None)
 

@@ -17,14 +17,14 @@ DISTRIBUTION, _MODULE = "intel-extension-for-pytorch", "intel_extension_for_pyto
 def mismatch() -> str | None:
     """Why the installed IPEX must not be imported, from metadata alone. None if it fits, or if there is none."""
     try:
-        own = metadata.version(DISTRIBUTION) or "unknown"
+        installed = metadata.version(DISTRIBUTION) or "unknown"
         torch = str(getattr(sys.modules.get("torch"), "__version__", "") or metadata.version("torch"))
     except metadata.PackageNotFoundError:
         return None
-    if own.split(".")[:2] != torch.split(".")[:2]:
-        return f"IPEX {own} needs torch {'.'.join(own.split('.')[:2])}, but torch is {torch}"
-    if ("+xpu" in own) != ("+xpu" in torch):
-        return f"of IPEX {own} and torch {torch}, only one is an XPU build"
+    if installed.split(".")[:2] != torch.split(".")[:2]:
+        return f"IPEX {installed} needs torch {'.'.join(installed.split('.')[:2])}, but torch is {torch}"
+    if ("+xpu" in installed) != ("+xpu" in torch):
+        return f"of IPEX {installed} and torch {torch}, only one is an XPU build"
     return None
 
 
@@ -38,7 +38,7 @@ def keep_torch_from_importing_a_mismatch() -> None:
 
 @functools.cache
 def activate() -> None:
-    """Import it if it fits. Its operators then stand behind torch's, among them the GEMMs of the `onemkl` path."""
+    """Import IPEX if it fits. Its operators then stand behind torch's, among them the GEMMs of the `onemkl` path."""
     try:
         version = metadata.version(DISTRIBUTION)
     except metadata.PackageNotFoundError:
@@ -52,6 +52,6 @@ def activate() -> None:
 
 
 def in_use() -> str | None:
-    """Its version, if anyone has imported it."""
+    """Return IPEX's version, if anyone has imported it."""
     module = sys.modules.get(_MODULE)
     return None if module is None else str(getattr(module, "__version__", "unknown"))

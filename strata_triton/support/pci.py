@@ -29,12 +29,12 @@ class Gpu(NamedTuple):
 
     @property
     def is_card(self) -> bool:
-        """Whether it is discrete, and new enough for the kernels."""
+        """Whether the GPU is discrete, and new enough for the kernels."""
         return bool(_CARDS[self.vendor].fullmatch(f"{self.device_id:04x}"))
 
 
 def gpus(*vendors: int) -> list[Gpu]:
-    """Those of these vendors, with the cards first. Under WSL there are none to see."""
+    """List the GPUs of these vendors, with the cards first. Under WSL there are none to see."""
     found = _from_the_registry() if sys.platform == "win32" else _from_sysfs()
     return sorted((gpu for gpu in found if gpu.vendor in vendors), key=lambda gpu: not gpu.is_card)
 

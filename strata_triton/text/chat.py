@@ -56,7 +56,7 @@ class ChatTemplate:
             return self._render(variables | {"messages": flattened})
         except ArgumentError:
             # Agents put reminders in later system messages, which Qwen's newer templates refuse.
-            later = [own | {"role": "user"} if own["role"] == "system" else own for own in flattened[1:]]
+            later = [entry | {"role": "user"} if entry["role"] == "system" else entry for entry in flattened[1:]]
             if later == flattened[1:]:
                 raise
             return self._render(variables | {"messages": flattened[:1] + later})
@@ -109,7 +109,7 @@ def _with_granite_calls(message: dict[str, Any]) -> dict[str, Any]:
         return message
     try:
         functions = [call.get("function", call) for call in message["tool_calls"]]
-        calls = [{"name": own["name"], "arguments": own.get("arguments", {})} for own in functions]
+        calls = [{"name": function["name"], "arguments": function.get("arguments", {})} for function in functions]
         return message | {"content": message["content"] + GRANITE_OPEN + json.dumps(calls, ensure_ascii=False)}
     except (AttributeError, KeyError, TypeError):
         raise ArgumentError("tool_calls must be a list of {'function': {'name': ..., 'arguments': {...}}}") from None

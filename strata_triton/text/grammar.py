@@ -64,7 +64,7 @@ class Grammar:
         schema = (function.get("parameters") or {"properties": {}}) | {"type": "object"}
         properties, required = schema.get("properties"), schema.get("required", [])
         names = list(properties) if isinstance(properties, dict) and schema.keys() <= _XML_OBJECT else None
-        if names is not None and isinstance(required, list) and all(own in names for own in required):
+        if names is not None and isinstance(required, list) and all(key in names for key in required):
             schema = {"additionalProperties": False} | schema  # no tool wants arguments that it does not list
             if self._form == "xml" and (parameters := self._xml_parameters(schema, lenient)) is not None:
                 return " ".join([_text(f"<function={name}>\n"), *parameters, _text("</function>")])
@@ -76,13 +76,17 @@ class Grammar:
         if schema["additionalProperties"] or _OTHER_REFERENCE.search(json.dumps(schema)):
             return None
         rules = []
-        for name, own in schema["properties"].items():
-            if not (NAME.fullmatch(name) and isinstance(own, dict) and (kinds := kinds_of(own, schema))):
+        for name, property_schema in schema["properties"].items():
+            if not (
+                NAME.fullmatch(name)
+                and isinstance(property_schema, dict)
+                and (kinds := kinds_of(property_schema, schema))
+            ):
                 return None
             if "string" not in kinds:
                 shared = {key: schema[key] for key in _DEFINITIONS if key in schema}
-                value = f"{self._json(own | shared, lenient)} {_text(_VALUE_END)}"
-            elif kinds <= {"string", "null"} and (texts := _bare_texts(own, schema)):
+                value = f"{self._json(property_schema | shared, lenient)} {_text(_VALUE_END)}"
+            elif kinds <= {"string", "null"} and (texts := _bare_texts(property_schema, schema)):
                 value = self._rule(f"({texts}) {_text(_VALUE_END)}", "TEXT")  # one lexeme, as the lexer cannot go back
             else:
                 return None

@@ -1,4 +1,4 @@
-"""Holds a reply to a grammar while it is sampled, through llguidance."""
+"""The grammar matcher, which holds a reply to a grammar while it is sampled, through llguidance."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Ids = NDArray[np.intp]
 
 
 class _Vocabulary:
-    """As llguidance wants it. Its end token is one past the real ones, since a model may have several, or none."""
+    """llguidance's vocabulary. Its end token is one past the real ones, since a model may have several, or none."""
 
     bos_token_id = None
 
@@ -31,7 +31,7 @@ class _Vocabulary:
 
 
 class GrammarCompiler:
-    """Makes them for one model. The first one indexes the vocabulary, which takes about a second."""
+    """Makes grammar matchers for one model. The first one indexes the vocabulary, which takes about a second."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -51,7 +51,7 @@ class GrammarCompiler:
 
 
 class GrammarMatcher:
-    """The grammar starts where the thinking ends."""
+    """Says which tokens may come next in one reply. The grammar starts where the thinking ends."""
 
     def __init__(self, matcher: Any, tokenizer: Tokenizer, thinking: bool, may_think: bool) -> None:
         self._matcher, self._tokenizer = matcher, tokenizer

@@ -25,7 +25,7 @@ class _PlainPickler(pickle.Pickler):
 
 
 class Renderer:
-    """The process starts with the first text, and again after a failure."""
+    """Renders one template. Its process starts with the first text, and again after a failure."""
 
     def __init__(self, source: str) -> None:
         self._source, self._lock = source, threading.RLock()
@@ -88,7 +88,7 @@ def _too_slow() -> str:
 
 
 def _render_here(source: str, variables: dict[str, Any]) -> tuple[str, str]:
-    """This stops endless loops, but not a single huge operation."""
+    """Render in this process. The watchdog stops endless loops, but not a single huge operation."""
     from .sandbox import render
 
     deadline, previous = time.monotonic() + _SECONDS, sys.gettrace()

@@ -25,7 +25,11 @@ def checked(value: Any) -> Any:
         containers = [item for item in level if isinstance(item, dict | list | tuple)]
         if not containers:
             return value
-        level = [item for own in containers for item in (own.values() if isinstance(own, dict) else own)]
+        level = [
+            item
+            for container in containers
+            for item in (container.values() if isinstance(container, dict) else container)
+        ]
     raise ValueError(_TOO_DEEP)
 
 

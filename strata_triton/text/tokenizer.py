@@ -152,7 +152,7 @@ def _any_of(texts: Iterable[str]) -> str:
 
 
 def _first_characters(texts: Collection[str]) -> re.Pattern[str]:
-    """Of every match, overlapping ones too. It starts with the character, which makes the search fast."""
+    """Match the first character of every occurrence, overlapping ones too. Starting with it makes the search fast."""
     return re.compile(f"({_any_of({text[0] for text in texts})})(?<=(?={_any_of(texts)}).)", re.DOTALL)
 
 
@@ -168,7 +168,7 @@ def _overlaps(other: str, end: str) -> bool:
 
 
 def _encoders(metadata: Metadata, ids: dict[str, int], special: list[str], patterns: list[str]) -> tuple[Any, Any]:
-    """One that knows no special tokens, and one that does. They share their tables."""
+    """Return an encoder that knows no special tokens, and one that does. They share their tables."""
     pairs = (merge.partition(" ")[::2] for merge in metadata.texts("tokenizer.ggml.merges", []))
     # A merge that leads to no token can never show in a result, but the library refuses it.
     merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]

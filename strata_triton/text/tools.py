@@ -23,7 +23,7 @@ _PYTHONS = {"True": "true", "False": "false", "None": "null"}  # which some temp
 
 
 def checked_tools(tools: Any) -> tuple[Tool, ...]:
-    """In OpenAI's form. A tool may also be given as its function alone."""
+    """Return the tools in OpenAI's form. A tool may also be given as its function alone."""
     if not isinstance(tools, list | tuple):
         raise ArgumentError(f"tools must be a list of {_EXAMPLE}, not {reprlib.repr(tools)}")
     found: dict[str, Tool] = {}
@@ -51,7 +51,7 @@ def checked_schema(label: str, schema: Any) -> Schema:
 
 
 def forced_tools(tools: tuple[Tool, ...], choice: Any) -> tuple[Tool, ...]:
-    """Those of which the reply must call one. None if it is free."""
+    """Return the tools of which the reply must call one. There are none if it is free."""
     if choice in ("auto", "none"):
         return ()
     function = choice.get("function") if isinstance(choice, Mapping) else None

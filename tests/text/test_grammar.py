@@ -66,7 +66,7 @@ def test_drafts_change_no_constrained_reply(talkers):
     llm, schema = talkers("granite"), {"type": "array", "items": {"enum": ["fox", "dog"]}, "minItems": 9, "maxItems": 9}
     options = {"json_schema": schema, "seed": 1, "logprobs": 0}
     drafted = st.generate(llm.path, "a", device="cpu", precision="exact", draft="ngram", **options)
-    assert drafted.tokens == llm.generate("a", **options).tokens == [own.token for own in drafted.logprobs]
+    assert drafted.tokens == llm.generate("a", **options).tokens == [entry.token for entry in drafted.logprobs]
     assert drafted.stats.accepted > 0 and len(json.loads(drafted.text)) == 9
 
 

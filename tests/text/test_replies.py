@@ -15,8 +15,8 @@ BOTH = [("weather", ARGUMENTS), ("clock", {})]
 def parsed(pieces, tools=TOOLS, thinking=False):
     parser = st.ReplyParser(tools, thinking)
     parts = [*map(parser.push, pieces), parser.push("", last=True)]
-    calls = [(call.name, call.arguments) for own in parts for call in own.tool_calls]
-    return "".join(own.reasoning for own in parts), "".join(own.content for own in parts), calls
+    calls = [(call.name, call.arguments) for part in parts for call in part.tool_calls]
+    return "".join(part.reasoning for part in parts), "".join(part.content for part in parts), calls
 
 
 def xml(**arguments):
