@@ -193,8 +193,8 @@ def test_a_side_stream_waits_and_is_waited_for(xpu):
     done.wait()
     done.synchronize()
     assert state.calls == [(*inside, "waits for", main), *((who, "waits for", *inside) for who in (main, "the host"))]
-    with pytest.raises(KeyError):
-        side.run(lambda: {}[0])
+    with pytest.raises(KeyError), side.current():
+        raise KeyError
     assert inside != [main] and state.stream is main
 
 

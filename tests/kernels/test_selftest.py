@@ -50,7 +50,7 @@ def test_a_wrong_path_is_set_aside_before_any_text_and_stays_so(tiny, triton_dev
     monkeypatch.setattr(choosing, "default_path", lambda family: "xmx")
     options = {"device": str(triton_device), "prefill": 10}
     with st.load(tiny.gguf, **options) as llm:
-        assert caplog.text.count("the xmx path is set aside") == 1 and "differs from its twin" in caplog.text
+        assert caplog.text.count("the xmx path is set aside") == 1 and "differs from its reference" in caplog.text
         assert relative_error(llm.logits(ids), tiny.reference(torch.tensor([ids])).logits[0]) < 3e-3
     assert {check.path for check in ran} == {None, *PATHS}  # what took its place was checked too
 
@@ -95,7 +95,7 @@ def test_a_path_that_is_set_aside_loses_to_the_next_best_tuned_one(triton_device
 def test_a_wrong_kernel_that_nothing_can_replace_is_an_error(check_a_norm, monkeypatch):
     launch = norm.launch
     monkeypatch.setattr(norm, "launch", lambda *given, **more: launch(*given[:6], 0.31, *given[7:], **more))
-    with pytest.raises(st.StrataError, match=r"norm differs from its twin.*device 'cpu'"):
+    with pytest.raises(st.StrataError, match=r"norm differs from its reference.*device 'cpu'"):
         check_a_norm()
 
 

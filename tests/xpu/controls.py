@@ -61,7 +61,9 @@ def run():
         found["only CUDA has"] = _faults(decode_check)
     shifted = opencl.DPAS_SOURCE.replace("factors[inner]", "factors[inner ^ 1]")
     with mock.patch.object(opencl, "DPAS_SOURCE", shifted):  # on a tile that no other check loads
-        found["differs from its twin"] = _faults(replace(fused, choice=Choice("xmx", Tile(16, 32, 1, 2))), runs=True)
+        found["differs from its reference"] = _faults(
+            replace(fused, choice=Choice("xmx", Tile(16, 32, 1, 2))), runs=True
+        )
     return [
         (
             CARDS["battlemage"],

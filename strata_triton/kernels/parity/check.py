@@ -71,7 +71,9 @@ class Check(ABC):
         return self.judge(max(_error(*pair) for pair in zip(found, case.reference(), strict=True)))
 
     def judge(self, error: float) -> Verdict:
-        return Verdict(error, "" if error <= self.tolerance else f"differs from its twin (relative error {error:.1e})")
+        return Verdict(
+            error, "" if error <= self.tolerance else f"differs from its reference (relative error {error:.1e})"
+        )
 
 
 def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
