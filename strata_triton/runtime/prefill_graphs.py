@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +33,7 @@ class _Padding:
 
     def buffer(self, role: str, columns: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         if (key := (role, columns, dtype)) not in self._buffers:
-            self._buffers[key] = torch.empty(self._longest, columns, dtype=dtype, device=self._device)
+            self._buffers[key] = torch.zeros(self._longest, columns, dtype=dtype, device=self._device)
         return self._buffers[key]
 
     def begin_run(self, batch: ForwardBatch) -> None:
@@ -65,6 +65,11 @@ class _Padding:
         results[:tokens] = operation(*[self._batch if value is ForwardBatch else value for value in arguments])
 
 
+class _SkippedBreaks(devices.GraphBreaks):
+    def on_host(self, function: Callable[..., None]) -> Callable[..., None]:
+        return lambda *arguments: None
+
+
 def _padded_prefill(
     model: CausalLM, batch: ForwardBatch, cache: Cache, padding: _Padding, breaks: devices.GraphBreaks
 ) -> None:
@@ -92,6 +97,8 @@ class PrefillGraphs:
         for tokens in sorted(lengths, reverse=True):  # so that the others fit into the first one's memory
             batch = self._experts.batch(Mode.PREFILL, self._reader.view(self.buffer, tokens), 0, tokens, padded=True)
             work = functools.partial(_padded_prefill, self._model, batch, self._cache, self._padding)
+            if longest is None:  # allocate the padding's buffers now, or the graph's own could overlap them
+                work(_SkippedBreaks())
             self.graphs[tokens] = graph = devices.PiecewiseGraph(work, device, "the prefill of short prompts")
             if not graph.capture(functools.partial(self._trial, tokens), warm_up=False, memory_of=longest):
                 self.graphs.clear()
