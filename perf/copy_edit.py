@@ -49,16 +49,16 @@ def main() -> None:
         ]
         for draft in DRAFTS:
             stats = rounds[-1][draft].stats
-            ratios = [own[draft].stats.decode_tok_s / own[None].stats.decode_tok_s for own in rounds]
+            ratios = [replies[draft].stats.decode_tok_s / replies[None].stats.decode_tok_s for replies in rounds]
             result = {
                 "prompt": name,
                 "draft": draft,
-                "decode_tok_s": round(statistics.median(own[draft].stats.decode_tok_s for own in rounds), 1),
+                "decode_tok_s": round(statistics.median(replies[draft].stats.decode_tok_s for replies in rounds), 1),
                 "speedup": round(statistics.median(ratios), 2),
                 "tokens": stats.completion_tokens,
                 "drafted": stats.drafted,
                 "accepted": stats.accepted,
-                "same_reply": all(own[draft].tokens == own[None].tokens for own in rounds),
+                "same_reply": all(replies[draft].tokens == replies[None].tokens for replies in rounds),
             }
             print(json.dumps(result), flush=True)
 

@@ -82,7 +82,7 @@ def report(results: Results) -> str:
     rows = []
     for gib, run in results["ours"].items():
         pairs = zip(speeds(run), best(results["llama.cpp"][gib]), strict=True)
-        ratios = [f"{number(own)} / {number(theirs)} = **{own / theirs:.2f}x**" for own, theirs in pairs]
+        ratios = [f"{number(speed)} / {number(theirs)} = **{speed / theirs:.2f}x**" for speed, theirs in pairs]
         peaks = [f"{run[name] or 0:,}" for name in ("peak_vram_mib", "peak_host_mib")]
         rows.append([f"{gib:g} GiB", *ratios, f"{run['decode_hits']:.0%}", *peaks])
     header = ["`vram`", "Decode", "Prompt 512", "Prompt 4,096", "Hits", "Peak VRAM, MiB", "Peak host, MiB"]

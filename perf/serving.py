@@ -66,9 +66,9 @@ def main() -> None:
         finally:
             server.should_exit = True
             serving.join()
-    speeds = {name: [round(args.tokens / own[name], 1) for own in rounds] for name in ways}
-    medians = {name: statistics.median(own) for name, own in speeds.items()}
-    cost = {name: f"{1 - own / medians['library']:.1%}" for name, own in medians.items()}
+    speeds = {name: [round(args.tokens / seconds[name], 1) for seconds in rounds] for name in ways}
+    medians = {name: statistics.median(series) for name, series in speeds.items()}
+    cost = {name: f"{1 - median / medians['library']:.1%}" for name, median in medians.items()}
     print(json.dumps({"tok_s": medians, "cost": cost, "rounds": speeds}))
 
 

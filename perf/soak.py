@@ -80,7 +80,7 @@ def make_requests(count: int, rng: random.Random) -> list[Request]:
         body: dict[str, Any] = {"max_tokens": rng.randint(1, 24), "seed": rng.randrange(99), "top_k": 20}
         body |= {"temperature": rng.choice([0, 0.8]), "presence_penalty": rng.choice([0, 1])}
         body |= {"chat_template_kwargs": {"enable_thinking": (kind := rng.randrange(6)) == 0}, "messages": messages}
-        own = [
+        request = [
             Request(CHAT, {"stop": ["e", "o"], "logprobs": True}),
             Request(CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}),
             Request(
@@ -90,7 +90,7 @@ def make_requests(count: int, rng: random.Random) -> list[Request]:
             Request(MESSAGES, {}),
             Request(TEXT, {"prompt": words(100), "chat_template_kwargs": None}),
         ][kind]
-        requests.append(Request(own.path, body | own.body))
+        requests.append(Request(request.path, body | request.body))
     return requests
 
 
@@ -141,7 +141,7 @@ def act(port: int, requests: list[Request], alone: list[dict[str, str]], number:
 
 
 def memory(process: psutil.Process) -> dict[str, int]:
-    host = sum(own.memory_info().rss for own in (process, *process.children())) >> 20
+    host = sum(member.memory_info().rss for member in (process, *process.children())) >> 20
     sample = {"host_mib": host, "files": process.num_fds(), "threads": process.num_threads()}
     if shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
@@ -153,7 +153,7 @@ def soak(flags: Sequence[object], total: int, distinct: int, clients: int = 8) -
     requests, outcomes, samples = make_requests(distinct, random.Random(0)), Counter[str](), []
     with server([sys.executable, "-m", "strata_triton", "serve", "--precision", "exact", *flags]) as (process, port):
         alone = [answer(port, request, stream=False) for request in requests]
-        if failed := [own for own in alone if "error" in own]:
+        if failed := [result for result in alone if "error" in result]:
             raise RuntimeError(failed[0]["error"])
         with ThreadPoolExecutor(clients) as pool:
             for part in range(SAMPLES):
@@ -164,8 +164,8 @@ def soak(flags: Sequence[object], total: int, distinct: int, clients: int = 8) -
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
             connection.request("GET", "/metrics")
             counted = re.findall(r"^strata_triton_(\w+)_total (\S+)", connection.getresponse().read().decode(), re.M)
-    series, half = {name: [own[name] for own in samples] for name in samples[0]}, SAMPLES // 2
-    growth = max(max(own[half:]) - max(own[:half]) for name, own in series.items() if name.endswith("_mib"))
+    series, half = {name: [sample[name] for sample in samples] for name in samples[0]}, SAMPLES // 2
+    growth = max(max(values[half:]) - max(values[:half]) for name, values in series.items() if name.endswith("_mib"))
     return {
         "ok": not outcomes["wrong"] and growth <= MOST_GROWTH_MIB,
         "outcomes": outcomes,

@@ -113,7 +113,7 @@ def overlap(chunk: phases.TimedChunk) -> Results:
         max(min(a.start + a.length, b.start + b.length) - max(a.start, b.start), 0)
         for a, b in itertools.product(waits, peer)
     )
-    whole, waited, busy = (sum(phase.length for phase in own) for own in (main, waits, peer))
+    whole, waited, busy = (sum(phase.length for phase in lane) for lane in (main, waits, peer))
     figures = {"chunk": whole, "main waits": waited, "peer works": busy, "both work": busy - unhidden}
     return {name: round(value, 1) for name, value in figures.items()}
 
@@ -207,11 +207,13 @@ def long_chunk(args: argparse.Namespace) -> list[Results]:
 def report(results: Results) -> str:
     runs, rows, waits = results["setups"], [], []
     for name, run in reversed(runs.items()):
-        times = [f"{own['ms']:,.0f}" for own in run["warm"] + run["cold"]] + [""] * (len(PROMPTS) - len(run["cold"]))
+        times = [f"{timing['ms']:,.0f}" for timing in run["warm"] + run["cold"]] + [""] * (
+            len(PROMPTS) - len(run["cold"])
+        )
         read = f"{run['warm'][-1]['file_bytes'] / 1e9:.1f}"
         rows.append([name, f"{run['experts']:,}", *times, read, f"{run['decode_tok_s']:.1f}"])
-    for own in itertools.chain(*(run["timelines"] for run in runs.values()), results["long chunk"]):
-        waits.append([*map(str, own.values()), f"{own['main waits'] / own['chunk']:.1%}"])
+    for timing in itertools.chain(*(run["timelines"] for run in runs.values()), results["long chunk"]):
+        waits.append([*map(str, timing.values()), f"{timing['main waits'] / timing['chunk']:.1%}"])
     columns = [f"{cache} {length}, ms" for cache in ("Warm", "Cold") for length in PROMPTS]
     figures = ["Chunk, ms", "Main waits", "Peer works", "Both work", "Host works", "Waiting"]
     same = all(a["tokens"] == b["tokens"] for a, b in itertools.pairwise(runs.values()))
@@ -237,9 +239,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results"))
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    chosen = {name: own for name, own in setups(args.second, args.lent).items() if name in (args.setups or [name])}
+    chosen = {name: setup for name, setup in setups(args.second, args.lent).items() if name in (args.setups or [name])}
     results: Results = {"long chunk": long_chunk(args) if args.long else []}
-    results["setups"] = {name: measure(args, name, *own) for name, own in chosen.items()}
+    results["setups"] = {name: measure(args, name, *setup) for name, setup in chosen.items()}
     if not args.warm_only:
         evict(args.model)
         results["disk_gb_s"] = round(read_speed(args.model, min(args.model.stat().st_size, DISK_SAMPLE)), 2)

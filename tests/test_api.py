@@ -182,7 +182,7 @@ def test_cancel_ends_a_reply_with_its_figures(llm):
 
 def test_special_tokens_in_a_prompt_count_unless_told_otherwise(llm):
     for prompt in ("<|im_end|>", [{"role": "user", "content": "<|im_end|>"}]):
-        special, plain = (greedy(llm, prompt, parse_special=own).stats.prompt_tokens for own in (None, False))
+        special, plain = (greedy(llm, prompt, parse_special=setting).stats.prompt_tokens for setting in (None, False))
         assert plain - special == len("<|im_end|>") - 1
 
 

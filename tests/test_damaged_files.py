@@ -15,7 +15,7 @@ from strata_triton.kernels.parity.weights import Expand
 from strata_triton.kernels.paths import PathRules
 from strata_triton.kernels.tiles import Tile
 from strata_triton.kernels.tuning import choosing, table
-from strata_triton.kernels.tuning.problems import PROMPTS, WINDOWS, Measurement, Problem, Product
+from strata_triton.kernels.tuning.problems import DECODE_STEPS, PROMPTS, Measurement, Problem, Product
 from strata_triton.modelfile import open_model
 from strata_triton.models import read_model
 from strata_triton.options import LoadOptions
@@ -29,7 +29,7 @@ from tests.support.placement import write_strp
 CPU, CHECK, MEMORY = torch.device("cpu"), Expand("F32", 256), 2 << 20
 GATE_UP = Product(("Q4_0", "Q4_0"), 96, 64)
 RESULTS = {
-    Problem(GATE_UP, WINDOWS): {"matvec": Measurement(Tile(1, 8, 16, 4), 2.0, 1e-3)},
+    Problem(GATE_UP, DECODE_STEPS): {"matvec": Measurement(Tile(1, 8, 16, 4), 2.0, 1e-3)},
     Problem(GATE_UP, PROMPTS[1]): {path: Measurement(Tile(16, 64, 2, 4), 5.5, 3e-4) for path in PATHS},
 }
 

@@ -127,7 +127,7 @@ def test_the_examples_run(page, user):
 
 def test_no_example_is_in_a_language_that_is_passed_over():
     fences = [re.findall(r"^```(\w*)$", page.read_text(encoding="utf-8"), re.MULTILINE)[::2] for page in PAGES]
-    assert {language for own in fences for language in own} <= {"python", "sh", "text", "json"}
+    assert {language for languages in fences for language in languages} <= {"python", "sh", "text", "json"}
     assert all(json.loads(block) for page in PAGES for block in blocks(page, "json"))
 
 
@@ -135,4 +135,7 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(encoding="utf-8"), re.M)
-            assert anchor in ["", *(re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings)], page
+            assert anchor in [
+                "",
+                *(re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings),
+            ], page

@@ -21,7 +21,7 @@ from strata_triton.kernels.parity.ledger import Ledger
 from strata_triton.kernels.parity.weights import Expand
 from strata_triton.kernels.tiles import Tile
 from strata_triton.kernels.tuning import table
-from strata_triton.kernels.tuning.problems import WINDOWS, Measurement, Problem, Product
+from strata_triton.kernels.tuning.problems import DECODE_STEPS, Measurement, Problem, Product
 from strata_triton.modelfile import convert as conversion
 from strata_triton.runtime.timeline import Timeline
 from strata_triton.support import files
@@ -55,7 +55,7 @@ def write(path, text):
 
 
 def result(rows):
-    return {Problem(Product(("Q4_0",), rows, 64), WINDOWS): {"matvec": Measurement(Tile(1, 8, 16, 4), 2.0, 1e-3)}}
+    return {Problem(Product(("Q4_0",), rows, 64), DECODE_STEPS): {"matvec": Measurement(Tile(1, 8, 16, 4), 2.0, 1e-3)}}
 
 
 def test_threads_that_replace_one_file_do_not_mix(leftovers, tmp_path):

@@ -24,11 +24,11 @@ def parameters(function):
 
 @pytest.mark.skipif(not hasattr(torch.xpu, "XPUGraph"), reason="the stand-in follows torch 2.11 and later")
 def test_the_stand_in_has_torchs_signatures():
-    for name, own in vars(stand_in(B580)[0]).items():
+    for name, member in vars(stand_in(B580)[0]).items():
         real = getattr(torch.xpu, name)
-        assert parameters(own) == parameters(real), name
-        for method in [method for method in vars(own) if inspect.isclass(own) and not method.startswith("_")]:
-            assert parameters(getattr(own, method)) == parameters(getattr(real, method)), f"{name}.{method}"
+        assert parameters(member) == parameters(real), name
+        for method in [method for method in vars(member) if inspect.isclass(member) and not method.startswith("_")]:
+            assert parameters(getattr(member, method)) == parameters(getattr(real, method)), f"{name}.{method}"
 
 
 def test_the_stand_ins_cards_have_torchs_properties():
@@ -49,7 +49,10 @@ def test_the_stand_ins_cards_have_torchs_properties():
 )
 def test_a_discrete_card_is_preferred(integrated, discrete, unknown, xpu):
     xpu(
-        *(SimpleNamespace(**{k: v for k, v in vars(own).items() if k not in unknown}) for own in (integrated, discrete))
+        *(
+            SimpleNamespace(**{k: v for k, v in vars(card).items() if k not in unknown})
+            for card in (integrated, discrete)
+        )
     )
     assert [str(devices.resolve(name)) for name in ("auto", "xpu", "xpu:0")] == ["xpu:1", "xpu:1", "xpu:0"]
 
@@ -88,18 +91,18 @@ def test_what_is_said_of_each_family(xpu):
         (card("Data Center GPU Max 1550VG", 0x0BD4, 64, [16, 32]), "alchemist"),  # ocloc lists no matrix unit for it
     ],
 )
-def test_the_family_does_not_depend_on_torchs_flag(own, family, has_ocloc, xpu):
-    xpu(SimpleNamespace(**vars(own) | {"has_subgroup_matrix_multiply_accumulate": has_ocloc}))
+def test_the_family_does_not_depend_on_torchs_flag(card, family, has_ocloc, xpu):
+    xpu(SimpleNamespace(**vars(card) | {"has_subgroup_matrix_multiply_accumulate": has_ocloc}))
     assert devices.family(XPU) == family
 
 
 @pytest.mark.parametrize(
     ("own", "sees_dpas", "warns"), [(B580, False, True), (B580, True, False), (A770, False, False)]
 )
-def test_a_load_warns_if_triton_does_not_see_the_matrix_unit(own, sees_dpas, warns, xpu, monkeypatch, caplog):
+def test_a_load_warns_if_triton_does_not_see_the_matrix_unit(card, sees_dpas, warns, xpu, monkeypatch, caplog):
     from strata_triton.kernels.parity import preparing, selftest
 
-    xpu(own)
+    xpu(card)
     pretend_target(monkeypatch, sees_dpas)
     monkeypatch.setattr(selftest, "compile_and_check", lambda *_: None)
     preparing.prepare(print, 16, 4, 2, XPU, False)

@@ -22,7 +22,7 @@ def autotune(
     again: Annotated[bool, typer.Option("--again", help="Also measure what has a stored result.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Find the fastest path and tile for each expert product on this GPU, and store them."""
+    """Find the fastest path and tile for each expert matmul on this GPU, and store them."""
     if not time_limit > 0:
         raise ArgumentError(f"--time-limit must be a positive number of seconds, not {time_limit:g}")
     from ..modelfile import open_model

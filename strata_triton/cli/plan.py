@@ -42,7 +42,7 @@ def _table(report: dict[str, Any]) -> str:
         budget = f"of which {size_text(report['mapped_bytes'])} are used in the mapped file"
     lines += section("Device", report["vram"], budget, notes)
     for card in report["cards"]:
-        title, own = f"{card['role'].capitalize()} {card['device']}", {"experts": share(card["experts"])}
-        lines += section(title, card["vram"], f"of {size_text(card['vram_budget'])}", own)
+        title, card_notes = f"{card['role'].capitalize()} {card['device']}", {"experts": share(card["experts"])}
+        lines += section(title, card["vram"], f"of {size_text(card['vram_budget'])}", card_notes)
     lines += section("Host", report["ram"], f"with a headroom of {size_text(report['ram_headroom'])}", notes)
     return "\n".join([*lines, row("Only in the file", report["file_bytes"], share(report["file_experts"]))])

@@ -68,7 +68,7 @@ def timed(
 ) -> Iterator[None]:
     """`others` are the devices of further lanes, whose work the main one must wait for."""
     streams.synchronize(device)  # two cards' clocks cannot be compared, so each counts from an idle moment
-    began, origins = time.perf_counter(), {own: streams.Moment(own) for own in {device, *others}}
+    began, origins = time.perf_counter(), {card: streams.Moment(card) for card in {device, *others}}
     timing = _Timing((MAIN, device))
     token = _timing.set(timing)
     try:
@@ -78,8 +78,8 @@ def timed(
         _timing.reset(token)
     streams.synchronize(device)
     found = []
-    for (name, own), marks in timing.marks.items():
-        starts = [(phase, origins[own].milliseconds_to(moment)) for phase, moment in marks]
+    for (name, card), marks in timing.marks.items():
+        starts = [(phase, origins[card].milliseconds_to(moment)) for phase, moment in marks]
         pairs = itertools.pairwise(starts)
         found += [Phase(name, phase, start, end - start) for (phase, start), (_, end) in pairs if phase != _IDLE]
     report(TimedChunk(label, began, found))

@@ -238,7 +238,7 @@ def _has_small_tiles(device: torch.device) -> bool:
     return devices.family(device) in ("turing", "rocm")
 
 
-def window_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:
+def decode_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:
     """Choose decode attention's tile. Its queries are the heads that share a KV head, padded to at least these."""
     if _has_small_tiles(device):
         return AttentionTile(16, 16, 4, 1, 0, 32)
@@ -251,9 +251,9 @@ def window_tile(device: torch.device, head_size: int, exact: bool) -> AttentionT
 
 
 def sparse_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:
-    """Choose a tile as `window_tile` does, for prefill tokens that each read their own blocks."""
+    """Choose a tile as `decode_tile` does, for prefill tokens that each read their own blocks."""
     if exact or interpreted(device) or devices.is_intel(device) or _has_small_tiles(device):
-        return window_tile(device, head_size, exact)
+        return decode_tile(device, head_size, exact)
     return AttentionTile(16, 32, 2, 2)
 
 

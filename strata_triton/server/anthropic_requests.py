@@ -54,7 +54,9 @@ class _Message(Fields):
                 texts.append(text_of([block], where))
         extras = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
         if texts or not has_results:
-            yield {"role": self.role, "content": "".join(texts)} | {name: own for name, own in extras.items() if own}
+            yield {"role": self.role, "content": "".join(texts)} | {
+                name: value for name, value in extras.items() if value
+            }
 
 
 class _Tool(Fields):
@@ -123,7 +125,7 @@ class CountBody(Body):
     def _messages(self) -> list[dict[str, Any]]:
         parts = self.system if isinstance(self.system, list) else [{"type": "text", "text": self.system}]
         system = [text for part in parts if (text := text_of([part], "system")) and not text.startswith(_BILLING)]
-        messages = [own for index, message in enumerate(self.messages) for own in message.plain(index)]
+        messages = [plain for index, message in enumerate(self.messages) for plain in message.plain(index)]
         return one_system_message([{"role": "system", "content": text} for text in system] + messages)
 
 

@@ -44,13 +44,13 @@ class Body(Fields):
     chat_template_kwargs: dict[str, Any] = {}
 
     def keywords(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in Body.model_fields if name != "stream"}
-        return own | ({"top_k": 0} if self.top_k == -1 else {})  # vLLM's way to keep all
+        fields = {name: getattr(self, name) for name in Body.model_fields if name != "stream"}
+        return fields | ({"top_k": 0} if self.top_k == -1 else {})  # vLLM's way to keep all
 
 
 def stops_of(stop: str | list[str] | None, param: str) -> list[str] | None:
-    stops = [own for own in ([stop] if isinstance(stop, str) else stop or []) if own]
-    if len(stops) > _MOST_STOPS or any(len(own) > _LONGEST_STOP for own in stops):
+    stops = [text for text in ([stop] if isinstance(stop, str) else stop or []) if text]
+    if len(stops) > _MOST_STOPS or any(len(text) > _LONGEST_STOP for text in stops):
         raise RefusalError(400, f"{param} may hold {_MOST_STOPS} strings of up to {_LONGEST_STOP} characters", param)
     return stops or None
 
@@ -79,8 +79,8 @@ def text_of(content: Any, param: str, separator: str = "") -> str:
 
 def one_system_message(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Templates take one at the start, and clients may send several."""
-    count = next((index for index, own in enumerate(messages) if own["role"] != "system"), len(messages))
-    merged = {"role": "system", "content": "\n\n".join(own["content"] for own in messages[:count])}
+    count = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    merged = {"role": "system", "content": "\n\n".join(message["content"] for message in messages[:count])}
     return [merged, *messages[count:]] if count > 1 else messages
 
 

@@ -21,8 +21,8 @@ class Guard:
 
     def __init__(self, app: ASGIApp, options: ServerOptions, is_local: bool) -> None:
         self._app, self._options, self._is_local = app, options, is_local
-        own = [] if is_local else [name := socket.gethostname().lower(), f"{name}.local"]
-        self._hosts = {"localhost", options.host.lower(), *own, *options.hosts}
+        machine_names = [] if is_local else [name := socket.gethostname().lower(), f"{name}.local"]
+        self._hosts = {"localhost", options.host.lower(), *machine_names, *options.hosts}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._check(scope) if scope["type"] == "http" else None
@@ -54,4 +54,4 @@ class Guard:
             return True
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = [headers.get("x-api-key", ""), token.strip() * (scheme.lower() == "bearer")]
-        return any(secrets.compare_digest(own.encode(), key.encode()) for own in given)
+        return any(secrets.compare_digest(offered.encode(), key.encode()) for offered in given)

@@ -26,15 +26,19 @@ _SPEEDS = (5, 10, 20, 35, 50, 75, 100, 150, 200, 300, 500)
 
 class Metrics:
     def __init__(self) -> None:
-        self.registry = own = CollectorRegistry()
-        ProcessCollector(registry=own)
-        self._counters = {name: Counter(f"{_PREFIX}_{name}", text, registry=own) for name, text in _COUNTED.items()}
-        self._requests = Counter(f"{_PREFIX}_requests", "Queued requests, by their end.", ["outcome"], registry=own)
-        self._refusals = Counter(f"{_PREFIX}_refusals", "Error responses, by status.", ["status"], registry=own)
-        self.running = Gauge(f"{_PREFIX}_requests_running", "Requests that have the model.", registry=own)
-        self.waiting = Gauge(f"{_PREFIX}_requests_waiting", "Requests in the queue.", registry=own)
-        self._wait = Histogram(f"{_PREFIX}_first_token_seconds", "From arrival.", buckets=_SECONDS, registry=own)
-        self._speed = Histogram(f"{_PREFIX}_decode_tokens_per_second", "By reply.", buckets=_SPEEDS, registry=own)
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._counters = {
+            name: Counter(f"{_PREFIX}_{name}", text, registry=registry) for name, text in _COUNTED.items()
+        }
+        self._requests = Counter(
+            f"{_PREFIX}_requests", "Queued requests, by their end.", ["outcome"], registry=registry
+        )
+        self._refusals = Counter(f"{_PREFIX}_refusals", "Error responses, by status.", ["status"], registry=registry)
+        self.running = Gauge(f"{_PREFIX}_requests_running", "Requests that have the model.", registry=registry)
+        self.waiting = Gauge(f"{_PREFIX}_requests_waiting", "Requests in the queue.", registry=registry)
+        self._wait = Histogram(f"{_PREFIX}_first_token_seconds", "From arrival.", buckets=_SECONDS, registry=registry)
+        self._speed = Histogram(f"{_PREFIX}_decode_tokens_per_second", "By reply.", buckets=_SPEEDS, registry=registry)
 
     def note_refusal(self, status: int) -> None:
         self._refusals.labels(status).inc()

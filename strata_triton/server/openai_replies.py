@@ -85,8 +85,8 @@ class ChatWriter(_Writer):
             return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
         content = [
-            entry(own.token, own.logprob) | {"top_logprobs": [entry(*pair) for pair in own.best.items()]}
-            for own in part.logprobs
+            entry(scored.token, scored.logprob) | {"top_logprobs": [entry(*pair) for pair in scored.best.items()]}
+            for scored in part.logprobs
         ]
         return {"content": content} if content else None
 
@@ -116,13 +116,15 @@ class TextWriter(_Writer):
 
     def _choice(self, part: Chunk | Completion) -> dict[str, Any]:
         offsets = []
-        for own in part.logprobs:
+        for scored in part.logprobs:
             offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.bytes_of(own.token))  # characters
+            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.bytes_of(scored.token))  # characters
         logprobs = {
-            "tokens": [self._spelling(own.token) for own in part.logprobs],
-            "token_logprobs": [own.logprob for own in part.logprobs],
-            "top_logprobs": [{self._spelling(t): value for t, value in own.best.items()} for own in part.logprobs],
+            "tokens": [self._spelling(scored.token) for scored in part.logprobs],
+            "token_logprobs": [scored.logprob for scored in part.logprobs],
+            "top_logprobs": [
+                {self._spelling(t): value for t, value in scored.best.items()} for scored in part.logprobs
+            ],
             "text_offset": offsets,
         }
         return {"text": part.text, "logprobs": logprobs if offsets else None, "finish_reason": part.finish_reason}

@@ -53,7 +53,7 @@ class Reply(Response):
         events = list(writer.opening(job.prompt_tokens))
         while not has_ended:
             has_ended = job.ended.is_set()
-            events += [own for chunk in job.take() if not job.cancel.is_set() for own in writer.events(chunk)]
+            events += [event for chunk in job.take() if not job.cancel.is_set() for event in writer.events(chunk)]
             if has_ended and job.refusal:
                 events.append(writer.failure(job.refusal))
             # Also while tokens come, since a tool call is held back until it is whole.

@@ -21,7 +21,9 @@ def chat(call, talkers, monkeypatch):
     """Types the lines to a model that says "yes". Also returns the texts of the messages that it last got."""
     llm, seen, render = talkers("granite"), [], ChatTemplate.render
     make_say(monkeypatch, llm, "<think>hm</think>yes")
-    monkeypatch.setattr(ChatTemplate, "render", lambda self, own, *rest: seen.append(own) or render(self, own, *rest))
+    monkeypatch.setattr(
+        ChatTemplate, "render", lambda self, given, *rest: seen.append(given) or render(self, given, *rest)
+    )
 
     def run(lines, *flags):
         monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))

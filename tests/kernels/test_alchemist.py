@@ -51,7 +51,7 @@ def test_dense_layers_through_the_library_in_several_bands(exact, tolerance, tri
     tensors, values = zip(*(random_tensor(*item, triton_device, rng) for item in shapes.items()), strict=True)
     x = torch.from_numpy(rng.standard_normal((9, 96), np.float32)) * torch.logspace(-6, 6, 9)[:, None]
     monkeypatch.setattr(library, "STAGING_BYTES", 8000)
-    monkeypatch.setattr(gpu.products, "gemm", None)
+    monkeypatch.setattr(gpu.matmul, "gemm", None)
     choosing.set_aside(triton_device, "xmx")
     found = gpu.linear(x.to(triton_device), [tensor._matrices for tensor in tensors], exact)
     assert max(map(relative_error, found, x.double() @ torch.cat(values).T)) < tolerance
@@ -80,7 +80,7 @@ def test_mat_vecs_with_four_rows_a_lane(name, triton_device, monkeypatch):
 
 @pytest.mark.parametrize("window", [True, False])
 def test_attention_in_pieces_of_a_head(window, triton_device, monkeypatch):
-    for name in ("attention_tile", "window_tile"):
+    for name in ("attention_tile", "decode_tile"):
         monkeypatch.setattr(attention, name, lambda *_: tiles.AttentionTile(16, 32, 4, 1, columns=32, results=40))
     assert Attend(2, 1, 80, torch.float32, False, window).run(triton_device).error < 2e-6
 

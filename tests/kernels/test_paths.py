@@ -14,7 +14,7 @@ from strata_triton.kernels.gpu import gemm, matmul, matvec, operands, staging
 from strata_triton.kernels.gpu.matmul import expert_ffn_reference
 from strata_triton.kernels.paths import PathRules
 from strata_triton.kernels.tuning.candidates import candidates
-from strata_triton.kernels.tuning.problems import PROMPTS, WINDOWS, Choice, Problem, Product
+from strata_triton.kernels.tuning.problems import DECODE_STEPS, PROMPTS, Choice, Problem, Product
 from tests.support.blocks import TYPES, relative_error
 from tests.support.layer import PATHS, Layer
 
@@ -124,7 +124,7 @@ def test_the_cpu_takes_any_path_name(path):
 def every_candidate(family):
     """List a family's candidates, without the tiles that differ only in what the interpreter ignores."""
     shapes = [Product(("Q4_1",) * 2, 640, 2560), Product(("Q8_0",), 2560, 640), Product(("F16",), 64, 64)]
-    problems = [Problem(product, bucket) for product in shapes for bucket in (WINDOWS, *PROMPTS)]
+    problems = [Problem(product, bucket) for product in shapes for bucket in (DECODE_STEPS, *PROMPTS)]
     choices = [choice for problem in problems for choice in candidates(family, problem)]
     return list({(path, *tile[: 4 if path == "matvec" else 3]): (path, tile) for path, tile, _ in choices}.values())
 

@@ -15,8 +15,8 @@ from strata_triton.kernels.tuning import choosing, table, tuner, workload
 from strata_triton.kernels.tuning.candidates import candidates, default_path
 from strata_triton.kernels.tuning.problems import (
     BUCKETS,
+    DECODE_STEPS,
     PROMPTS,
-    WINDOWS,
     Choice,
     Measurement,
     Problem,
@@ -117,7 +117,7 @@ def test_version_1_is_read_whole_and_kept_when_more_is_added():
     key.path.write_text(VERSION_1)
     old = {Problem(DOWN, PROMPTS[1]): {"xmx": Measurement(Tile(48, 128, 4, 8, 3, 96), 5.5, 3e-4)}}
     assert table.stored(key) == old
-    table.add(key, new := {Problem(GATE_UP, WINDOWS): {"matvec": Measurement(Tile(1, 8, 16, 4), 2.0, 1e-3)}})
+    table.add(key, new := {Problem(GATE_UP, DECODE_STEPS): {"matvec": Measurement(Tile(1, 8, 16, 4), 2.0, 1e-3)}})
     assert table.stored(key) == old | new
     assert list(key.path.parent.iterdir()) == [key.path]
     assert [table.stored(key._replace(**{name: "other"})) for name in key._fields] == [{}] * 3

@@ -155,5 +155,5 @@ def test_thousands_of_mtp_blocks(path):
 def test_empty_experts_are_not_tuned(shape, path):
     experts, width, inner = shape
     shapes = {"gate": (experts, inner, width), "up": (experts, inner, width), "down": shape}
-    tensors = {f"blk.0.ffn_{part}_exps.weight": [0, 0, *own] for part, own in shapes.items()}
+    tensors = {f"blk.0.ffn_{part}_exps.weight": [0, 0, *shape] for part, shape in shapes.items()}
     refusal(lambda path: layers_of(open_model(path)), replace(PLAIN, tensors=tensors).write(path), "is empty")

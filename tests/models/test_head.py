@@ -32,8 +32,8 @@ def expected_chain(headed, known, length, head=None):
     states = logits_and_states(headed.tiny.reference, IDS[:known])[1]
     earlier, rows = torch.cat([torch.zeros_like(states[:1]), states]), []
     for end in range(known + 1, length + 1):
-        logits, own = (head or headed.head).run(IDS[:end], earlier)
-        earlier, rows = torch.cat([earlier, own[-1:]]), [*rows, logits[-1]]
+        logits, states_out = (head or headed.head).run(IDS[:end], earlier)
+        earlier, rows = torch.cat([earlier, states_out[-1:]]), [*rows, logits[-1]]
     return torch.stack(rows)
 
 
@@ -93,14 +93,14 @@ def test_a_head_in_a_file_of_its_own(form, headed, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda own: own.keys.update({"qwen4exp.embedding_length": 96}), "embedding_length is 96, not 64"),
-        (lambda own: own.keys.update({"qwen4exp.rope.freq_base": 9.0}), "freq_base is 9.0, not 500"),
-        (lambda own: own.keys.update({"general.architecture": "qwen35moe"}), "is for qwen35moe, not qwen4exp"),
-        (lambda own: own.keys["tokenizer.ggml.tokens"].reverse(), "another vocabulary"),
-        (lambda own: own.tensors.update({"blk.1.nextn.enorm.weight": np.ones(64, np.float32)}), "follows 1 layers"),
-        (lambda own: own.tensors.pop("blk.2.nextn.eh_proj.weight"), "eh_proj.weight' is missing"),
-        (lambda own: own.tensors.update({"output.weight": np.ones((7, 64), np.float32)}), r"is \[7, 64\]"),
-        (lambda own: own.tensors.update({"blk.2.attn_q.bias": np.ones(64, np.float32)}), "variant of the MTP head"),
+        (lambda file: file.keys.update({"qwen4exp.embedding_length": 96}), "embedding_length is 96, not 64"),
+        (lambda file: file.keys.update({"qwen4exp.rope.freq_base": 9.0}), "freq_base is 9.0, not 500"),
+        (lambda file: file.keys.update({"general.architecture": "qwen35moe"}), "is for qwen35moe, not qwen4exp"),
+        (lambda file: file.keys["tokenizer.ggml.tokens"].reverse(), "another vocabulary"),
+        (lambda file: file.tensors.update({"blk.1.nextn.enorm.weight": np.ones(64, np.float32)}), "follows 1 layers"),
+        (lambda file: file.tensors.pop("blk.2.nextn.eh_proj.weight"), "eh_proj.weight' is missing"),
+        (lambda file: file.tensors.update({"output.weight": np.ones((7, 64), np.float32)}), r"is \[7, 64\]"),
+        (lambda file: file.tensors.update({"blk.2.attn_q.bias": np.ones(64, np.float32)}), "variant of the MTP head"),
     ],
 )
 def test_a_head_that_does_not_fit_is_refused(change, message, flash, tmp_path):

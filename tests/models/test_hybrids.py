@@ -93,9 +93,9 @@ def test_the_other_form_of_every_tensor(hybrid, tmp_path):
 
 def test_an_mtp_block_and_a_list_of_recurrent_layers(hybrid, tmp_path):
     contents = Contents.read(hybrid.gguf)
-    own = {"block_count": 3, "nextn_predict_layers": 1, "attention.recurrent_layers": [True, False, False]}
-    own |= {"full_attention_interval": 1, "attention.compress_ratios": [0, 3, 3]}
-    contents.keys |= {f"{contents.keys['general.architecture']}.{key}": value for key, value in own.items()}
+    changes = {"block_count": 3, "nextn_predict_layers": 1, "attention.recurrent_layers": [True, False, False]}
+    changes |= {"full_attention_interval": 1, "attention.compress_ratios": [0, 3, 3]}
+    contents.keys |= {f"{contents.keys['general.architecture']}.{key}": value for key, value in changes.items()}
     last = {name: data for name, data in contents.tensors.items() if name.startswith("blk.1.")}
     contents.tensors |= {name.replace("blk.1.", "blk.2."): data for name, data in last.items()}
     contents.tensors["blk.2.nextn.enorm.weight"] = np.ones(64, np.float32)

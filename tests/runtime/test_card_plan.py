@@ -26,7 +26,7 @@ def card(index, gib):
 
 
 def planned(needs, main, peer=None, helpers=(), **options):
-    names = [own.machine.name for own in helpers]
+    names = [other.machine.name for other in helpers]
     return plan_with_cards(needs, LoadOptions(**options, helpers=names), main, Cards(peer, tuple(helpers)))
 
 
@@ -34,12 +34,12 @@ def test_no_card_is_overfilled_and_no_expert_has_two_places(needs):
     rng = np.random.default_rng(0)
     for _ in range(20):
         main, *others = (card(index, rng.uniform(10, 48)) for index in range(4))
-        peer, *helpers = (Card(own, rng.choice([None, 6 * GIB]), rng.choice([0.2, 1, 2])) for own in others)
+        peer, *helpers = (Card(other, rng.choice([None, 6 * GIB]), rng.choice([0.2, 1, 2])) for other in others)
         options = {"ram": int(rng.choice([0, 12, 99])) * GIB, "ep_prefill": bool(rng.integers(4))}
         plan, alone = planned(needs, main, peer, helpers, **options), planned(needs, main, **options)
         assert (plan.prefill, plan.short_read) == (alone.prefill, alone.short_read) and plan.device_bytes <= plan.budget
-        for own in others:
-            assert sum(c.device_bytes for c in plan.cards if c.machine is own) <= own.vram - own.usual_reserve
+        for other in others:
+            assert sum(c.device_bytes for c in plan.cards if c.machine is other) <= other.vram - other.usual_reserve
         placement = Placement.of(plan, rng.permutation(plan.all_experts)[:5000])
         taken = np.sum([placement.peer, placement.pinned, *placement.helpers], 0)
         assert (
@@ -48,7 +48,7 @@ def test_no_card_is_overfilled_and_no_expert_has_two_places(needs):
             and not placement.peer.flat[placement.fill_order].any()
         )
         assert np.count_nonzero(taken == 0) == (plan.file_experts if plan.pools else placement.main.sum())
-        assert [mask.sum(1).tolist() for mask in placement.helpers] == [list(own.experts) for own in plan.helpers]
+        assert [mask.sum(1).tolist() for mask in placement.helpers] == [list(other.experts) for other in plan.helpers]
 
 
 def test_two_cards_that_hold_all_need_no_cache_and_no_ram(needs):
@@ -73,7 +73,7 @@ def test_unlike_cards_are_timed(xpu, monkeypatch):
 
 def test_a_card_that_is_named_again_shares_its_memory(needs):
     plan = planned(needs, main := card(0, 40), Card(main, 14 * GIB), [Card(main, 4 * GIB)], ram=0)
-    assert 38 * GIB < plan.device_bytes + sum(own.device_bytes for own in plan.cards) <= 38.5 * GIB
+    assert 38 * GIB < plan.device_bytes + sum(other.device_bytes for other in plan.cards) <= 38.5 * GIB
     assert plan.peer.budget == 14 * GIB and plan.peer.driver_bytes == 0
     with pytest.raises(st.StrataError, match=r"peer xpu:0 has .* too small for one expert.*lower vram"):
         planned(needs, main, Card(main, None))
@@ -84,7 +84,7 @@ def test_a_card_that_is_named_again_shares_its_memory(needs):
 )
 def test_a_card_that_has_nothing_to_do_is_reported(gib, ram, message, needs, caplog):
     plan = planned(needs, card(0, gib), helpers=[Card(card(1, 16), None)], ram=ram)
-    assert message in caplog.text and not any(own.expert_bytes for own in plan.cards)
+    assert message in caplog.text and not any(other.expert_bytes for other in plan.cards)
 
 
 @pytest.mark.parametrize(("gib", "warns"), [(4, True), (40, False)])
@@ -138,5 +138,8 @@ def test_the_command_shows_every_card(hollow):
     table = run_command("plan", *flags, "--expert-parallel-device", "6@16GiB", "--helpers", "xpu:8@4G").stdout
     assert all(title in table for title in ("Peer xpu:6", "Helper xpu:7", "Helper xpu:8", "exchange buffers"))
     report = json.loads(run_command("plan", *flags, "--peer-device", "6@16GiB", "--json").stdout)
-    assert [(own["role"], own["vram_budget"]) for own in report["cards"]] == [("peer", 16 * GIB), ("helper", 8 * GIB)]
-    assert report["file_experts"] + sum(own["experts"] for own in report["cards"]) == report["experts"]
+    assert [(other["role"], other["vram_budget"]) for other in report["cards"]] == [
+        ("peer", 16 * GIB),
+        ("helper", 8 * GIB),
+    ]
+    assert report["file_experts"] + sum(other["experts"] for other in report["cards"]) == report["experts"]

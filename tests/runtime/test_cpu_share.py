@@ -139,16 +139,16 @@ def test_the_cache_adapts_when_the_cpu_computes_every_miss(ram, mixed):
 
 
 def test_the_switches(mixed, monkeypatch, caplog):
-    def stepped(**options):
+    def run(**options):
         with st.load(mixed, **CACHED, cpu_share=1, short_read=0, **options) as llm:
             return cpu_executor(llm) and has_launcher(llm), forced(llm, IDS, 10)
 
     monkeypatch.setenv("STRATA_VERIFY_PIPE", "0")
-    assert stepped()[0] is False and stepped(verify_pipe=True)[0] is True
+    assert run()[0] is False and run(verify_pipe=True)[0] is True
     monkeypatch.setenv("STRATA_VERIFY_STEPPED", "0")
     monkeypatch.setenv("STRATA_VERIFY_HOST_UNCACHED", "1")
-    off, logits = stepped()
-    assert off is None and np.array_equal(logits, reference(mixed)) and stepped(verify_stepped=True)[0] is False
+    off, logits = run()
+    assert off is None and np.array_equal(logits, reference(mixed)) and run(verify_stepped=True)[0] is False
     assert "STRATA_VERIFY_HOST_UNCACHED is ignored" in caplog.text
 
 
@@ -204,7 +204,7 @@ def test_the_launcher_moves_to_the_sibling(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("pipe", [True, False])
-@pytest.mark.parametrize("fault", ["activations", "orders", "stale", "launcher", "copier"])
+@pytest.mark.parametrize("fault", ["activations", "copy list", "stale", "launcher", "copier"])
 def test_a_fault_is_an_error_and_spoils_nothing(fault, pipe, mixed, monkeypatch):
     expected, options = reference(mixed, precision="exact"), CACHED | {"ram": 0, "precision": "exact"}
     if pipe:
@@ -221,7 +221,7 @@ def test_a_fault_is_an_error_and_spoils_nothing(fault, pipe, mixed, monkeypatch)
                 if fault == "stale":  # as if the row had been read before
                     accept(rows, 2, 3, shape.token_words, 3)
                 else:
-                    rows[{"activations": 2, "orders": 1}[fault], 20] ^= 1 << 9
+                    rows[{"activations": 2, "copy list": 1}[fault], 20] ^= 1 << 9
 
         def broken(*_):
             raise st.StrataError("broken")

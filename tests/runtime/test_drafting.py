@@ -47,7 +47,9 @@ def flash(headed_models):
 @pytest.mark.parametrize("draft", ["auto", "mtp", "ngram"])
 def test_each_drafter_gives_the_same_reply(draft, flash):
     for sampling in ({"temperature": 0}, {"seed": 5, "top_k": 2}):
-        plain, drafted = (st.generate(flash, tokens(300), context=360, draft=own, **sampling) for own in (None, draft))
+        plain, drafted = (
+            st.generate(flash, tokens(300), context=360, draft=setting, **sampling) for setting in (None, draft)
+        )
         assert (drafted.tokens, drafted.finish_reason) == (plain.tokens, plain.finish_reason)
         assert plain.stats.drafted == 0 and (drafted.stats.drafted > 0 or draft == "auto")
 
@@ -62,7 +64,7 @@ def test_every_way_to_end_holds_inside_a_verify_batch(flash):
         stops = [llm.tokenizer.decode(whole.tokens[at : at + 2]) for at in range(12)]
         endings = [{}, *({"max_tokens": count} for count in range(1, 12)), *({"stop": stop} for stop in stops)]
         for ending in endings:
-            expected, found = (list(own.stream(prompt, **sampling, **ending)) for own in (plain, llm))
+            expected, found = (list(model.stream(prompt, **sampling, **ending)) for model in (plain, llm))
             assert [(c.text, c.tokens, c.finish_reason) for c in found] == [
                 (c.text, c.tokens, c.finish_reason) for c in expected
             ]
@@ -94,8 +96,8 @@ def test_sampling_keeps_the_distribution(tiny):
         best = {path: tiny.reference(torch.tensor([[*prompt, *path]])).logits[0, -1].topk(3) for path in odds}
         odds = {
             (*path, token): odds[path] * share
-            for path, own in best.items()
-            for token, share in zip(own.indices.tolist(), (own.values / 0.5).softmax(0).tolist(), strict=True)
+            for path, top in best.items()
+            for token, share in zip(top.indices.tolist(), (top.values / 0.5).softmax(0).tolist(), strict=True)
         }
     with st.load(tiny.gguf, context=16, draft="ngram", precision="exact") as llm:
         rig(llm, [*prompt, *max(odds, key=odds.get)]).tokenizer.end_tokens = set()

@@ -69,8 +69,10 @@ def test_no_byte_that_a_helper_holds_is_read_from_the_file(share, mixed, helper,
     """Not even for the CPU to compute."""
     asked, read, computed, real = [], [], set(), (FileSource.read, OpenFile.read_into)
     with st.load(mixed, **CACHED | {"cpu_share": share}, helpers=[helper(WHOLE // 2)], draft=None) as llm:
-        monkeypatch.setattr(FileSource, "read", lambda *own: asked.extend((own[1], e) for e in own[2]) or real[0](*own))
-        monkeypatch.setattr(OpenFile, "read_into", lambda *own: read.extend(map(len, own[2])) or real[1](*own))
+        monkeypatch.setattr(
+            FileSource, "read", lambda *given: asked.extend((given[1], e) for e in given[2]) or real[0](*given)
+        )
+        monkeypatch.setattr(OpenFile, "read_into", lambda *given: read.extend(map(len, given[2])) or real[1](*given))
         if cpu_executor(llm):
             pool, rows, *_ = cpu_internals(llm)
             serve = pool.serve

@@ -89,7 +89,7 @@ def test_the_triton_kernels_give_the_same_bits(path, tmp_path, triton_device, mo
     options, sent, move = {"device": str(triton_device), "prompt_path": path}, [], transport.Lane.move
     expected = alone(model, ids, 2, **options)
     with st.load(model, expert_cache=50_000, peer=f"{triton_device}@1GiB", **SMALL, **options) as llm:
-        monkeypatch.setattr(transport.Lane, "move", lambda *own: sent.append(len(own[1][0][0])) or move(*own))
+        monkeypatch.setattr(transport.Lane, "move", lambda *given: sent.append(len(given[1][0][0])) or move(*given))
         found = prefill_then_decode(llm, ids, 2)
     assert torch.equal(found, expected) if path != "onemkl" else torch.allclose(found, expected, atol=2e-3)
     assert 9 * 256 * 2 < sent[0] < 9 * 256 * 2 + 200, "the activations cross in float16"
@@ -164,7 +164,7 @@ def test_its_rows_are_counted_and_its_experts_never_read(mixed, monkeypatch, cap
     caplog.set_level(logging.INFO, "strata_triton")
     with st.load(mixed, **CACHED, device="cpu", peer="cpu", draft=None) as llm, routes_seen(monkeypatch) as seen:
         stats, held = llm.generate(tokens(43), max_tokens=5, temperature=0).stats, experts_of(llm).peer.experts.held
-    assert stats.peer_rows == sum(held[layer, routes].sum() for layer, own in seen.items() for routes in own) > 0
+    assert stats.peer_rows == sum(held[layer, routes].sum() for layer, chunks in seen.items() for routes in chunks) > 0
     assert (stats.file_bytes, stats.expert_misses, stats.expert_hits) == (0, 0, 47 * LAYERS * USED)
     assert re.search(rf"peer cpu computes {held.sum()} experts .* exchange buffers of [\d.]+ KiB", caplog.text)
 
@@ -214,13 +214,13 @@ def test_a_wrong_graph_of_the_peers_is_not_used(mixed, monkeypatch, caplog):
 
 @pytest.mark.parametrize("spans", [(64, 128), (128, 32), (0, 0)])
 def test_rows_from_a_card_with_other_tiles_keep_their_values(spans):
-    own, foreign = (Results.empty(rows, 200, span, "cpu") for rows, span in zip((6, 2), spans, strict=True))
-    for tensor in (*own[:2], *foreign[:2]):
+    local, foreign = (Results.empty(rows, 200, span, "cpu") for rows, span in zip((6, 2), spans, strict=True))
+    for tensor in (*local[:2], *foreign[:2]):
         if tensor is not None:
             tensor.copy_(torch.from_numpy(np.random.default_rng(len(tensor)).random(tensor.shape)))
-    expected, routes = own.take(torch.arange(6)), torch.tensor([4, 1])
+    expected, routes = local.take(torch.arange(6)), torch.tensor([4, 1])
     expected[routes] = foreign.take(torch.arange(2))
-    assert torch.equal(own.with_rows(routes, foreign).take(torch.arange(6)), expected)
+    assert torch.equal(local.with_rows(routes, foreign).take(torch.arange(6)), expected)
 
 
 @pytest.mark.parametrize("length", [3, 20])
@@ -272,7 +272,7 @@ def test_timing_shows_both_cards_and_writes_a_trace(mixed, tmp_path, monkeypatch
     lanes = {event["args"]["name"]: event["tid"] for event in events if event["ph"] == "M"}
     gathers, waits = ([event for event in events if event["name"] == name] for name in ("gather", "wait for the peer"))
     assert len(lanes) == 6 and [event["tid"] for event in gathers] == [lanes[f"peer {BEST}"]] * LAYERS
-    assert all(own["ts"] <= wait["ts"] + wait["dur"] for own, wait in zip(gathers, waits, strict=True))
+    assert all(gather["ts"] <= wait["ts"] + wait["dur"] for gather, wait in zip(gathers, waits, strict=True))
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,7 @@ def test_buffers_borrow_the_coldest_slots_and_give_them_back(mixed, monkeypatch)
         assert before - after and len(before & after) > len(before) / 3
         for pool in plan.pools:
             left, stayed = (
-                [heats[pair] for pair in own if pair[0] in pool.layers] for own in (before - after, before & after)
+                [heats[pair] for pair in pairs if pair[0] in pool.layers] for pairs in (before - after, before & after)
             )
             assert max(left, default=0) <= min(stayed)
         assert torch.equal(prefill_then_decode(llm, tokens(60), 30), expected)

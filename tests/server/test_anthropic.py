@@ -70,7 +70,8 @@ def test_an_agents_history_reaches_the_model(servers, prompts):
     ]
     opening = "<|im_start|>assistant\n<think>\n\n</think>\n\nIt is"
     assert (
-        served.llm.tokenizer.decode(prompts[0]) == "".join(f"<|im_start|>{own}<|im_end|>\n" for own in turns) + opening
+        served.llm.tokenizer.decode(prompts[0])
+        == "".join(f"<|im_start|>{turn}<|im_end|>\n" for turn in turns) + opening
     )
 
 

@@ -58,9 +58,9 @@ def test_logprobs_are_those_of_transformers(served, tiny):
     )
     for reply in both_ways(served, logprobs=True, top_logprobs=3, **GREEDY):
         found = reply.choices[0].logprobs.content
-        assert [bytes(own.bytes) for own in found] == list(map(llm.tokenizer.bytes_of, tokens))
-        assert [own.logprob for own in found] == pytest.approx(best[:, 0].tolist(), abs=5e-5)
-        assert [top.logprob for own in found for top in own.top_logprobs] == pytest.approx(
+        assert [bytes(entry.bytes) for entry in found] == list(map(llm.tokenizer.bytes_of, tokens))
+        assert [entry.logprob for entry in found] == pytest.approx(best[:, 0].tolist(), abs=5e-5)
+        assert [top.logprob for entry in found for top in entry.top_logprobs] == pytest.approx(
             best.flatten().tolist(), abs=5e-5
         )
     found = served.openai.completions.create(model="any", prompt=prompt, logprobs=0, **GREEDY).choices[0].logprobs

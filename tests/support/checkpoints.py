@@ -42,14 +42,14 @@ def write_checkpoint(folder, architecture, **changes):
         "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}, "bos_token_id": None, "eos_token_id": None,
     }  # fmt: skip
     if architecture == "granitemoe":
-        own = {
+        particular = {
             "num_local_experts": 5, "tie_word_embeddings": True, "embedding_multiplier": 3.0,
             "attention_multiplier": 0.2, "residual_multiplier": 0.7, "logits_scaling": 0.5,
         }  # fmt: skip
-        config = transformers.GraniteMoeConfig(**sizes | own | changes)
+        config = transformers.GraniteMoeConfig(**sizes | particular | changes)
     else:
-        own = {"num_experts": 5, "moe_intermediate_size": 64, "head_dim": 32, "norm_topk_prob": True}
-        config = transformers.Qwen3MoeConfig(**sizes | own | changes)
+        particular = {"num_experts": 5, "moe_intermediate_size": 64, "head_dim": 32, "norm_topk_prob": True}
+        config = transformers.Qwen3MoeConfig(**sizes | particular | changes)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for weight in model.parameters():

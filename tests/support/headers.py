@@ -48,7 +48,9 @@ class RawHeader:
             ngrams = {"heads_per_ngram": 4, "head_vocab_sizes": np.uint64([9] * 8), "head_offsets": np.uint64([0] * 8)}
             keys |= {f"qwen4exp.ple.{key}": value for key, value in ngrams.items()}
             keys["qwen4exp.embedding_length_per_layer_input"] = 32
-            tensors = [own._replace(shape=(9, 32)) if own.name.startswith("per_layer") else own for own in tensors]
+            tensors = [
+                tensor._replace(shape=(9, 32)) if tensor.name.startswith("per_layer") else tensor for tensor in tensors
+            ]
         *offsets, size = itertools.accumulate((synth_model.padded(tensor.size) for tensor in tensors), initial=0)
         described = {
             tensor.name: [synth_model.FORMATS[tensor.kind].ggml_type, offset, *tensor.shape]

@@ -184,7 +184,9 @@ class Head(NamedTuple):
         states = norm(earlier.unflatten(1, self.hnorm.shape), self.hnorm)
         embedded = norm(self.model.model.embed_tokens.weight[ids], self.enorm)[:, None].expand_as(states)
         x = torch.cat([embedded, states], 2) @ self.projection.T
-        with self.model.model.layers[0].register_forward_pre_hook(lambda _, own: (x.view(own[0].shape), *own[1:])):
+        with self.model.model.layers[0].register_forward_pre_hook(
+            lambda _, given: (x.view(given[0].shape), *given[1:])
+        ):
             return logits_and_states(self.model, ids)
 
 

@@ -53,8 +53,12 @@ class Served:
             return response.status, json.loads(text) if is_json else text, response.headers
 
     def metric(self, name, **labels):
-        samples = (own for family in text_string_to_metric_families(self.ask("/metrics")[1]) for own in family.samples)
-        return next((own.value for own in samples if (own.name, own.labels) == (f"strata_triton_{name}", labels)), 0)
+        samples = (
+            sample for family in text_string_to_metric_families(self.ask("/metrics")[1]) for sample in family.samples
+        )
+        return next(
+            (sample.value for sample in samples if (sample.name, sample.labels) == (f"strata_triton_{name}", labels)), 0
+        )
 
 
 @contextlib.contextmanager

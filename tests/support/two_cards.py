@@ -129,7 +129,7 @@ class TwoCards(TorchFunctionMode):
         clock = stream.clock if stream else self.host
         self._pending = [earlier for earlier in self._pending if earlier.tick > self.host[earlier.stream]]
         unordered = [earlier for earlier in self._pending if earlier.tick > clock[earlier.stream]]
-        for (first, end), writing in [*((own, False) for own in reads), *((own, True) for own in writes)]:
+        for (first, end), writing in [*((extent, False) for extent in reads), *((extent, True) for extent in writes)]:
             if any((writing or other.writes) and first < other.end and other.first < end for other in unordered):
                 self.faults.add(f"{name} does not wait")
             if stream:
@@ -144,10 +144,12 @@ class TwoCards(TorchFunctionMode):
         result = kernel(*arguments)
         reads = [_extent(tensor) for tensor in given]
         if name == "fetch":
-            orders, part = arguments[:2]
-            starts = [source + part.raw_offset for source in orders.sources[: int(orders.number[0])].tolist()]
+            copy_list, part = arguments[:2]
+            starts = [source + part.raw_offset for source in copy_list.sources[: int(copy_list.number[0])].tolist()]
             reads += [(start, start + part.rows * part.row_bytes) for start in starts]
-        self._access(name, self.current_stream(), reads, [_extent(self._own(own, card)) for own in _tensors(result)])
+        self._access(
+            name, self.current_stream(), reads, [_extent(self._own(value, card)) for value in _tensors(result)]
+        )
         return result
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
@@ -163,7 +165,7 @@ class TwoCards(TorchFunctionMode):
             return result
         new = [tensor for tensor in _tensors(result) if _storage(tensor) not in known]
         written = _tensors(arguments[0] if name.endswith("_") and not name.endswith("__") else keywords.get("out"))
-        asked = next((own for own in (*arguments, *keywords.values()) if isinstance(own, torch.device)), None)
+        asked = next((value for value in (*arguments, *keywords.values()) if isinstance(value, torch.device)), None)
         for tensor in new:  # a tensor's own `device` has lost its number
             if asked is not None and (asked.index or name == "to"):
                 self._own(tensor, asked.index or 0)
@@ -181,5 +183,5 @@ class TwoCards(TorchFunctionMode):
         streams[0].clock |= streams[-1].clock
         self._access(name, streams[0], map(_extent, given), map(_extent, written))
         streams[-1].clock |= streams[0].clock
-        if name in _COPIES and not keywords.get("non_blocking") and not all(self._cards_of([own]) for own in given):
+        if name in _COPIES and not keywords.get("non_blocking") and not all(self._cards_of([value]) for value in given):
             streams[0].synchronize()

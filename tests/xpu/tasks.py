@@ -9,7 +9,7 @@ from strata_triton.kernels.parity.attention import Attend
 from strata_triton.kernels.parity.placement import Fetch
 from strata_triton.kernels.parity.weights import Dequantize
 from strata_triton.kernels.tuning.candidates import candidates, exact_tile
-from strata_triton.kernels.tuning.problems import BUCKETS, MATVEC, PROMPTS, WINDOWS, Choice, Problem
+from strata_triton.kernels.tuning.problems import BUCKETS, DECODE_STEPS, MATVEC, PROMPTS, Choice, Problem
 from strata_triton.support.settings import PATHS
 from tests.support.launches import CACHED, launches
 
@@ -38,7 +38,7 @@ def of_type(name, short):
     if not short:
         for gated in (True, False):
             decode_check = suites.expert_checks(name, _SHAPES, CPU, gated)[0]
-            choice = Choice(MATVEC, exact_tile(CPU, Problem(decode_check.product, WINDOWS), MATVEC))
+            choice = Choice(MATVEC, exact_tile(CPU, Problem(decode_check.product, DECODE_STEPS), MATVEC))
             tasks.append(Task(replace(decode_check, choice=choice, exact=True), runs=False))
         for rows, exact in [(128, False), (5120, False), (5120, True)]:
             tasks += [Task(check, runs=False) for check in suites.dense_checks(name, rows, _SHAPES.width, CPU, exact)]

@@ -13,7 +13,7 @@ from ..heads import KeyValueCache
 from ..hybrids import Selection
 from ..matrices import DECODE_ROWS
 from ..reference.indexer import positions_read
-from ..tiles import attention_splits, attention_tile, ceil_div, power_of_two, sparse_tile, window_tile
+from ..tiles import attention_splits, attention_tile, ceil_div, decode_tile, power_of_two, sparse_tile
 from .launching import launch, note_call
 from .pieces import bound, store_piece
 from .softmax import absorb, begin, conclude, head_of
@@ -197,7 +197,7 @@ def attend(
 
     tile, splits, totals, weights = sparse_tile(device, size, exact), 1, out, None
     if tokens <= DECODE_ROWS:
-        tile, splits = window_tile(device, size, exact), attention_splits(device)
+        tile, splits = decode_tile(device, size, exact), attention_splits(device)
         totals = torch.empty(tokens * heads, splits, size, dtype=torch.float32, device=device)
         weights = torch.empty(tokens * heads, splits, 2, dtype=torch.float32, device=device)
     chosen, ratio, budget = (

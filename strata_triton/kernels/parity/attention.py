@@ -12,7 +12,7 @@ from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, RopeTable
 from ..hybrids import Indexer, Selection, ring_slots
 from ..matrices import DECODE_ROWS
 from ..reference import indexer as indexer_reference
-from ..tiles import attention_splits, attention_tile, window_tile
+from ..tiles import attention_splits, attention_tile, decode_tile
 from .check import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Case, Check, moved, normal, paired, position, strided
 
 _TOKENS = 5
@@ -109,7 +109,7 @@ class Attend(_Heads):
         return f"{kinds}attention in a {'window' if self.window else 'prompt'}" + " on 8 bits" * self.coded
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        tile = (window_tile if self.window else attention_tile)(device, self.size, self.dtype == torch.float32)
+        tile = (decode_tile if self.window else attention_tile)(device, self.size, self.dtype == torch.float32)
         # Enough for every loop to come round again.
         tokens, earlier = (
             (2, attention_splits(device) * tile.keys) if self.window else (tile.queries + 3, 2 * tile.keys)

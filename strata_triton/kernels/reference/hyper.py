@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ..hybrids import HyperState
 
-Matmul = Callable[[torch.Tensor], torch.Tensor]
+Product = Callable[[torch.Tensor], torch.Tensor]
 
 
 def written(streams: HyperState, branch: torch.Tensor) -> torch.Tensor:
@@ -26,7 +26,7 @@ def mix(gates: torch.Tensor, normed: torch.Tensor) -> torch.Tensor:
 
 
 def hyper_connection(
-    streams: HyperState, branch: torch.Tensor, norm: torch.Tensor, epsilon: float, down: Matmul, up: Matmul, rank: int
+    streams: HyperState, branch: torch.Tensor, norm: torch.Tensor, epsilon: float, down: Product, up: Product, rank: int
 ) -> tuple[HyperState, torch.Tensor]:
     values = written(streams, branch)
     normed = normalize(values, norm, epsilon)

@@ -17,7 +17,7 @@ from ..paths import PathRules
 from ..tiles import ceil_div, dense_splits, dense_tile
 from . import table
 from .candidates import default_path, exact_tile, tiles_for
-from .problems import DENSE_PATHS, MATVEC, WINDOWS, Choice, Outcome, Problem, Product, bucket_of, fastest
+from .problems import DECODE_STEPS, DENSE_PATHS, MATVEC, Choice, Outcome, Problem, Product, bucket_of, fastest
 
 UNTUNED_GATE_UP_MAX = 250  # tokens per expert; where the library overtook the staged GEMM in Strata, on an A770
 
@@ -34,7 +34,7 @@ def choose(parts: Sequence[Matrices], load: float | None, exact: bool, rules: Pa
 @functools.cache
 def _choose(device: torch.device, problem: Problem, past_limit: bool, exact: bool, rules: PathRules) -> Choice:
     outcome = None if exact else _known(device).get(problem)  # float32 matmuls are not tuned
-    path = MATVEC if problem.bucket == WINDOWS else _path(device, problem, outcome, past_limit, rules)
+    path = MATVEC if problem.bucket == DECODE_STEPS else _path(device, problem, outcome, past_limit, rules)
     if exact:
         return Choice(path, exact_tile(device, problem, path))
     if outcome is not None and path not in outcome and not _set_aside[device]:

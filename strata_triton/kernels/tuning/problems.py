@@ -24,7 +24,7 @@ class Bucket(NamedTuple):
     paths: tuple[str, ...] = PATHS[::-1]
 
 
-WINDOWS = Bucket("window", 0, 0, (MATVEC,))  # decode steps; tuning files store this name
+DECODE_STEPS = Bucket("window", 0, 0, (MATVEC,))  # decode steps; tuning files store this name
 PROMPTS = (
     Bucket("0-3", 3, 1.5),
     Bucket("3-12", 12, 10),
@@ -34,12 +34,12 @@ PROMPTS = (
     Bucket("96-192", 192, 144),
     Bucket("192+", math.inf, 288),
 )
-BUCKETS = (WINDOWS, *PROMPTS)
+BUCKETS = (DECODE_STEPS, *PROMPTS)
 
 
 def bucket_of(load: float | None) -> Bucket:
     """Return the bucket of a load. None stands for a decode step."""
-    return WINDOWS if load is None else next(bucket for bucket in PROMPTS if load <= bucket.limit)
+    return DECODE_STEPS if load is None else next(bucket for bucket in PROMPTS if load <= bucket.limit)
 
 
 def telling_lengths(longest: int, experts: int, top_k: int) -> list[int]:

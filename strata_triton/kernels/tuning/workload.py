@@ -24,7 +24,7 @@ from ..paths import STAGING_BYTES
 from ..quant_tensor import as_matrices
 from ..scaled import Results
 from ..tiles import ceil_div, interpreted
-from .problems import MATVEC, TOLERANCE, WINDOWS, Bucket, Choice, Product
+from .problems import DECODE_STEPS, MATVEC, TOLERANCE, Bucket, Choice, Product
 
 _log = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ class Workload:
     def cases(self, bucket: Bucket) -> list[Case]:
         """A candidate's time is the mean over these: even and skewed routing, or decode steps of 1 and 4 tokens."""
         small = interpreted(self._device)  # its timings mean nothing, so it gets little work
-        if bucket == WINDOWS:
+        if bucket == DECODE_STEPS:
             return [self._case(tokens, self._experts, 0) for tokens in _DECODE_LENGTHS[: 1 if small else None]]
         experts = max(min(self._experts, int(_MOST_ROUTES / bucket.typical)), self._top_k)
         tokens = 9 if small else max(round(bucket.typical * experts / self._top_k), 1)
