@@ -19,6 +19,8 @@ from .layers.moe import MoE
 
 
 class Block(Layer, abc.ABC):
+    """One transformer block. A model's blocks run in order, and hand a `State` on."""
+
     @abc.abstractmethod
     def forward(self, state: State[Any], batch: ForwardBatch, cache: Cache) -> None:
         """Wait for the state's pending branch, and leave this block's last branch in its place."""

@@ -18,6 +18,8 @@ Residual = TypeVar("Residual")
 
 
 class Mode(enum.Enum):
+    """The kind of work that a batch is. The scheduler sets it, and it chooses the kernels and the executor."""
+
     PREFILL = enum.auto()  # a chunk of a prompt, through the GEMMs
     SHORT_PREFILL = enum.auto()  # up to DECODE_ROWS tokens of a prompt, through the decode kernels
     DECODE = enum.auto()  # a reply's last token, and then any drafts to verify
@@ -50,6 +52,8 @@ class Routes(NamedTuple):
 
 
 class Pending(Protocol):
+    """Work that has been submitted, and whose result is not needed yet."""
+
     def wait(self) -> torch.Tensor:
         """Return the result, which later work on the device may read. It is called once."""
 

@@ -13,6 +13,8 @@ _STATE_ALIGNMENT = 16  # floats
 
 
 class CacheFormat(NamedTuple):
+    """How the load's options ask for keys and values to be stored."""
+
     dtype: torch.dtype  # that attention works in
     int8: bool  # keys and values are stored as 8-bit codes with scales
 

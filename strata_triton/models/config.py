@@ -11,6 +11,8 @@ _MOST_BLOCKS = 1024  # far above any real model's; the work of finding their ten
 
 @dataclass(frozen=True)
 class Config:
+    """A model's sizes. An architecture that has more extends this class in its own file."""
+
     layers: int
     width: int  # of the residual
     vocabulary: int

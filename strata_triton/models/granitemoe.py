@@ -19,6 +19,8 @@ from .layers.rope import Rope
 
 
 class Scales(NamedTuple):
+    """The constants that Granite multiplies by, from the file's keys."""
+
     attention: float  # of the scores
     embedding: float
     residual: float  # of each branch

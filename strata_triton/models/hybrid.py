@@ -11,6 +11,8 @@ from .layers.delta_net import DeltaSizes
 
 @dataclass(frozen=True)
 class HybridConfig(Config):
+    """The common sizes, and those that only a hybrid has."""
+
     mtp_layers: int  # they follow the model's layers in the file
     delta_layers: frozenset[int]  # the others have attention
     delta: DeltaSizes

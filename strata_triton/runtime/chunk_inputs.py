@@ -16,6 +16,8 @@ from .scheduler import Batch
 
 
 class ChunkInputs:
+    """For each chunk of a prompt, in order, the runner calls `start` and then `upload`."""
+
     def __init__(self, reader: InputReader, graphs: PrefillGraphs, device: torch.device) -> None:
         self._reader, self._graphs, self._device = reader, graphs, device
         self._next: tuple[torch.Tensor, list[Future[Any]]] | None = None  # a host buffer, and the reads that fill it

@@ -15,6 +15,8 @@ _SURE_MATCH = 4  # longer matches count as one kind
 
 
 class Proposal(NamedTuple):
+    """A drafter's offer to guess the next tokens."""
+
     kind: str  # proposals of one kind are about as likely to be accepted
     most: int  # drafts that it can give
     write: Callable[[int], None]  # writes so many of them into the ids, after the position

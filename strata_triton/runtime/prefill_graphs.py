@@ -66,6 +66,8 @@ class _Padding:
 
 
 class _SkippedBreaks(devices.GraphBreaks):
+    """Leaves out the graph breaks, for a pass that only allocates the padding's buffers."""
+
     def on_host(self, function: Callable[..., None]) -> Callable[..., None]:
         return lambda *arguments: None
 

@@ -15,6 +15,8 @@ from ..text.tools import Tool, forced_tools
 
 
 class Request(NamedTuple):
+    """A tokenized prompt, with all that its reply needs."""
+
     ids: list[int]
     turn: int  # the next turn's prompt is expected to follow this one at least so far
     options: Sampling
@@ -23,12 +25,12 @@ class Request(NamedTuple):
 
 
 class RequestMaker:
+    """Renders the chat template, tokenizes, and compiles the grammar."""
+
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, vocabulary: int, context: int) -> None:
         self._tokenizer, self._form, self._vocabulary = tokenizer, template.form, vocabulary
-        self._encode, self._compile = (
-            PromptEncoder(tokenizer, template, vocabulary, context),
-            GrammarCompiler(tokenizer),
-        )
+        self._encode = PromptEncoder(tokenizer, template, vocabulary, context)
+        self._compile = GrammarCompiler(tokenizer)
 
     def encode(self, prompt: Any, options: Sampling, reply_start: str = "") -> EncodedPrompt:
         return self._encode(prompt, options.chat_template_kwargs, _offered(options), options.parse_special, reply_start)

@@ -74,6 +74,8 @@ class Batch(NamedTuple):
 
 
 class _Prefill(NamedTuple):
+    """The positions that the running sequence has to prefill, and how."""
+
     start: int
     end: int
     chunk: int  # tokens

@@ -13,6 +13,8 @@ _PROBE_INTERVAL = 12  # steps between two guesses of a costly drafter that is no
 
 
 class Speculator:
+    """For each decode step, the engine calls `propose` before it and `update` after it."""
+
     def __init__(self, drafters: Sequence[Drafter], longest: int, adaptive: bool) -> None:
         """A verify batch has at most `longest` tokens. Unless `adaptive`, the first drafter gives all that it can."""
         self.drafters, self._longest, self._idle_steps = list(drafters), longest, 0

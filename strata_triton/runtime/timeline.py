@@ -46,6 +46,8 @@ def trace_events(chunks: list[TimedChunk]) -> list[dict[str, Any]]:
 
 
 class Timeline:
+    """Keeps the last timed chunks, and reports each one as it is added."""
+
     def __init__(self, name: str | os.PathLike[str] | None) -> None:
         """Check that the trace, if it has a `name`, can be written and would replace nothing but an earlier one."""
         self._path, self.chunks = user_path(name) if name else None, deque[TimedChunk](maxlen=_KEPT_CHUNKS)

@@ -18,6 +18,8 @@ from .rope import Rope
 
 
 class Attention(Layer):
+    """Projects, applies RoPE, writes the KV cache, and attends: to all positions, or to those an indexer chooses."""
+
     def __init__(
         self,
         finder: TensorFinder,

@@ -29,6 +29,8 @@ class DeltaSizes(NamedTuple):
 
 
 class GatedDeltaNet(Layer):
+    """Projects, convolves, runs the gated delta rule on each head's state, and gates the result."""
+
     def __init__(self, finder: TensorFinder, config: Config, layer: int, sizes: DeltaSizes, silu_gate: bool) -> None:
         """The output's gate is SiLU, or else a sigmoid."""
         block, heads, inner = f"blk.{layer}.", sizes.value_heads, sizes.value_heads * sizes.size

@@ -26,6 +26,8 @@ class Linear(Layer):
 
 
 class Embedding(Layer):
+    """The token embedding. Its table stays in the file."""
+
     def __init__(self, tensor: FileTensor) -> None:
         self.tensor, self.table = tensor, Table(tensor)
 

@@ -31,6 +31,8 @@ class NgramSizes(NamedTuple):
 
 
 class NgramHasher:
+    """Finds, on the host, the rows of the n-gram table that each token reads."""
+
     def __init__(self, sizes: NgramSizes) -> None:
         self._end, self._multipliers = sizes.end_token, np.array(sizes.multipliers, np.uint64)
         shape = len(sizes.multipliers) - 1, -1  # the heads of each length of n-gram

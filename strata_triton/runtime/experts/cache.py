@@ -1,6 +1,8 @@
 """The expert cache: slots in device memory, and the slot table that says which expert is in which.
 
 The device keeps the table by itself while it decodes. The host takes it from a prompt's first chunk to its end.
+Layers whose experts have one size share a pool of slots. An expert's heat counts its recent uses, and the coldest is
+evicted first. A copy list names the experts that a look-up has missed, and the slots that it has given them.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ _KEPT_SLAB_BYTES, _LENT_SLAB_BYTES = GIB, 128 * MIB
 
 
 class HostTable(NamedTuple):
-    """Each expert's slot and heat, by layer. It holds at every line: a slot is entered only after it is written."""
+    """Each expert's slot and heat, by layer. A slot is entered only once it is written, so a failure does no harm."""
 
     slots: Integers
     heats: Integers
@@ -34,7 +36,7 @@ def unpack_copy_list(copy_list: Integers) -> tuple[Integers, Integers]:
 
 
 class ExpertCache:
-    """Its memory is slabs, each with slots of all the pools. The last are small, so that a prompt can borrow them."""
+    """The slots lie in a few large allocations, the slabs. The last are small, so that a prompt can borrow them."""
 
     def __init__(self, plan: Plan, backend: Backend) -> None:
         self._kernels, device = backend.kernels, backend.device
@@ -49,7 +51,7 @@ class ExpertCache:
             self.layer_slots.append(
                 LayerSlots(layer, first, end, up, down, is_last=layer == plan.needs.model_layers - 1)
             )
-        self._cut_slabs(plan.borrowed_bytes, min(devices.largest_allocation(device), _KEPT_SLAB_BYTES))
+        self._divide_into_slabs(plan.borrowed_bytes, min(devices.largest_allocation(device), _KEPT_SLAB_BYTES))
         self._slabs: list[torch.Tensor] = []
         self._spares = torch.empty(plan.spare_slots, plan.needs.largest_expert, dtype=torch.uint8, device=device)
 
@@ -76,7 +78,7 @@ class ExpertCache:
     def _range(self, pool: int) -> tuple[int, int]:
         return int(self._ends[pool]), int(self._ends[pool + 1])
 
-    def _cut_slabs(self, lendable: int, largest: int) -> None:
+    def _divide_into_slabs(self, lendable: int, largest: int) -> None:
         """Assign the slots to slabs, from the last backwards, and from each pool in proportion."""
         depths = np.concatenate([(np.arange(pool.slots) + 0.5) / max(pool.slots, 1) for pool in self._pools])
         self._slab_of, self._offsets = np.zeros((2, len(depths)), np.int64)

@@ -36,10 +36,8 @@ class ExpertManager:
         show: bool,
     ) -> None:
         self._backend, self._plan, self._layers, self._options, self._show = backend, plan, layers, options, show
-        self._rules, placement = (
-            PathRules(options.prompt_path, options.gate_up_max),
-            Placement.of(plan, profiles.ranking),
-        )
+        self._rules = PathRules(options.prompt_path, options.gate_up_max)
+        placement = Placement.of(plan, profiles.ranking)
         self.counters, self.splitter, self._has_failed = Counters(), ChunkSplitter(plan.splits_chunks), False
         self._route_counter = RouteCounter(profiles, backend.device) if options.save_expert_profile else None
         self.peer = Peer(backend, plan, options, placement.peer, self.splitter, self.counters) if plan.peer else None

@@ -21,6 +21,8 @@ _KERNEL_COPY_TOKENS = 1024
 
 
 class Transfer(NamedTuple):
+    """Some of one layer's experts, on their way into an entry of the ring."""
+
     layer: int
     experts: Integers
     entry: torch.Tensor
@@ -42,10 +44,8 @@ class Ring:
     ) -> None:
         """`tokens` is the length of the prompt's longest chunk."""
         self._backend, self._shapes, self._mover, self._stream = backend, needs.shapes, mover, stream
-        self.entry_bytes, self._by_kernel = (
-            needs.transfer_bytes(tokens),
-            kernels_read_ram and tokens <= _KERNEL_COPY_TOKENS,
-        )
+        self.entry_bytes = needs.transfer_bytes(tokens)
+        self._by_kernel = kernels_read_ram and tokens <= _KERNEL_COPY_TOKENS
         entries = [torch.empty(self.entry_bytes, dtype=torch.uint8, device=backend.device) for _ in range(RING_ENTRIES)]
         self._free = deque((entry, devices.Fence(backend.device)) for entry in entries)  # each with its last use
         self.waiting = deque[tuple[int, Integers]]()  # the layer and experts of transfers that have no entry yet

@@ -18,12 +18,16 @@ _TIMED_BYTES, _TIMED_COPIES = 128 * MIB, 8  # more than any card's cache holds
 
 
 class Card(NamedTuple):
+    """One further card."""
+
     machine: Machine
     size: int | None  # the most bytes that the user allows there
     speed: float = 1.0  # over the main card's
 
 
 class Cards(NamedTuple):
+    """The further cards, by their role."""
+
     peer: Card | None = None  # it computes its own experts
     helpers: tuple[Card, ...] = ()  # they only lend memory
 

@@ -21,6 +21,8 @@ _RESERVE_BYTES = {"cuda": 512 * MIB, "xpu": 3 * GIB // 2, "cpu": 0}
 
 @dataclass(frozen=True)
 class Machine:
+    """The free memory of one device and of the host, measured before the load or stated by the user."""
+
     name: str
     kind: str  # the device's type
     vram: int  # what other programs leave to this model; for the CPU, that is RAM

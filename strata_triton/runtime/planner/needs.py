@@ -44,6 +44,8 @@ def _weight_bytes(layers: Iterable[Layer], repacked: bool) -> int:
 
 @dataclass(frozen=True)
 class Needs:
+    """A model's sizes in bytes, whatever the machine. Its methods give the buffers for so many tokens."""
+
     config: Config
     exact: bool
     repacked: bool  # weights are copied into the Triton kernels' layout, and not used in the mapped file

@@ -15,6 +15,8 @@ Mask = NDArray[np.bool_]  # [layers, experts]
 
 
 class Placement(NamedTuple):
+    """For each place, a mask of [layers, experts] that marks the experts which go there."""
+
     main: Mask  # beside other cards, those that the main card starts with
     peer: Mask
     pinned: Mask

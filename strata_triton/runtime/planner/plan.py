@@ -51,6 +51,8 @@ class CardPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """The planner's choices. Its properties add up the bytes that follow from them."""
+
     needs: Needs
     machine: Machine
     context: int

@@ -1,4 +1,8 @@
-"""The CPU's part of a decode step: the card publishes a layer's routes, both compute, and the card adds the sums."""
+"""The CPU's part of a decode step: the card publishes a layer's routes, both compute, and the card adds the sums.
+
+The routes come in the mailbox, a pinned buffer with a checksum for each row. Its first rows hold two copy lists: the
+misses that the card needs now, and those that it wants to have later.
+"""
 
 from __future__ import annotations
 
@@ -57,13 +61,8 @@ class CpuExecutor:
         counters: Counters,
     ) -> None:
         needs, config, device = store.needs, store.needs.config, backend.device
-        self._backend, self._table, self._store, self._staging, self._counters = (
-            backend,
-            table,
-            store,
-            staging,
-            counters,
-        )
+        self._backend, self._table, self._store = backend, table, store
+        self._staging, self._counters = staging, counters
         self._shape = shape = MailboxShape(config.top_k, config.width, len(table.missed))
         self._mailbox = _SharedBuffer(shape.rows, torch.int32, device, store.kernels_read_ram)
         self._sums = _SharedBuffer((DECODE_ROWS, config.width), torch.float32, device, store.kernels_read_ram)

@@ -63,14 +63,14 @@ class Launcher:
             self._cpus = cpus
 
     def post(self, first: Work, second: Work) -> Handover:
-        """Give the thread a job. It starts when the main thread passes the result to the pool, or to `wait`."""
+        """Give the thread a job. Pass the handover to the pool's `serve`, or to `wait`, to follow its progress."""
         self._count += 1
         self._jobs.put((self._count, self._adopt_stream, first, second))
         self._adopt_stream = None
         return Handover(self._count, *self._addresses)
 
     def check(self) -> None:
-        """Raise what a job raised."""
+        """Raise the error of a job that has failed."""
         if self._errors:
             raise self._errors.pop()
 

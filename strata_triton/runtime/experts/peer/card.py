@@ -28,6 +28,8 @@ _log = logging.getLogger(__name__)
 
 
 class Peer:
+    """A second card that holds some experts for good, and computes the routes to them."""
+
     def __init__(
         self, main: Backend, plan: Plan, options: LoadOptions, held: Mask, splitter: ChunkSplitter, counters: Counters
     ) -> None:

@@ -87,10 +87,8 @@ class PeerExchange:
         for room, part in zip(packed, (values, scales, ids), strict=True):
             room.copy_(part)
         receive_buffer = x.new_empty(len(x) * self._back_stride, dtype=torch.uint8)
-        on_host, earlier = (
-            self._ids[first : first + len(x)].copy_(ids, non_blocking=True),
-            list(self.under_way.values()),
-        )
+        on_host = self._ids[first : first + len(x)].copy_(ids, non_blocking=True)
+        earlier = list(self.under_way.values())
         dispatch = Dispatch(layer, first, send_buffer, receive_buffer, devices.Fence(x.device), on_host)
         self.under_way[first] = dispatch
 

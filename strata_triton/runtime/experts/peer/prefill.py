@@ -62,6 +62,8 @@ class PeerPrefill:
 
 @dataclass
 class _PendingBoth:
+    """A layer's experts while both cards compute them. `wait` combines their rows."""
+
     executor: PeerPrefill
     work: _LayerWork
     routes: Routes
