@@ -122,11 +122,7 @@ def report(results: Results) -> str:
     for vram, runs in results.items():
         plain = runs["share auto"]["decode_tok_s"]
         rows = [
-            [
-                name,
-                number(speed := run["decode_tok_s"]),
-                f"{speed / plain:.2f}",
-            ]
+            [name, number(speed := run["decode_tok_s"]), f"{speed / plain:.2f}"]
             + [str(run.get(key) or "") for key in ("step_ms", "tokens_per_step", "hits")]
             for name, run in runs.items()
         ]

@@ -124,9 +124,8 @@ def traced(engine: Engine, ids: list[int], trace: Path) -> Results:
     with contextlib.redirect_stderr(io.StringIO()):
         for _ in range(3):
             ForcedSequence(engine, ids).prefill()
-            host = (
-                sum(engine.runner.experts.splitter.seconds.values()) - engine.runner.experts.splitter.seconds["waiting"]
-            )
+            seconds = engine.runner.experts.splitter.seconds
+            host = sum(seconds.values()) - seconds["waiting"]
             runs.append(overlap(engine.runner.timeline.chunks[-1]) | {"host works": round(1e3 * host, 1)})
     engine.runner.timeline = None
     return median(runs, "chunk")
