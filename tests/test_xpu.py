@@ -48,12 +48,8 @@ def test_the_stand_ins_cards_have_torchs_properties():
     ],
 )
 def test_a_discrete_card_is_preferred(integrated, discrete, unknown, xpu):
-    xpu(
-        *(
-            SimpleNamespace(**{k: v for k, v in vars(card).items() if k not in unknown})
-            for card in (integrated, discrete)
-        )
-    )
+    known = [{k: v for k, v in vars(gpu).items() if k not in unknown} for gpu in (integrated, discrete)]
+    xpu(*(SimpleNamespace(**properties) for properties in known))
     assert [str(devices.resolve(name)) for name in ("auto", "xpu", "xpu:0")] == ["xpu:1", "xpu:1", "xpu:0"]
 
 
@@ -81,7 +77,7 @@ def test_what_is_said_of_each_family(xpu):
 
 @pytest.mark.parametrize("has_ocloc", [True, False])
 @pytest.mark.parametrize(
-    ("own", "family"),
+    ("properties", "family"),
     [
         (B580, "battlemage"),
         (LUNAR_LAKE, "battlemage"),
@@ -91,18 +87,18 @@ def test_what_is_said_of_each_family(xpu):
         (card("Data Center GPU Max 1550VG", 0x0BD4, 64, [16, 32]), "alchemist"),  # ocloc lists no matrix unit for it
     ],
 )
-def test_the_family_does_not_depend_on_torchs_flag(card, family, has_ocloc, xpu):
-    xpu(SimpleNamespace(**vars(card) | {"has_subgroup_matrix_multiply_accumulate": has_ocloc}))
+def test_the_family_does_not_depend_on_torchs_flag(properties, family, has_ocloc, xpu):
+    xpu(SimpleNamespace(**vars(properties) | {"has_subgroup_matrix_multiply_accumulate": has_ocloc}))
     assert devices.family(XPU) == family
 
 
 @pytest.mark.parametrize(
-    ("own", "sees_dpas", "warns"), [(B580, False, True), (B580, True, False), (A770, False, False)]
+    ("properties", "sees_dpas", "warns"), [(B580, False, True), (B580, True, False), (A770, False, False)]
 )
-def test_a_load_warns_if_triton_does_not_see_the_matrix_unit(card, sees_dpas, warns, xpu, monkeypatch, caplog):
+def test_a_load_warns_if_triton_does_not_see_the_matrix_unit(properties, sees_dpas, warns, xpu, monkeypatch, caplog):
     from strata_triton.kernels.parity import preparing, selftest
 
-    xpu(card)
+    xpu(properties)
     pretend_target(monkeypatch, sees_dpas)
     monkeypatch.setattr(selftest, "compile_and_check", lambda *_: None)
     preparing.prepare(print, 16, 4, 2, XPU, False)
