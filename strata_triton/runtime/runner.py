@@ -15,6 +15,7 @@ from ..device import phases
 from ..kernels import startup
 from ..kernels.backend import kernels_for
 from ..kernels.matrices import DECODE_ROWS
+from ..kernels.paths import PathRules
 from ..models.base import CausalLM, Decoder
 from ..models.batch import ForwardBatch, Mode, Snapshot
 from ..models.inputs import InputReader
@@ -60,7 +61,8 @@ class Runner:
         profiles, self._threads, self._show = ExpertProfiles(model, options), options.threads, show_progress
         device, is_timed = devices.resolve(options.device), options.prefill_trace or options.prefill_timing
         self.timeline = Timeline(options.prefill_trace) if is_timed else None
-        self.backend = Backend(kernels_for(device), device, options.precision == "exact")
+        rules = PathRules(options.prompt_path, options.gate_up_max)
+        self.backend = Backend(kernels_for(device), device, options.precision == "exact", rules)
         self.model, self.plan = model, plan = lay_out(model, options, Machine.of(device))
         self.other_devices = [torch.device(card.machine.name) for card in plan.cards]
         self._files = list({id(part.file): part.file for part in (model, model.draft_head) if part}.values())

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ... import device as devices
 from ...kernels.backend import Kernels
 from ...kernels.matrices import Matrices
+from ...kernels.paths import PathRules
 from ..cache import CacheFormat, CacheSpec
 from ..finder import FileTensor
 
@@ -22,11 +23,12 @@ Ids = NDArray[np.int32]
 
 @dataclass(frozen=True)
 class Backend:
-    """The kernels that a model runs on, their device, and their precision."""
+    """The kernels that a model runs on, their device, their precision, and the user's choice of prompt path."""
 
     kernels: Kernels
     device: torch.device
     exact: bool
+    rules: PathRules
 
     def load_matrices(self, *tensors: FileTensor) -> list[Matrices]:
         """Put quantized matrices on the device. Neighbours of one type may be joined into one."""

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from ... import device as devices
-from ...kernels.paths import PathRules
 from ...kernels.slot_table import ABSENT, Integers
 from ...models.layers.base import Backend
 from ...models.layers.moe import MoE
@@ -42,7 +41,7 @@ class CachedExperts:
         peer: PeerDecode | None,
     ) -> None:
         self._backend, self._plan, self._placement, self._counters = backend, plan, placement, counters
-        needs, rules, helpers = plan.needs, PathRules(options.prompt_path, options.gate_up_max), []
+        needs, helpers = plan.needs, []
         for card, held in zip(plan.helpers, placement.helpers, strict=True):
             if held.any():
                 link = Link("helper", torch.device(card.machine.name), backend.device, options.direct_copies)
@@ -50,8 +49,8 @@ class CachedExperts:
         self.cache, self.store = ExpertCache(plan, backend), ExpertStore(needs, layers, helpers, backend.device)
         self.mover = Mover(backend, self.store, counters, needs.read_buffer_bytes)
         self._staging = StagingBuffer(backend, needs, self.mover.send, needs.staging_bytes)
-        self.decode = CachedDecode(backend, plan, rules, self.cache, self.store, self._staging, peer)
-        self.prefill = CachedPrefill(backend, plan, rules, self.cache, self.store, self.mover, counters)
+        self.decode = CachedDecode(backend, plan, self.cache, self.store, self._staging, peer)
+        self.prefill = CachedPrefill(backend, plan, self.cache, self.store, self.mover, counters)
 
     def open(self, options: LoadOptions, meanwhile: Callable[[], None], show: bool) -> None:
         """Fill the store while `meanwhile` runs, and then allocate the slots."""

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from ... import device as devices
-from ...kernels.paths import PathRules
 from ...kernels.slot_table import Split
 from ...models.batch import ForwardBatch, Mode, Pending, Routes
 from ...models.layers.base import Backend
@@ -36,13 +35,12 @@ class CachedDecode:
         self,
         backend: Backend,
         plan: Plan,
-        rules: PathRules,
         cache: ExpertCache,
         store: ExpertStore,
         staging: StagingBuffer,
         peer: PeerDecode | None,
     ) -> None:
-        self._backend, self._plan, self._rules, self._experts = backend, plan, rules, plan.needs.config.experts
+        self._backend, self._plan, self._experts = backend, plan, plan.needs.config.experts
         self._cache, self._store, self._staging, self._peer = cache, store, staging, peer
         self.stream = devices.SideStream(backend.device)
         self.cpu: CpuExecutor | None = None
@@ -71,7 +69,7 @@ class CachedDecode:
 
         before_down = self._fetch_misses(layer) if by_kernel else lambda: None
         matrices = [self._cache.matrices[layer]]
-        rows = kernels.expert_rows(x, matrices, ids, self._backend.exact, self._rules, len(x), before_down)
+        rows = kernels.expert_rows(x, matrices, ids, self._backend.exact, self._backend.rules, len(x), before_down)
         return PendingSum(kernels, self._experts, routes, batch, rows, peer, cpu)
 
     def _fetch_misses(self, layer: int) -> devices.Work:

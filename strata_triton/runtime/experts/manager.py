@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from ... import device as devices
-from ...kernels.paths import PathRules
 from ...models.batch import Executor, ForwardBatch, Inputs, Mode, Snapshot
 from ...models.layers.base import Backend
 from ...models.layers.moe import MoE
@@ -36,7 +35,6 @@ class ExpertManager:
         show: bool,
     ) -> None:
         self._backend, self._plan, self._layers, self._options, self._show = backend, plan, layers, options, show
-        self._rules = PathRules(options.prompt_path, options.gate_up_max)
         placement = Placement.of(plan, profiles.ranking)
         self.counters, self.splitter, self._has_failed = Counters(), ChunkSplitter(plan.splits_chunks), False
         self._route_counter = RouteCounter(profiles, backend.device) if options.save_expert_profile else None
@@ -48,10 +46,10 @@ class ExpertManager:
             self.cached = CachedExperts(backend, plan, layers, options, placement, self.counters, peer)
         devices.reserve(plan.weight_bytes + plan.cache_bytes + (0 if plan.pools else plan.expert_bytes), backend.device)
         if self.peer and not self.cached:
-            self.resident = HeldExperts(backend, plan.needs, self._rules, placement.main)
+            self.resident = HeldExperts(backend, plan.needs, placement.main)
             self.resident.submit_to_peer = self.peer.decode.submit
         elif not self.cached:
-            self.resident = load_all_experts(backend, plan.needs, self._rules, layers, show)
+            self.resident = load_all_experts(backend, plan.needs, layers, show)
 
         decode, prefill = (self.cached.decode, self.cached.prefill) if self.cached else (self.resident, self.resident)
         assert decode and prefill
@@ -96,9 +94,10 @@ class ExpertManager:
         The answer is the same for every placement, so that the same chunks are padded and give the same bits.
         """
         layers = self.cached.cache.matrices if self.cached else self.resident.matrices if self.resident else []
-        kernels, exact, routes = self._backend.kernels, self._backend.exact, tokens * self._plan.needs.config.top_k
+        backend, routes = self._backend, tokens * self._plan.needs.config.top_k
         return any(
-            kernels.experts_wait_for_host(gate, up, down, routes, exact, self._rules) for gate, up, down in layers
+            backend.kernels.experts_wait_for_host(gate, up, down, routes, backend.exact, backend.rules)
+            for gate, up, down in layers
         )
 
     @contextlib.contextmanager

@@ -11,7 +11,6 @@ import torch
 from ... import device as devices
 from ...device import phases
 from ...kernels.expert_shape import CopyList, ExpertPass, addresses_in
-from ...kernels.paths import PathRules
 from ...kernels.scaled import Results
 from ...kernels.slot_table import ABSENT, Integers
 from ...models.batch import ForwardBatch, Pending, Routes
@@ -37,13 +36,12 @@ class CachedPrefill:
         self,
         backend: Backend,
         plan: Plan,
-        rules: PathRules,
         cache: ExpertCache,
         store: ExpertStore,
         mover: Mover,
         counters: Counters,
     ) -> None:
-        self._backend, self._plan, self._needs, self._rules = backend, plan, plan.needs, rules
+        self._backend, self._plan, self._needs = backend, plan, plan.needs
         self._cache, self._store, self._mover, self._counters = cache, store, mover, counters
         self.stream = devices.SideStream(backend.device)
         self._recent_loads = np.zeros((plan.needs.model_layers, plan.needs.config.experts), np.int64)
@@ -87,7 +85,7 @@ class CachedPrefill:
             loads = np.bincount(read_ids() if read_ids else ids.cpu().numpy().reshape(-1), minlength=experts)
             self._counters.expert_misses += int(loads[self._cache.on_host.slots[layer] == ABSENT].sum())
             passes = self._passes(layer, loads, len(x))
-        return kernels.expert_rows(x, passes, ids, self._backend.exact, self._rules, chunk)
+        return kernels.expert_rows(x, passes, ids, self._backend.exact, self._backend.rules, chunk)
 
     def _passes(self, layer: int, loads: Integers, tokens: int) -> Iterator[ExpertPass]:
         """Yield the cached and prefetched experts, and then the others as they land. `loads` counts their routes."""

@@ -9,7 +9,6 @@ import torch
 
 from ... import device as devices
 from ...kernels.expert_shape import CopyList, ExpertPass, addresses_in
-from ...kernels.paths import PathRules
 from ...kernels.scaled import CastRows, Results
 from ...kernels.slot_table import Integers
 from ...models.batch import ForwardBatch, Mode, Pending, Routes
@@ -26,14 +25,14 @@ from .sources import FileSource
 class ResidentExperts:
     """The executor for all batches of a card that needs no cache."""
 
-    def __init__(self, backend: Backend, needs: Needs, rules: PathRules, matrices: list[ExpertPass]) -> None:
-        self.backend, self._needs, self.rules, self.matrices = backend, needs, rules, matrices
+    def __init__(self, backend: Backend, needs: Needs, matrices: list[ExpertPass]) -> None:
+        self.backend, self._needs, self.matrices = backend, needs, matrices
         self.submit_to_peer: Callable[[Routes, ForwardBatch], Offload | None] | None = None
 
     def submit(self, routes: Routes, batch: ForwardBatch) -> Pending:
         kernels, (layer, x, ids, _, chunk) = self.backend.kernels, routes
         peer = self.submit_to_peer(routes, batch) if self.submit_to_peer and batch.mode is not Mode.PREFILL else None
-        rows = kernels.expert_rows(x, [self.matrices[layer]], ids, self.backend.exact, self.rules, chunk)
+        rows = kernels.expert_rows(x, [self.matrices[layer]], ids, self.backend.exact, self.backend.rules, chunk)
         return PendingSum(kernels, self._needs.config.experts, routes, batch, rows, peer)
 
     def rows(
@@ -45,25 +44,24 @@ class ResidentExperts:
         read_ids: Callable[[], Integers] | None = None,
     ) -> Results:
         """Compute a row for each route whose expert is here. That needs no ids on the host, so `read_ids` is unused."""
-        return self.backend.kernels.expert_rows(x, [self.matrices[layer]], ids, self.backend.exact, self.rules, chunk)
+        backend = self.backend
+        return backend.kernels.expert_rows(x, [self.matrices[layer]], ids, backend.exact, backend.rules, chunk)
 
 
-def load_all_experts(
-    backend: Backend, needs: Needs, rules: PathRules, layers: Sequence[MoE], show: bool
-) -> ResidentExperts:
+def load_all_experts(backend: Backend, needs: Needs, layers: Sequence[MoE], show: bool) -> ResidentExperts:
     matrices: list[ExpertPass] = []
     with progress("Loading", len(layers), show) as advance:
         for layer in layers:
             matrices.append([backend.load_matrices(part)[0] for part in layer.experts])
             advance(1)
-    return ResidentExperts(backend, needs, rules, matrices)
+    return ResidentExperts(backend, needs, matrices)
 
 
 class HeldExperts(ResidentExperts):
     """Some of each layer's experts: a peer's, or the main card's if the two hold all. `load` fills their slots."""
 
-    def __init__(self, backend: Backend, needs: Needs, rules: PathRules, held: Mask) -> None:
-        super().__init__(backend, needs, rules, [])
+    def __init__(self, backend: Backend, needs: Needs, held: Mask) -> None:
+        super().__init__(backend, needs, [])
         self.held, self._slots, count = held, list[torch.Tensor](), needs.config.experts
         for mask, shape in zip(held, needs.shapes, strict=True):
             tables, experts = np.zeros((3, count + count % 2), np.int64), np.flatnonzero(mask)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from .... import device as devices
 from ....kernels import startup
 from ....kernels.matrices import DECODE_ROWS
-from ....kernels.paths import PathRules
 from ....models.layers.base import Backend
 from ....models.layers.moe import MoE
 from ....options import LoadOptions
@@ -34,13 +34,13 @@ class Peer:
         self, main: Backend, plan: Plan, options: LoadOptions, held: Mask, splitter: ChunkSplitter, counters: Counters
     ) -> None:
         assert plan.peer
-        self._plan, self._card, rules = plan, plan.peer, PathRules(options.prompt_path, options.gate_up_max)
+        self._plan, self._card = plan, plan.peer
         self.link = link = Link("peer", torch.device(plan.peer.machine.name), main.device, options.direct_copies)
         self.exchange = None  # unless it takes part in prefill
         with link.current():
-            self.experts = HeldExperts(Backend(main.kernels, link.device, main.exact), plan.needs, rules, held)
+            self.experts = HeldExperts(replace(main, device=link.device), plan.needs, held)
             if plan.peer_prefills:
-                self.exchange = PeerExchange(main, plan, rules, link, self.experts, splitter, counters)
+                self.exchange = PeerExchange(main, plan, link, self.experts, splitter, counters)
         self.decode = PeerDecode(main.device, plan, link, self.experts, counters)
 
     def prepare_kernels(self, show: bool) -> None:

@@ -20,9 +20,9 @@ def _compute(
     experts: HeldExperts, layer: int, x: torch.Tensor, ids: torch.Tensor, out: torch.Tensor, breaks: devices.GraphBreaks
 ) -> None:
     """Compute on the peer, from and to the host's buffers. The routes that are not the peer's get zeros."""
-    x, ids = (part.to(experts.backend.device, non_blocking=True, copy=True) for part in (x, ids))
-    kernels, exact = experts.backend.kernels, experts.backend.exact
-    rows = kernels.expert_rows(x, [experts.matrices[layer]], ids, exact, experts.rules, len(x))
+    backend = experts.backend
+    x, ids = (part.to(backend.device, non_blocking=True, copy=True) for part in (x, ids))
+    rows = backend.kernels.expert_rows(x, [experts.matrices[layer]], ids, backend.exact, backend.rules, len(x))
     out.copy_(rows.values, non_blocking=True)
 
 

@@ -11,7 +11,6 @@ import torch
 
 from .... import device as devices
 from ....device import phases
-from ....kernels.paths import PathRules
 from ....kernels.scaled import CastRows, Results, as_words
 from ....kernels.slot_table import Integers
 from ....models.batch import Routes
@@ -56,13 +55,12 @@ class PeerExchange:
         self,
         backend: Backend,
         plan: Plan,
-        rules: PathRules,
         link: Link,
         experts: HeldExperts,
         splitter: ChunkSplitter,
         counters: Counters,
     ) -> None:
-        self._backend, self._rules, self._link, self.experts = backend, rules, link, experts
+        self._backend, self._link, self.experts = backend, link, experts
         self._splitter, self._counters, self._top_k = splitter, counters, plan.needs.config.top_k
         self._out_stride, self._back_stride = plan.needs.exchange_bytes(1)
         sizes = plan.prefill * self._out_stride, plan.prefill * self._back_stride
@@ -74,8 +72,8 @@ class PeerExchange:
 
     def cast(self, layer: int, chunk: int, x: torch.Tensor) -> CastRows:
         """Cast activations to the form in which the peer's kernels read them, which halves what crosses the bus."""
-        gate, up, _ = self.experts.matrices[layer]
-        return self._backend.kernels.cast_for(x, gate, up, chunk * self._top_k, self._backend.exact, self._rules)
+        backend, (gate, up, _) = self._backend, self.experts.matrices[layer]
+        return backend.kernels.cast_for(x, gate, up, chunk * self._top_k, backend.exact, backend.rules)
 
     def dispatch(self, routes: Routes, first: int) -> Dispatch:
         """Send a micro-batch's routes. The peer starts on them without the host, which learns the ids later."""
