@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import torch
 
 from ..device import EAGER, GraphBreaks
+from ..kernels.matrices import DECODE_ROWS
 from .cache import LayerCache
 from .finder import FileTensor
 
@@ -23,6 +24,11 @@ class Mode(enum.Enum):
     PREFILL = enum.auto()  # a chunk of a prompt, through the GEMMs
     SHORT_PREFILL = enum.auto()  # up to DECODE_ROWS tokens of a prompt, through the decode kernels
     DECODE = enum.auto()  # a reply's last token, and then any drafts to verify
+
+    @classmethod
+    def of_chunk(cls, tokens: int) -> Mode:
+        """Return the mode of a prefill chunk of so many tokens."""
+        return cls.PREFILL if tokens > DECODE_ROWS else cls.SHORT_PREFILL
 
 
 class Inputs(NamedTuple):

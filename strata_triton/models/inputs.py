@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -60,11 +60,6 @@ class InputReader:
             out = inputs.rows[tensor].numpy()[: len(rows)]
             reads += _gather_frugally(out, tensor, rows) if self._frugal else copying.gather(out, tensor.data[0], rows)
         return reads
-
-
-def wait_for(reads: Iterable[Future[Any]]) -> None:
-    for read in reads:
-        read.result()
 
 
 def split_inputs(inputs: Inputs, at: int) -> Sequence[Inputs]:

@@ -6,7 +6,7 @@ import torch
 
 from ..modelfile import ModelFile
 from .base import Block, CausalLM
-from .batch import ForwardBatch, Ready, State
+from .batch import ForwardBatch, State
 from .cache import Cache
 from .finder import TensorFinder
 from .hybrid import HybridConfig, read_hybrid_config
@@ -14,7 +14,7 @@ from .layers.attention import Attention
 from .layers.delta_net import GatedDeltaNet
 from .layers.linear import find_embedding, find_output
 from .layers.moe import MoE
-from .layers.norm import AddNorm
+from .layers.norm import AddNorm, start_residual
 from .layers.rope import Rope
 from .mtp import MtpHead
 
@@ -51,8 +51,7 @@ class Qwen35Moe(CausalLM):
         self.output = find_output(finder, config, self.embedding)
 
     def embed(self, batch: ForwardBatch, cache: Cache) -> State[torch.Tensor]:
-        x = self.embedding.forward(batch)
-        return State(torch.zeros_like(x), Ready(x))
+        return start_residual(self.embedding.forward(batch))
 
     def norm(self, state: State[torch.Tensor], batch: ForwardBatch, cache: Cache) -> torch.Tensor:
         return self.final_norm.forward(state, state.take_pending().wait(), batch)
@@ -77,7 +76,7 @@ class Qwen35Mtp(MtpHead):
         self.refuse_unused()
 
     def first_state(self, projected: torch.Tensor) -> State[torch.Tensor]:
-        return State(torch.zeros_like(projected), Ready(projected))
+        return start_residual(projected)
 
     def features(self, state: State[torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
         return hidden

@@ -5,14 +5,14 @@ from __future__ import annotations
 import torch
 
 from .base import Block, CausalLM
-from .batch import ForwardBatch, Ready, State
+from .batch import ForwardBatch, State
 from .cache import Cache
 from .config import Config, read_config
 from .finder import TensorFinder
 from .layers.attention import Attention
 from .layers.linear import find_embedding, find_output
 from .layers.moe import MoE
-from .layers.norm import AddNorm
+from .layers.norm import AddNorm, start_residual
 from .layers.rope import Rope
 
 
@@ -40,8 +40,7 @@ class Qwen3Moe(CausalLM):
         self.output = find_output(finder, config, self.embedding)
 
     def embed(self, batch: ForwardBatch, cache: Cache) -> State[torch.Tensor]:
-        x = self.embedding.forward(batch)
-        return State(torch.zeros_like(x), Ready(x))  # the embedding is the residual's first branch
+        return start_residual(self.embedding.forward(batch))
 
     def norm(self, state: State[torch.Tensor], batch: ForwardBatch, cache: Cache) -> torch.Tensor:
         return self.final_norm.forward(state, state.take_pending().wait(), batch)

@@ -9,8 +9,9 @@ import torch
 
 from .. import device as devices
 from ..models.batch import Inputs
-from ..models.inputs import InputReader, wait_for
+from ..models.inputs import InputReader
 from ..models.layers.base import Ids
+from ..support.copying import wait_for
 from .prefill_graphs import PrefillGraphs
 from .scheduler import Batch
 

@@ -15,9 +15,10 @@ from .. import device as devices
 from ..models.base import CausalLM, Decoder
 from ..models.batch import ForwardBatch, Mode
 from ..models.cache import Cache
-from ..models.inputs import InputReader, wait_for
+from ..models.inputs import InputReader
 from ..models.layers.base import Ids
 from ..models.layers.moe import MoE
+from ..support.copying import wait_for
 from .experts.manager import ExpertManager
 from .kv_cache import KVCache
 

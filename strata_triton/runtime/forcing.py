@@ -19,9 +19,8 @@ class ForcedSequence(Sequence):
     def __init__(self, engine: Engine, ids: list[int], turn: int | None = None) -> None:
         engine.check_length(len(ids))
         super().__init__(ids, turn)
-        self._engine = weakref.proxy(
-            engine
-        )  # the engine remembers its last sequence, and must not wait for the collector
+        # The engine remembers its last sequence, and must not wait for the collector.
+        self._engine = weakref.proxy(engine)
         self._fed, self._script = len(ids), list[int]()
         self._rows, self._errors = list[Logits](), list[Exception]()
 

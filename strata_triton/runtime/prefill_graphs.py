@@ -14,7 +14,8 @@ from ..kernels.matrices import DECODE_ROWS
 from ..models.base import CausalLM
 from ..models.batch import ForwardBatch, Mode, Operation
 from ..models.cache import Cache
-from ..models.inputs import InputReader, wait_for
+from ..models.inputs import InputReader
+from ..support.copying import wait_for
 from .experts.manager import ExpertManager
 from .planner.needs import LONGEST_GRAPH
 from .prefill import prefill

@@ -125,10 +125,9 @@ class Runner:
                 batch = blank_batch(reader, Mode.DECODE, length, 0, plan.context)
                 decode(decoder, batch, cache, lambda logits, out: None, torch.empty(0), devices.EAGER)
             self.kv_cache.accept_drafts(plan.spec - 1)
-        mode = Mode.PREFILL if tokens > DECODE_ROWS else Mode.SHORT_PREFILL
         turns_sparse = plan.needs.scratch.scores and tokens in (1, plan.prefill)  # which takes other kernels
         for first in (0, plan.context - tokens) if turns_sparse else (0,):
-            batch = blank_batch(self.reader, mode, tokens, first, first + tokens)
+            batch = blank_batch(self.reader, Mode.of_chunk(tokens), tokens, first, first + tokens)
             model.head(prefill(model, batch, cache)[:LOGIT_ROWS])
 
     def capture_decode_steps(self) -> None:

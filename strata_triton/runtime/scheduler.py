@@ -118,7 +118,7 @@ class Scheduler:
         end = min(start + prefill.chunk, prefill.end)
         inside = [position for position in prefill.checkpoints if start < position < end]
         return Batch(
-            Mode.PREFILL if end - start > DECODE_ROWS else Mode.SHORT_PREFILL,
+            Mode.of_chunk(end - start),
             *(sequence, cache.ids, start, end),
             is_first=start == prefill.start,
             next_end=min(end + prefill.chunk, prefill.end) if end < prefill.end else None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -28,6 +28,12 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 def start(read: Callable[..., None], *arguments: Any) -> Future[None]:
     return _pool(os.getpid()).submit(read, *arguments)
+
+
+def wait_for(tasks: Iterable[Future[Any]]) -> None:
+    """Wait for each task in turn, and raise the error of the first that has failed."""
+    for task in tasks:
+        task.result()
 
 
 def split_evenly(count: int, tasks: int) -> list[slice]:

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import torch
 
-from ..batch import ForwardBatch, State
+from ..batch import ForwardBatch, Ready, State
 from ..config import Config
 from ..finder import TensorFinder
 from .base import Layer
+
+
+def start_residual(x: torch.Tensor) -> State[torch.Tensor]:
+    """Make the first block's state: a residual of zeros, with `x` as its first branch."""
+    return State(torch.zeros_like(x), Ready(x))
 
 
 class AddNorm(Layer):

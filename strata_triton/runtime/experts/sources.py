@@ -85,8 +85,7 @@ class FileSource:
         buffer.bytes = whole
 
         def finish() -> None:
-            for read in reads:
-                read.result()
+            copying.wait_for(reads)
             for begin, end in runs(rows):
                 out[rows[begin] : rows[begin] + end - begin].copy_(held[begin:end], non_blocking=True)
             buffer.copied = devices.Fence(self._device)
@@ -111,8 +110,7 @@ class PinnedSource:
         for (layer, experts), room in zip(wanted, pages.bytes.split(sizes), strict=True):
             blocks.append(room.view(len(experts), -1))
             reads += file.read(layer, experts, blocks[-1].numpy())
-        for read in reads:
-            read.result()
+        copying.wait_for(reads)
         pages.lock()
         self._pages.append(pages)
         for (layer, experts), block in zip(wanted, blocks, strict=True):

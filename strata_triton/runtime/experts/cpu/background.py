@@ -13,7 +13,7 @@ from .... import device as devices
 from ....kernels.expert_shape import CopyList, ExpertShape, address_of
 from ....kernels.slot_table import Integers, SlotTable
 from ....models.layers.base import Backend
-from ....support import host
+from ....support import copying, host
 from ...counters import Counters
 from ..cache import unpack_copy_list
 from ..mover import Mover, StagingBuffer
@@ -80,8 +80,7 @@ class BackgroundCopies:
     def catch_up(self) -> None:
         """Make later work on the current stream wait for all the copies."""
         self.send()
-        for copy in self._copies:
-            copy.result()
+        copying.wait_for(self._copies)
         if self._is_busy:
             self._stream.fence().wait()
         self._copies, self._is_busy = [], False
