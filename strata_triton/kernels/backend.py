@@ -105,6 +105,12 @@ class Kernels(Protocol):
         In the `background` it leaves most of the card to other work. Given its `scratch`, it allocates nothing.
         """
 
+    def write_back(self, copy_list: CopyList, part: Part, to_host: bool) -> None:
+        """Undo `fetch`: copy one matrix of each listed slot, a source, to its raw form, a target.
+
+        If the targets are pinned memory, it leaves most of the card to other work. It allocates scratch memory.
+        """
+
     def copy_experts(self, copy_list: CopyList, size: int, from_host: bool) -> None: ...
 
     def experts_wait_for_host(

@@ -327,3 +327,10 @@ def fetch_tile(device: torch.device, from_host: bool) -> FetchTile:
     if devices.is_intel(device):
         return FetchTile(*programs, 8000, 128, 1024, {"num_warps": warps_of(128, device), **_intel_registers(256)})
     return FetchTile(*programs, 8000, 128, 2048, {"num_warps": 4})
+
+
+@functools.cache
+def write_back_tile(device: torch.device, to_host: bool) -> FetchTile:
+    """The few programs that write to the host take long runs, to wait less often and to cut few lines in two."""
+    tile = fetch_tile(device, to_host)
+    return tile._replace(bytes=max(tile.bytes, 32000)) if to_host else tile

@@ -8,6 +8,7 @@ from strata_triton.kernels.parity import suites
 from strata_triton.kernels.parity.attention import Attend
 from strata_triton.kernels.parity.placement import Fetch
 from strata_triton.kernels.parity.weights import Dequantize
+from strata_triton.kernels.parity.write_back import WriteBack
 from strata_triton.kernels.tuning.candidates import candidates, exact_tile
 from strata_triton.kernels.tuning.problems import BUCKETS, DECODE_STEPS, MATVEC, PROMPTS, Choice, Problem
 from strata_triton.support.settings import PATHS
@@ -27,7 +28,7 @@ def of_type(name, short):
     loads = [bucket.typical for bucket in PROMPTS[-1 if short else 0 :]]
     tasks = [Task(Dequantize(name, _SHAPES.width), runs=True)]
     if not short:
-        tasks.append(Task(Fetch(name, _SHAPES.width), runs=True))
+        tasks += [Task(check(name, _SHAPES.width), runs=True) for check in (Fetch, WriteBack)]
     for gated in (True, False):
         usual = gated != (name in _DOWN_TYPES)
         for check in suites.expert_checks(name, _SHAPES, CPU, gated, loads) if usual or not short else ():

@@ -4,7 +4,7 @@ from ..reference.admission import admit
 from ..reference.exchange import collect, publish
 from ..reference.recurrent import join_states
 from .attention import attend, rotate_and_cache
-from .fetching import copy_experts, fetch, fetch_scratch
+from .fetching import copy_experts, fetch, fetch_scratch, write_back
 from .hybrids import (
     accept_drafts,
     add_shared_expert,
@@ -57,4 +57,5 @@ __all__ = [
     "publish",
     "rotate_and_cache",
     "store",
+    "write_back",
 ]

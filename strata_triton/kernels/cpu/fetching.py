@@ -25,5 +25,9 @@ def fetch(
     _copy(copy_list, part.raw_offset, part.slot_offset, part.rows * part.row_bytes)
 
 
+def write_back(copy_list: CopyList, part: Part, to_host: bool) -> None:
+    _copy(copy_list, part.slot_offset, part.raw_offset, part.rows * part.row_bytes)
+
+
 def copy_experts(copy_list: CopyList, size: int, from_host: bool) -> None:
     _copy(copy_list, 0, 0, size)

@@ -9,7 +9,7 @@ from .convolution import convolve
 from .delta import accept_drafts, delta_rule
 from .dequantize import dequantize_rows, expand
 from .exchange import collect, publish
-from .fetching import copy_experts, fetch, fetch_scratch
+from .fetching import copy_experts, fetch, fetch_scratch, write_back
 from .hyper import gate_ngrams, hyper_connection
 from .indexer import choose_blocks, index_tokens
 from .joining import join_states
@@ -49,4 +49,5 @@ __all__ = [
     "publish",
     "rotate_and_cache",
     "store",
+    "write_back",
 ]

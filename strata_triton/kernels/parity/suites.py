@@ -40,6 +40,7 @@ from .attention import Attend, ChooseBlocks, IndexTokens, Rope
 from .check import Check
 from .placement import Admit, Collect, CopyExperts, Fetch, Publish
 from .weights import Dense, Dequantize, Expand, Experts, Stacked
+from .write_back import WriteBack
 
 CHECK_OF: dict[object, type[Check]] = {
     dequantize.dequantize_rows: Dequantize,
@@ -69,6 +70,7 @@ CHECK_OF: dict[object, type[Check]] = {
     exchange.publish: Publish,
     exchange.collect: Collect,
     fetching.fetch: Fetch,
+    fetching.write_back: WriteBack,
     fetching.copy_experts: CopyExperts,
 }
 
@@ -134,6 +136,7 @@ def other_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Che
         Collect(),
         CopyExperts(),
         Fetch("IQ3_XXS", shapes.width),
+        WriteBack("IQ3_XXS", shapes.width),
         *(Combine(shapes.width, span, shapes.experts, shapes.top_k) for span in (0, 128)),
     ]
 
