@@ -72,14 +72,14 @@ def measure(engine: Engine) -> Results:
     before, began = engine.counters(), time.perf_counter()
     end, steps = decode(sequence, first, first + DECODE)
     seconds, counts = time.perf_counter() - began, engine.counters() - before
-    splits = experts.cached.decode.splits if experts.cached else {}
+    used = {tokens: step.serving.name for tokens, step in enumerate(engine.runner.decode_steps, 1)}
     return {
         "decode_tok_s": round((end - first) / seconds, 1),
         "step_ms": round(1e3 * seconds / steps, 2),
         "tokens_per_step": round((end - first) / steps, 2),
         "drafts_per_step": round(counts.drafted / steps, 2),
         "hits": round(counts.expert_hits / counts.routes, 3),
-        "shares": {tokens: round(split.share / 1024, 2) for (_, tokens), split in splits.items()},
+        "serving": used,
     }
 
 
@@ -89,6 +89,7 @@ def reshare(engine: Engine, **options: Any) -> None:
     with runner.on_device(), runner.experts.working():
         runner.experts.catch_up()
         runner.decode_steps.clear()
+        runner.experts.cached.prefill.learns = False  # until the next reset, since trials follow
         runner.experts.cached.set_cpu_share(LoadOptions(**options))
         runner.capture_decode_steps()
 

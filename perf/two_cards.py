@@ -18,16 +18,16 @@ from unittest import mock
 
 import numpy as np
 import torch
+from balloon import evict
 from compare import Results, table
-from from_file import evict
 from synth_model import token_ids
 
 import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.device import phases
 from strata_triton.runtime.engine import Engine
+from strata_triton.runtime.experts.file import FileSource
 from strata_triton.runtime.experts.resident import HeldExperts
-from strata_triton.runtime.experts.sources import FileSource
 from strata_triton.runtime.forcing import ForcedSequence
 from strata_triton.runtime.timeline import Timeline
 from strata_triton.support import copying

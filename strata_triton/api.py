@@ -29,7 +29,7 @@ class Model:
     `generate`, `stream`, `logits`, `tokenizer` and `close` are public. The rest serves this package's commands.
     """
 
-    def __init__(self, model: ModelName, options: LoadOptions) -> None:
+    def __init__(self, model: ModelName, options: LoadOptions, learns: bool = True) -> None:
         # Imports come late, so that --help needs no numpy, and a wrong file or option is reported without torch.
         from .modelfile import open_model
 
@@ -48,7 +48,7 @@ class Model:
                 f"it has {len(self.tokenizer)} tokens but only {self.vocabulary} embeddings; convert the model again"
             )
         self.template = ChatTemplate(file.metadata, self.tokenizer)
-        self._driver = Driver(Engine(unloaded, options))
+        self._driver = Driver(Engine(unloaded, options, learns))
         self.path, self.context = file.paths[0], self.engine.plan.context
         self._requests = RequestMaker(self.tokenizer, self.template, self.vocabulary, self.context)
 

@@ -14,6 +14,7 @@ import strata_triton as st
 from strata_triton import cli
 from strata_triton import device as devices
 from strata_triton.device import vendor
+from strata_triton.runtime.experts.profile import ExpertProfiles
 from strata_triton.support import settings
 from tests.support.files import Contents
 from tests.support.machine import Machine
@@ -52,6 +53,19 @@ def _no_switches_and_no_stored_tuning(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     choosing._set_aside.clear()
     choosing.forget()
+
+
+@pytest.fixture(autouse=True)
+def _each_load_starts_afresh(request, monkeypatch):
+    """A test's loads share a cache folder. Only those that ask for `learning` find a profile there."""
+    if "learning" not in request.fixturenames:
+        monkeypatch.setattr(ExpertProfiles, "learned", lambda profiles: None)
+
+
+@pytest.fixture
+def learning():
+    """The folder of the learned profiles."""
+    return settings.current().cache / "profiles"
 
 
 @pytest.fixture(params=["numba", "triton"])

@@ -23,7 +23,7 @@ def bench(
     ids: Annotated[Path | None, typer.Option(help="A .npy file of token ids. By default, random ones.")] = None,
     prompt: Annotated[str, typer.Option(help="Prompt lengths, separated by commas.")] = "512,4096",
     decode: Annotated[int, typer.Option(min=0, help="Timed decode steps.")] = 256,
-    settle: Annotated[int, typer.Option(min=0, help="Untimed decode steps before them.")] = 128,
+    settle: Annotated[int, typer.Option(min=0, help="Decode steps before them, which are timed apart.")] = 128,
     as_json: Json = False,
     **loading: Any,
 ) -> None:
@@ -33,16 +33,17 @@ def bench(
     if context is not None and context < needed:
         raise ArgumentError(f"this benchmark needs a context of {needed}, not {context}; leave out --context")
     given = None if ids is None else _read_ids(ids, needed)
-    with Model(model, LoadOptions(context=context or needed + _SPARE_CONTEXT, **loading)) as llm:
+    with Model(model, LoadOptions(context=context or needed + _SPARE_CONTEXT, **loading), learns=False) as llm:
         import numpy as np
 
         from ..text.tokenizer import check_ids
-        from ..tools.benchmark import benchmark
+        from ..tools.benchmark import benchmark, text_needed
 
         engine, vocabulary = llm.engine, llm.vocabulary
+        wanted = text_needed(lengths, _DECODE_PROMPT + settle + decode)
         if given is None:
-            given = np.random.default_rng(0).integers(vocabulary, size=needed)
-        fed = check_ids(given, vocabulary)
+            given = np.random.default_rng(0).integers(vocabulary, size=wanted)
+        fed = check_ids(given[:wanted], vocabulary)
         result = {"model": Path(model).name} | benchmark(engine, fed, lengths, _DECODE_PROMPT, settle, decode)
     print(json.dumps(result) if as_json else _table(result))
 
@@ -63,15 +64,19 @@ def _read_ids(path: Path, needed: int) -> Any:
         raise ArgumentError(f"cannot read {path}: {error}; save the token ids with numpy.save") from error
     if ids.ndim != 1 or len(ids) < needed:
         raise ArgumentError(f"{path} has the shape {list(ids.shape)}; this benchmark needs a list of {needed} ids")
-    return ids[:needed]
+    return ids
 
 
 def _table(result: dict[str, Any]) -> str:
     rows = {"device": result["device"]}
     rows |= {f"prompt {length}": f"{speed:.1f} tokens/s" for length, speed in result["prompt_tok_s"].items()}
+    if result["settle_tok_s"] is not None:
+        rows["first steps"] = f"{result['settle_tok_s']:.1f} tokens/s"
     if result["decode_tok_s"] is not None:
         rows["decode"] = f"{result['decode_tok_s']:.1f} tokens/s"
         rows["expert hits"] = f"{result['decode_hits']:.1%}"
+    if rates := [f"{rate:.2f} GB/s ({part})" for part, rate in result["file_gb_s"].items() if rate]:
+        rows["from the file"] = ", ".join(rates)
     if result["vram_mib"] is not None:
         rows["VRAM"] = f"{result['vram_mib']} MiB"
     return "\n".join(f"{name:14}{value}" for name, value in rows.items())

@@ -34,6 +34,9 @@ def _table(report: dict[str, Any]) -> str:
         return [row(title, sum(parts.values()), note), *rows]
 
     notes = {"experts": share(report["expert_slots"]), "pinned_experts": share(report["pinned_experts"])}
+    if report["pageable_experts"]:
+        limit = size_text(report["pin_limit"])
+        notes["pageable_experts"] = f"{share(report['pageable_experts'])}; this system pins about {limit}"
     if report["borrowed_bytes"]:
         notes["experts"] += f"; a prompt borrows up to {size_text(report['borrowed_bytes'])}"
     lines = [f"{report['device']}, a context of {report['context']:,}, chunks of {report['prefill']:,}", ""]

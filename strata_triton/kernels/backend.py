@@ -17,7 +17,7 @@ from .hybrids import Connection, Convolution, DeltaRule, DraftUpdates, HyperStat
 from .matrices import Bytes, Matrices
 from .paths import PathRules
 from .scaled import CastRows, Results
-from .slot_table import LayerSlots, SlotTable, Split
+from .slot_table import LayerSlots, Serving, SlotTable
 
 
 class Kernels(Protocol):
@@ -73,7 +73,7 @@ class Kernels(Protocol):
         self, results: Results, ids: torch.Tensor, routing_weights: torch.Tensor, experts: int
     ) -> torch.Tensor: ...
 
-    def admit(self, ids: torch.Tensor, slot_table: SlotTable, place: LayerSlots, split: Split) -> None:
+    def admit(self, ids: torch.Tensor, slot_table: SlotTable, place: LayerSlots, serving: Serving) -> None:
         """Look the experts up in the cache, and give each miss a slot or leave it to the CPU. Ids of -1 are skipped."""
 
     def publish(

@@ -54,6 +54,13 @@ class Results(NamedTuple):
             scales = scales.clone()
         return Results(self.values[first:end], scales, self.span)
 
+    def in_like_form(self, rows: torch.Tensor) -> Results:
+        """Return other rows of float32, which are overwritten, with this type and span."""
+        if self.scales is None:
+            return Results(rows)
+        peaks = torch.linalg.vector_norm(rows, torch.inf, 1, keepdim=True).clamp_min_(torch.finfo(rows.dtype).tiny)
+        return Results(rows.div_(peaks).half(), peaks.repeat(1, self.scales.shape[1]), self.span)
+
     def _refined(self, span: int) -> Results:
         if self.scales is None or span >= self.span:
             return self

@@ -6,6 +6,7 @@ which one use would weigh as much, so it needs no update while the expert is idl
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,7 +24,12 @@ HALF_LIFE = 16 * TICKS
 FIRST_TICK = 1 << 24  # heats below it rank experts that no decode step has used
 SLOT_BITS = 20
 ABSENT = -1
-LENT = 1  # the host pointer of an expert that a helper card holds; the CPU is never asked to compute one
+# Host pointers that are no address: the expert is only in the file, on a helper card, or in RAM that no kernel reads.
+# The last says that its slot holds the only copy outside the file, which is then not evicted.
+IN_FILE, LENT, PAGEABLE, ONLY_COPY = range(4)
+# The places of `SlotTable.counters`. They count ticks, the routes that have missed, and the cold misses.
+# Then come what is left over of each part of the CPU's `Split`, and that split itself.
+CLOCK, MISSED, COLD, OWED, SAVED, SHARE, ALLOWANCE, COUNTERS = range(8)
 BUSY = 1 << 62  # the key of a slot that must not be taken
 WHOLE = 1 << 10  # one expert, where fractions of them are counted
 MOST_SAVED = 8  # of an allowance, in experts; so no layer keeps more slots than this busy
@@ -38,15 +44,20 @@ def warmed(heat: Any, now: Any, half_life: int = HALF_LIFE) -> Any:
     return np.maximum(heat, now) + np.maximum(reach - np.abs(heat - now), 0) ** 4 // (reach**4 // half_life)
 
 
+def is_address(host_pointers: Integers) -> NDArray[np.bool_]:
+    """Return which of these a kernel can fetch from. An address may be negative, since XPU sets the top bit."""
+    return np.asarray(host_pointers >> 2 != 0)
+
+
 def copy_list_length(experts: int, top_k: int) -> int:
     """Return the length of each part of a decode step's copy list. It is even, to keep the parts aligned."""
     most = min(DECODE_ROWS * top_k, experts)
     return 2 + most + most % 2
 
 
-def slot_keys(heats: Integers, slots: Integers) -> Integers:
+def slot_keys(heats: Integers, slots: Integers, host_pointers: Integers) -> Integers:
     """Return the slots' eviction keys: distinct, and least for the next victim. An empty slot's heat is ABSENT."""
-    return (heats + 1) << SLOT_BITS | slots
+    return np.where(host_pointers == ONLY_COPY, BUSY, (heats + 1) << SLOT_BITS | slots)
 
 
 @dataclass(frozen=True)
@@ -54,15 +65,15 @@ class SlotTable:
     """The cache's state, all in int64. Experts are numbered through the layers, and slots through the pools."""
 
     tables: torch.Tensor  # [layers, 3, experts or one more]: what the matmuls read; see `admit`
-    host_pointers: torch.Tensor  # the address of each expert's raw bytes, if the device can read them
+    host_pointers: torch.Tensor  # the address of each expert's raw bytes, or why it has none
     slots: torch.Tensor  # each expert's slot, or ABSENT
     heats: torch.Tensor
     addresses: torch.Tensor  # each slot's address
     owners: torch.Tensor  # each slot's expert, or ABSENT
     keys: torch.Tensor
     spares: torch.Tensor  # addresses for a decode step's experts that find every slot taken by the others
-    counters: torch.Tensor  # the clock, the routes that have missed, and what is left over of each part of a `Split`
-    missed: torch.Tensor  # of the last decode step: how many experts, a gap, and which
+    counters: torch.Tensor
+    missed: torch.Tensor  # of the last look-up: how many have an address, how many there are, and which, in that order
     sources: torch.Tensor  # their host pointers
     targets: torch.Tensor  # and where they must be put
     later: torch.Tensor  # [layers, 3, ...]: the same three, of the experts that the CPU computed but that get a slot
@@ -81,6 +92,14 @@ class LayerSlots(NamedTuple):
     up_offset: int  # in a slot
     down_offset: int
     is_last: bool  # the last layer advances the clock
+
+
+class Serving(enum.IntEnum):
+    """Who serves a decode step's misses. A *cold* miss is one that no kernel can fetch."""
+
+    KERNELS = 0  # nobody waits for the host; a cold miss is left out and counted, and the step must then be repeated
+    HOST = 1  # the host copies the cold misses, in a graph break
+    SHARED = 2  # and the CPU computes a share of those in RAM, which takes another
 
 
 class Split(NamedTuple):

@@ -23,10 +23,10 @@ def prepare(
         preparing.prepare(forward, longest, experts, top_k, device, show)
 
 
-def reads_host_memory(device: torch.device, part: Part) -> bool:
-    """Return whether the `fetch` kernel can take its bytes from pinned memory. If not, warn."""
+def reads_host_memory(device: torch.device, part: Part, writes_too: bool = False) -> bool:
+    """Return whether `fetch` can take its bytes from pinned memory, and `write_back` put them there. If not, warn."""
     if not runs_triton(device):
         return True
     from .parity import preparing
 
-    return preparing.reads_host_memory(device, part)
+    return preparing.reads_host_memory(device, part, writes_too)

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import io
+import mmap
 import os
 import queue
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from ..support.errors import ModelFileError
 
 _SAMPLES, _SAMPLE_BYTES = 32, 256
 _MOST_BUFFERS = 1024  # in one call of the system
+_SECTOR = 4096  # a direct read's offset, length and address are multiples of this
+DIRECT_BYTES = (4 << 20) + 2 * _SECTOR  # of the aligned buffer that each direct read goes through
 
 
 class OpenFile:
@@ -22,6 +29,7 @@ class OpenFile:
         self.path, self._real_path = path, path.resolve()
         self._idle: queue.SimpleQueue[io.FileIO] = queue.SimpleQueue()  # handles for `_read_by_seeking`
         weakref.finalize(self, _close_all, self._idle)
+        self._aligned: queue.SimpleQueue[mmap.mmap] = queue.SimpleQueue()  # idle buffers for `_read_directly`
         self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         weakref.finalize(self, os.close, self.descriptor)
         status = os.fstat(self.descriptor)
@@ -50,12 +58,39 @@ class OpenFile:
             raise self._error("has been overwritten while in use")
         self._written = status.st_mtime_ns
 
-    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        """Fill all the buffers from consecutive bytes of the file."""
-        waiting = list(buffers)
+    @functools.cached_property
+    def _direct_descriptor(self) -> int | None:
+        try:
+            descriptor = os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDONLY | os.O_DIRECT)
+            weakref.finalize(self, os.close, descriptor)
+            os.preadv(descriptor, [mmap.mmap(-1, _SECTOR)], 0)
+        except (AttributeError, OSError):  # it is not Linux, or the file system has no direct reads
+            return None
+        return descriptor
+
+    @property
+    def has_direct_reads(self) -> bool:
+        return self._direct_descriptor is not None
+
+    def expect_scattered_reads(self) -> None:
+        """Have `read_into` read no more from the disk than it is asked for."""
+        self._advise("POSIX_FADV_RANDOM", 0, 0)
+
+    def drop_cached(self, offset: int, size: int) -> None:
+        """Take some bytes out of the page cache, with the rest of their pages."""
+        lead = offset % mmap.PAGESIZE
+        self._advise("POSIX_FADV_DONTNEED", offset - lead, lead + size + -(offset + size) % mmap.PAGESIZE)
+
+    def _advise(self, advice: str, offset: int, size: int) -> None:
+        with contextlib.suppress(AttributeError, OSError):  # Windows takes none
+            os.posix_fadvise(self.descriptor, offset, size, getattr(os, advice))
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview], direct: bool = False) -> None:
+        """Fill all the buffers from consecutive bytes of the file. A `direct` read goes past the page cache."""
+        waiting, read_some = list(buffers), self._read_directly if direct else self._read_some
         while waiting:
             try:
-                count = self._read_some(offset, waiting)
+                count = read_some(offset, waiting)
             except OSError as error:
                 raise self._error(f"cannot be read at byte {offset} ({error.strerror})") from error
             if not count:
@@ -70,6 +105,26 @@ class OpenFile:
         if hasattr(os, "preadv"):
             return os.preadv(self.descriptor, buffers[:_MOST_BUFFERS], offset)
         return self._read_by_seeking(offset, buffers[0])
+
+    def _read_directly(self, offset: int, buffers: list[memoryview]) -> int:
+        """Read whole sectors into an aligned buffer, since a tensor's bytes start anywhere in one."""
+        assert self._direct_descriptor is not None
+        try:
+            room = self._aligned.get_nowait()
+        except queue.Empty:
+            room = mmap.mmap(-1, DIRECT_BYTES, flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):
+                room.madvise(mmap.MADV_HUGEPAGE)  # the disk then gets a few large requests
+        lead, done = offset % _SECTOR, 0
+        size = min(lead + sum(map(len, buffers)), DIRECT_BYTES)
+        count = os.preadv(self._direct_descriptor, [memoryview(room)[: size + -size % _SECTOR]], offset - lead)
+        read = np.frombuffer(room, np.uint8)[lead:count]
+        for buffer in buffers:
+            part = read[done : done + len(buffer)]
+            np.copyto(np.asarray(buffer)[: len(part)], part)  # numpy releases the GIL
+            done += len(part)
+        self._aligned.put(room)
+        return done
 
     def _read_by_seeking(self, offset: int, buffer: memoryview) -> int:
         """Read on Windows, where reads through one handle take turns. Each read that is under way has its own."""

@@ -11,6 +11,7 @@ import torch
 
 from ..device import EAGER, GraphBreaks
 from ..kernels.matrices import DECODE_ROWS
+from ..kernels.slot_table import Serving
 from .cache import LayerCache
 from .finder import FileTensor
 
@@ -40,7 +41,7 @@ class Inputs(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """A point inside a batch at which the recurrent state is copied to the host, for the prefix cache."""
+    """A point in a batch, or at its end, at which the recurrent state is copied to the host for the prefix cache."""
 
     tokens: int  # of the batch, before that point
     position: torch.Tensor  # of the next token, on the device
@@ -93,6 +94,7 @@ class ForwardBatch:
     end: int  # and none is at this one or past it
     experts: Executor
     snapshots: Sequence[Snapshot] = ()
+    serving: Serving = Serving.HOST  # of the expert cache's misses, if the batch takes the decode kernels
     chunk: int = 0  # for a micro-batch, the whole chunk's tokens; matmuls take that one's tiles, to give its bits
     breaks: GraphBreaks = EAGER
     padding: Callable[[Operation, int], Operation] | None = None  # set while a padded batch is captured; see `unpadded`
@@ -115,7 +117,8 @@ class ForwardBatch:
             yield x[done : snapshot.tokens], position
             snapshot.state[cache.place].copy_(cache.flat_state, non_blocking=True)
             done, position = snapshot.tokens, snapshot.position
-        yield (x[done:] if done else x), position
+        if done < len(x):
+            yield (x[done:] if done else x), position
 
 
 def concatenated(runs: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -62,12 +63,18 @@ class InputReader:
         return reads
 
 
-def split_inputs(inputs: Inputs, at: int) -> Sequence[Inputs]:
-    """Cut inputs on the device in two. The second part is copied, to be as aligned as the compiled kernels expect."""
-    cuts = {tensor: len(rows) // inputs.tokens * at for tensor, rows in inputs.rows.items()}
-    before = {tensor: rows[: cuts[tensor]] for tensor, rows in inputs.rows.items()}
-    after = {tensor: rows[cuts[tensor] :].clone() for tensor, rows in inputs.rows.items()}
-    return Inputs(inputs.position, before, at), Inputs(inputs.position + at, after, inputs.tokens - at)
+def split_inputs(inputs: Inputs, points: Sequence[int]) -> list[Inputs]:
+    """Cut inputs on the device at these tokens. Later parts are copied, to be as aligned as the kernels expect."""
+    parts = []
+    for first, end in itertools.pairwise([0, *points, inputs.tokens]):
+        rows = {
+            tensor: rows.unflatten(0, (inputs.tokens, -1))[first:end].flatten(0, 1)
+            for tensor, rows in inputs.rows.items()
+        }
+        if first:
+            rows = {tensor: part.clone() for tensor, part in rows.items()}
+        parts.append(Inputs(inputs.position + first if first else inputs.position, rows, end - first))
+    return parts
 
 
 def _gather_frugally(out: Bytes, table: FileTensor, rows: NDArray[np.integer[Any]]) -> list[Future[Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from .. import device as devices
+from ..kernels.slot_table import COLD, COUNTERS, MISSED, SHARE, WHOLE, Serving, Split
 from ..models.base import CausalLM, Decoder
 from ..models.batch import ForwardBatch, Mode
 from ..models.cache import Cache
@@ -19,10 +21,14 @@ from ..models.inputs import InputReader
 from ..models.layers.base import Ids
 from ..models.layers.moe import MoE
 from ..support.copying import wait_for
+from .experts.cached import CachedExperts
 from .experts.manager import ExpertManager
+from .experts.serving import ServingChooser
 from .kv_cache import KVCache
 
 Reduce = Callable[[torch.Tensor, torch.Tensor], None]  # gets the logits, and fills the rows that go to the host
+_TRIAL_SPLIT = Split(WHOLE // 2, WHOLE)
+_TIMINGS = 4  # of a step that misses nothing, after one that has fetched its experts
 
 
 def decode(
@@ -40,7 +46,10 @@ def decode(
 
 
 class DecodeStep:
-    """Its kernels read their tokens and position from a buffer on the device, so one graph serves every position."""
+    """Its kernels read their tokens and position from a buffer on the device, so one graph serves every position.
+
+    With an expert cache it has a graph for each way of serving the misses, and each launch takes the fastest.
+    """
 
     def __init__(
         self,
@@ -50,8 +59,9 @@ class DecodeStep:
         experts: ExpertManager,
         shape: tuple[int, int],
         reduce: Reduce,
+        saved_state: torch.Tensor | None = None,
     ) -> None:
-        """`shape` is that of the results, which have a row for each token."""
+        """`shape` is that of the results, with a row for each token. With a `saved_state` buffer, a step can repeat."""
         self._reader, self._experts, self._context, self._device = reader, experts, cache.context, cache.state.device
         self._host_buffer = devices.host_buffer((reader.buffer_bytes(shape[0]),), torch.uint8, self._device).zero_()
         self._host_inputs = reader.view(self._host_buffer, shape[0])
@@ -61,11 +71,42 @@ class DecodeStep:
         layers = [layer for block in decoder.blocks for layer in block.walk() if isinstance(layer, MoE)]
         self._routes = shape[0] * sum(layer.top_k for layer in layers)
         batch = experts.batch(Mode.DECODE, reader.view(self._buffer, shape[0]), 0, cache.context)
-        work = functools.partial(decode, decoder, batch, cache.layers, reduce, self._results)
-        self.graph = devices.PiecewiseGraph(work, self._device, "decoding")
+        self.graphs = {}
+        for serving in experts.servings(may_repeat=saved_state is not None):
+            work = functools.partial(
+                decode, decoder, replace(batch, serving=serving), cache.layers, reduce, self._results
+            )
+            self.graphs[serving] = devices.PiecewiseGraph(work, self._device, "decoding")
+        self._layers, self._state, self._saved_state = len(layers), cache.state, saved_state
+        self.serving, self._began = next(iter(self.graphs)), 0.0
+        self.chooser: ServingChooser | None = None
+        self._counters = devices.host_buffer((2, COUNTERS), torch.int64, self._device).zero_()  # before and after
+        self._split = devices.host_buffer((2,), torch.int64, self._device)
+
+    @property
+    def graph(self) -> devices.PiecewiseGraph:
+        """The graph that `launching` has chosen."""
+        return self.graphs[self.serving]
 
     def capture(self) -> None:
-        self.graph.capture(self._trial, quiesce=self._experts.catch_up)
+        """Capture the graphs, and time them, for the first choices between them."""
+        cached, first, seconds = self._experts.cached, None, {}
+        for serving, graph in self.graphs.items():
+            self.serving = serving
+            if graph.capture(self._trial, quiesce=self._experts.catch_up, memory_of=first):
+                first = first or graph
+        if cached and (len(self.graphs) > 1 or Serving.SHARED in self.graphs):
+            for serving in sorted(self.graphs, key=lambda serving: serving is not Serving.HOST):  # it fetches them all
+                self.serving, seconds[serving] = serving, 1.0
+                if len(self.graphs) > 1 or cached.rates.is_measured:
+                    seconds[serving] = min(self._seconds_of_a_step() for _ in range(1 + _TIMINGS))
+            self.chooser = ServingChooser(dict(sorted(seconds.items())), self._layers, cached.rates, cached.share)
+
+    def _seconds_of_a_step(self) -> float:
+        with self.launching(self._reader.sample_ids(len(self._results)), 0):
+            self.graph.run()
+        devices.synchronize(self._device)
+        return time.perf_counter() - self._began
 
     def _trial(self, run: devices.Work) -> list[bytes]:
         """Return the results at two positions, on other inputs than those that were captured."""
@@ -73,23 +114,66 @@ class DecodeStep:
         tokens, results = len(self._results), []
         ids = self._reader.sample_ids(min(self._context, tokens + 1))
         for position in range(len(ids) - tokens + 1):
-            with self.launching(ids, position):
+            with self.launching(ids, position, split=_TRIAL_SPLIT):
                 run()
-            results.append(self.wait().tobytes())
+            devices.synchronize(self._device)
+            results.append(self._host_results.numpy().tobytes())
         return results
 
     @contextlib.contextmanager
-    def launching(self, ids: Ids, position: int) -> Iterator[None]:
-        """Surround `graph.run()`, which then takes the tokens from ids[position] on. Those before must be cached."""
+    def launching(self, ids: Ids, position: int, split: Split | None = None) -> Iterator[None]:
+        """Surround `graph.run()`, which then takes the tokens from ids[position] on. Those before must be cached.
+
+        A trial, which comes before the chooser is made, gives the CPU's `split` itself.
+        """
         wait_for(self._reader.fill(self._host_inputs, ids, position))
         self._buffer.copy_(self._host_buffer, non_blocking=True)
         self._experts.catch_up()
+        if cached := self._experts.cached:
+            self._prepare(cached, split)
+        self._began = time.perf_counter()
         yield
         self._host_results.copy_(self._results, non_blocking=True)
+        if cached:
+            self._counters[1].copy_(cached.cache.table.counters, non_blocking=True)
         self._experts.after_launch()
         self._experts.counters.routes += self._routes
 
+    def _prepare(self, cached: CachedExperts, split: Split | None) -> None:
+        """Choose a graph, and give it what it needs."""
+        cached.upkeep()
+        counters, cached.decode.cold_seconds = cached.cache.table.counters, 0.0
+        self._counters[0].copy_(counters, non_blocking=True)
+        if self.chooser:
+            self.serving = self.chooser.choose()
+        if self.serving is Serving.SHARED:
+            assert cached.decode.cpu
+            cached.decode.cpu.wake()
+            self._split.numpy()[:] = self.chooser.split if self.chooser else split or Split()
+            counters[SHARE:].copy_(self._split, non_blocking=True)
+        elif self._may_repeat:
+            assert self._saved_state is not None
+            self._saved_state.copy_(self._state)  # the KV cache needs no copy, since a repeat writes the same rows
+
+    @property
+    def _may_repeat(self) -> bool:
+        return self.serving is Serving.KERNELS and Serving.HOST in self.graphs
+
     def wait(self) -> NDArray[np.float32]:
-        """Return the results, which the next launch overwrites."""
+        """Return the results, which the next launch overwrites. A step that has left an expert out is repeated."""
         devices.synchronize(self._device)
+        if cached := self._experts.cached:
+            seconds = time.perf_counter() - self._began - cached.decode.cold_seconds
+            before, after = self._counters.tolist()
+            misses, was_cold = after[MISSED] - before[MISSED], after[COLD] > before[COLD]
+            cached.note_step(misses)
+            if self.chooser:
+                self.chooser.note(self.serving, seconds, misses, was_cold)
+            if was_cold and self._may_repeat:
+                assert self._saved_state is not None
+                self._state.copy_(self._saved_state)
+                self.graphs[Serving.HOST].run()
+                self._host_results.copy_(self._results, non_blocking=True)
+                cached.cache.table.counters.copy_(self._counters[1], non_blocking=True)  # the step counts once
+                devices.synchronize(self._device)
         return self._host_results.numpy()

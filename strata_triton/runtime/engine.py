@@ -17,7 +17,7 @@ from .counters import Counters
 from .drafters import Drafter, MtpDrafter, NgramDrafter
 from .prefix_cache import PrefixCache
 from .runner import Output, Runner
-from .scheduler import Batch, Scheduler, Sequence
+from .scheduler import Batch, CancelledError, Scheduler, Sequence
 from .speculative import Speculator
 
 _log = logging.getLogger(__name__)
@@ -26,9 +26,10 @@ _log = logging.getLogger(__name__)
 class Engine:
     """A loaded model, and the sequences that wait for it. One thread at a time may call `step`."""
 
-    def __init__(self, model: CausalLM, options: LoadOptions) -> None:
+    def __init__(self, model: CausalLM, options: LoadOptions, learns: bool = True) -> None:
+        """Unless it `learns`, the engine neither reads nor writes the profile in the user's cache."""
         self._shows_progress = _log.isEnabledFor(logging.INFO)
-        self.runner = runner = Runner(model, options, self._shows_progress)
+        self.runner = runner = Runner(model, options, self._shows_progress, learns)
         self.plan, self.device = runner.plan, runner.backend.device
         with contextlib.ExitStack() as on_failure, runner.on_device():
             on_failure.callback(runner.experts.close)
@@ -58,7 +59,7 @@ class Engine:
         self.scheduler.remove(sequence)
 
     def step(self) -> None:
-        """Run one prefill chunk or decode step. An error ends only the sequence that it belongs to."""
+        """Run a decode step, a prefill chunk or a group of them. An error ends only the sequence that it belongs to."""
         if (sequence := self.scheduler.next_sequence()) is None:
             return
         with self._stepping(sequence):
@@ -132,7 +133,11 @@ class Engine:
             if not isinstance(error, Exception):
                 raise
             self.remove(sequence)
-            sequence.fail(error)
+            if isinstance(error, CancelledError):
+                self._turn_to(None)
+                sequence.on_step_end(time.perf_counter() - began)
+            else:
+                sequence.fail(error)
 
     def _turn_to(self, sequence: Sequence | None) -> None:
         """Settle the last sequence's counters. Reading them waits for the device, so that is not done at each step."""

@@ -30,18 +30,21 @@ def split_point(tokens: int, snapshots: Sequence[int]) -> int | None:
     return min(points, key=lambda at: abs(2 * at - tokens), default=None)
 
 
+def cut(batch: ForwardBatch, points: Sequence[int]) -> list[ForwardBatch]:
+    """Cut a batch after so many tokens. A snapshot at a cut goes to the part before it."""
+    parts, edges = [], itertools.pairwise([0, *points, batch.inputs.tokens])
+    for inputs, (first, end) in zip(split_inputs(batch.inputs, points), edges, strict=True):
+        inside = [shot._replace(tokens=shot.tokens - first) for shot in batch.snapshots if first < shot.tokens <= end]
+        parts.append(replace(batch, inputs=inputs, first=batch.first + first, end=batch.first + end, snapshots=inside))
+    return parts
+
+
 def split(batch: ForwardBatch) -> list[ForwardBatch]:
     """Return two micro-batches that give the batch's bits, or none if it has no such split."""
     tokens = batch.inputs.tokens
     if (at := split_point(tokens, [snapshot.tokens for snapshot in batch.snapshots])) is None:
         return []
-    before, after = split_inputs(batch.inputs, at)
-    early = [snapshot for snapshot in batch.snapshots if snapshot.tokens < at]
-    late = [snapshot._replace(tokens=snapshot.tokens - at) for snapshot in batch.snapshots if snapshot.tokens > at]
-    return [
-        replace(batch, inputs=before, end=batch.first + at, snapshots=early, chunk=tokens),
-        replace(batch, inputs=after, first=batch.first + at, snapshots=late, chunk=tokens),
-    ]
+    return cut(replace(batch, chunk=tokens), [at])
 
 
 class ChunkSplitter:

@@ -1,14 +1,14 @@
-"""A prefill chunk's forward pass, which fixes the order in which blocks meet its micro-batches."""
+"""Prefill's forward passes, which fix the order in which blocks meet chunks and micro-batches."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from ..device import phases
 from ..models.base import CausalLM
-from ..models.batch import ForwardBatch, concatenated
+from ..models.batch import ForwardBatch, Ready, concatenated
 from ..models.cache import Cache
 
 
@@ -33,3 +33,27 @@ def prefill(
     if model.draft_head:
         model.draft_head.follow(concatenated(features), batch, cache)
     return concatenated(hidden)
+
+
+def prefill_group(
+    model: CausalLM, chunks: Sequence[ForwardBatch], cache: Cache, between_blocks: Callable[[], None]
+) -> list[torch.Tensor]:
+    """Run consecutive chunks through each block in turn, and return each one's final hidden states.
+
+    Every chunk meets the same kernels, and the same cache, as it would alone. So the bits are the same too.
+    """
+    phases.begin("embedding")
+    parts = [(model.embed(chunk, cache), chunk) for chunk in chunks]
+    for block in model.blocks:
+        between_blocks()
+        for state, chunk in parts:
+            block.forward(state, chunk, cache)
+        for state, _ in parts:  # all are done with this block's experts before the next one's replace them
+            state.pending = Ready(state.take_pending().wait())
+    hidden = []
+    while parts:
+        state, chunk = parts.pop(0)
+        hidden.append(model.norm(state, chunk, cache))
+        if model.draft_head:
+            model.draft_head.follow(model.draft_head.features(state, hidden[-1]), chunk, cache)
+    return hidden

@@ -112,7 +112,9 @@ class PrefillGraphs:
     def _trial(self, tokens: int, run: devices.Work) -> bytes:
         """Return all rows' hidden states. The padding has tokens too, so that every row of the graph is checked."""
         host = devices.host_buffer(self.buffer.shape, torch.uint8, self.buffer.device).zero_()
-        wait_for(self._reader.fill(self._reader.view(host, tokens), self._reader.sample_ids(tokens), 0))
+        ids = self._reader.sample_ids(tokens)
+        ids[:_TRIAL_TOKENS] = self._reader.sample_ids(_TRIAL_TOKENS)  # the cache keeps their experts for all trials
+        wait_for(self._reader.fill(self._reader.view(host, tokens), ids, 0))
         inputs = self._reader.view(self.buffer.copy_(host), tokens)
         self._experts.prepare_chunk(Mode.PREFILL, tokens, all_logits=False)
         self._padding.begin_run(self._experts.batch(Mode.PREFILL, inputs, 0, _TRIAL_TOKENS))

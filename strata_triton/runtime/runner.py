@@ -17,7 +17,7 @@ from ..kernels.backend import kernels_for
 from ..kernels.matrices import DECODE_ROWS
 from ..kernels.paths import PathRules
 from ..models.base import CausalLM, Decoder
-from ..models.batch import ForwardBatch, Mode, Snapshot
+from ..models.batch import ForwardBatch, Mode, Snapshot, concatenated
 from ..models.inputs import InputReader
 from ..models.layers.base import Backend
 from ..options import LoadOptions
@@ -28,12 +28,13 @@ from .decode_step import DecodeStep, decode
 from .experts.manager import ExpertManager
 from .experts.profile import ExpertProfiles
 from .kv_cache import KVCache, cache_specs
+from .micro_batches import cut
 from .planner.layout import lay_out
 from .planner.machine import Machine
 from .planner.needs import LOGIT_ROWS
-from .prefill import prefill
+from .prefill import prefill, prefill_group
 from .prefill_graphs import LENGTHS, PrefillGraphs
-from .scheduler import Batch, Logits
+from .scheduler import Batch, CancelledError, Logits
 from .timeline import Timeline
 
 
@@ -54,11 +55,16 @@ def _best_token(kept: torch.Tensor, logits: torch.Tensor, out: torch.Tensor) -> 
     out[:, 1], out[:, 0] = kept.copy_(logits).max(1)
 
 
+def _raise_if_cancelled(batch: Batch) -> None:
+    if batch.sequence.stop_if_cancelled():
+        raise CancelledError
+
+
 class Runner:
     """The constructor plans, and loads the weights. `warm_up` must follow it."""
 
-    def __init__(self, model: CausalLM, options: LoadOptions, show_progress: bool) -> None:
-        profiles, self._threads, self._show = ExpertProfiles(model, options), options.threads, show_progress
+    def __init__(self, model: CausalLM, options: LoadOptions, show_progress: bool, learns: bool = False) -> None:
+        profiles, self._threads, self._show = ExpertProfiles(model, options, learns), options.threads, show_progress
         device, is_timed = devices.resolve(options.device), options.prefill_trace or options.prefill_timing
         self.timeline = Timeline(options.prefill_trace) if is_timed else None
         rules = PathRules(options.prompt_path, options.gate_up_max)
@@ -125,6 +131,7 @@ class Runner:
                 batch = blank_batch(reader, Mode.DECODE, length, 0, plan.context)
                 decode(decoder, batch, cache, lambda logits, out: None, torch.empty(0), devices.EAGER)
             self.kv_cache.accept_drafts(plan.spec - 1)
+            self.experts.dry_run()
         turns_sparse = plan.needs.scratch.scores and tokens in (1, plan.prefill)  # which takes other kernels
         for first in (0, plan.context - tokens) if turns_sparse else (0,):
             batch = blank_batch(self.reader, Mode.of_chunk(tokens), tokens, first, first + tokens)
@@ -133,8 +140,10 @@ class Runner:
     def capture_decode_steps(self) -> None:
         model, vocabulary, parts = self.model, self.plan.needs.config.vocabulary, (self.kv_cache, self.experts)
         self.decode_steps = []
+        saved_state = torch.empty_like(self.kv_cache.state) if self.plan.swaps and self.plan.pools else None
         for tokens in range(1, self.plan.spec + 1):
-            self.decode_steps.append(DecodeStep(model, self.reader, *parts, (tokens, vocabulary + 1), _with_sums))
+            shape = tokens, vocabulary + 1
+            self.decode_steps.append(DecodeStep(model, self.reader, *parts, shape, _with_sums, saved_state))
             self.decode_steps[-1].capture()
         if model.draft_head and self._draft_reader:
             self.draft_logits = torch.empty(1, vocabulary, dtype=torch.float32, device=self.backend.device)
@@ -161,7 +170,12 @@ class Runner:
 
         forward_batch = self._prepare_chunk(batch, all_logits)
         with self._timed(f"prefill of {tokens} tokens at {batch.start}"):
-            if self.prefill_graphs.padded_length(tokens):
+            if batch.chunk:
+                chunks = self.experts.group(cut(forward_batch, range(batch.chunk, tokens, batch.chunk)))
+                check = functools.partial(_raise_if_cancelled, batch)
+                parts = prefill_group(self.model, chunks, self.kv_cache.layers, check)
+                hidden = concatenated(parts) if all_logits else parts[-1]
+            elif self.prefill_graphs.padded_length(tokens):
                 self.prefill_graphs.graph_for(forward_batch).run()
                 hidden = self.prefill_graphs.hidden(tokens)
             else:
@@ -172,11 +186,11 @@ class Runner:
         return Output(self._logits_of(hidden if all_logits else last), last)
 
     def _prepare_chunk(self, batch: Batch, all_logits: bool) -> ForwardBatch:
-        if (tokens := batch.end - batch.start) > self._longest_chunk:
+        if (tokens := batch.chunk or batch.end - batch.start) > self._longest_chunk:
             self._longest_chunk = tokens
             devices.release_cached(self.backend.device)  # or the buffers of ever longer prompts would pile up
         self._chunk_inputs.start(batch)
-        self.experts.prepare_chunk(batch.mode, tokens, all_logits)
+        self.experts.prepare_chunk(batch.mode, tokens, all_logits, -(-(batch.end - batch.start) // tokens))
         inputs = self._chunk_inputs.upload(batch)
         offsets = [(position - batch.start, state) for position, state in batch.snapshots]
         snapshots = [Snapshot(offset, inputs.position + offset, state) for offset, state in offsets]

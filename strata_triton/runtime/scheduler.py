@@ -15,6 +15,7 @@ from ..kernels.matrices import DECODE_ROWS
 from ..models.batch import Mode
 from ..models.layers.base import Ids
 from .counters import Counters
+from .planner.needs import LONGEST_GRAPH
 from .planner.plan import Plan
 from .prefix_cache import PrefixCache
 
@@ -59,6 +60,10 @@ class Sequence(abc.ABC):
         """The engine calls this after each step. If that finished the sequence, `counters` is complete."""
 
 
+class CancelledError(Exception):
+    """Ends a long batch whose sequence has been cancelled, and is finished."""
+
+
 class Batch(NamedTuple):
     """One step's work: the tokens ids[start:end] of one sequence. The KV cache holds all those before them."""
 
@@ -69,6 +74,7 @@ class Batch(NamedTuple):
     end: int
     is_first: bool = True  # no earlier chunk of this prefill has run
     next_end: int | None = None  # of the chunk that follows, if the prefill goes on
+    chunk: int = 0  # if the batch is a group of prefill chunks, their length; the last may be shorter
     snapshots: tuple[tuple[int, torch.Tensor], ...] = ()  # positions inside, each with a host buffer for the state
     cached_hidden: torch.Tensor | None = None  # if the prefix cache had every token: the last one's hidden state
 
@@ -80,6 +86,14 @@ class _Prefill(NamedTuple):
     end: int
     chunk: int  # tokens
     checkpoints: list[int]  # positions that should get one
+    group: int  # the most chunks in a batch
+
+    def batch_end(self, start: int) -> int:
+        """Return the end of the batch that starts here. The groups are as even as they can be, the larger first."""
+        chunks, rest = divmod(self.end - start, self.chunk)
+        chunks += rest > LONGEST_GRAPH  # a shorter one may be padded, which only a graph of its own can do
+        groups = max(-(-chunks // self.group), 1)
+        return min(start + max(-(-chunks // groups), 1) * self.chunk, self.end)
 
 
 class Scheduler:
@@ -115,13 +129,14 @@ class Scheduler:
             return Batch(Mode.DECODE, sequence, cache.ids, start, start + 1)
 
         prefill, start = self._prefill, cache.length
-        end = min(start + prefill.chunk, prefill.end)
+        end = prefill.batch_end(start)
         inside = [position for position in prefill.checkpoints if start < position < end]
         return Batch(
             Mode.of_chunk(end - start),
             *(sequence, cache.ids, start, end),
             is_first=start == prefill.start,
-            next_end=min(end + prefill.chunk, prefill.end) if end < prefill.end else None,
+            next_end=prefill.batch_end(end) if end < prefill.end else None,
+            chunk=prefill.chunk if end - start > prefill.chunk else 0,
             snapshots=tuple(zip(inside, cache.reserve_states(len(inside)), strict=True)),
             cached_hidden=cached_hidden,
         )
@@ -133,7 +148,8 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(start, len(ids) - 1)  # the last token's logits are always computed anew
         chunk = min(plan.prefill, DECODE_ROWS) if len(ids) - start <= plan.short_read else plan.prefill
-        self._running, self._prefill = sequence, _Prefill(start, len(ids), chunk, checkpoints)
+        group = plan.group_size(sequence.on_prompt_logits is not None) if len(ids) - start > chunk > DECODE_ROWS else 1
+        self._running, self._prefill = sequence, _Prefill(start, len(ids), chunk, checkpoints, group)
         return hidden
 
     def finish_chunk(self, batch: Batch, last_hidden: torch.Tensor | None) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import mmap
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from . import host
 
-_THREADS = 16  # more than the cores do no harm, since they mostly wait
+THREADS = 16  # more than the cores do no harm, since they mostly wait
 _LEAST_BYTES, _LEAST_ROWS = 4 << 20, 128  # of a task; less is not worth waking a thread
 
 Bytes = NDArray[np.uint8]
@@ -23,7 +24,7 @@ Bytes = NDArray[np.uint8]
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """Return this process's pool: a forked child has none of its parent's threads. A pinned thread may start them."""
-    return ThreadPoolExecutor(_THREADS, "strata_triton-copy", host.confine, (set(),))
+    return ThreadPoolExecutor(THREADS, "strata_triton-copy", host.confine, (set(),))
 
 
 def start(read: Callable[..., None], *arguments: Any) -> Future[None]:
@@ -37,8 +38,16 @@ def wait_for(tasks: Iterable[Future[Any]]) -> None:
 
 
 def split_evenly(count: int, tasks: int) -> list[slice]:
-    step = max(-(-count // min(max(tasks, 1), _THREADS)), 1)
+    step = max(-(-count // min(max(tasks, 1), THREADS)), 1)
     return [slice(first, first + step) for first in range(0, count, step)]
+
+
+def runs(*series: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
+    """Yield the ranges of indices over which all the series count up by one."""
+    if len(series[0]) < 2:
+        return iter([(0, 1)] * len(series[0]))
+    breaks = np.flatnonzero(np.any([np.diff(numbers) != 1 for numbers in series], axis=0)) + 1
+    return itertools.pairwise([0, *breaks.tolist(), len(series[0])])
 
 
 def copy(target: Bytes, source: Bytes) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,12 +21,20 @@ _CPUS = Path("/sys/devices/system/cpu")
 class Ram(NamedTuple):
     free: int  # with the page cache, which gives way
     total: int
+    pinnable: int = sys.maxsize  # the most that the system lets a card's driver pin
 
 
 def ram(with_swap: bool = False) -> Ram:
     memory = psutil.virtual_memory()
     found = [Ram(memory.available + (psutil.swap_memory().free if with_swap else 0), memory.total), *_limits()]
-    return Ram(max(min(limit.free for limit in found), 0), min(limit.total for limit in found))
+    return Ram(max(min(limit.free for limit in found), 0), min(limit.total for limit in found), _pinnable(memory.total))
+
+
+def _pinnable(total: int) -> int:
+    """Return the cap that users report: about half the RAM under Windows, and about 1 GiB under WSL2."""
+    if platform.system() == "Windows":
+        return total // 2
+    return 1 << 30 if "microsoft" in platform.release().lower() else sys.maxsize
 
 
 def _limits() -> Iterator[Ram]:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from .. import device as devices
+from ..runtime.counters import Counters
 from ..runtime.engine import Engine
 from ..runtime.forcing import ForcedSequence
 from ..runtime.scheduler import Logits
@@ -20,37 +22,64 @@ from ..support.progress import progress
 _PROMPT_RUNS = 3
 
 
+def text_needed(prompts: Sequence[int], decoded: int) -> int:
+    """Return how many ids give every part of the benchmark a text of its own."""
+    return decoded + max(prompts) + _PROMPT_RUNS * sum(prompts)
+
+
+class _Timing(NamedTuple):
+    tokens: int
+    seconds: float
+    counts: Counters
+
+    @property
+    def speed(self) -> float | None:
+        return round(self.tokens / self.seconds, 2) if self.tokens else None
+
+    @property
+    def file_rate(self) -> float | None:
+        """The experts' gigabytes that were read from the file in each second."""
+        return round(self.counts.file_bytes / self.seconds / 1e9, 2) if self.tokens else None
+
+
 def benchmark(
     engine: Engine, ids: list[int], prompts: Sequence[int], depth: int, settle: int, decode: int
 ) -> dict[str, Any]:
-    """Follow the protocol of perf/llama_peer.py, and decode after `depth` tokens. A timing ends with the logits."""
+    """Follow the protocol of perf/llama_peer.py, and decode after `depth` tokens. A timing ends with the logits.
+
+    Decode takes the first ids. Each prompt takes the next ones, so that no tier has seen them, and they wrap round.
+    """
+    unseen = itertools.islice(itertools.cycle(ids), depth + settle + decode, None)
     with progress("Measuring", 2 + settle + decode + _PROMPT_RUNS * len(prompts)) as advance:
 
-        def timed(work: Callable[..., object], *arguments: int) -> float:
-            began = time.perf_counter()
-            work(*arguments)
-            seconds = time.perf_counter() - began
-            advance(1)
-            return seconds
+        def timed(tokens: int, steps: Sequence[Callable[[], object]]) -> _Timing:
+            before, seconds = engine.counters(), 0.0
+            for step in steps:
+                began = time.perf_counter()
+                step()
+                seconds += time.perf_counter() - began
+                advance(1)
+            return _Timing(tokens, seconds, engine.counters() - before)
 
-        def prefill(tokens: int) -> None:
-            ForcedSequence(engine, ids[:tokens]).prefill()
+        def prompt(tokens: int) -> _Timing:
+            return timed(tokens, [ForcedSequence(engine, list(itertools.islice(unseen, tokens))).prefill])
 
-        timed(prefill, max(prompts))  # warm-up
+        def decoded(first: int, count: int) -> _Timing:
+            return timed(count, [functools.partial(sequence.decode, token) for token in ids[first : first + count]])
+
+        prompt(max(prompts))  # warm-up
         sequence = ForcedSequence(engine, ids[:depth])
-        timed(sequence.prefill)
-        for token in ids[depth : depth + settle]:
-            timed(sequence.decode, token)
-        before = engine.counters()
-        steps = [timed(sequence.decode, token) for token in ids[depth + settle : depth + settle + decode]]
-        counts = engine.counters() - before
-        speeds = {n: round(n / statistics.median(timed(prefill, n) for _ in range(_PROMPT_RUNS)), 1) for n in prompts}
-    vram = devices.used_vram_bytes(engine.device)
+        timed(depth, [sequence.prefill])
+        first, steady = decoded(depth, settle), decoded(depth + settle, decode)
+        runs = {n: sorted((prompt(n) for _ in range(_PROMPT_RUNS)), key=lambda run: run.seconds) for n in prompts}
+    medians, vram = {n: found[_PROMPT_RUNS // 2] for n, found in runs.items()}, devices.used_vram_bytes(engine.device)
     return {
         "device": devices.describe(engine.device),
-        "prompt_tok_s": speeds,
-        "decode_tok_s": round(len(steps) / sum(steps), 2) if steps else None,
-        "decode_hits": round(counts.expert_hits / counts.routes, 4) if steps else None,
+        "prompt_tok_s": {n: round(n / run.seconds, 1) for n, run in medians.items()},
+        "decode_tok_s": steady.speed,
+        "settle_tok_s": first.speed,
+        "decode_hits": round(steady.counts.expert_hits / steady.counts.routes, 4) if decode else None,
+        "file_gb_s": {"decode": steady.file_rate} | {str(n): run.file_rate for n, run in medians.items()},
         "vram_mib": None if vram is None else vram >> 20,
     }
 

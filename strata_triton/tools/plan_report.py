@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +43,8 @@ def plan_report(file: ModelFile, options: LoadOptions) -> dict[str, Any]:
         "experts": plan.all_experts,
         "expert_slots": sum(pool.slots for pool in plan.pools) if plan.pools else sum(plan.main_experts),
         "pinned_experts": plan.pinned_experts,
+        "pageable_experts": sum(plan.pageable),
+        "pin_limit": machine.ram.pinnable if machine.on_gpu and machine.ram.pinnable < sys.maxsize else None,
         "file_experts": plan.file_experts,
         "pools": [pool._asdict() for pool in plan.pools],
         "cards": [

@@ -15,7 +15,7 @@ from strata_triton.kernels.slot_table import FIRST_TICK, HALF_LIFE, TICKS, warme
 from strata_triton.models.batch import Mode, Routes
 from strata_triton.runtime.experts import prefill
 from strata_triton.runtime.planner import needs, one_card, plan
-from tests.support.internals import check_slot_table, experts_of, resident
+from tests.support.internals import check_slot_table, check_tiers, experts_of, in_ram, resident
 from tests.support.placement import EXPERTS, LAYERS, USED, WHOLE, expert_sizes, interrupted_at, tokens
 
 OPTIONS = {"context": 64, "prefill": 64, "cpu_share": 0}
@@ -71,21 +71,23 @@ def test_a_frequent_expert_outlasts_newer_ones_until_it_grows_old(mixed):
         assert not steps(*passing * 10) & {0, 1, 2}
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_routes_and_interruptions(seed, mixed, monkeypatch):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(prefill, "_PREFETCH_PINNED", 10)
-    monkeypatch.setattr(prefill, "_PREFETCH_ALL", 30)
+    monkeypatch.setattr(prefill, "_PREFETCH_TOKENS", 10)
     monkeypatch.setattr(needs, "_TOKENS_PER_TRANSFER", 16)
-    if seed > 2:
+    if seed in (3, 4, 5):
         monkeypatch.setattr(startup, "reads_host_memory", lambda *_: False)
-    size, ram = int(WHOLE * (0.03, 0.2, 0.4, 0.5, 0.7, 0.95)[seed]), int(WHOLE * (0, 0.6, 2)[seed % 3])
+    sizes = [(0.03, 0), (0.2, 0.6), (0.4, 2), (0.5, 0), (0.7, 0.6), (0.95, 2), (0.4, 0.3), (0.05, 0.5)]
+    size, ram = (int(WHOLE * part) for part in sizes[seed])
     with st.load(mixed, **OPTIONS) as whole:
         place, device = one_card.place, whole.engine.device
-        monkeypatch.setattr(one_card, "place", lambda *given: replace(place(*given), borrowed_bytes=size * seed // 5))
-        monkeypatch.setattr(plan.Plan, "loan_for", lambda self, tokens, all_logits: self.borrowed_bytes * tokens // 64)
+        monkeypatch.setattr(
+            one_card, "place", lambda *given: replace(place(*given), borrowed_bytes=size * (seed % 6) // 5)
+        )
+        monkeypatch.setattr(plan.Plan, "loan_for", lambda self, tokens, *_: self.borrowed_bytes * tokens // 64)
         with st.load(mixed, expert_cache=size, ram=ram, **OPTIONS) as llm:
-            finished = 0
+            finished, sets_in_ram = 0, set()
             for _ in range(150):
                 count = int(rng.choice([1, 1, 1, 2, 8, 9, 20, 64]))
                 odds = rng.random((LAYERS, count, EXPERTS)) * np.linspace(1, rng.choice([1, 4]), EXPERTS)
@@ -96,8 +98,10 @@ def test_random_routes_and_interruptions(seed, mixed, monkeypatch):
                 if found is not None:
                     assert torch.equal(found, through(whole, x, ids))
                     check_slot_table(llm)
+                    check_tiers(llm)
                     finished += 1
-            assert 40 < finished < 130
+                    sets_in_ram.add(frozenset(in_ram(llm)))
+            assert 40 < finished < 130 and (len(sets_in_ram) > 10) == (0 < ram < WHOLE)
 
 
 def test_a_cancelled_request_changes_no_later_reply(mixed):

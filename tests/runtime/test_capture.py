@@ -7,6 +7,7 @@ import torch
 
 import strata_triton as st
 from strata_triton import device as devices
+from strata_triton.kernels import startup
 from strata_triton.runtime.experts.cpu.background import BackgroundCopies
 from tests.support import graphs
 from tests.support.internals import decode_pieces, store_of
@@ -77,8 +78,9 @@ def test_background_copies_end_before_a_capture_begins(mixed, monkeypatch):
 
     graphs.pretend_graphs(monkeypatch)
     graphs.around_recording(monkeypatch, watching)
+    monkeypatch.setattr(startup, "reads_host_memory", lambda *_: False)
     monkeypatch.setattr(BackgroundCopies, "send", counting)
     monkeypatch.setattr(BackgroundCopies, "_deliver", slowly)
-    options = {"expert_cache": WHOLE // 4, "ram": 0, "cpu_share": 0.7, "context": 64, "prefill": 40, "draft": None}
+    options = {"expert_cache": WHOLE // 4, "ram": WHOLE, "cpu_share": 0.7, "context": 64, "prefill": 40, "draft": None}
     st.load(mixed, **options).close()
     assert sent and unfinished == [0, 0, 0], "a decode step, and two lengths of a short prompt"

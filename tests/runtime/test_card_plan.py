@@ -41,13 +41,13 @@ def test_no_card_is_overfilled_and_no_expert_has_two_places(needs):
         for other in others:
             assert sum(c.device_bytes for c in plan.cards if c.machine is other) <= other.vram - other.usual_reserve
         placement = Placement.of(plan, rng.permutation(plan.all_experts)[:5000])
-        taken = np.sum([placement.peer, placement.pinned, *placement.helpers], 0)
+        taken = np.sum([placement.peer, placement.ram, *placement.helpers], 0)
         assert (
             taken.max() <= 1
             and not (placement.main & placement.peer).any()
             and not placement.peer.flat[placement.fill_order].any()
         )
-        assert np.count_nonzero(taken == 0) == (plan.file_experts if plan.pools else placement.main.sum())
+        assert np.count_nonzero(taken == 0) == (sum(plan.unheld_counts) if plan.pools else placement.main.sum())
         assert [mask.sum(1).tolist() for mask in placement.helpers] == [list(other.experts) for other in plan.helpers]
 
 

@@ -1,13 +1,11 @@
 """The CPU's share of the misses: its results, the cache beside it, its switches, and its failures."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,13 +15,9 @@ import strata_triton as st
 from strata_triton.kernels import startup
 from strata_triton.kernels.cpu import pool, workers
 from strata_triton.kernels.parity.placement import Collect, Publish
-from strata_triton.kernels.slot_table import WHOLE as ONE_EXPERT
-from strata_triton.modelfile import ModelFile
-from strata_triton.runtime.experts import cpu_share
 from strata_triton.runtime.experts.cpu.background import BackgroundCopies
 from strata_triton.runtime.experts.cpu.executor import usual_workers
 from strata_triton.runtime.experts.cpu.launcher import Launcher
-from strata_triton.runtime.planner import one_card
 from strata_triton.support import host
 from tests.conftest import BEST
 from tests.support.blocks import relative_error
@@ -35,7 +29,6 @@ from tests.support.internals import (
     counters_of,
     cpu_executor,
     cpu_internals,
-    experts_of,
     has_launcher,
     prefill_then_decode,
     resident,
@@ -65,7 +58,7 @@ def test_the_kernels(check, triton_device):
 @pytest.mark.parametrize("architecture", ["granitemoe", "qwen4exp"])
 def test_it_matches_transformers(architecture, tiny_models, monkeypatch):
     tiny = tiny_models(architecture)
-    with st.load(tiny.gguf, precision="exact", context=64, expert_cache="19KiB", cpu_share=1) as llm:
+    with st.load(tiny.gguf, precision="exact", context=64, expert_cache="19KiB", ram="1GiB", cpu_share=1) as llm:
         computed, serve = [], pool.ExpertPool.serve
         monkeypatch.setattr(pool.ExpertPool, "serve", lambda *given: computed.append(serve(*given)) or computed[-1])
         found = prefill_then_decode(llm, IDS, 20)
@@ -76,7 +69,7 @@ def test_it_matches_transformers(architecture, tiny_models, monkeypatch):
 @pytest.mark.parametrize(
     ("share", "ram", "pipe", "readable", "graphs"),
     [
-        (1, 2, True, True, True), (0.5, 2, False, True, False), (0.5, 0, True, True, True), (1, 0, False, True, False),
+        (1, 2, True, True, True), (0.5, 2, False, True, False), (0.5, 0.2, True, True, True), (1, 0.4, False, False, False),
         (0.3, 0.6, True, True, True), (0.7, 2, True, False, True),
     ],
 )  # fmt: skip
@@ -114,7 +107,7 @@ def test_the_triton_kernels_leave_the_cpus_experts_out(tmp_path, triton_device):
 
 @pytest.mark.parametrize("share", [0.25, 0.5, 1])
 def test_the_share_is_kept(share, mixed, monkeypatch):
-    with st.load(mixed, **CACHED | {"ram": 0, "expert_cache": WHOLE // 16}, cpu_share=share) as llm:
+    with st.load(mixed, **CACHED | {"expert_cache": WHOLE // 16}, cpu_share=share) as llm:
         stepper, computed, serve = Stepper(llm), [], pool.ExpertPool.serve
         stepper.prefill(IDS[:1])
         monkeypatch.setattr(pool.ExpertPool, "serve", lambda *given: computed.append(serve(*given)) or computed[-1])
@@ -125,7 +118,7 @@ def test_the_share_is_kept(share, mixed, monkeypatch):
         assert abs(sum(computed) - share * (counters_of(llm).expert_misses - before.expert_misses)) <= 1
 
 
-@pytest.mark.parametrize("ram", [0, 2 * WHOLE])
+@pytest.mark.parametrize("ram", [WHOLE // 2, 2 * WHOLE])
 def test_the_cache_adapts_when_the_cpu_computes_every_miss(ram, mixed):
     with st.load(mixed, **CACHED | {"ram": ram, "draft": None}, cpu_share=1) as llm:
         stepper = Stepper(llm)
@@ -159,32 +152,11 @@ def test_the_launcher_is_on_by_default_only_beside_an_smt_sibling(siblings, mixe
         assert has_launcher(llm) == bool(siblings)
 
 
-def test_auto_follows_the_bus_and_the_cores():
-    misses = cpu_share.expected_misses(10, 1, cached=0.45)
-    assert cpu_share.best_share(35e-6, 300e-6, misses, 1, breaks_anyway=False) == 0, "a wide bus and few cores"
-    assert cpu_share.best_share(300e-6, 100e-6, misses, 1, breaks_anyway=False) > 0.7, "a narrow bus"
-    assert cpu_share.best_share(300e-6, 100e-6, 0.01, 1, breaks_anyway=False) == 0, "nearly all are resident"
-    assert cpu_share.best_share(300e-6, 100e-6, 0.01, 1, breaks_anyway=True) > 0.7
-    for length in (1, 4):  # measured on an H100, where every share above 0 was slower
-        assert not cpu_share.best_share(51e-6, 53e-6, cpu_share.expected_misses(10, length, 0.14), length, False)
-    assert 0 < cpu_share.split_for(1, 1.0, 1).allowance < cpu_share.split_for(1, 35e-6, 1).allowance
-
-
 @pytest.mark.parametrize(("cores", "siblings", "expected"), [(8, {9}, 8), (16, set(), 12), (1, set(), 1)])
 def test_the_workers_leave_room_for_the_launcher(cores, siblings, expected, monkeypatch):
     monkeypatch.setattr(workers, "physical_cores", lambda: cores)
     monkeypatch.setattr(host, "siblings", lambda: siblings)
     assert usual_workers(torch.device("cuda")) == expected
-
-
-@pytest.mark.parametrize(("fetch", "shared"), [(1e-7, False), (1.0, True)])
-def test_auto_measures_at_the_load(fetch, shared, mixed, monkeypatch):
-    monkeypatch.setattr(cpu_share, "_fetch_seconds", lambda *_: fetch)
-    place = one_card.place
-    monkeypatch.setattr(one_card, "place", lambda plan, options: place(replace(plan, may_use_cpu=True), options))
-    with st.load(mixed, **CACHED) as llm:
-        splits = experts_of(llm).cached.decode.splits
-        assert len(splits) == 4 * shared and all(split.share > 0.9 * ONE_EXPERT for split in splits.values())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a core's threads")
@@ -206,7 +178,8 @@ def test_the_launcher_moves_to_the_sibling(tmp_path, monkeypatch):
 @pytest.mark.parametrize("pipe", [True, False])
 @pytest.mark.parametrize("fault", ["activations", "copy list", "stale", "launcher", "copier"])
 def test_a_fault_is_an_error_and_spoils_nothing(fault, pipe, mixed, monkeypatch):
-    expected, options = reference(mixed, precision="exact"), CACHED | {"ram": 0, "precision": "exact"}
+    expected, options = reference(mixed, precision="exact"), CACHED | {"precision": "exact"}
+    monkeypatch.setattr(startup, "reads_host_memory", lambda *_: False)  # so that a thread makes the copies
     if pipe:
         pretend_graphs(monkeypatch)  # the launcher takes only graphs
     with st.load(mixed, **options, cpu_share=1, verify_pipe=pipe) as llm:
@@ -235,17 +208,7 @@ def test_a_fault_is_an_error_and_spoils_nothing(fault, pipe, mixed, monkeypatch)
         check_slot_table(llm)
 
 
-@pytest.mark.skipif(not pool._populator(), reason="the system cannot report a failed read of a mapped page")
-def test_a_worker_that_cannot_read_the_file_reports_it(mixed, tmp_path, monkeypatch):
-    model = shutil.copy(mixed, tmp_path)
-    with st.load(model, **CACHED | {"ram": 0}, cpu_share=1) as llm:
-        monkeypatch.setattr(ModelFile, "check", lambda file: None)
-        os.truncate(model, 4096)
-        with pytest.raises(st.StrataError, match="has shrunk"):
-            cpu_executor(llm).compute(2, np.arange(3))
-
-
-@pytest.mark.parametrize(("ram", "pipe"), [(0, True), (2 * WHOLE, True), (WHOLE // 2, False)])
+@pytest.mark.parametrize(("ram", "pipe"), [(WHOLE // 3, True), (2 * WHOLE, True), (WHOLE // 2, False)])
 def test_an_interrupt_at_any_line_changes_no_later_reply(ram, pipe, mixed, monkeypatch):
     expected, options = reference(mixed, precision="exact")[:8], CACHED | {"ram": ram, "precision": "exact"}
     if pipe:

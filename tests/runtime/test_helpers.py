@@ -8,7 +8,7 @@ import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.modelfile.reading import OpenFile
 from strata_triton.runtime.experts import transport
-from strata_triton.runtime.experts.sources import FileSource
+from strata_triton.runtime.experts.file import FileSource
 from tests.conftest import BEST
 from tests.support.cards import CACHED, SMALL, sized
 from tests.support.internals import (
@@ -58,7 +58,7 @@ def test_helpers_hold_what_the_card_and_the_ram_do_not(mixed, helper, tmp_path):
     with st.load(mixed, **options, helpers=[helper(WHOLE // 7)] * 2) as llm:
         (first, second), pinned = (
             held_by(llm),
-            set(map(tuple, np.argwhere(store_of(llm).pinned.pointers).tolist())),
+            set(map(tuple, np.argwhere(store_of(llm).ram.held).tolist())),
         )
         assert first and second and not (first & second or (first | second) & (resident(llm) | pinned))
         assert {(layer, 15) for layer in range(4)} <= resident(llm) and (3, 11) in first

@@ -12,25 +12,21 @@ import pytest
 import torch
 
 import strata_triton as st
-from strata_triton import device as devices
 from strata_triton.kernels import startup
 from strata_triton.modelfile import open_model
 from strata_triton.modelfile.reading import OpenFile
 from strata_triton.models import read_model
 from strata_triton.models.inputs import InputReader
-from strata_triton.runtime.experts import prefill, store
+from strata_triton.runtime.experts import prefill
 from strata_triton.runtime.experts.decode import CachedDecode
 from tests.support.cards import SMALL
-from tests.support.graphs import pretend_graphs
 from tests.support.internals import (
     cache_of,
     counters_of,
-    decode_pieces,
     pinned_pages,
     plan_of,
     prefill_then_decode,
     resident,
-    runner_of,
     slabs_of,
     store_of,
 )
@@ -86,18 +82,6 @@ def test_the_host_serves_pinned_experts_that_kernels_cannot_read(mixed, monkeypa
             assert all(store_of(llm).fetched_by_kernel) == readable
             results.append((prefill_then_decode(llm, tokens(40), 20), counters_of(llm), resident(llm)))
     assert torch.equal(results[0][0], results[1][0]) and results[0][1:] == results[1][1:]
-
-
-def test_graphs_break_where_the_host_steps_in(mixed, monkeypatch, caplog):
-    pretend_graphs(monkeypatch)
-    results = []
-    for options in ({}, {"expert_cache": WHOLE // 4, "ram": EXPERTS * sum(expert_sizes()[:3]) * 11 // 10}):
-        with st.load(mixed, **SMALL, **options) as llm:
-            assert runner_of(llm).prefill_graphs.padded_length(20) == 32
-            results.append(prefill_then_decode(llm, tokens(24), 4))
-            pieces = decode_pieces(llm)
-    assert torch.equal(*results) and "eagerly" not in caplog.text
-    assert pieces == 2, "one layer is in the file, so the step is two graphs"
 
 
 def test_the_counts_are_true(mixed, monkeypatch):
@@ -174,8 +158,7 @@ def test_only_long_chunks_send_experts_ahead_of_their_routes(mixed, monkeypatch)
     moved = []
     for ahead in (False, True):
         if ahead:
-            monkeypatch.setattr(prefill, "_PREFETCH_PINNED", 8)
-            monkeypatch.setattr(prefill, "_PREFETCH_ALL", 8)
+            monkeypatch.setattr(prefill, "_PREFETCH_TOKENS", 8)
         with st.load(mixed, expert_cache=ONE, ram=0, **SMALL) as llm:
             moved.append(greedy(llm, [7] * 20, 1).stats.file_bytes)
             assert torch.equal(llm.logits([7] * 20 + tokens(60)), expected)
@@ -196,25 +179,6 @@ def test_neighbouring_experts_share_a_read(mixed, monkeypatch):
     monkeypatch.setattr(OpenFile, "read_into", lambda *given: (reads.append(len(given[2])), real(*given)))
     with st.load(mixed, device="cpu", expert_cache=ONE, resident_experts=True, **SMALL):
         assert [count for count in reads if count > 1] == [EXPERTS] * 3 * LAYERS
-
-
-def test_when_pinning_fails_the_file_takes_over(mixed, monkeypatch, caplog):
-    with st.load(mixed, **SMALL) as llm:
-        expected = prefill_then_decode(llm, tokens(30), 5)
-    allowed, lock = iter(range(3)), devices.HostPages.lock
-
-    def limited(pages):
-        if len(pages.bytes) > WHOLE // 10 and next(allowed, None) is None:
-            raise RuntimeError("CUDA error 2")
-        return lock(pages)
-
-    monkeypatch.setattr(store, "_PIECE_BYTES", WHOLE // 7)
-    monkeypatch.setattr(devices.HostPages, "lock", limited)
-    monkeypatch.setattr(startup, "reads_host_memory", lambda *_: True)
-    with st.load(mixed, expert_cache=WHOLE // 4, resident_experts=True, **SMALL) as llm:
-        assert torch.equal(prefill_then_decode(llm, tokens(30), 5), expected)
-        assert store_of(llm).fetched_by_kernel == [True, False, False, False]
-    assert "pinning failed after" in caplog.text
 
 
 @pytest.mark.parametrize("options", [{}, {"expert_cache": ONE, "ram": 0}], ids=["resident", "cached"])

@@ -82,7 +82,7 @@ def test_every_budget_is_kept_with_little_waste(needs):
 
 def test_slabs_hold_the_slots_exactly(needs):
     plan = planned(needs)
-    sizes = slab_sizes_of(ExpertCache(plan, mock.Mock(device=torch.device("cpu"))))
+    sizes = slab_sizes_of(ExpertCache(plan, mock.Mock(device=torch.device("cpu")), mock.Mock()))
     assert sum(sizes) == plan.expert_bytes and max(sizes) <= GIB
     assert sum(-size % (2 * MIB) for size in sizes) < 0.01 * plan.expert_bytes  # torch rounds them up
 
@@ -194,7 +194,8 @@ def test_the_command_plans_for_a_card_that_is_not_there(hollow):
         run_command("plan", path, "--device", "xpu", "--vram", "12GiB", "--ram", "20G", "--json").stdout
     )
     assert not report["present"] and 0 <= 12 * GIB - sum(report["vram"].values()) < 3 * MIB
-    assert report["ram"]["pinned_experts"] + report["file_bytes"] == FLASH_EXPERTS
+    copies = report["vram"]["experts"] + report["ram"]["pinned_experts"] + report["file_bytes"] - FLASH_EXPERTS
+    assert 0.7 * GIB < copies < GIB, "one token's experts are in both tiers"
     assert 0 <= 20 * GIB - report["ram"]["pinned_experts"] < 3 * MIB
     table = run_command("plan", path, "--vram", "200GiB").stdout
     assert "a card that is not here" in table and "24,576 of 24,576 (100%)" in table

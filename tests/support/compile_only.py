@@ -68,7 +68,9 @@ if __name__ == "__main__":
                 llm.logits([0] * length)
             Stepper(llm).prefill([0] * 14, 11)  # a checkpoint cuts the chunk
             report["after load"] += [binaries[late].name for late in set(binaries) - at_load]
-    st.load(sys.argv[-1], device="cpu", prefill=100, expert_cache="100KiB", cpu_share=0.5, draft=None).close()
+    st.load(
+        sys.argv[-1], device="cpu", prefill=100, expert_cache="100KiB", ram="100KiB", cpu_share=0.5, draft=None
+    ).close()
     report["unchecked"] = unchecked
     report["kernels"] = [binary.name for binary in binaries.values()]
     report["assembly on nvidia"] = every_type(20)

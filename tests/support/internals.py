@@ -88,7 +88,7 @@ def store_of(llm):
 
 
 def pinned_pages(llm):
-    return [pages.bytes for pages in store_of(llm).pinned._pages]
+    return [pages.bytes for pages in store_of(llm).ram._pages]
 
 
 def held_slots(llm):
@@ -98,7 +98,7 @@ def held_slots(llm):
 
 def mover_and_its_file(llm):
     mover = experts_of(llm).cached.mover
-    return mover, mover._file
+    return mover, mover.read_buffers
 
 
 def cpu_executor(llm):
@@ -147,6 +147,21 @@ def check_slot_table(llm):
         pool = cache.layer_slots[expert // experts]
         assert pool.first_slot <= slots[expert] < pool.end_slot
     assert sum(map(len, slabs_of(cache))) == plan_of(llm).expert_bytes
+
+
+def in_ram(llm):
+    return set(map(tuple, np.argwhere(store_of(llm).ram.held).tolist()))
+
+
+def check_tiers(llm):
+    """Each expert in RAM has a buffer of its own, with the bytes that the file has for it."""
+    ram, layers = store_of(llm).ram, runner_of(llm).model.moe_layers
+    experts_of(llm).cached.prefill.stream.synchronize()
+    assert len(set(ram.buffer_of[ram.held].tolist())) == ram.held.sum() <= sum(plan_of(llm).in_ram)
+    for layer, expert in in_ram(llm):
+        held = ram.view(ram.buffer_of[layer, expert]).numpy()[0]
+        for part, tensor in zip(plan_of(llm).needs.shapes[layer].parts, layers[layer].experts, strict=True):
+            assert np.array_equal(held[part.raw_offset :][: tensor.data[0].size], tensor.data[expert].reshape(-1))
 
 
 def running_job(served):

@@ -18,7 +18,8 @@ _DEMO = synth_model.MODELS["qwen3-30b"]._replace(
     width=1024, attention=(16, 8, 64), moe=(32, 8, 512), gate_up={"IQ4_XS": 48}, down={"IQ4_XS": 48},
     dense=("Q8_0",), head="Q8_0",
 )  # fmt: skip
-CACHED = {"kv": "int8", "expert_cache": "16MiB", "ram": 0, "cpu_share": 0.5}  # options that bring kernels of their own
+# Options that bring kernels of their own.
+CACHED = {"kv": "int8", "expert_cache": "16MiB", "ram": "8MiB", "cpu_share": 0.5}
 
 
 def model_files(folder, with_demo):

@@ -6,10 +6,6 @@ A task waits only for earlier ones, and nothing waits for a thread that has none
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import mmap
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,17 +19,15 @@ from ..slot_table import Integers
 from .compiling import at, exp, float_from_bits, kernel
 from .matmul import Indices, operand_of, sort_routes
 from .rows import PLANES, call_multiplier, quantize_row
-from .spinning import FOR_EVER, PATIENCE, add, call, claim, idle, raise_and_wait, read, wait_for, yielder
+from .spinning import FOR_EVER, PATIENCE, add, claim, idle, raise_and_wait, read, wait_for, yielder
 
 Words = NDArray[np.int32]
 Floats = NDArray[np.float32]
-Flags = NDArray[np.bool_]
 
-DAMAGED, UNREADABLE = -1, -2  # a row of the mailbox; the file
+DAMAGED = -1  # a row of the mailbox is
 _LINE = 128  # bytes between counters
-# Tasks that are posted, taken and finished; failures; signs of life; then each busy expert's progress.
-_POSTED, _TAKEN, _FINISHED, _FAILED, _PULSE, _PROGRESS = (_LINE * index for index in range(6))
-_POPULATE_READ, _PAGE = 22, mmap.PAGESIZE
+# Tasks that are posted, taken and finished; signs of life; then each busy expert's progress.
+_POSTED, _TAKEN, _FINISHED, _PULSE, _PROGRESS = (_LINE * index for index in range(5))
 
 
 class Handover(NamedTuple):
@@ -50,10 +44,9 @@ class _Bench(NamedTuple):
 
     parts: int
     counters: int  # an address
-    populator: int
     give_way: int
     operands: Integers  # [layers, 3, 6]
-    mapped: Flags  # [layers, experts]
+    experts: int
     job: Indices  # the layer, its busy experts, and the first task's number
     spans: Indices  # as `sort_routes` gives them
     order: Indices
@@ -63,21 +56,6 @@ class _Bench(NamedTuple):
     planes: NDArray[np.uint8]  # 8-bit activations: of the tokens, and then of the routes
     results: Floats
     sums: Floats
-
-
-@functools.cache
-def _populator() -> int:
-    """Return the address of madvise if it can map a file's pages ahead, and else 0.
-
-    It reports a failed read, where a touch would end the process.
-    """
-    if sys.platform != "linux":
-        return 0
-    try:
-        mmap.mmap(-1, _PAGE).madvise(_POPULATE_READ)
-    except OSError:  # before Linux 5.14
-        return 0
-    return ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value or 0
 
 
 @kernel()
@@ -99,10 +77,6 @@ def _multiply(bench: _Bench, matrix: int, busy: int, first: int, end: int, lists
     layer, (expert, begin, stop) = bench.job[0], bench.spans[busy]
     function, _, table, _, columns, row_bytes = bench.operands[layer, matrix]
     weights = read(table + 8 * expert) + first * row_bytes
-    lead, populates = weights % _PAGE, bench.populator != 0 and bench.mapped[layer, expert]
-    if populates and call(bench.populator, weights - lead, lead + (end - first) * row_bytes, _POPULATE_READ):
-        add(bench.counters + _FAILED, 1)
-        return
     inputs, outputs = np.intp(lists[0].ctypes.data), np.intp(lists[1].ctypes.data)
     call_multiplier(function, (weights, end - first, row_bytes, columns, inputs, outputs, stop - begin))
 
@@ -180,7 +154,7 @@ def _work(bench: _Bench, patience: int) -> None:
 
 @kernel()
 def _dispatch(bench: _Bench, layer: int, tokens: int) -> int:
-    operands, counters, experts = bench.operands[layer], bench.counters, bench.mapped.shape[1]
+    operands, counters, experts = bench.operands[layer], bench.counters, bench.experts
     ids = bench.rows[COPY_LIST_ROWS : COPY_LIST_ROWS + tokens, HEAD_WORDS : HEAD_WORDS + bench.top_k].copy()
     spans, order = sort_routes(np.intp(ids.ctypes.data), ids.size, experts + 1, operands[0, 2])
     for token in range(tokens):
@@ -189,18 +163,17 @@ def _dispatch(bench: _Bench, layer: int, tokens: int) -> int:
             quantize_row(_activations(bench, token), operands[0, 4], np.intp(bench.planes[token].ctypes.data))
     if len(spans) == 0:
         return 0
-    from_file, first = 0, read(counters + _POSTED)
+    first = read(counters + _POSTED)
     for busy in range(len(spans)):
         bench.spans[busy, 0], bench.spans[busy, 1], bench.spans[busy, 2] = spans[busy]
-        from_file += bench.mapped[layer, spans[busy, 0]]
         at(counters + _PROGRESS + _LINE * busy, np.int64)[0] = 0
     for place, route in enumerate(order):
         bench.order[place] = route
-    bench.job[0], bench.job[1], bench.job[2], at(counters + _FAILED, np.int64)[0] = layer, len(spans), first, 0
+    bench.job[0], bench.job[1], bench.job[2] = layer, len(spans), first
     end = add(counters + _POSTED, (len(spans) + 1) * bench.parts)
     _work(bench, np.intp(0))
     wait_for(counters + _FINISHED, end, FOR_EVER, bench.give_way)
-    return UNREADABLE if read(counters + _FAILED) else from_file
+    return len(spans)
 
 
 @kernel()
@@ -222,19 +195,18 @@ def _aligned_zeros(rows: int, size: int) -> NDArray[np.uint8]:
 
 
 class ExpertPool:
-    """The CPU's threads, which read experts where they lie. Each table ends with a 0, for the card's experts."""
+    """The CPU's threads, which read experts where they lie in RAM. Each table ends with a 0, for the card's experts."""
 
     def __init__(
         self,
         layers: Sequence[ExpertPass],
-        mapped: Flags,
         exact: bool,
         shape: MailboxShape,
         rows: Words,
         sums: Floats,
         threads: int,
     ) -> None:
-        """`mapped` [layers, experts] marks the experts that lie in a file. `rows` is the mailbox."""
+        """`rows` is the mailbox."""
         routes, inner = DECODE_ROWS * shape.used, padded_columns(layers[0][0].rows)
         self._layers, self._words, self._counters = (
             layers,
@@ -242,8 +214,9 @@ class ExpertPool:
             _aligned_zeros(1, _PROGRESS + _LINE * routes),
         )
         self._bench = _Bench(
-            threads, self._counters.ctypes.data, _populator(), yielder(),
-            np.array([[operand_of(matrix, exact) for matrix in layer] for layer in layers], np.int64), mapped,
+            threads, self._counters.ctypes.data, yielder(),
+            np.array([[operand_of(matrix, exact) for matrix in layer] for layer in layers], np.int64),
+            len(layers[0][0].table) - 1,
             np.zeros(3, np.intp), np.zeros((routes, 3), np.intp), np.zeros(routes, np.intp), rows, shape.used,
             _aligned_zeros(2 * routes, 4 * inner).view(np.float32).reshape(2, routes, inner),
             _aligned_zeros(DECODE_ROWS + routes, PLANES * max(inner, padded_columns(shape.width))),
@@ -256,5 +229,5 @@ class ExpertPool:
         _work(self._bench, PATIENCE)
 
     def serve(self, layer: int, tokens: int, handover: Handover) -> int:
-        """Fill the tokens' sums. Returns how many experts came from the file, or DAMAGED or UNREADABLE."""
+        """Fill the tokens' sums. Returns how many experts it has computed, or DAMAGED."""
         return _serve(*handover, self._bench, layer, tokens, self._words)

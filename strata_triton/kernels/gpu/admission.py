@@ -11,18 +11,22 @@ import triton.language as tl
 
 from .. import slot_table as policy
 from ..formats.intrinsics import await_inputs
-from ..slot_table import TICKS, LayerSlots, SlotTable, Split
+from ..slot_table import TICKS, LayerSlots, Serving, SlotTable
 from ..tiles import power_of_two, warps_of
 from .barrier import barrier
 from .launching import launch, note_call
 
 _SCANNED = 2048  # slots at a time
-BUSY, LENT, HALF_LIFE, SLOT_BITS, WHOLE, MOST_SAVED = map(
-    tl.constexpr, (policy.BUSY, policy.LENT, policy.HALF_LIFE, policy.SLOT_BITS, policy.WHOLE, policy.MOST_SAVED)
+BUSY, HALF_LIFE, SLOT_BITS, WHOLE, MOST_SAVED = map(
+    tl.constexpr, (policy.BUSY, policy.HALF_LIFE, policy.SLOT_BITS, policy.WHOLE, policy.MOST_SAVED)
 )
+PAGEABLE, ONLY_COPY, KERNELS, SHARED = map(
+    tl.constexpr, (policy.PAGEABLE, policy.ONLY_COPY, Serving.KERNELS.value, Serving.SHARED.value)
+)
+CLOCK, MISSED, COLD, OWED, SAVED, SHARE, ALLOWANCE = map(tl.constexpr, range(policy.COUNTERS))
 
 
-@triton.jit(do_not_specialize=range(14, 23))
+@triton.jit(do_not_specialize=range(14, 22))
 def _admit_kernel(
     ids: tl.tensor,
     tables: tl.tensor,
@@ -45,8 +49,7 @@ def _admit_kernel(
     up_offset: tl.tensor,
     down_offset: tl.tensor,
     ticks: tl.tensor,
-    cpu_share: tl.tensor,
-    allowance: tl.tensor,
+    serving: tl.tensor,
     EXPERTS: tl.constexpr,
     STRIDE: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -65,8 +68,11 @@ def _admit_kernel(
         tl.load(heats + expert, lane < EXPERTS, other=0),
         tl.load(host_pointers + expert, lane < EXPERTS, other=0),
     )
-    entry, now, earlier = tl.load(table, lane < EXPERTS, other=0), tl.load(counters), tl.load(counters + 1)
-    owed, saved = tl.load(counters + 2).to(tl.int32), tl.load(counters + 3).to(tl.int32)
+    entry, now = tl.load(table, lane < EXPERTS, other=0), tl.load(counters + CLOCK)
+    missed_before, cold_before = tl.load(counters + MISSED), tl.load(counters + COLD)
+    owed, saved = tl.load(counters + OWED).to(tl.int32), tl.load(counters + SAVED).to(tl.int32)
+    cpu_share = tl.where(serving == SHARED, tl.load(counters + SHARE).to(tl.int32), 0)
+    allowance = tl.where(serving == SHARED, tl.load(counters + ALLOWANCE).to(tl.int32), 0)
     routes = tl.zeros((BLOCK,), tl.int32)
     token = 0
     while token < tokens:
@@ -75,28 +81,41 @@ def _admit_kernel(
         token += 1
     absent, arrived = (routes > 0) & (slot < 0), (routes > 0) & (slot >= 0) & (entry == 0)
     entry = tl.load(addresses + slot, arrived, other=0)
-    totals = tl.sum(tl.where(absent, routes.to(tl.int64) << 32 | (host_pointer != LENT).to(tl.int64) << 16 | 1, 0), 0)
+    has_address, is_kept = host_pointer >> 2 != 0, host_pointer == ONLY_COPY
+    in_ram, served = has_address | (host_pointer == PAGEABLE), absent & (has_address | (serving != KERNELS))
+    # One sum gives four counts, of 16 bits each.
+    counted = (served & in_ram).to(tl.int64) << 16 | served.to(tl.int64)
+    totals = tl.sum(
+        tl.where(absent, routes.to(tl.int64) << 48 | tl.where(has_address, 0, 1).to(tl.int64) << 32 | counted, 0), 0
+    )
     misses, computable = (totals & 0xFFFF).to(tl.int32), (totals >> 16 & 0xFFFF).to(tl.int32)
     owed, saved = owed + cpu_share * computable, tl.minimum(saved + allowance, MOST_SAVED * WHOLE)
     urgent, following = misses - owed // WHOLE, tl.minimum(owed // WHOLE, saved // WHOLE)
-    priority = tl.where(absent, tl.where(urgent == misses, 0, BLOCK), BLOCK)  # by heat, as far as that matters
+    priority = tl.where(served, tl.where(urgent == misses, 0, BLOCK), BLOCK)  # by heat, as far as that matters
+    urgent_by_kernel, following_by_kernel = 0, 0
     follows = lane < 0
     later += layer * (3 * LIST_LENGTH)
     barrier()
 
     if misses > 0:
         # The layer's earlier copies have landed, so their slots are no longer busy.
-        tl.store(keys + slot, tl.where(routes > 0, BUSY, (heat + 1) << SLOT_BITS | slot), slot >= 0)
+        tl.store(keys + slot, tl.where((routes > 0) | is_kept, BUSY, (heat + 1) << SLOT_BITS | slot), slot >= 0)
         if urgent < misses:
-            standing = heat * BLOCK + (BLOCK - 1 - lane) + (host_pointer == LENT).to(tl.int64) * BUSY
-            standing, place = tl.where(absent, standing, -1), 0
+            standing = heat * BLOCK + (BLOCK - 1 - lane) + tl.where(in_ram, 0, 1).to(tl.int64) * BUSY
+            standing, place = tl.where(served, standing, -1), 0
             while place < urgent + following:
                 hottest = standing == tl.max(standing, 0)
                 priority, standing = tl.where(hottest, place, priority), tl.where(hottest, -1, standing)
                 place += 1
         fetched, follows = priority < urgent, (priority >= urgent) & (priority < urgent + following)
-        ranks = tl.cumsum(fetched.to(tl.int32) | follows.to(tl.int32) << 16, 0)
-        rank = tl.where(fetched, (ranks & 0xFFFF) - 1, tl.where(follows, urgent + (ranks >> 16) - 1, -1))
+        # Each copy list has those with an address first. So there are four kinds, with 16 bits each.
+        kind = (tl.where(follows, 32, 0) + tl.where(has_address, 0, 16)).to(tl.int64)
+        ones = (fetched | follows).to(tl.int64) << kind
+        kinds = tl.sum(ones, 0)
+        urgent_by_kernel, following_by_kernel = (kinds & 0xFFFF).to(tl.int32), (kinds >> 32 & 0xFFFF).to(tl.int32)
+        rank = (tl.cumsum(ones, 0) >> kind & 0xFFFF).to(tl.int32) - 1 + tl.where(follows, urgent, 0)
+        rank += tl.where(has_address, 0, tl.where(follows, following_by_kernel, urgent_by_kernel))
+        rank = tl.where(fetched | follows, rank, -1)
         barrier()
         least, found, done = tl.full((), -1, tl.int64), 0, 0
         while done < urgent + following:
@@ -136,26 +155,29 @@ def _admit_kernel(
     near = tl.maximum(REACH - tl.abs(heat - now), 0)
     heat = tl.maximum(heat, now) + near * near * near * near // (REACH * REACH * REACH * REACH // HALF_LIFE)
     tl.store(heats + expert, heat, routes > 0)
-    tl.store(keys + slot, tl.where(follows, BUSY, (heat + 1) << SLOT_BITS | slot), (routes > 0) & (slot >= 0))
-    tl.store(missed, urgent)
-    tl.store(later, following)
-    tl.store(counters, now + ticks)
-    tl.store(counters + 1, earlier + (totals >> 32))
-    tl.store(counters + 2, owed % WHOLE)
-    tl.store(counters + 3, saved - following * WHOLE)
+    tl.store(keys + slot, tl.where(follows | is_kept, BUSY, (heat + 1) << SLOT_BITS | slot), (routes > 0) & (slot >= 0))
+    tl.store(missed, urgent_by_kernel)
+    tl.store(missed + 1, urgent)
+    tl.store(later, tl.minimum(following_by_kernel, following))
+    tl.store(later + 1, following)
+    tl.store(counters + CLOCK, now + ticks)
+    tl.store(counters + MISSED, missed_before + (totals >> 48))
+    tl.store(counters + COLD, cold_before + (totals >> 32 & 0xFFFF))
+    tl.store(counters + OWED, owed % WHOLE)
+    tl.store(counters + SAVED, saved - following * WHOLE)
 
 
-def admit(ids: torch.Tensor, slot_table: SlotTable, layer_slots: LayerSlots, split: Split) -> None:
+def admit(ids: torch.Tensor, slot_table: SlotTable, layer_slots: LayerSlots, serving: Serving) -> None:
     """Afterwards the slot table's copy list says what to fetch, and its address tables point to where that will be.
 
-    They hold 0 for the experts that the CPU is to compute, and anything for those that the step does not use.
+    They hold 0 for the experts that are left to the CPU or left out, and anything for those that the step does not use.
     """
-    note_call(admit, ids, slot_table, layer_slots, split)
+    note_call(admit, ids, slot_table, layer_slots, serving)
     (tokens, top_k), (layers, _, stride) = ids.shape, slot_table.tables.shape
     experts = len(slot_table.slots) // layers
     launch(
         _admit_kernel, (1,),
-        ids, *vars(slot_table).values(), tokens, *layer_slots[:-1], TICKS * tokens * layer_slots.is_last, *split,
+        ids, *vars(slot_table).values(), tokens, *layer_slots[:-1], TICKS * tokens * layer_slots.is_last, int(serving),
         experts, stride, top_k, slot_table.later.shape[2], power_of_two(experts), _SCANNED,
         num_warps=warps_of(256, ids.device),
     )  # fmt: skip

@@ -24,11 +24,14 @@ from ..reference import admission
 from ..reference import exchange as exchange_reference
 from ..slot_table import (
     ABSENT,
+    COUNTERS,
     FIRST_TICK,
     HALF_LIFE,
-    LENT,
+    ONLY_COPY,
+    SHARE,
     WHOLE,
     LayerSlots,
+    Serving,
     SlotTable,
     Split,
     copy_list_length,
@@ -37,9 +40,10 @@ from ..slot_table import (
 from .check import Case, Check, normal, paired
 
 _DECODE_STEPS = [
-    (0, 1, Split()), (1, 1 + DECODE_ROWS, Split(WHOLE // 3, 2 * WHOLE)), (0, 3, Split()),
-    (9, 11, Split(WHOLE, WHOLE // 2)), (9, 10, Split(WHOLE // 2, 9 * WHOLE)), (8, 16, Split()),
-    (12, 16, Split(WHOLE, WHOLE)),
+    (0, 1, Serving.HOST, Split()), (1, 1 + DECODE_ROWS, Serving.SHARED, Split(WHOLE // 3, 2 * WHOLE)),
+    (0, 3, Serving.KERNELS, Split(WHOLE, WHOLE)), (9, 11, Serving.SHARED, Split(WHOLE, WHOLE // 2)),
+    (9, 10, Serving.SHARED, Split(WHOLE // 2, 9 * WHOLE)), (8, 16, Serving.HOST, Split(WHOLE, WHOLE)),
+    (12, 16, Serving.SHARED, Split(WHOLE, WHOLE)), (5, 9, Serving.KERNELS, Split()),
 ]  # fmt: skip
 
 
@@ -115,7 +119,7 @@ class Admit(Check):
     used: int
 
     @classmethod
-    def of(cls, ids: torch.Tensor, slot_table: SlotTable, layer_slots: LayerSlots, split: Split) -> Check:
+    def of(cls, ids: torch.Tensor, slot_table: SlotTable, layer_slots: LayerSlots, serving: Serving) -> Check:
         return cls(len(slot_table.slots) // len(slot_table.tables), ids.shape[1])
 
     def __str__(self) -> str:
@@ -132,24 +136,32 @@ class Admit(Check):
         def addresses(*shape: int) -> np.ndarray:
             return rng.integers(-(1 << 62), 1 << 62, shape)
 
-        keys = slot_keys(np.where(owners == ABSENT, ABSENT, heats[owners]), np.arange(len(owners)))
-        host_pointers = np.where(rng.random(len(slots)) < 0.2, LENT, addresses(len(slots)))
+        marks = rng.integers(ONLY_COPY + 1, size=len(slots))
+        host_pointers = np.where(rng.random(len(slots)) < 0.4, marks, addresses(len(slots)))
+        keys = slot_keys(
+            np.where(owners == ABSENT, ABSENT, heats[owners]), np.arange(len(owners)), host_pointers[owners]
+        )
+        counters = np.array([FIRST_TICK] + [0] * (COUNTERS - 1))
         fields = (
             addresses(layers, 3, experts + experts % 2), host_pointers, slots, heats, addresses(len(owners)),
-            owners, keys, addresses(routes), np.array([FIRST_TICK, 0, 0, 0]), *np.zeros((3, copy_list), np.int64),
+            owners, keys, addresses(routes), counters, *np.zeros((3, copy_list), np.int64),
             np.zeros((layers, 3, copy_list), np.int64),
         )  # fmt: skip
         both_layers = LayerSlots(0, 0, pools[0], 16, 48, False), LayerSlots(1, pools[0], sum(pools), 32, 64, True)
         chosen = rng.random((2 * DECODE_ROWS, experts)).argsort(1)[:, : self.used].astype(np.int32)
         chosen[2::5, 0] = -1
 
-        def run_steps(step: Callable[..., None], ids: torch.Tensor, slot_table: SlotTable) -> None:
-            for (first, end, split), layer_slots in itertools.product(_DECODE_STEPS, both_layers):
-                step(ids[first:end].clone(), slot_table, layer_slots, split)
+        def run_steps(step: Callable[..., None], ids: torch.Tensor, slot_table: SlotTable) -> torch.Tensor:
+            listed = []
+            for (first, end, serving, split), layer_slots in itertools.product(_DECODE_STEPS, both_layers):
+                slot_table.counters[SHARE:].copy_(torch.tensor(split))
+                step(ids[first:end].clone(), slot_table, layer_slots, serving)
+                listed.append(torch.cat([*slot_table.copy_list, slot_table.later[layer_slots.layer].flatten()]))
+            return torch.cat(listed)
 
         given = [torch.from_numpy(chosen), SlotTable(*map(torch.from_numpy, fields))]
         kernel, reference = partial(run_steps, admit), partial(run_steps, admission.admit)
-        return paired(kernel, reference, device, given, lambda result, after: list(vars(after[1]).values()))
+        return paired(kernel, reference, device, given, lambda result, after: [result, *vars(after[1]).values()])
 
 
 def _by_address(operation: Callable[..., None]) -> Callable[..., None]:

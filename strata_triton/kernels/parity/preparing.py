@@ -15,6 +15,7 @@ from ..tiles import interpreted, triton_version
 from ..tuning.problems import telling_lengths
 from . import selftest
 from .placement import Fetch
+from .write_back import WriteBack
 
 _log = logging.getLogger(__name__)
 
@@ -50,12 +51,14 @@ def prepare(
         selftest.compile_and_check(every_choice, device, show)
 
 
-def reads_host_memory(device: torch.device, part: Part) -> bool:
-    """Return whether `fetch` can take its bytes from pinned memory. If not, warn."""
+def reads_host_memory(device: torch.device, part: Part, writes_too: bool = False) -> bool:
+    """Return whether `fetch` can take its bytes from pinned memory, and `write_back` put them there. If not, warn."""
     if device.type == "xpu" and triton_version() < (3, 7):
         fault = "Intel's Triton allows that from 3.7 on, which comes with torch 2.11"
     else:
         fault = "" if device.type == "cpu" else Fetch(part.kind.name, part.columns, pinned=True).run(device).fault
+    if writes_too and not fault and device.type != "cpu":
+        fault = WriteBack(part.kind.name, part.columns, pinned=True).run(device).fault
     if fault:
         where = devices.describe(device)
         _log.warning(

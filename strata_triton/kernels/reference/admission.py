@@ -7,17 +7,19 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
+from .. import slot_table as policy
 from ..slot_table import (
     ABSENT,
     BUSY,
-    LENT,
     MOST_SAVED,
+    PAGEABLE,
     TICKS,
     WHOLE,
     Integers,
     LayerSlots,
+    Serving,
     SlotTable,
-    Split,
+    is_address,
     slot_keys,
     warmed,
 )
@@ -28,14 +30,23 @@ def _write_copy_list(
 ) -> None:
     (missed, sources, targets), count = copy_list, len(experts)
     missed[2 : 2 + count], sources[:count], targets[:count] = experts, host_pointers[experts], addresses
-    missed[0] = count
+    missed[:2] = np.count_nonzero(is_address(host_pointers[experts])), count
 
 
-def admit(ids: torch.Tensor, slot_table: SlotTable, layer_slots: LayerSlots, split: Split) -> None:
+def admit(ids: torch.Tensor, slot_table: SlotTable, layer_slots: LayerSlots, serving: Serving) -> None:
     """The misses are listed before they are entered, so that an interrupt at any line can be undone."""
     tables, host_pointers, slots, heats, addresses, owners, keys, spares, counters, missed, sources, targets, later = (
         tensor.numpy() for tensor in vars(slot_table).values()
     )
+
+    def in_list_order(experts: Integers) -> Integers:
+        return experts[np.lexsort((experts, ~is_address(host_pointers[experts])))]
+
+    def renew_keys(held: Integers, busy: Integers) -> None:
+        keys[slots[held]] = np.where(
+            np.isin(held, busy), BUSY, slot_keys(heats[held], slots[held], host_pointers[held])
+        )
+
     each = len(slots) // len(tables)
     first, table = layer_slots.layer * each, tables[layer_slots.layer]
     experts, routes = np.unique(ids[ids >= 0].numpy().astype(np.int64) + first, return_counts=True)
@@ -43,15 +54,17 @@ def admit(ids: torch.Tensor, slot_table: SlotTable, layer_slots: LayerSlots, spl
     arrived = experts[~absent & (table[0, experts - first] == 0)]
     table[:, arrived - first] = addresses[slots[arrived]] + offsets
 
-    computable = host_pointers[experts[absent]] != LENT
-    hottest = experts[absent][np.lexsort((-heats[experts[absent]], computable))]
-    computed, remainder = divmod(counters[2] + split.share * computable.sum(), WHOLE)
-    saved, urgent = min(counters[3] + split.allowance, MOST_SAVED * WHOLE), len(hottest) - computed
-    misses, following = np.sort(hottest[:urgent]), np.sort(hottest[urgent:][: saved // WHOLE])
+    is_cold = absent & ~is_address(host_pointers[experts])
+    served = experts[absent & ~is_cold if serving == Serving.KERNELS else absent]
+    computable = is_address(host_pointers[served]) | (host_pointers[served] == PAGEABLE)
+    hottest = served[np.lexsort((-heats[served], computable))]
+    share, allowance = counters[[policy.SHARE, policy.ALLOWANCE]] * (serving == Serving.SHARED)
+    computed, remainder = divmod(counters[policy.OWED] + share * computable.sum(), WHOLE)
+    saved, urgent = min(counters[policy.SAVED] + allowance, MOST_SAVED * WHOLE), len(hottest) - computed
+    misses, following = in_list_order(hottest[:urgent]), in_list_order(hottest[urgent:][: saved // WHOLE])
     pool = np.arange(layer_slots.first_slot, layer_slots.end_slot) if len(hottest) else slots[:0]
     if len(hottest):  # the layer's earlier copies have landed
-        held = first + np.flatnonzero(slots[first : first + each] != ABSENT)
-        keys[slots[held]] = np.where(np.isin(held, experts), BUSY, slot_keys(heats[held], slots[held]))
+        renew_keys(first + np.flatnonzero(slots[first : first + each] != ABSENT), busy=experts)
     free = pool[keys[pool] < BUSY]
     victims = free[np.argsort(keys[free])[: len(misses) + len(following)]]
     following, found = following[: max(len(victims) - len(misses), 0)], addresses[victims]
@@ -62,11 +75,10 @@ def admit(ids: torch.Tensor, slot_table: SlotTable, layer_slots: LayerSlots, spl
     admitted = np.concatenate([misses, following])[: len(victims)]
     slots[owners[victims][owners[victims] != ABSENT]] = ABSENT
     slots[admitted], owners[victims] = victims, admitted
-    table[:, hottest - first] = 0
+    table[:, experts[absent] - first] = 0
     table[:, misses - first] = found[: len(misses)] + offsets
 
-    heats[experts] = warmed(heats[experts], counters[0])
-    kept = experts[slots[experts] != ABSENT]
-    keys[slots[kept]] = np.where(np.isin(kept, following), BUSY, slot_keys(heats[kept], slots[kept]))
-    counters[:2] += (TICKS * len(ids) * layer_slots.is_last, routes[absent].sum())
-    counters[2:] = remainder, saved - WHOLE * len(following)
+    heats[experts] = warmed(heats[experts], counters[policy.CLOCK])
+    renew_keys(experts[slots[experts] != ABSENT], busy=following)
+    counters[: policy.OWED] += (TICKS * len(ids) * layer_slots.is_last, routes[absent].sum(), is_cold.sum())
+    counters[[policy.OWED, policy.SAVED]] = remainder, saved - WHOLE * len(following)

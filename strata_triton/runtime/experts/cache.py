@@ -7,6 +7,7 @@ evicted first. A copy list names the experts that a look-up has missed, and the 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +15,24 @@ import torch
 
 from ... import device as devices
 from ...kernels.expert_shape import CopyList, address_of, addresses_in
-from ...kernels.slot_table import ABSENT, FIRST_TICK, Integers, LayerSlots, SlotTable, copy_list_length, slot_keys
+from ...kernels.slot_table import (
+    ABSENT,
+    COUNTERS,
+    FIRST_TICK,
+    ONLY_COPY,
+    Integers,
+    LayerSlots,
+    SlotTable,
+    copy_list_length,
+    slot_keys,
+)
 from ...models.layers.base import Backend
 from ...support.sizes import GIB, MIB
+from ..planner.placement import Mask
 from ..planner.plan import Plan
 
 _KEPT_SLAB_BYTES, _LENT_SLAB_BYTES = GIB, 128 * MIB
+_WARMEST_NEWCOMER = 1 << 16  # far colder than any expert that decode or a profile has asked for
 
 
 class HostTable(NamedTuple):
@@ -29,29 +42,35 @@ class HostTable(NamedTuple):
     heats: Integers
 
 
-def unpack_copy_list(copy_list: Integers) -> tuple[Integers, Integers]:
+def unpack_copy_list(copy_list: Integers, cold_only: bool = False) -> tuple[Integers, Integers]:
     """Return the experts in a layer's copy list, as layer * experts + expert, and the addresses of their slots."""
     missed, _, targets = copy_list
-    return missed[2 : 2 + missed[0]], targets[: missed[0]]
+    listed = slice(missed[0] if cold_only else 0, missed[1])
+    return missed[2:][listed].copy(), targets[listed].copy()
 
 
 class ExpertCache:
     """The slots lie in a few large allocations, the slabs. The last are small, so that a prompt can borrow them."""
 
-    def __init__(self, plan: Plan, backend: Backend) -> None:
+    def __init__(self, plan: Plan, backend: Backend, host_pointers: Callable[[], tuple[Integers, Mask]]) -> None:
+        """`host_pointers` is the store's `publish`."""
+        self._host_pointers = host_pointers
         self._kernels, device = backend.kernels, backend.device
         config, shapes, counts = plan.needs.config, plan.needs.shapes, [pool.slots for pool in plan.pools]
         self._device, self._pools, self._ends = device, plan.pools, np.cumsum([0, *counts])
         self._sizes = np.repeat([pool.slot_bytes for pool in plan.pools], counts).astype(np.int64)
         self._offsets_in_slot = np.array([[part.slot_offset for part in shape.parts] for shape in shapes])
-        self._pool_of = {layer: index for index, pool in enumerate(plan.pools) for layer in pool.layers}
+        self._pool_of = plan.pool_of_layers
         self.layer_slots = []
         for layer, (_, up, down) in enumerate(self._offsets_in_slot.tolist()):
             first, end = self._range(self._pool_of[layer])
             self.layer_slots.append(
                 LayerSlots(layer, first, end, up, down, is_last=layer == plan.needs.model_layers - 1)
             )
-        self._divide_into_slabs(plan.borrowed_bytes, min(devices.largest_allocation(device), _KEPT_SLAB_BYTES))
+        group_loan = plan.loan_for(plan.prefill, False, plan.group_size(all_logits=False))
+        self._divide_into_slabs(
+            max(plan.borrowed_bytes, group_loan), min(devices.largest_allocation(device), _KEPT_SLAB_BYTES)
+        )
         self._slabs: list[torch.Tensor] = []
         self._spares = torch.empty(plan.spare_slots, plan.needs.largest_expert, dtype=torch.uint8, device=device)
 
@@ -60,14 +79,14 @@ class ExpertCache:
 
         # An array without elements would have no address to hand to a kernel.
         experts, slots = len(shapes) * config.experts, len(self._sizes) + 1
-        self._last_copy_list = zeros(3, copy_list_length(config.experts, config.top_k))
-        missed, sources, targets = self._last_copy_list
+        self.last_copy_list = zeros(3, copy_list_length(config.experts, config.top_k))
+        missed, sources, targets = self.last_copy_list
         self.table = SlotTable(
             tables=zeros(len(shapes), 3, config.experts + config.experts % 2),
             host_pointers=zeros(experts), slots=zeros(experts), heats=zeros(experts),
             addresses=zeros(slots), owners=zeros(slots), keys=zeros(slots),
-            spares=zeros(plan.spare_slots + 1), counters=zeros(4), missed=missed, sources=sources, targets=targets,
-            later=zeros(len(shapes), *self._last_copy_list.shape),
+            spares=zeros(plan.spare_slots + 1), counters=zeros(COUNTERS), missed=missed, sources=sources,
+            targets=targets, later=zeros(len(shapes), *self.last_copy_list.shape),
         )  # fmt: skip
         self.table.spares[:-1] = torch.from_numpy(addresses_in(self._spares))
         tables = self.table.tables[:, :, : config.experts]
@@ -95,7 +114,7 @@ class ExpertCache:
     def clear(self) -> None:
         """Empty the cache. The host then has the table."""
         self._on_host: HostTable | None = HostTable(np.full(self._shape, ABSENT), np.zeros(self._shape, np.int64))
-        self.table.counters.copy_(torch.tensor([FIRST_TICK, 0, 0, 0]))
+        self.table.counters.copy_(torch.tensor([FIRST_TICK] + [0] * (COUNTERS - 1)))
 
     def assign(self, ranking: Integers) -> None:
         """Empty the cache, and give its slots to the first experts of a ranking. The caller must copy them in."""
@@ -109,18 +128,17 @@ class ExpertCache:
     @property
     def on_host(self) -> HostTable:
         """The table, which the host now has. Until `hand_to_device`, the device must not look anything up."""
-        if self._on_host is None:
-            kept = self.table.slots, self.table.heats
-            self._on_host = HostTable(*(tensor.to("cpu", copy=True).numpy().reshape(self._shape) for tensor in kept))
+        self._on_host = self.snapshot()
         return self._on_host
 
-    def last_misses(self) -> tuple[Integers, Integers]:
-        """Wait for the device, and unpack the copy list of the last layer that it has looked up."""
-        return unpack_copy_list(self._last_copy_list.to("cpu", copy=True).numpy())
+    def snapshot(self) -> HostTable:
+        """Return the table as it is now. If the device has it, wait for the device, which keeps it."""
+        kept = self.table.slots, self.table.heats
+        return self._on_host or HostTable(*(part.to("cpu", copy=True).numpy().reshape(self._shape) for part in kept))
 
     def drop_unsure(self) -> None:
         """Forget the experts that were last given slots, since after a failure they may never have arrived."""
-        for copy_list in torch.cat([self._last_copy_list[None], self.table.later]).cpu().numpy():
+        for copy_list in torch.cat([self.last_copy_list[None], self.table.later]).cpu().numpy():
             self.on_host.slots.flat[unpack_copy_list(copy_list)[0]] = ABSENT
 
     def addresses(self, slots: Integers) -> Integers:
@@ -136,27 +154,50 @@ class ExpertCache:
         empty[taken[taken != ABSENT] - first] = False
         return first + np.flatnonzero(empty)
 
-    def vacancies(self, layer: int) -> Integers:
-        """Return a layer's fair part of its pool's empty slots, where the later layers are still to have theirs."""
-        pool = self._pool_of[layer]
-        empty = self._empty(pool, len(self._slabs))
+    def with_vacancies_filled(self, layer: int, loads: Integers) -> Integers:
+        """Return a layer's slots, with its busiest missing experts in its fair part of the pool's empty ones."""
+        pool, slots = self._pool_of[layer], self.on_host.slots[layer].copy()
+        empty, missing = self._empty(pool, len(self._slabs)), np.flatnonzero((loads > 0) & (slots == ABSENT))
         waiting = sum(layer <= other < self._layers for other in self._pools[pool].layers)
-        return empty[: -(-len(empty) // waiting)]
+        empty = empty[: min(-(-len(empty) // waiting), len(missing))]
+        slots[missing[np.argsort(-loads[missing], kind="stable")[: len(empty)]]] = empty
+        return slots
 
-    def lend(self, size: int) -> int:
-        """Free slabs of at least `size`, and return their bytes. The coldest experts leave, and warmer ones move."""
+    def enter(self, layer: int, experts: Integers, slots: Integers, loads: Integers, tokens: int) -> None:
+        """Enter those of a prompt's experts that have been copied to `slots`, which has all of the layer's."""
+        table, staying = self.on_host, experts[slots[experts] != ABSENT]
+        table.slots[layer, staying] = slots[staying]
+        table.heats[layer, staying] = np.maximum(
+            table.heats[layer, staying], _WARMEST_NEWCOMER * loads[staying] // tokens
+        )
+
+    def _slabs_left(self, size: int) -> int:
         slabs = len(self._slabs)
         while slabs and sum(self._slab_sizes[slabs:]) < size:
             slabs -= 1
+        return slabs
+
+    def _staying_and_leaving(self, pool: int, slabs: int) -> list[Integers]:
+        """Divide a pool's experts into the hottest, which the first `slabs` have room for, and the others."""
+        (first, end), (slots, heats) = self._range(pool), (numbers.reshape(-1) for numbers in self.on_host)
+        held = np.flatnonzero((first <= slots) & (slots < end))
+        return np.split(held[np.argsort(-heats[held], kind="stable")], [int(np.sum(self._slab_of[first:end] < slabs))])
+
+    def evicted_by(self, size: int) -> Integers:
+        """Return the experts that `lend` would evict."""
+        if (slabs := self._slabs_left(size)) == len(self._slabs):
+            return np.zeros(0, np.int64)
+        return np.concatenate([self._staying_and_leaving(pool, slabs)[1] for pool in range(len(self._pools))])
+
+    def lend(self, size: int) -> int:
+        """Free slabs of at least `size`, and return their bytes. The coldest experts leave, and warmer ones move."""
+        slabs, slots = self._slabs_left(size), self.on_host.slots.reshape(-1)
         if not (lent := sum(self._slab_sizes[slabs : len(self._slabs)])):
             return 0
-        slots, heats = (numbers.reshape(-1) for numbers in self.on_host)
         for pool in range(len(self._pools)):
-            first, end = self._range(pool)
-            held = np.flatnonzero((first <= slots) & (slots < end))
-            held, room = held[np.argsort(-heats[held], kind="stable")], np.sum(self._slab_of[first:end] < slabs)
-            slots[held[room:]] = ABSENT
-            movers = held[:room][self._slab_of[slots[held[:room]]] >= slabs]
+            staying, leaving = self._staying_and_leaving(pool, slabs)
+            slots[leaving] = ABSENT
+            movers = staying[self._slab_of[slots[staying]] >= slabs]
             places = self._empty(pool, slabs)[: len(movers)]
             packed = CopyList.packed(self.addresses(slots[movers]), self.addresses(places))
             self._kernels.copy_experts(
@@ -173,6 +214,27 @@ class ExpertCache:
         for size in self._slab_sizes[len(self._slabs) :]:
             self._slabs.append(torch.empty(size, dtype=torch.uint8, device=self._device))
 
+    def bring_back(self, experts: Integers, deliver: Callable[[int, Integers, Integers], None]) -> None:
+        """Take back the slabs that are lent, and have experts that `lend` evicted delivered to empty slots."""
+        self._allocate_slabs()
+        slots, (layers, within) = self.on_host.slots, np.divmod(np.sort(experts), self._shape[1])
+        for layer in np.unique(layers).tolist():
+            empty, wanted = self._empty(self._pool_of[layer], len(self._slabs)), within[layers == layer]
+            wanted = wanted[slots[layer, wanted] == ABSENT][: len(empty)]
+            deliver(layer, wanted, self.addresses(empty[: len(wanted)]))
+            slots[layer, wanted] = empty[: len(wanted)]
+
+    def upload_pointers(self, table: HostTable) -> None:
+        """Tell the device where the store has each expert, and so which slots it may evict. `table` must be current."""
+        pointers, is_guarded = (numbers.reshape(-1) for numbers in self._host_pointers())
+        slots, heats = (numbers.reshape(-1) for numbers in table)
+        held, every = np.flatnonzero(slots != ABSENT), np.arange(len(self._sizes))
+        pointers[held[is_guarded[held]]] = ONLY_COPY
+        keys = slot_keys(np.full(len(every), ABSENT), every, np.zeros_like(every))
+        keys[slots[held]] = slot_keys(heats[held], slots[held], pointers[held])
+        self.table.host_pointers.copy_(torch.from_numpy(pointers))
+        self.table.keys[:-1].copy_(torch.from_numpy(keys))
+
     def hand_to_device(self) -> None:
         """Take back the slabs that are lent, and upload the table, if the host has it."""
         if self._on_host is None:
@@ -183,12 +245,13 @@ class ExpertCache:
         owners[slots[held]] = held
         tables, (layers, experts) = np.zeros(self.table.tables.shape, np.int64), np.divmod(held, self._shape[1])
         tables[layers, :, experts] = addresses[slots[held], None] + self._offsets_in_slot[layers]
-        keys, table = slot_keys(np.where(owners == ABSENT, ABSENT, heats[owners]), every), self.table
+        table = self.table
         for tensor, numbers in [
             (table.tables, tables), (table.slots, slots), (table.heats, heats),
-            (table.addresses, addresses), (table.owners, owners), (table.keys, keys),
+            (table.addresses, addresses), (table.owners, owners),
         ]:  # fmt: skip
             tensor[: len(numbers)].copy_(torch.from_numpy(numbers))
+        self.upload_pointers(self._on_host)
         table.missed.zero_()
         table.later.zero_()
         self._on_host = None

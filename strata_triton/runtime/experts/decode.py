@@ -1,31 +1,30 @@
 """Decode with an expert cache. A kernel looks the experts up and gives each miss a slot, so the host need not wait.
 
-A miss is then served in one of three ways. A kernel fetches it from pinned RAM, inside the graph. If its layer has
-experts in another tier, the host copies it in a graph break. Or it is left to the CPU, which computes it.
+A miss is then served in one of three ways. A kernel fetches it from pinned RAM, inside the graph. If it is in another
+tier, the host copies it in a graph break. Or it is left to the CPU, which computes it.
 """
 
 from __future__ import annotations
 
+import time
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from ... import device as devices
-from ...kernels.slot_table import Split
-from ...models.batch import ForwardBatch, Mode, Pending, Routes
+from ...kernels.slot_table import Integers, Serving
+from ...models.batch import ForwardBatch, Pending, Routes
 from ...models.layers.base import Backend
 from ..planner.plan import Plan
-from .cache import ExpertCache
+from .cache import ExpertCache, unpack_copy_list
 from .mover import StagingBuffer
 from .peer.decode import PeerDecode
 from .pending import PendingSum
-from .store import PEER, ExpertStore
+from .store import ExpertStore
 
 if TYPE_CHECKING:
     from .cpu.executor import CpuExecutor
-
-Splits = dict[tuple[bool, int], Split]  # the CPU's share, by whether a kernel fetches the layer, and by tokens
 
 
 class CachedDecode:
@@ -44,30 +43,37 @@ class CachedDecode:
         self._cache, self._store, self._staging, self._peer = cache, store, staging, peer
         self.stream = devices.SideStream(backend.device)
         self.cpu: CpuExecutor | None = None
-        self.splits = Splits()
+        self.cold_seconds = 0.0  # that the host has spent on cold misses
+        self._copy_list = devices.host_buffer(cache.last_copy_list.shape, torch.int64, backend.device)
+        self._listed_numbers, self._listed = self._copy_list.numpy(), devices.Fence(backend.device)
         if peer:  # the kernels pass over an id of -1
             ids = np.where(peer.held, -1, np.arange(self._experts)).astype(np.int32)
             self._without_peers = torch.from_numpy(ids).to(backend.device)
 
+    @property
+    def may_be_cold(self) -> bool:
+        """Whether a decode step can meet a miss that no kernel can fetch."""
+        return not all(self._store.fetched_by_kernel)
+
     def submit(self, routes: Routes, batch: ForwardBatch) -> Pending:
         kernels, table, (layer, x, ids, weights, _) = self._backend.kernels, self._cache.table, routes
-        by_kernel = self._store.fetched_by_kernel[layer]
+        may_be_cold, serving = not self._store.fetched_by_kernel[layer], batch.serving
         if peer := self._peer and self._peer.submit(routes, batch):
             ids = self._without_peers[layer].index_select(0, ids.flatten()).view_as(ids)
-        elif self._peer and PEER in self._store.tiers[layer]:
-            by_kernel = False  # the peer sits out, and its experts are not pinned
+        elif self._store.is_loaded and self._store.on_peer[layer].any():
+            may_be_cold = True  # the peer sits out, and its experts are not in RAM
 
-        split = self.splits.get((by_kernel, len(x))) if batch.mode is Mode.DECODE else None
-        kernels.admit(ids, table, self._cache.layer_slots[layer], split or Split())
-        if cpu := self.cpu if split else None:
-            cpu.submit(routes._replace(ids=ids), batch)  # it also copies those of the card's misses that need the host
-        elif not by_kernel:
-            batch.breaks.on_host(self._copy_misses)(layer)
+        kernels.admit(ids, table, self._cache.layer_slots[layer], serving)
+        if cpu := self.cpu if serving is Serving.SHARED else None:
+            cpu.submit(routes._replace(ids=ids), batch)  # it also has the cold misses delivered
+        elif may_be_cold and serving is Serving.HOST:
+            self._copy_list.copy_(self._cache.last_copy_list, non_blocking=True)
+            batch.breaks.on_host(self._copy_cold_misses)(layer)
         if self._plan.may_use_cpu and not self._store.is_loaded:  # this is a dry run, before the CPU has a share
             kernels.publish(x, ids, weights, table, layer, table.host_pointers)
             kernels.collect(x, table.host_pointers)
 
-        before_down = self._fetch_misses(layer) if by_kernel else lambda: None
+        before_down = self._fetch_misses(layer) if self._store.kernels_read_ram else lambda: None
         matrices = [self._cache.matrices[layer]]
         rows = kernels.expert_rows(x, matrices, ids, self._backend.exact, self._backend.rules, len(x), before_down)
         return PendingSum(kernels, self._experts, routes, batch, rows, peer, cpu)
@@ -90,6 +96,14 @@ class CachedDecode:
 
         return wait
 
-    def _copy_misses(self, layer: int) -> None:
-        experts, slots = self._cache.last_misses()
-        self._staging.deliver(layer, experts % self._experts, slots)
+    def _copy_cold_misses(self, layer: int) -> None:
+        self._listed.renew()
+        self._listed.synchronize()
+        self.deliver(layer, self._listed_numbers)
+
+    def deliver(self, layer: int, copy_list: Integers) -> None:
+        """Queue the copies of the cold misses in a layer's copy list."""
+        if copy_list[0, 0] < copy_list[0, 1]:
+            began, (experts, slots) = time.perf_counter(), unpack_copy_list(copy_list, cold_only=True)
+            self._staging.deliver(layer, experts % self._experts, slots)
+            self.cold_seconds += time.perf_counter() - began

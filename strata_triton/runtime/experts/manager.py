@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from ... import device as devices
+from ...kernels.slot_table import MISSED, Serving
 from ...models.batch import Executor, ForwardBatch, Inputs, Mode, Snapshot
 from ...models.layers.base import Backend
 from ...models.layers.moe import MoE
@@ -15,11 +18,13 @@ from ..micro_batches import ChunkSplitter
 from ..planner.placement import Placement
 from ..planner.plan import Plan
 from .cached import CachedExperts
+from .grouped import GroupedPrefill
 from .peer.card import Peer
 from .peer.prefill import PeerPrefill
 from .pending import InGraphBreak
 from .profile import ExpertProfiles, RouteCounter
 from .resident import HeldExperts, ResidentExperts, load_all_experts
+from .usage import Usage
 
 
 class ExpertManager:
@@ -35,7 +40,11 @@ class ExpertManager:
         show: bool,
     ) -> None:
         self._backend, self._plan, self._layers, self._options, self._show = backend, plan, layers, options, show
-        placement = Placement.of(plan, profiles.ranking)
+        learned = profiles.learned() if plan.pools else None
+        usage = Usage(plan.needs, profiles.ranking, learned)
+        placement = Placement.of(plan, profiles.ranking if learned is None else usage.ranking())
+        # It also runs for a model that is never closed.
+        self._save_usage = weakref.finalize(self, profiles.learn_from, usage)
         self.counters, self.splitter, self._has_failed = Counters(), ChunkSplitter(plan.splits_chunks), False
         self._route_counter = RouteCounter(profiles, backend.device) if options.save_expert_profile else None
         self.peer = Peer(backend, plan, options, placement.peer, self.splitter, self.counters) if plan.peer else None
@@ -43,7 +52,7 @@ class ExpertManager:
         self.resident: ResidentExperts | None = None
         if plan.pools:
             peer = self.peer.decode if self.peer else None
-            self.cached = CachedExperts(backend, plan, layers, options, placement, self.counters, peer)
+            self.cached = CachedExperts(backend, plan, layers, options, placement, usage, self.counters, peer)
         devices.reserve(plan.weight_bytes + plan.cache_bytes + (0 if plan.pools else plan.expert_bytes), backend.device)
         if self.peer and not self.cached:
             self.resident = HeldExperts(backend, plan.needs, placement.main)
@@ -88,6 +97,21 @@ class ExpertManager:
         on_routes = self._route_counter.count if self._route_counter else None
         return ForwardBatch(mode, inputs, first, end, executor, snapshots, on_routes=on_routes)
 
+    def group(self, batches: Sequence[ForwardBatch]) -> list[ForwardBatch]:
+        """Give some chunks an executor that moves each layer's experts once for all of them."""
+        assert self.cached
+        executor = GroupedPrefill(self.cached.prefill, batches[-1].end - batches[0].first, len(batches))
+        return [replace(batch, experts=executor) for batch in batches]
+
+    def servings(self, may_repeat: bool) -> list[Serving]:
+        """List the ways in which a decode step's misses may be served. A step that is repeated would count twice."""
+        return self.cached.servings(may_repeat and not self._route_counter) if self.cached else [Serving.KERNELS]
+
+    def dry_run(self) -> None:
+        """Make the kernel calls that no batch does."""
+        if self.cached and self.cached.rebalancer:
+            self.cached.rebalancer.dry_run()
+
     def waits_for_host(self, tokens: int) -> bool:
         """Return whether the matmuls of so long a chunk take a path that no graph can hold.
 
@@ -107,11 +131,11 @@ class ExpertManager:
             self._recover()
         self._has_failed = True
         if self.cached and not continues_prefill:  # a prompt that was cancelled has not ended
-            self.cached.prefill.end_prompt()
+            self.cached.end_prompt()
             self.cached.mover.uses_helpers = True
         yield
         if self.cached and not prefill_goes_on:
-            self.cached.prefill.end_prompt()
+            self.cached.end_prompt()
         self._has_failed = False
 
     def _recover(self) -> None:
@@ -122,15 +146,16 @@ class ExpertManager:
         if self.cached:
             self.cached.recover()
 
-    def prepare_chunk(self, mode: Mode, tokens: int, all_logits: bool) -> None:
-        """Make room for a prefill chunk's buffers. No later chunk of the prompt may be longer."""
+    def prepare_chunk(self, mode: Mode, tokens: int, all_logits: bool, chunks: int = 1) -> None:
+        """Make room for the buffers of a prefill chunk, or a group. No later one of the prompt may be larger."""
         self.catch_up()
         if self.cached:
             self.cached.mover.uses_helpers = self._options.prefill_helper_source
             if mode is Mode.PREFILL:
-                self.cached.prefill.begin_prompt(tokens, all_logits)
+                self.cached.begin_prompt(tokens, all_logits, chunks)
             else:
-                self.cached.prefill.end_prompt()
+                self.cached.end_prompt()
+                self.cached.upkeep(is_due=True)
         if self.peer and self.peer.exchange and mode is Mode.PREFILL:
             self.peer.reserve_for_chunk()
 
@@ -162,11 +187,14 @@ class ExpertManager:
 
     def decode_misses(self) -> int:
         """Read the misses that the device has counted, which `counters` lacks. This waits for the device."""
-        return int(self.cached.cache.table.counters[1]) if self.cached else 0
+        return int(self.cached.cache.table.counters[MISSED]) if self.cached else 0
 
     def save_profile(self) -> None:
         if self._route_counter:
             self._route_counter.save()
+        if self.cached and not self._has_failed:
+            self.cached.look()
+        self._save_usage()
 
     def close(self) -> None:
         try:

@@ -3,34 +3,44 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from ... import device as devices
 from ...device import phases
-from ...kernels.expert_shape import CopyList, ExpertPass, addresses_in
+from ...kernels.expert_shape import CopyList, ExpertPass, address_of
 from ...kernels.scaled import Results
 from ...kernels.slot_table import ABSENT, Integers
 from ...models.batch import ForwardBatch, Pending, Routes
 from ...models.layers.base import Backend
 from ..counters import Counters
 from ..planner.needs import transfers_at_once
+from ..planner.placement import Mask
 from ..planner.plan import Plan
 from .cache import ExpertCache
 from .mover import Mover
 from .pending import PendingSum
 from .ring import Ring
-from .store import PEER, RAM, ExpertStore
+from .store import ExpertStore
+from .usage import Usage
 
-# Longer chunks prefetch experts: pinned ones, for which the bus is idle anyway, and then those in other tiers too.
-_PREFETCH_PINNED, _PREFETCH_ALL = 256, 1024
-_WARMEST_NEWCOMER = 1 << 16  # far colder than any expert that decode or a profile has asked for
+if TYPE_CHECKING:
+    from .cpu.prefill import CpuPrefill, Job
+
+_PREFETCH_TOKENS = 256  # longer chunks send experts ahead of their routes, since the bus and the disk would be idle
+_LIKELY = 0.5  # routes that an expert must be expected to get, to be sent ahead
+_READ_AHEAD = 1 / 16  # of a prefetch's size, from the file: a disk is about that much slower than a bus
 
 
 class CachedPrefill:
-    """It evicts nothing: an expert that was copied in stays only if a slot is empty."""
+    """It evicts nothing from the cache: an expert that was copied in stays only if a slot is empty.
+
+    One that was read from the file stays in RAM, if that has one of the same layer which is worth less.
+    """
 
     def __init__(
         self,
@@ -39,103 +49,176 @@ class CachedPrefill:
         cache: ExpertCache,
         store: ExpertStore,
         mover: Mover,
+        usage: Usage,
         counters: Counters,
     ) -> None:
-        self._backend, self._plan, self._needs = backend, plan, plan.needs
-        self._cache, self._store, self._mover, self._counters = cache, store, mover, counters
+        self.backend, self.needs, self._plan, self.usage = backend, plan.needs, plan, usage
+        self.cache, self._store, self.mover, self.counters = cache, store, mover, counters
         self.stream = devices.SideStream(backend.device)
-        self._recent_loads = np.zeros((plan.needs.model_layers, plan.needs.config.experts), np.int64)
-        self._ring: Ring | None = None  # from a prompt's first chunk to its end
+        self.cpu: CpuPrefill | None = None
+        self.learns = False  # the chunks are real ones, and no trials
+        self.ring: Ring | None = None  # from a prompt's first chunk to its end
+        self.repacked = torch.empty(0)  # room for the experts that get no slot
+        self._uses_cpu = False
+        self._read_ahead: list[Integers] = []  # the next layer's staged transfer, if it has one
 
-    def begin_prompt(self, tokens: int, all_logits: bool) -> None:
-        """Borrow slots for the buffers of chunks of up to so many tokens, unless a prompt is under way."""
-        if self._ring:
-            return
-        plan, device = self._plan, self._backend.device
-        lent = self._cache.lend(plan.loan_for(tokens, all_logits))
+    def begin_prompt(self, tokens: int, all_logits: bool, chunks: int, lent: int) -> None:
+        """Make the buffers for groups of so many `chunks` of up to so many tokens. The cache has `lent` some bytes."""
+        device = self.backend.device
         stuck = max(lent - devices.release_cached(device), 0)  # in a block that torch shares with something else
-        devices.reserve(max(plan.prompt_bytes(tokens, all_logits) - stuck, 0), device)
-        ring = Ring(self._backend, self._needs, self._mover, self.stream, tokens, self._store.kernels_read_ram)
-        # Experts that get no slot are repacked here, in a row for each transfer of a pass.
-        self._repacked = torch.empty(transfers_at_once(tokens), ring.entry_bytes, dtype=torch.uint8, device=device)
-        self._ring = ring
+        devices.reserve(max(self._plan.prompt_bytes(tokens, all_logits, chunks) - stuck, 0), device)
+        ring = Ring(self.backend, self.needs, self.mover, self.stream, tokens, self._store.kernels_read_ram)
+        self.repacked = torch.empty(self.needs.repacked_bytes(tokens, chunks), dtype=torch.uint8, device=device)
+        self._uses_cpu, self._read_ahead = self.learns and not all_logits, []
+        self.ring = ring
 
     def end_prompt(self) -> None:
-        """Free the buffers, if there are any, and give the cache back to the device."""
-        if self._ring:
+        """Free the buffers, if there are any."""
+        if self.ring:
+            self.mover.read_buffers.abandon()
             self.stream.synchronize()
-            self._repacked, self._ring = torch.empty(0), None
-        self._cache.hand_to_device()
+            self.repacked, self.ring = torch.empty(0), None
 
     def submit(self, routes: Routes, batch: ForwardBatch) -> Pending:
         rows = self.rows(routes.layer, routes.chunk, routes.x, routes.ids)
-        return PendingSum(self._backend.kernels, self._needs.config.experts, routes, batch, rows)
+        return PendingSum(self.backend.kernels, self.needs.config.experts, routes, batch, rows)
 
     def rows(
         self, layer: int, chunk: int, x: torch.Tensor, ids: torch.Tensor, read_ids: Callable[[], Integers] | None = None
     ) -> Results:
         """Compute a row for each route. If some are a peer's, `read_ids` must return the others' experts."""
-        kernels, experts = self._backend.kernels, self._needs.config.experts
+        backend, ring = self.backend, self.ring
         if not self._store.is_loaded:  # this is a dry run, which must only meet the same kernels
-            kernels.copy_experts(self._cache.table.copy_list, 0, True)
-            tables = self._cache.table.tables[layer, :, :experts]
-            passes = iter([self._needs.shapes[layer].matrices(tables, tables.new_zeros(1))])
-        else:
-            phases.begin("expert copies")
-            loads = np.bincount(read_ids() if read_ids else ids.cpu().numpy().reshape(-1), minlength=experts)
-            self._counters.expert_misses += int(loads[self._cache.on_host.slots[layer] == ABSENT].sum())
-            passes = self._passes(layer, loads, len(x))
-        return kernels.expert_rows(x, passes, ids, self._backend.exact, self._backend.rules, chunk)
+            backend.kernels.copy_experts(self.cache.table.copy_list, 0, True)
+            tables = self.cache.table.tables[layer, :, : self.needs.config.experts]
+            matrices = self.needs.shapes[layer].matrices(tables, tables.new_zeros(1))
+            return backend.kernels.expert_rows(x, [matrices], ids, backend.exact, backend.rules, chunk)
 
-    def _passes(self, layer: int, loads: Integers, tokens: int) -> Iterator[ExpertPass]:
-        """Yield the cached and prefetched experts, and then the others as they land. `loads` counts their routes."""
-        ring = self._ring
         assert ring
-        slots, heats = (numbers[layer] for numbers in self._cache.on_host)
-        prefetched, unsent = [transfer.experts for transfer in ring.started], (loads > 0) & (slots == ABSENT)
-        missing = np.flatnonzero(unsent)
-        for experts in prefetched:
+        phases.begin("expert copies")
+        chosen = read_ids() if read_ids else ids.cpu().numpy().reshape(-1)
+        loads = self.count(layer, chosen)
+        final_slots = self.cache.with_vacancies_filled(layer, loads)
+        unsent = (loads > 0) & (self.cache.on_host.slots[layer] == ABSENT)
+        for experts in (*(transfer.experts for transfer in ring.started), *self._read_ahead):
             unsent[experts] = False
-        transfers = prefetched + ring.divide(layer, np.flatnonzero(unsent))
+        job = None
+        if self.cpu and self._uses_cpu:
+            candidates = np.flatnonzero(unsent & (final_slots == ABSENT) & (self._store.ram.buffer_of[layer] != ABSENT))
+            if len(computed := self.cpu.choose(candidates, loads, int(unsent.sum()), len(x))):
+                job = self.cpu.submit(layer, computed, x, chosen)
+                unsent[computed], loads[computed] = False, 0
+
+        passes = self._passes(ring, layer, loads, unsent, final_slots, len(x), job)
+        results = backend.kernels.expert_rows(x, passes, ids, backend.exact, backend.rules, chunk)
+        if self.cpu and job:
+            results = self.cpu.combine(job, results, ring)  # before the prefetch, or its rows would queue behind that
+        if len(x) > _PREFETCH_TOKENS and layer + 1 < self.needs.model_layers:
+            self._prefetch(ring, layer + 1, len(x))
+        return results
+
+    def count(self, layer: int, ids: Integers) -> Integers:
+        """Count some of a layer's routes, and return how many each expert has."""
+        loads = np.bincount(ids, minlength=self.needs.config.experts)
+        self.counters.expert_misses += int(loads[self.cache.on_host.slots[layer] == ABSENT].sum())
+        if self.learns:
+            self.usage.note_prompt(layer, loads)
+        return loads
+
+    def likely(self, layer: int, tokens: int) -> Integers:
+        """List the missing experts that so many tokens will probably use, the likeliest first."""
+        expected = self.usage.shares(layer) * tokens * self.needs.config.top_k
+        is_likely = (self.cache.on_host.slots[layer] == ABSENT) & (expected >= _LIKELY)
+        if self._plan.peer_prefills:
+            is_likely &= ~self._store.on_peer[layer]
+        likely = np.flatnonzero(is_likely)
+        return likely[np.argsort(-expected[likely], kind="stable")]
+
+    def _passes(
+        self, ring: Ring, layer: int, loads: Integers, unsent: Mask, final_slots: Integers, tokens: int, job: Job | None
+    ) -> Iterator[ExpertPass]:
+        """Yield the cached and prefetched experts, and then the others as they land. Staged ones come last."""
+        is_staged, prefetched = self.mover.is_staged(layer), [transfer.experts for transfer in ring.started]
+        direct = ring.divide(layer, np.flatnonzero(unsent & ~is_staged))
+        staged = ring.divide(layer, np.flatnonzero(unsent & is_staged))
+        ring.read(layer, staged)
+        transfers, first_staged = prefetched + direct + self._read_ahead + staged, len(prefetched) + len(direct)
         ring.waiting.clear()
         ring.waiting += [(layer, experts) for experts in transfers[len(prefetched) :]]
         if len(prefetched) < 2:
             ring.start(1)  # so that the bus has work while the host prepares the rest
 
-        vacancies, final_slots = self._cache.vacancies(layer)[: len(missing)], slots.copy()
-        final_slots[missing[np.argsort(-loads[missing], kind="stable")[: len(vacancies)]]] = vacancies
-        edges = [0, *range(len(prefetched), len(transfers), len(self._repacked)), len(transfers)]
-        passes = list(itertools.starmap(range, itertools.pairwise(edges)))  # each is a range of the transfers
+        # The staged transfers start a pass, so that the others' experts are computed while the disk works.
+        at_once = min(len(self.repacked) // ring.entry_bytes, transfers_at_once(tokens))
+        starts = itertools.chain(
+            range(len(prefetched), first_staged, at_once), range(first_staged, len(transfers), at_once)
+        )
+        passes = list(itertools.starmap(range, itertools.pairwise([0, *starts, len(transfers)])))
         tables = self._tables(ring, layer, loads, transfers, passes, final_slots)
         on_device = ring.upload(tables)
         ring.start()
-        if tokens > _PREFETCH_PINNED:
-            self._recent_loads[layer] = self._recent_loads[layer] // 2 + loads
-            if layer + 1 < len(self._recent_loads):
-                ring.waiting += [(layer + 1, experts) for experts in self._likely(ring, layer + 1, tokens)]
-                ring.start()
+        replaced = self._replacements(layer, transfers[first_staged:], final_slots)
+        self._read_next_layer(ring, layer + 1, tokens)
 
         for row, turns in enumerate(passes, len(transfers)):
             phases.begin("expert copies")
             for turn in turns:
-                ring.land(CopyList(*on_device[turn, :3]))
-                staying = transfers[turn][final_slots[transfers[turn]] != ABSENT]
-                slots[staying] = final_slots[staying]
-                heats[staying] = np.maximum(heats[staying], _WARMEST_NEWCOMER * loads[staying] // tokens)
+                raw = ring.land(CopyList(*on_device[turn, :3]), turn >= first_staged)
+                self.cache.enter(layer, transfers[turn], final_slots, loads, tokens)
+                if len(rows := np.flatnonzero(replaced[transfers[turn]] != ABSENT)):
+                    if job:
+                        job.work.result()  # it may be reading the experts that give way
+                    self._keep(layer, transfers[turn][rows], replaced, raw, rows)
                 ring.start()
             if (count := int(tables[row, 0, 0])) or not loads.any():  # a layer has at least one pass
-                yield self._needs.shapes[layer].matrices(on_device[row, 2:, : len(loads)], on_device[row, 1, :count])
+                yield self.needs.shapes[layer].matrices(on_device[row, 2:, : len(loads)], on_device[row, 1, :count])
 
-    def _likely(self, ring: Ring, layer: int, tokens: int) -> list[Integers]:
-        """Choose transfers to start before a layer's routes are known, so that the bus works during its attention."""
-        (slots, heats), loads, tiers = self._cache.on_host, self._recent_loads[layer], self._store.tiers[layer]
-        allowed = np.full(len(tiers), True) if tokens > _PREFETCH_ALL else tiers == RAM
-        if self._plan.peer_prefills:
-            allowed &= tiers != PEER
-        likely = np.flatnonzero((slots[layer] == ABSENT) & allowed & ((loads > 0) | ~loads.any()))
-        hottest_first = likely[np.lexsort((-heats[layer, likely], -loads[likely]))]
-        chosen = ring.divide(layer, hottest_first)[: transfers_at_once(tokens)]
-        return ring.divide(layer, np.sort(np.concatenate(chosen))) if chosen else []
+    def _prefetch(self, ring: Ring, layer: int, tokens: int) -> None:
+        """Give the bus some likely experts to carry during a layer's attention."""
+        likely = self.likely(layer, tokens)
+        chosen = ring.divide(layer, likely[~self.mover.is_staged(layer)[likely]])[: transfers_at_once(tokens)]
+        if chosen:
+            ring.waiting += [(layer, experts) for experts in ring.divide(layer, np.sort(np.concatenate(chosen)))]
+            ring.start()
+
+    def _read_next_layer(self, ring: Ring, layer: int, tokens: int) -> None:
+        """Give the disk a few likely experts to read during a layer's attention."""
+        self._read_ahead = []
+        if (
+            tokens > _PREFETCH_TOKENS
+            and layer < self.needs.model_layers
+            and (is_staged := self.mover.is_staged(layer)).any()
+        ):
+            likely = self.likely(layer, tokens)
+            size = _READ_AHEAD * transfers_at_once(tokens) * ring.entry_bytes
+            chosen = likely[is_staged[likely]][: math.ceil(size / self.needs.shapes[layer].largest_bytes)]
+            self._read_ahead = ring.divide(layer, np.sort(chosen))
+            ring.read(layer, self._read_ahead)
+
+    def _replacements(self, layer: int, staged: list[Integers], final_slots: Integers) -> Integers:
+        """Return, for each of a layer's experts, the one whose place in RAM it is to take, or ABSENT."""
+        ram, replaced = self._store.ram, np.full(len(final_slots), ABSENT)
+        if not (staged and self.learns):
+            return replaced
+        buffers, read = ram.buffer_of[layer], np.concatenate(staged)
+        worth = self.usage.worth(np.full(len(buffers), True), layer)
+        read = read[(buffers[read] == ABSENT) & (final_slots[read] == ABSENT) & self._store.may_be_in_ram[layer, read]]
+        held = np.flatnonzero(ram.is_pinned[buffers] & (self.cache.on_host.slots[layer] == ABSENT))
+        count = min(len(read), len(held))
+        best, worst = read[np.argsort(-worth[read])[:count]], held[np.argsort(worth[held])[:count]]
+        gains = worth[best] > worth[worst]
+        replaced[best[gains]] = worst[gains]
+        return replaced
+
+    def _keep(self, layer: int, experts: Integers, replaced: Integers, raw: torch.Tensor, rows: Integers) -> None:
+        """Copy experts from the ring to RAM. The stream's order puts that after the sends of those that give way."""
+        ram = self._store.ram
+        buffers = ram.buffer_of[layer, replaced[experts]]
+        ram.buffer_of[layer, replaced[experts]] = ABSENT
+        with self.stream.current():
+            ram.receive(buffers, raw, rows)
+        ram.buffer_of[layer, experts] = buffers  # nobody reads them before the ring's stream has got this far
+        self._store.file.drop_cached(layer * len(replaced) + experts)
 
     def _tables(
         self,
@@ -150,12 +233,12 @@ class CachedPrefill:
 
         Each transfer gets a copy list. Then each pass gets its number of experts, their ids, and three address tables.
         """
-        shape, width = self._needs.shapes[layer], len(loads) + len(loads) % 2
+        shape, width = self.needs.shapes[layer], len(loads) + len(loads) % 2
         tables, addresses = np.zeros((len(transfers) + len(passes), 5, width), np.int64), np.zeros_like(loads)
-        addresses[final_slots != ABSENT] = self._cache.addresses(final_slots[final_slots != ABSENT])
-        members = (loads > 0) & (self._cache.on_host.slots[layer] != ABSENT)
+        addresses[final_slots != ABSENT] = self.cache.addresses(final_slots[final_slots != ABSENT])
+        members = (loads > 0) & (self.cache.on_host.slots[layer] != ABSENT)
         for turns, table in zip(passes, tables[len(transfers) :], strict=True):
-            for turn, room in zip(turns, addresses_in(self._repacked), strict=False):
+            for turn, room in zip(turns, itertools.count(address_of(self.repacked), ring.entry_bytes)):
                 rows = np.flatnonzero(loads[transfers[turn]])
                 wanted, (count, sources, targets) = transfers[turn][rows], tables[turn, :3]
                 has_slot = final_slots[wanted] != ABSENT

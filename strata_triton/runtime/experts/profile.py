@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
+import logging
 import os
 import struct
 from pathlib import Path
@@ -16,8 +18,12 @@ from ...kernels.slot_table import Integers
 from ...models.base import CausalLM
 from ...models.batch import ForwardBatch, Routes
 from ...options import LoadOptions
+from ...support import settings
 from ...support.errors import ArgumentError
 from ...support.files import read_small, replacing, user_path
+from .usage import Floats, Usage
+
+_log = logging.getLogger(__name__)
 
 FORMAT, VERSION = "strata_triton expert profile", 1
 _STRP = struct.Struct("<4s5I")  # version, layers, experts, slots, count
@@ -28,14 +34,21 @@ _SIGNS, _AGREEING = 512, 0.8  # unrelated routers agree in half their signs
 class ExpertProfiles:
     """Reads and writes a model's profiles, which it knows by the first router's signs: those survive quantization."""
 
-    def __init__(self, model: CausalLM, options: LoadOptions) -> None:
-        """Read `expert_profile` into `ranking`, and check that `save_expert_profile` can be written."""
+    def __init__(self, model: CausalLM, options: LoadOptions, learns: bool = False) -> None:
+        """Read `expert_profile` into `ranking`, and check that `save_expert_profile` can be written.
+
+        If it `learns`, and no profile is named, one is kept in the user's cache.
+        """
         layers = model.with_draft_head(None).moe_layers
         self._router, self.shape = layers[0].router, (len(layers), model.config.experts)
         self._layers, self._experts = self.shape
         self.ranking = self.read(options.expert_profile) if options.expert_profile else np.zeros(0, np.int64)
         self._target = self._check_target(options.save_expert_profile) if options.save_expert_profile else None
-        self._saved_header = self.header() if self._target else {}  # by the end, the model's file may have changed
+        self._saved_header = self.header()  # by the end, the model's file may have changed
+        self._learned = None
+        if learns and not options.expert_profile:
+            name = hashlib.sha256(json.dumps(self._saved_header).encode()).hexdigest()[:16]
+            self._learned = settings.current().cache.expanduser() / "profiles" / f"{name}.json"
 
     def header(self) -> dict[str, Any]:
         """Return all that a profile of this model holds besides its ranking."""
@@ -113,16 +126,45 @@ class ExpertProfiles:
                 ) from error
         return path.resolve()
 
+    def learned(self) -> Floats | None:
+        """Return each expert's uses in earlier runs, a draft head's too. A damaged file is passed over."""
+        if not (self._learned and os.path.exists(self._learned)):  # noqa: PTH110 - Path's may raise
+            return None
+        try:
+            self._from_json(data := self._bytes_of(self._learned))
+            uses = np.array(json.loads(data).get("uses"), np.float64)
+            if not (uses.ndim == 2 and uses.shape[1] == self._experts and ((uses >= 0) & (uses < 2**32)).all()):
+                raise ValueError("it is damaged")
+        except (OSError, TypeError, ValueError, OverflowError) as error:
+            _log.warning("the learned profile %s is not used, and will be replaced: %s", self._learned, error)
+            return None
+        return uses
+
+    def learn_from(self, usage: Usage) -> None:
+        """Keep what a run has used for the next start, as a profile with one more key. A failure is only reported."""
+        if not (self._learned and usage.has_news):
+            return
+        ranking = usage.ranking()
+        try:
+            self._learned.parent.mkdir(parents=True, exist_ok=True)
+            self._write(
+                self._learned, ranking[ranking < self._layers * self._experts], uses=usage.uses.round(2).tolist()
+            )
+        except OSError as error:
+            _log.warning("cannot save %s (%s), so the next start is slower at first", self._learned, error.strerror)
+
+    def _write(self, path: Path, ranking: Integers, **more: Any) -> None:
+        content = self._saved_header | {"ranking": np.stack(np.divmod(ranking, self._experts), 1).tolist()} | more
+        with replacing(path) as partial:
+            partial.write_text(json.dumps(content), encoding="utf-8")
+
     def save(self, counts: Integers) -> None:
         """Rank experts by their routes, and those without any as before. If none had any, the file is left alone."""
         if not (self._target and counts.any()):
             return
         routed = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-        pairs = np.divmod(np.concatenate([routed, self.ranking[counts[self.ranking] == 0]]), self._experts)
-        content = self._saved_header | {"ranking": np.stack(pairs, 1).tolist()}
         try:
-            with replacing(self._target) as partial:
-                partial.write_text(json.dumps(content), encoding="utf-8")
+            self._write(self._target, np.concatenate([routed, self.ranking[counts[self.ranking] == 0]]))
         except OSError as error:
             raise ArgumentError(
                 f"cannot save {self._target}: {error.strerror}; free some space, or name another"

@@ -17,9 +17,10 @@ from ...models.layers.moe import MoE
 from ...support.progress import progress
 from ..planner.needs import Needs
 from ..planner.placement import Mask
+from .file import FileSource
 from .mover import StagingBuffer
 from .pending import Offload, PendingSum
-from .sources import FileSource
+from .read_buffers import ReadBuffers
 
 
 class ResidentExperts:
@@ -77,8 +78,9 @@ class HeldExperts(ResidentExperts):
             self.backend.kernels.fetch(copy_list, part, False)
 
     def load(self, layers: Sequence[MoE], label: str, show: bool) -> None:
-        file = FileSource(self._needs, layers, self.backend.device, self._needs.staging_bytes)
-        staging = StagingBuffer(self.backend, self._needs, file.send, self._needs.staging_bytes)
+        needs = self._needs
+        buffers = ReadBuffers(FileSource(needs, layers).read, needs, self.backend.device, needs.staging_bytes)
+        staging = StagingBuffer(self.backend, needs, buffers.send, needs.staging_bytes)
         with progress(label, len(layers), show) as advance:
             for layer, slots in enumerate(self._slots):
                 staging.deliver(layer, np.flatnonzero(self.held[layer]), addresses_in(slots))

@@ -40,9 +40,9 @@ class Machine:
 
     @classmethod
     def imagined(cls, kind: str, vram: int, ram: int | None) -> Machine:
-        """Make up a card with `vram` free. Its host is this one, or one that can pin `ram` if that is given."""
+        """Make up a card with `vram` free. Its host is this one, or one that has `ram` free if that is given."""
         card = cls("a card that is not here", kind, vram + _RESERVE_BYTES[kind], host.ram(), present=False)
-        return card if ram is None else replace(card, ram=host.Ram(sys.maxsize, card.ram.total))
+        return card if ram is None else replace(card, ram=card.ram._replace(free=sys.maxsize))
 
     @property
     def on_gpu(self) -> bool:

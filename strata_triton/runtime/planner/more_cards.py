@@ -11,7 +11,7 @@ from ...support.sizes import MIB, size_text
 from .cards import Card, Cards
 from .machine import Machine
 from .needs import Needs
-from .one_card import fit, make_plan, pin, place, spare_bytes, spread
+from .one_card import fill_ram, fit, make_plan, place, spare_bytes, spread
 from .plan import CardPlan, Plan
 
 _log = logging.getLogger(__name__)
@@ -35,13 +35,13 @@ def plan_with_cards(needs: Needs, options: LoadOptions, machine: Machine, cards:
     plan = fit(needs, options, machine)
     if not plan.pools:
         _log.warning("%s holds all the experts, so no other card is used; lower vram to share them", machine.name)
-        return pin(plan, options)
+        return fill_ram(plan, options)
 
     helpers = list(cards.helpers)
     if cards.peer:
         plan, rest = _with_peer(plan, options, cards.peer)
         helpers[:0] = rest
-    plan = pin(replace(plan, kept=plan.kept or _lasting(plan)), options)
+    plan = fill_ram(replace(plan, kept=plan.kept or _lasting(plan)), options)
     for card in helpers:
         plan = _with_helper(plan, card)
     if options.helpers and plan.lacks_ram and plan.file_experts:
@@ -59,12 +59,8 @@ def _slot_sizes(needs: Needs) -> list[int]:
 
 def _lasting(plan: Plan) -> tuple[int, ...]:
     """Divide the slots that no prompt borrows among the layers."""
-    kept = [0] * plan.needs.layers
-    for pool in plan.pools:
-        slots = pool.slots * (plan.expert_bytes - plan.borrowed_bytes) // max(plan.expert_bytes, 1)
-        for turn, layer in enumerate(pool.layers):
-            kept[layer] = (slots + turn) // len(pool.layers)
-    return tuple(kept)
+    lasting = plan.expert_bytes - plan.borrowed_bytes
+    return plan.spread_over_layers([pool.slots * lasting // max(plan.expert_bytes, 1) for pool in plan.pools])
 
 
 def _overhead(needs: Needs, machine: Machine, is_started: bool) -> tuple[int, int]:
@@ -140,7 +136,7 @@ def _with_peer(alone: Plan, options: LoadOptions, card: Card) -> tuple[Plan, lis
 
 def _with_helper(plan: Plan, card: Card) -> Plan:
     """Add a helper, for experts that only the file has. Those that the main card starts with come last."""
-    held, left = _empty_card(plan, card, "helper"), plan.file_counts
+    held, left = _empty_card(plan, card, "helper"), plan.unheld_counts
     sizes = [shape.raw_bytes for shape in plan.needs.shapes]
     elsewhere = [max(count - kept, 0) for count, kept in zip(left, plan.kept, strict=True)]
     counts = spread(elsewhere, sizes, held.room)

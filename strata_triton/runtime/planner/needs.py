@@ -25,6 +25,7 @@ RING_ENTRIES = 5
 TRANSFER_BYTES = 64 * MIB  # the most experts' bytes that cross the bus together, which is called a transfer
 _TOKENS_PER_TRANSFER = 1024  # on an H100, a layer's other work on so many takes as long as one transfer
 _LEAST_TRANSFERS = 8  # in a layer, so that the first can be computed while the others are copied
+_CPU_ROW_BYTES = 30 * MIB  # of the routes that the CPU computes in one layer of a chunk
 _GRAPH_BYTES = 32 * MIB  # for the activations and the nodes of one more decode graph
 
 
@@ -133,6 +134,21 @@ class Needs:
         scores = min(SCORE_BYTES, scratch.scores * tokens * (context + 128))
         return tokens * (layer + residual) + scores + (STAGING_BYTES if on_gpu else 0)
 
+    def cpu_rows(self, tokens: int) -> int:
+        """Return the most routes that the CPU computes in one layer of a chunk."""
+        return min(tokens * self.config.top_k, _CPU_ROW_BYTES // (4 * self.config.width))
+
+    def waiting_chunk_bytes(self, tokens: int) -> int:
+        """Return what a chunk keeps while others of its group run: its inputs, its residual and its last branch."""
+        config, scratch = self.config, self.scratch
+        kept = max(scratch.residual, 4 * config.width) + 8 * config.width + scratch.router + 8 * config.top_k
+        return tokens * kept * 9 // 8  # they leave gaps between the running chunk's buffers
+
+    @property
+    def layer_bytes(self) -> int:
+        """The size of the largest layer's experts, in the kernels' layout."""
+        return self.config.experts * max(shape.slot_bytes for shape in self.shapes)
+
     def logit_bytes(self, tokens: int) -> int:
         return 4 * min(tokens, LOGIT_ROWS) * self.config.vocabulary
 
@@ -141,9 +157,13 @@ class Needs:
         routed = min(tokens * self.config.top_k, self.config.experts)
         return max(min(TRANSFER_BYTES, -(-routed // _LEAST_TRANSFERS) * self.largest_expert), self.largest_expert)
 
-    def ring_bytes(self, tokens: int) -> int:
-        """Return the size of the prefill ring, with the room that a pass's experts are repacked into."""
-        return (RING_ENTRIES + transfers_at_once(tokens)) * self.transfer_bytes(tokens)
+    def repacked_bytes(self, tokens: int, chunks: int) -> int:
+        """Return the room for experts that get no slot: those of one pass, or for a group of chunks a whole layer's."""
+        return max(transfers_at_once(tokens) * self.transfer_bytes(tokens), self.layer_bytes if chunks > 1 else 0)
+
+    def ring_bytes(self, tokens: int, chunks: int) -> int:
+        """Return the size of the prefill ring, with the room that its experts are repacked into."""
+        return RING_ENTRIES * self.transfer_bytes(tokens) + self.repacked_bytes(tokens, chunks)
 
     @property
     def staging_bytes(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,7 +26,7 @@ _LEAST_HEADROOM, _HEADROOM_SHARE = 4 * GIB, 0.1
 
 def make_plan(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
     """Plan the card's memory and then the host's. Raise if the model cannot fit."""
-    return pin(fit(needs, options, machine), options)
+    return fill_ram(with_groups(fit(needs, options, machine), options), options)
 
 
 def fit(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
@@ -48,7 +49,10 @@ def fit(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
     spec = min(options.spec, context) if options.draft else 1
     wants_cpu = machine.on_gpu if options.cpu_share == "auto" else options.cpu_share != 0
     plan = Plan(needs, machine, context, prefill, budget, reserve, _LIBRARY_BYTES if may_use_library else 0, spec=spec)
-    plan = place(replace(plan, may_use_cpu=wants_cpu and options.verify_stepped), options)
+    plan = replace(plan, may_use_cpu=wants_cpu and options.verify_stepped, headroom=_headroom(options, machine))
+    plan = place(plan, options)
+    if plan.pools and 0 < min(plan.spare_ram, _wanted_ram(plan, options)) < needs.raw_bytes(plan.main_experts):
+        plan = place(replace(plan, swaps=True), options)
     while _shortfall(plan, options) and options.prefill is None and plan.prefill > _LEAST_PREFILL:
         plan = place(replace(plan, prefill=plan.prefill // 2), options)
     if _shortfall(plan, options):
@@ -67,6 +71,28 @@ def _budget(options: LoadOptions, machine: Machine) -> tuple[int, int]:
     if options.vram_reserve_mib is not None:
         return max(limit - options.vram_reserve_mib * MIB, 0), options.vram_reserve_mib * MIB
     return max(min(limit, machine.vram - machine.usual_reserve), 0), machine.usual_reserve
+
+
+def _headroom(options: LoadOptions, machine: Machine) -> int:
+    if options.resident_headroom_gib is None:
+        return max(_LEAST_HEADROOM, int(_HEADROOM_SHARE * machine.ram.total))
+    return int(options.resident_headroom_gib * GIB)
+
+
+def _wanted_ram(plan: Plan, options: LoadOptions) -> int:
+    """Return the bytes of experts that the options allow in RAM."""
+    if options.ram is not None:
+        return options.ram
+    return plan.needs.raw_bytes(plan.main_experts) if plan.machine.on_gpu or options.resident_experts else 0
+
+
+def with_groups(plan: Plan, options: LoadOptions) -> Plan:
+    """Set aside for groups of chunks what the budget has left, as it has if `expert_cache` limits the slots."""
+    if not plan.pools or plan.peer or options.expert_cache is None:
+        return plan
+    wanted = plan.prompt_bytes(plan.prefill, chunks=plan.most_chunks) - plan.prompt_bytes(plan.prefill)
+    spare = spare_bytes(plan, options)
+    return replace(plan, group_bytes=min(wanted, spare, plan.spare_ram if plan.machine.shares_ram else spare))
 
 
 def spare_bytes(plan: Plan, options: LoadOptions) -> int:
@@ -106,9 +132,10 @@ def _allot(needs: Needs, size: int) -> tuple[Pool, ...]:
     """Divide a cache into pools that each hold the same fraction of their layers' experts."""
     layers = defaultdict(list)
     for layer, shape in enumerate(needs.shapes):
-        layers[shape.slot_bytes].append(layer)
-    slots = spread([len(members) * needs.config.experts for members in layers.values()], list(layers), size)
-    return tuple(map(Pool, layers, map(tuple, layers.values()), slots))
+        layers[shape.slot_bytes, shape.raw_bytes].append(layer)
+    sizes = [slot_bytes for slot_bytes, _ in layers]
+    slots = spread([len(members) * needs.config.experts for members in layers.values()], sizes, size)
+    return tuple(map(Pool, sizes, map(tuple, layers.values()), slots))
 
 
 def spread(limits: Sequence[int], sizes: Sequence[int], budget: int) -> tuple[int, ...]:
@@ -150,11 +177,9 @@ def _refusal(plan: Plan, options: LoadOptions) -> DeviceError:
     )
 
 
-def pin(plan: Plan, options: LoadOptions) -> Plan:
-    """Choose how many experts RAM pins. Whole layers come first: one with an expert on the disk breaks the graph."""
-    machine, given = plan.machine, options.resident_headroom_gib
-    usual = max(_LEAST_HEADROOM, int(_HEADROOM_SHARE * machine.ram.total))
-    plan = replace(plan, headroom=usual if given is None else int(given * GIB))
+def fill_ram(plan: Plan, options: LoadOptions) -> Plan:
+    """Choose how many experts RAM holds, and how many of those are pinned."""
+    machine, needs = plan.machine, plan.needs
     free = machine.ram.free if machine.on_gpu else machine.vram
     if (taken := plan.taken_ram) > free and machine.present:
         raise DeviceError(
@@ -165,9 +190,7 @@ def pin(plan: Plan, options: LoadOptions) -> Plan:
     if not plan.pools:
         return plan
 
-    room, whole = plan.spare_ram, plan.needs.raw_bytes(plan.main_experts)
-    by_default = whole if machine.on_gpu or options.resident_experts else 0
-    wanted = by_default if options.ram is None else options.ram
+    room, wanted, whole = plan.spare_ram, _wanted_ram(plan, options), needs.raw_bytes(plan.main_experts)
     if options.resident_experts and min(room, wanted) < whole:
         limit, remedy = ("ram allows", "raise ram") if wanted < room else ("RAM has room for", "free some")
         raise DeviceError(
@@ -175,17 +198,21 @@ def pin(plan: Plan, options: LoadOptions) -> Plan:
             f"{size_text(whole - min(room, wanted))} short; {remedy}, lower STRATA_RESIDENT_HEADROOM_GIB "
             f"(now {plan.headroom / GIB:.1f}), or leave out resident_experts to read the rest from the file"
         )
-    lacks_ram = room < min(wanted, whole) and machine.present
-    if lacks_ram and not options.helpers:
+
+    # First come as many as the slots have no room for, and then copies of the others.
+    sizes, size = [shape.raw_bytes for shape in needs.shapes], min(room, wanted)
+    cached = [min(counts) for counts in zip(plan.slot_counts, plan.main_experts, strict=True)]
+    uncached = [count - slots for count, slots in zip(plan.main_experts, cached, strict=True)]
+    first = spread(uncached, sizes, size)
+    counts = tuple(map(operator.add, first, spread(cached, sizes, size - needs.raw_bytes(first))))
+    plan = replace(plan, ram_counts=counts, lacks_ram=room < min(wanted, whole) and machine.present)
+    if plan.lacks_ram and plan.file_experts and not options.helpers:
         _log.warning(
-            "RAM has room for %s of the experts' %s, so the rest are read from the file, which is slower; "
-            "STRATA_RESIDENT_HEADROOM_GIB leaves %.1f free",
-            *(size_text(room), size_text(whole), plan.headroom / GIB),
+            "the card and RAM have no room for %s of the experts' %s, so those are read from the file, which is "
+            "slower; STRATA_RESIDENT_HEADROOM_GIB leaves %.1f free",
+            *(size_text(needs.raw_bytes(plan.file_counts)), size_text(whole), plan.headroom / GIB),
         )
-    left, pinned = min(room, wanted), 0
-    for shape, experts in zip(plan.needs.shapes, plan.main_experts, strict=True):
-        count = min(left // shape.raw_bytes, experts)
-        pinned, left = pinned + count, left - count * shape.raw_bytes
-        if count < experts:
-            break
-    return replace(plan, pinned_experts=pinned, lacks_ram=lacks_ram)
+    if not machine.on_gpu or sum(plan.host_parts.values()) <= machine.ram.pinnable:
+        return plan
+    pinned = spread(counts, sizes, machine.ram.pinnable - sum(replace(plan, ram_counts=()).host_buffers.values()))
+    return replace(plan, pageable_counts=tuple(map(operator.sub, counts, pinned)))

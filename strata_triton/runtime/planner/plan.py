@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...kernels.matrices import DECODE_ROWS
 from ...kernels.slot_table import MOST_SAVED
+from ...modelfile.reading import DIRECT_BYTES
+from ...support.copying import THREADS
 from ...support.sizes import MIB
 from .machine import Machine
 from .needs import LONGEST_GRAPH, RING_ENTRIES, Needs
 
 _DECODE_BYTES = 64 * MIB  # for decode's activations, and the rounding of torch's allocator
+_SERVING_BYTES = 16 * MIB  # for the nodes of a decode step's graph, in each further way of serving its misses
+_MOST_CHUNKS = 8  # in a group
+_LARGEST_LOAN = 0.85  # of the slots, for a group of chunks
 
 
 class Pool(NamedTuple):
@@ -63,11 +69,14 @@ class Plan:
     short_read: int = 0  # prompts of up to so many tokens take the decode kernels
     pools: tuple[Pool, ...] = ()  # none if all the experts are resident
     borrowed_bytes: int = 0  # the most of the slots that a prompt takes for its buffers
-    pinned_experts: int = 0  # how many, from the first layer on, without the peer's
-    lacks_ram: bool = False  # RAM is too small to pin as many as the options allow
+    group_bytes: int = 0  # what is set aside for the buffers of a group of chunks, besides the slots that it borrows
+    swaps: bool = False  # RAM has room for only some of the experts, so it swaps them with the cache
+    ram_counts: tuple[int, ...] = ()  # how many of each layer's experts start in RAM; none if it holds none
+    pageable_counts: tuple[int, ...] = ()  # and how many of those are beyond what the system would pin
+    lacks_ram: bool = False  # RAM is too small to hold as many as the options allow
     headroom: int = 0  # the RAM that stays free
     spec: int = 1  # tokens in the longest verify batch
-    may_use_cpu: bool = False  # the CPU may compute some of decode's misses
+    may_use_cpu: bool = False  # the CPU may compute some of the misses
     cards: tuple[CardPlan, ...] = ()  # the peer, if any, and then the helpers
     kept: tuple[int, ...] = ()  # beside other cards, how many of each layer's experts the main one starts with
     peer_prefills: bool = False  # the peer takes part in prefill too
@@ -105,27 +114,55 @@ class Plan:
     @property
     def spare_slots(self) -> int:
         """Slots outside the pools, for the experts of a decode step that a very small pool has no room for."""
+        if self.swaps and self.pools:  # all of a pool's slots may hold the only copies
+            return self.needs.step_experts
         busy = MOST_SAVED if self.may_use_cpu else 0  # each other layer's background copies may hold so many slots
         free = [max(pool.slots - busy * (len(pool.layers) - 1), 0) for pool in self.pools]
         return max([0, *(self.needs.step_experts - slots for slots in free)])
 
-    def prompt_bytes(self, tokens: int, all_logits: bool = True) -> int:
-        """Return the size of all the buffers of a prefill chunk."""
-        size = self.needs.chunk_bytes(tokens, self.context, self.machine.on_gpu, in_one_block=bool(self.pools))
-        if self.peer_prefills:
-            size += 2 * sum(self.needs.exchange_bytes(tokens))  # micro-batches are joined in a second copy
-        if all_logits:
-            size += self.needs.logit_bytes(tokens)
-        return size + (self.needs.ring_bytes(tokens) if self.pools else 0)
+    @property
+    def prompts_use_cpu(self) -> bool:
+        return self.may_use_cpu and bool(self.pools) and not (self.needs.exact or self.peer_prefills)
 
-    def loan_for(self, tokens: int, all_logits: bool) -> int:
-        """Return the bytes of the expert cache that a prefill chunk borrows for its buffers."""
-        return max(self.prompt_bytes(tokens, all_logits) - self.prompt_bytes(self.prefill) + self.borrowed_bytes, 0)
+    def prompt_bytes(self, tokens: int, all_logits: bool = True, chunks: int = 1) -> int:
+        """Return the size of all the buffers of a prefill chunk, or of a group of so many `chunks`."""
+        needs = self.needs
+        size = needs.chunk_bytes(tokens, self.context, self.machine.on_gpu, in_one_block=bool(self.pools))
+        size += (chunks - 1) * needs.waiting_chunk_bytes(tokens)
+        if self.peer_prefills:
+            size += 2 * sum(needs.exchange_bytes(tokens))  # micro-batches are joined in a second copy
+        if self.prompts_use_cpu:
+            size += 6 * needs.cpu_rows(tokens) * needs.config.width  # its results, in float32 and in float16
+        if all_logits:
+            size += needs.logit_bytes(tokens)
+        return size + (needs.ring_bytes(tokens, chunks) if self.pools else 0)
+
+    def loan_for(self, tokens: int, all_logits: bool, chunks: int = 1) -> int:
+        """Return the bytes of the expert cache that a prefill chunk, or a group, borrows for its buffers."""
+        set_aside = self.prompt_bytes(self.prefill) - self.borrowed_bytes + self.group_bytes
+        return max(self.prompt_bytes(tokens, all_logits, chunks) - set_aside, 0)
+
+    def group_size(self, all_logits: bool) -> int:
+        """Return the most chunks that go through each block together, so that its experts are moved once for all."""
+        if not self.pools or self.peer or self.prefill <= DECODE_ROWS:
+            return 1
+        missing = self.needs.slot_bytes(self.main_experts) - self.expert_bytes
+        for chunks in range(self.most_chunks, 1, -1):
+            loan = self.loan_for(self.prefill, all_logits, chunks)
+            evicted = loan - self.loan_for(self.prefill, all_logits)  # these cross twice more: for it, and after it
+            if loan <= _LARGEST_LOAN * self.expert_bytes and 2 * evicted < (chunks - 1) * missing:
+                return chunks
+        return 1
+
+    @property
+    def most_chunks(self) -> int:
+        """The longest group that the context allows."""
+        return min(-(-self.context // self.prefill), _MOST_CHUNKS)
 
     @property
     def buffer_bytes(self) -> int:
         """The size of the buffers, without what prefill borrows from the expert cache."""
-        needs, size = self.needs, self.prompt_bytes(self.prefill) - self.borrowed_bytes
+        needs, size = self.needs, self.prompt_bytes(self.prefill) - self.borrowed_bytes + self.group_bytes
         if self.machine.on_gpu:
             size += _DECODE_BYTES + needs.verify_bytes(self.spec)
             size += needs.chunk_bytes(min(self.prefill, LONGEST_GRAPH), 0, on_gpu=False)
@@ -133,6 +170,10 @@ class Plan:
             size += self.spare_slots * needs.largest_expert + needs.staging_bytes
         if self.pools and self.may_use_cpu:
             size += needs.largest_expert  # the staging buffer of the background copies
+        if self.pools and self.swaps:
+            size += needs.state_bytes + needs.staging_bytes  # to repeat a step, and to write experts back
+        if self.pools and self.machine.on_gpu:
+            size += (self.swaps + self.may_use_cpu) * self.spec * _SERVING_BYTES
         return size
 
     @property
@@ -171,32 +212,89 @@ class Plan:
         return tuple(self.needs.config.experts - count for count in self.peer_experts)
 
     @property
-    def pinned_counts(self) -> list[int]:
-        """How many of each layer's experts are pinned in RAM."""
-        starts = itertools.accumulate(self.main_experts, initial=0)
-        layers = zip(self.main_experts, starts, strict=False)
-        return [min(max(self.pinned_experts - start, 0), count) for count, start in layers]
+    def pool_of_layers(self) -> tuple[int, ...]:
+        """The index of each layer's pool."""
+        pools = {layer: index for index, pool in enumerate(self.pools) for layer in pool.layers}
+        return tuple(pools[layer] for layer in range(self.needs.layers))
+
+    def spread_over_layers(self, slots: Sequence[int]) -> tuple[int, ...]:
+        """Divide a number for each pool evenly among its layers."""
+        counts = [0] * self.needs.layers
+        for pool, count in zip(self.pools, slots, strict=True):
+            for turn, layer in enumerate(pool.layers):
+                counts[layer] = (count + turn) // len(pool.layers)
+        return tuple(counts)
 
     @property
-    def file_counts(self) -> list[int]:
-        """How many of each layer's experts a miss must read from the file."""
-        counts = zip(self.main_experts, self.pinned_counts, *(card.experts for card in self.helpers), strict=True)
+    def slot_counts(self) -> tuple[int, ...]:
+        """Each layer's even part of the slots."""
+        return self.spread_over_layers([pool.slots for pool in self.pools])
+
+    @property
+    def in_ram(self) -> tuple[int, ...]:
+        return self.ram_counts or (0,) * self.needs.layers
+
+    @property
+    def pageable(self) -> tuple[int, ...]:
+        return self.pageable_counts or (0,) * self.needs.layers
+
+    @property
+    def pinned_experts(self) -> int:
+        return sum(self.ram_counts) - sum(self.pageable_counts)
+
+    @property
+    def unheld_counts(self) -> list[int]:
+        """How many of each layer's experts are neither in RAM nor on another card."""
+        counts = zip(self.main_experts, self.in_ram, *(card.experts for card in self.helpers), strict=True)
         return [count - sum(held) if self.pools else 0 for count, *held in counts]
+
+    @property
+    def margins(self) -> list[int]:
+        """For each pool, how many of its coldest slots keep a copy in RAM, so that they can be evicted at once.
+
+        That is one token's routes. It is 0 if RAM holds all of the pool's experts, or too few to spare as many.
+        """
+        config, unheld, margins = self.needs.config, self.unheld_counts, []
+        for pool in self.pools:
+            margin = min(len(pool.layers) * min(config.top_k, -(-config.experts // 8)), pool.slots)
+            has_room = 2 * sum(self.in_ram[layer] for layer in pool.layers) >= 3 * margin
+            margins.append(margin if self.swaps and has_room and any(unheld[layer] for layer in pool.layers) else 0)
+        return margins
+
+    @property
+    def file_counts(self) -> tuple[int, ...]:
+        """How many of each layer's experts only the file has. Slots count where RAM takes what they evict."""
+        unheld, counts = self.unheld_counts, []
+        for pool, margin in zip(self.pools, self.margins, strict=True):
+            only_in_slots = pool.slots - margin if margin and not self.helpers else 0
+            counts.append(max(sum(unheld[layer] for layer in pool.layers) - only_in_slots, 0))
+        return self.spread_over_layers(counts)
 
     @property
     def file_experts(self) -> int:
         return sum(self.file_counts)
 
     @property
-    def host_parts(self) -> dict[str, int]:
+    def host_buffers(self) -> dict[str, int]:
+        """The host's memory besides the experts. It is pinned before them."""
         needs, read_buffers = self.needs, RING_ENTRIES * self.needs.read_buffer_bytes
-        parts = {"state checkpoints": needs.prefix_cache_bytes(self.context)}
-        parts["read buffers"] = read_buffers if self.file_experts else 0
+        parts = {"state checkpoints": needs.prefix_cache_bytes(self.context), "read buffers": 0}
+        if any(self.unheld_counts) or any(self.pageable):
+            parts["read buffers"] = read_buffers + THREADS * min(DIRECT_BYTES, needs.read_buffer_bytes)
+        if self.prompts_use_cpu:  # the chunk's activations, and about five rows for each of the CPU's routes
+            parts["CPU buffers"] = 4 * needs.config.width * (self.prefill + 5 * needs.cpu_rows(self.prefill))
         if self.cards:
             with_peer = sum(needs.exchange_bytes(self.prefill)) if self.peer_prefills else 0
             parts["exchange buffers"] = with_peer + (read_buffers if self.helpers else 0)
-            parts["lookup tables"] = needs.table_bytes if self.maps_tables else 0
-        return parts | {"pinned experts": needs.raw_bytes(self.pinned_counts)}
+        return parts
+
+    @property
+    def host_parts(self) -> dict[str, int]:
+        parts, pageable = self.host_buffers, self.needs.raw_bytes(self.pageable)
+        if self.cards:
+            parts["lookup tables"] = self.needs.table_bytes if self.maps_tables else 0
+        parts["pinned experts"] = self.needs.raw_bytes(self.in_ram) - pageable
+        return parts | ({"pageable experts": pageable} if pageable else {})
 
     @property
     def taken_ram(self) -> int:

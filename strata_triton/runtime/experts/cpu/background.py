@@ -17,7 +17,7 @@ from ....support import copying, host
 from ...counters import Counters
 from ..cache import unpack_copy_list
 from ..mover import Mover, StagingBuffer
-from ..store import RAM, ExpertStore
+from ..store import ExpertStore
 
 
 def _fetch(backend: Backend, shape: ExpertShape, copy_list: CopyList, breaks: devices.GraphBreaks) -> None:
@@ -26,7 +26,7 @@ def _fetch(backend: Backend, shape: ExpertShape, copy_list: CopyList, breaks: de
 
 
 class BackgroundCopies:
-    """They run on a stream of their own: as a graph where a kernel can fetch the layer, and otherwise from a thread."""
+    """They run on a stream of their own: as a graph for experts that a kernel can fetch, and else from a thread."""
 
     def __init__(self, backend: Backend, table: SlotTable, store: ExpertStore, counters: Counters) -> None:
         needs, self._device, self._experts = store.needs, backend.device, store.needs.config.experts
@@ -40,7 +40,7 @@ class BackgroundCopies:
 
         # Launched one by one, the kernels would take longer than the piece of the step that the host is waiting for.
         self._graphs: dict[int, devices.PiecewiseGraph] = {}
-        for layer in np.flatnonzero(store.fetched_by_kernel).tolist():
+        for layer in range(needs.layers if store.kernels_read_ram else 0):
             work = functools.partial(_fetch, backend, needs.shapes[layer], CopyList(*table.later[layer]))
             self._graphs[layer] = devices.PiecewiseGraph(work, backend.device, "the copying of the CPU's experts")
         first = None
@@ -50,28 +50,29 @@ class BackgroundCopies:
             first = first or graph
 
     def _trial(self, table: SlotTable, store: ExpertStore, layer: int, run: devices.Work) -> bytes:
-        """Copy one expert to a scratch slot, and return that."""
+        """Copy one expert, if any of its size is pinned, to a scratch slot, and return that."""
         slot = torch.zeros(store.needs.shapes[layer].slot_bytes, dtype=torch.uint8, device=self._device)
-        source = store.pinned.pointers[layer][store.tiers[layer] == RAM][:1]
-        table.later[layer, :, :2] = torch.from_numpy(CopyList.packed(source, np.array([address_of(slot)])))
+        ram = store.ram
+        source = ram.addresses[ram.is_pinned & (ram.pools == store.pool_of_layers[layer])][:1]
+        table.later[layer, :, :2] = torch.from_numpy(CopyList.packed(source, np.full(len(source), address_of(slot))))
         run()
         table.later[layer].zero_()
         return slot.cpu().numpy().tobytes()
 
     def note(self, layer: int, copy_list: Integers) -> None:
         """Keep a layer's copy list, for `send` to start when the host has time to spare."""
-        if copy_list[0, 0]:
+        if copy_list[0, 1]:
             self._noted = layer, copy_list.copy()
 
     def send(self) -> None:
         if self._noted is None:
             return
         (layer, copy_list), self._noted, self._is_busy = self._noted, None, True
-        if layer in self._graphs:
+        if copy_list[0, 0]:
             with self._stream.current():
                 self._graphs[layer].run()
-        else:
-            self._copies.append(self._copier.submit(self._deliver, layer, *unpack_copy_list(copy_list)))
+        if copy_list[0, 0] < copy_list[0, 1]:
+            self._copies.append(self._copier.submit(self._deliver, layer, *unpack_copy_list(copy_list, cold_only=True)))
 
     def _deliver(self, layer: int, experts: Integers, slots: Integers) -> None:
         with self._stream.current():

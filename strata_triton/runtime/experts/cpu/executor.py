@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -22,11 +23,9 @@ from ....models.batch import ForwardBatch, Routes
 from ....models.layers.base import Backend
 from ....options import LoadOptions
 from ....support import host
-from ....support.errors import DeviceError, ModelFileError
+from ....support.errors import DeviceError
 from ...counters import Counters
-from ..cache import unpack_copy_list
-from ..mover import StagingBuffer
-from ..store import RAM, ExpertStore
+from ..store import ExpertStore
 from .background import BackgroundCopies
 from .launcher import Launcher
 from .threads import WorkerThreads
@@ -48,6 +47,10 @@ def usual_workers(device: torch.device) -> int:
     return cores if device.type == "cpu" or host.siblings() else max(cores * 3 // 4, 1)
 
 
+def thread_count(options: LoadOptions, device: torch.device) -> int:
+    return min(options.threads or usual_workers(device), os.cpu_count() or 1)
+
+
 class CpuExecutor:
     """No kernel waits for the host, and the host reads only what a finished piece of the graph has written."""
 
@@ -57,12 +60,13 @@ class CpuExecutor:
         options: LoadOptions,
         table: SlotTable,
         store: ExpertStore,
-        staging: StagingBuffer,
+        deliver: Callable[[int, Integers], None],
         counters: Counters,
     ) -> None:
+        """`deliver` copies the cold misses of a layer's copy list."""
         needs, config, device = store.needs, store.needs.config, backend.device
         self._backend, self._table, self._store = backend, table, store
-        self._staging, self._counters = staging, counters
+        self._deliver = deliver
         self._shape = shape = MailboxShape(config.top_k, config.width, len(table.missed))
         self._mailbox = _SharedBuffer(shape.rows, torch.int32, device, store.kernels_read_ram)
         self._sums = _SharedBuffer((DECODE_ROWS, config.width), torch.float32, device, store.kernels_read_ram)
@@ -75,14 +79,13 @@ class CpuExecutor:
         # Without a sibling to run on, the launcher takes a worker's core, and was measured to cost time.
         has_launcher = bool(host.siblings()) if options.verify_pipe is None else options.verify_pipe
         self._launcher = Launcher(options.pipe_helper_sibling and device.type != "cpu") if has_launcher else None
-        tables, threads = torch.from_numpy(store.pointers_for_cpu()), options.threads or usual_workers(device)
+        tables, threads = torch.from_numpy(store.cpu_tables), thread_count(options, device)
         layers = [shape.matrices(table) for shape, table in zip(needs.shapes, tables, strict=True)]
-        threads, sums = min(threads, os.cpu_count() or 1), self._sums.host.numpy()
-        self._pool = pool.ExpertPool(layers, store.tiers != RAM, backend.exact, self._shape, self._rows, sums, threads)
+        self._pool = pool.ExpertPool(layers, backend.exact, self._shape, self._rows, self._sums.host.numpy(), threads)
         self._threads = WorkerThreads(self._pool.assist, threads - 1)
 
     def compute(self, layer: int, experts: Integers) -> None:
-        """Compute some experts for one made-up token, for the caller to time."""
+        """Compute some experts in RAM for one made-up token, for the caller to time."""
         words, config = self._rows[COPY_LIST_ROWS, HEAD_WORDS:][: self._shape.token_words], self._store.needs.config
         words.view(np.float32)[:] = 1  # zeros would give subnormal scales, which are slow
         words[: config.top_k], words[: len(experts)] = config.experts, experts
@@ -116,13 +119,12 @@ class CpuExecutor:
         self._published.synchronize()
 
     def _serve_card(self, layer: int, launch_card: devices.Work | None) -> None:
-        """Read the copy lists. If no kernel can fetch the card's misses, copy them, and only then launch it."""
+        """Read the copy lists. If some of the card's misses may be cold, copy those, and only then launch it."""
         if not pool.accept_rows(self._rows, 0, COPY_LIST_ROWS, 6 * self._shape.copy_list, layer):
             self._check(pool.DAMAGED, layer)
         self._background.note(layer, self._wanted_later)
         if not self._store.fetched_by_kernel[layer]:
-            experts, slots = unpack_copy_list(self._needed_now.copy())
-            self._staging.deliver(layer, experts % self._store.needs.config.experts, slots)
+            self._deliver(layer, self._needed_now)
             if launch_card:
                 launch_card()
 
@@ -132,7 +134,6 @@ class CpuExecutor:
         if self._launcher:
             self._launcher.check()
         self._check(outcome, layer)
-        self._counters.file_bytes += outcome * self._store.needs.shapes[layer].file_bytes
 
     def add_to(self, values: torch.Tensor) -> None:
         if self._sums.mirror is not None:
@@ -140,20 +141,19 @@ class CpuExecutor:
         self._backend.kernels.collect(values, self._sums.address)
 
     def _check(self, outcome: int, layer: int) -> None:
-        """Raise if the pool's outcome is a fault, and not the number of experts that it read from the file."""
+        """Raise if the pool's outcome is a fault, and not the number of experts that it has computed."""
         if outcome == pool.DAMAGED:
             raise DeviceError(
                 f"what {self._backend.device} sent the CPU in layer {layer} fails its checksum; "
                 "update the driver, or load the model with cpu_share 0"
             )
-        if outcome == pool.UNREADABLE:
-            file = self._store.layers[layer].experts[0].mapped.file
-            file.check()
-            raise ModelFileError(f"cannot read layer {layer}'s experts in {file.path}; check the disk, and try again")
 
     def catch_up(self) -> None:
-        """Get ready for a step, which may run on another thread than the last."""
+        """Make later work on the current stream wait for the background copies."""
         self._background.catch_up()
+
+    def wake(self) -> None:
+        """Get ready for a step, which may run on another thread than the last."""
         self._threads.wake()
         if self._launcher:
             self._launcher.follow(devices.stream_adopter(self._backend.device))

@@ -1,0 +1,96 @@
+"""Choose who serves the misses of each decode step, from what the steps before it have cost on this machine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ...kernels.slot_table import MOST_SAVED, WHOLE, Serving, Split
+from .rates import Rates
+
+_RECENT = 1 / 16  # the weight of a step in the running means
+_DOUBT = 1 / 1000  # how far, in each step, a way that is not used returns to its first estimate, to be tried again
+_LEAST_ALLOWANCE = 1 / 8  # of an expert, that may be copied in the background during a layer
+_PROBE, _STRIDE, _TRIAL_STEPS = 0.1, 0.05, 16
+
+
+@dataclass
+class _MissCost:
+    """Running sums, whose quotient is the time that one miss adds to a step."""
+
+    seconds: float
+    misses: float
+
+    @property
+    def each(self) -> float:
+        return self.seconds / self.misses
+
+    def add(self, seconds: float, misses: float, weight: float) -> None:
+        self.seconds += weight * (seconds - self.seconds)
+        self.misses = max(self.misses + weight * (misses - self.misses), 1e-3)
+
+
+class ShareTuner:
+    """Climbs towards the CPU's best share: steps take a little less and a little more in turn, and the faster wins."""
+
+    def __init__(self, share: float) -> None:
+        self.share, self._steps, self._totals = self._bounded(share), 0, [[0.0, 0.0], [0.0, 0.0]]
+
+    @staticmethod
+    def _bounded(share: float) -> float:
+        return min(max(share, _PROBE), 1 - _PROBE)
+
+    @property
+    def next_share(self) -> float:
+        return self.share + (_PROBE if self._steps % 2 else -_PROBE)
+
+    def note(self, seconds: float, misses: int) -> None:
+        """Count a step that took `next_share`, and to which its misses added so many seconds."""
+        totals = self._totals[self._steps % 2]
+        totals[0], totals[1], self._steps = totals[0] + seconds, totals[1] + misses, self._steps + 1
+        if self._steps % _TRIAL_STEPS == 0:
+            less, more = (seconds / max(misses, 1) for seconds, misses in self._totals)
+            self.share = self._bounded(self.share + (_STRIDE if more < less else -_STRIDE))
+            self._totals = [[0.0, 0.0], [0.0, 0.0]]
+
+
+class ServingChooser:
+    """A step costs its time without a miss, plus some for each miss. If KERNELS meets a cold miss, HOST runs too."""
+
+    def __init__(self, seconds: Mapping[Serving, float], layers: int, rates: Rates, share: float | str) -> None:
+        """`seconds` has each way's time for a step of so many `layers` that misses nothing."""
+        self._seconds, self._fixed_share = seconds, None if isinstance(share, str) else share
+        balanced = rates.fetch / (rates.fetch + rates.compute)  # at which the bus and the CPU end together
+        self.tuner = ShareTuner(balanced)
+        self._first = {way: rates.fetch * (1 - balanced if way is Serving.SHARED else 1) for way in seconds}
+        self._costs = {way: _MissCost(each, 1) for way, each in self._first.items()}
+        self._misses = self._cold_odds = 0.0
+        # The background copies get the bus for as long as a layer takes.
+        allowance = min(seconds.values()) / layers / rates.fetch if rates.is_measured else 1
+        self._allowance = round(WHOLE * min(max(allowance, _LEAST_ALLOWANCE), MOST_SAVED))
+
+    def _expected(self, way: Serving) -> float:
+        repeat = self._cold_odds * self._seconds.get(Serving.HOST, 0) if way is Serving.KERNELS else 0
+        return self._seconds[way] + self._misses * self._costs[way].each + repeat
+
+    def choose(self) -> Serving:
+        return min(self._seconds, key=self._expected)
+
+    @property
+    def split(self) -> Split:
+        """The CPU's part of the next step, if that is SHARED."""
+        share = self.tuner.next_share if self._fixed_share is None else self._fixed_share
+        return Split(round(share * WHOLE), self._allowance)
+
+    def note(self, way: Serving, seconds: float, misses: int, was_cold: bool) -> None:
+        """Count a step. Its `seconds` leave out any repeat, and the host's waits for cold misses."""
+        added = seconds - self._seconds[way]
+        self._misses += _RECENT * (misses - self._misses)
+        self._cold_odds += _RECENT * (was_cold - self._cold_odds)
+        for other, cost in self._costs.items():
+            if other is way:
+                cost.add(added, misses, _RECENT)
+            else:
+                cost.add(self._first[other] * cost.misses, cost.misses, _DOUBT)
+        if way is Serving.SHARED:
+            self.tuner.note(added, misses)
