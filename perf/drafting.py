@@ -16,7 +16,7 @@ import numpy as np
 from compare import Results, number, table
 from synth_model import TOPIC_WORDS, TOPICS, token_ids
 
-import strata_triton as st
+from strata_triton.api import Model
 from strata_triton.options import LONGEST_SPEC, LoadOptions
 from strata_triton.runtime.drafters import Drafter, MtpDrafter, Proposal
 from strata_triton.runtime.engine import Engine
@@ -100,7 +100,7 @@ def redraft(engine: Engine, draft: str, chance: float, spec: int = 4) -> None:
 
 
 def without_drafts(model: Path, **options: Any) -> Iterator[tuple[str, Results]]:
-    with st.load(model, context=CONTEXT, draft=None, **options) as llm:
+    with Model(model, LoadOptions(context=CONTEXT, draft=None, **options), learns=False) as llm:
         engine = llm.engine
         for share in SHARES if engine.plan.pools else ["auto"]:
             if share != "auto":  # which it was loaded with
@@ -112,7 +112,7 @@ def without_drafts(model: Path, **options: Any) -> Iterator[tuple[str, Results]]
 
 
 def with_drafts(model: Path, **options: Any) -> Iterator[tuple[str, Results]]:
-    with st.load(model, context=CONTEXT, **options) as llm:
+    with Model(model, LoadOptions(context=CONTEXT, **options), learns=False) as llm:
         for draft, chance in ("mtp", 0.75), ("auto", 0.75), ("auto", 0):
             redraft(engine := llm.engine, draft, chance)
             yield f"draft {draft}, {chance:.0%} accepted", measure(engine)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import strata_triton as st
+from strata_triton.options import LoadOptions
 
 CONTEXT, PREFILL, REPLY = 1024, 640, 24
 PROMPTS = (5, 40, 300, 700)  # the decode kernels, two padded graphs, and two chunks
@@ -65,7 +66,7 @@ def main() -> None:
         usual = {"context": CONTEXT, "prefill": PREFILL, "cpu_share": 0, "draft": "mtp" if has_head else "ngram"}
         for name, options in placements(facts["expert_bytes"], args.device).items():
             try:
-                with st.load(model, device=args.device, **usual | options) as llm:
+                with st.Model(model, LoadOptions(device=args.device, **usual | options), learns=False) as llm:
                     result = fingerprint(llm, facts["vocabulary"])
             except st.StrataError as error:  # not every model takes every option
                 result = {"error": str(error)}

@@ -25,6 +25,7 @@ from synth_model import token_ids
 import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.device import phases
+from strata_triton.options import LoadOptions
 from strata_triton.runtime.engine import Engine
 from strata_triton.runtime.experts.file import FileSource
 from strata_triton.runtime.experts.resident import HeldExperts
@@ -180,7 +181,8 @@ def timelines(engine: Engine, lengths: Sequence[int], stem: Path) -> list[Result
 def loaded(args: argparse.Namespace, options: Results) -> st.Model:
     gc.collect()  # the last setup's memory
     read_speed(args.model, args.model.stat().st_size)  # into the page cache
-    return st.load(args.model, device=args.device, vram=args.vram, ram=0, draft=None, cpu_share=0, **options)
+    fixed = {"device": args.device, "vram": args.vram, "ram": 0, "draft": None, "cpu_share": 0}
+    return st.Model(args.model, LoadOptions(**fixed, **options), learns=False)
 
 
 def measure(args: argparse.Namespace, name: str, options: Results, runs_cold: bool) -> Results:

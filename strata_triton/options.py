@@ -135,14 +135,14 @@ class LoadOptions:
 
     vram: int | None = option(None, SIZE, "All that may be used on the card, such as 12GiB. By default, what is free.")
     expert_cache: int | None = option(None, SIZE, "The expert cache's size alone.")
-    ram: int | None = option(None, SIZE, "Most host memory to pin for experts; the rest are read from the file.")
+    ram: int | None = option(None, SIZE, "Most host memory for experts. What neither it nor the card holds is in the file.")
     vram_reserve_mib: int | None = option(None, integer(0), "VRAM to leave free.")
-    resident_experts: bool = option(False, BOOLEAN, "Pin all the experts, or fail.")
+    resident_experts: bool = option(False, BOOLEAN, "Hold all the experts in RAM, or fail.")
     resident_headroom_gib: float | None = option(
-        None, number(0), "RAM to leave free when pinning.", "STRATA_RESIDENT_HEADROOM_GIB"
+        None, number(0), "RAM to leave free beside the experts.", "STRATA_RESIDENT_HEADROOM_GIB"
     )
     short_read: int | None = option(None, integer(0), "Prompts up to this many tokens go through the decode kernels.")
-    expert_profile: str | None = option(None, PATH, "A file that ranks experts, to fill the cache at the start.")
+    expert_profile: str | None = option(None, PATH, "A file that ranks experts, in place of the learned one.")
     save_expert_profile: str | None = option(None, PATH, "Write such a file at the end.")
 
     draft: str | None = option(
@@ -151,7 +151,7 @@ class LoadOptions:
     spec: int = option(4, integer(1, LONGEST_SPEC), "Most tokens in a verify batch.")
 
     cpu_share: float | str = option(
-        "auto", Kind(_check_cpu_share), "Share of decode's missing experts that the CPU computes: auto, or 0 to 1."
+        "auto", Kind(_check_cpu_share), "Share of the missing experts that the CPU computes: auto, or 0 to 1."
     )
     verify_stepped: bool = option(
         True, BOOLEAN, "Off fetches every miss, whatever the CPU's share.", "STRATA_VERIFY_STEPPED"

@@ -129,7 +129,7 @@ class Engine:
             self._progress.close()
             if self.plan.borrowed_bytes:  # the buffers in those frames stand where the cache's slots must go again
                 traceback.clear_frames(error.__traceback__)
-            self.scheduler.abandon(poisoned=isinstance(error, NumericalError))
+            self.scheduler.abandon(isinstance(error, NumericalError), cancelled=isinstance(error, CancelledError))
             if not isinstance(error, Exception):
                 raise
             self.remove(sequence)

@@ -166,7 +166,11 @@ class Scheduler:
             if batch.sequence.turn is not None and batch.cached_hidden is None:
                 cache.checkpoint_all(last_hidden)
 
-    def abandon(self, poisoned: bool) -> None:
-        """Forget the running sequence after a failure. If that `poisoned` it with NaN, its checkpoints go too."""
+    def abandon(self, poisoned: bool, cancelled: bool) -> None:
+        """Forget the running sequence, whose batch did not end. If that `poisoned` it with NaN, its checkpoints go.
+
+        A `cancelled` batch has written only later rows, so the earlier ones stay, unless there is recurrent state.
+        """
         self._running = self._prefill = None
-        self.prefix_cache.abandon(poisoned)
+        if not cancelled or self._plan.needs.state_bytes:
+            self.prefix_cache.abandon(poisoned)

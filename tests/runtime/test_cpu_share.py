@@ -69,7 +69,8 @@ def test_it_matches_transformers(architecture, tiny_models, monkeypatch):
 @pytest.mark.parametrize(
     ("share", "ram", "pipe", "readable", "graphs"),
     [
-        (1, 2, True, True, True), (0.5, 2, False, True, False), (0.5, 0.2, True, True, True), (1, 0.4, False, False, False),
+        (1, 2, True, True, True), (0.5, 2, False, True, False), (0.5, 0.2, True, True, True),
+        (1, 0.4, False, False, False),
         (0.3, 0.6, True, True, True), (0.7, 2, True, False, True),
     ],
 )  # fmt: skip

@@ -11,6 +11,7 @@ import strata_triton as st
 from strata_triton.api import Listener, joined
 from strata_triton.options import Sampling
 from strata_triton.runtime.experts.manager import ExpertManager
+from strata_triton.runtime.planner.plan import Plan
 from strata_triton.runtime.sampler import Sampler
 from tests.support.cards import CACHED, split_short_chunks
 from tests.support.placement import tokens
@@ -71,11 +72,17 @@ def test_closing_ends_the_replies_that_wait(mixed):
         listener.take()
 
 
-def test_a_prompt_that_is_cancelled_between_chunks_leaves_the_cache_usable(mixed, monkeypatch):
-    with st.load(mixed, **CACHED) as llm:
+@pytest.mark.parametrize("group", [1, 2])
+def test_a_prompt_that_is_cancelled_keeps_its_finished_batches(group, mixed, monkeypatch):
+    """A single chunk runs to its end. A group stops at its next block, so here the second one is cancelled."""
+    monkeypatch.setattr(Plan, "group_size", lambda plan, all_logits: group)
+    with st.load(mixed, **CACHED | {"prefill": 40 // group}) as llm:
         expected, cancel, prepare = llm.logits(tokens(60, 1)), threading.Event(), ExpertManager.prepare_chunk
+        earlier = iter(range(1, group))
         with monkeypatch.context() as patch:
-            patch.setattr(ExpertManager, "prepare_chunk", lambda *given: cancel.set() or prepare(*given))
+            patch.setattr(
+                ExpertManager, "prepare_chunk", lambda *given: (next(earlier, 0) or cancel.set(), prepare(*given))
+            )
             assert llm.generate(tokens(100), cancel=cancel).finish_reason == "cancelled"
         assert llm.generate(tokens(100), max_tokens=2).stats.cached_tokens == 40
         assert llm.logits(tokens(60, 1)).equal(expected)

@@ -61,14 +61,16 @@ def test_helpers_hold_what_the_card_and_the_ram_do_not(mixed, helper, tmp_path):
             set(map(tuple, np.argwhere(store_of(llm).ram.held).tolist())),
         )
         assert first and second and not (first & second or (first | second) & (resident(llm) | pinned))
-        assert {(layer, 15) for layer in range(4)} <= resident(llm) and (3, 11) in first
+        assert {(layer, 15) for layer in range(4)} <= resident(llm) and (3, 6) in first
 
 
 @pytest.mark.parametrize("share", [0, 1])
 def test_no_byte_that_a_helper_holds_is_read_from_the_file(share, mixed, helper, monkeypatch):
     """Not even for the CPU to compute."""
     asked, read, computed, real = [], [], set(), (FileSource.read, OpenFile.read_into)
-    with st.load(mixed, **CACHED | {"cpu_share": share}, helpers=[helper(WHOLE // 2)], draft=None) as llm:
+    with st.load(
+        mixed, **CACHED | {"cpu_share": share, "ram": share * WHOLE // 8}, helpers=[helper(WHOLE // 2)], draft=None
+    ) as llm:
         monkeypatch.setattr(
             FileSource, "read", lambda *given: asked.extend((given[1], e) for e in given[2]) or real[0](*given)
         )

@@ -184,7 +184,7 @@ def test_drafts_a_cpu_share_and_a_profile_work_beside_it(mixed, peer, tmp_path):
     prompt, exact = tokens(12) * 3, {"precision": "exact", "draft": "ngram"}
     expected = st.generate(mixed, prompt, temperature=0, max_tokens=12, **SMALL, **exact)
     steps, card = alone(mixed, tokens(30), 9, **exact), peer(WHOLE // 3, **exact)
-    for ram, profile in [(0, {}), (WHOLE, {"expert_profile": tmp_path / "hot"})]:
+    for ram, profile in [(WHOLE // 4, {}), (WHOLE, {"expert_profile": tmp_path / "hot"})]:
         options = CACHED | exact | profile | {"ram": ram, "cpu_share": 0.5, "save_expert_profile": tmp_path / "hot"}
         with st.load(mixed, **options, peer=card) as llm:
             found = llm.generate(prompt, temperature=0, max_tokens=12)

@@ -5,6 +5,7 @@ import gc
 import os
 import shutil
 import weakref
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -129,7 +130,7 @@ def test_a_prompt_leaves_decodes_experts_in_the_cache(mixed):
 
 def test_buffers_borrow_the_coldest_slots_and_give_them_back(mixed, monkeypatch):
     with st.load(mixed, expert_cache=WHOLE // 2, **SMALL) as llm:
-        plan, expected = plan_of(llm), prefill_then_decode(llm, tokens(60), 30)
+        plan, expected = replace(plan_of(llm), group_bytes=0), prefill_then_decode(llm, tokens(60), 30)
     monkeypatch.setattr(
         "strata_triton.runtime.planner.one_card._budget", lambda *_: (plan.device_bytes - WHOLE // 5, 0)
     )

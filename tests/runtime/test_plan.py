@@ -165,7 +165,7 @@ def test_a_containers_limit_counts(version, tmp_path, monkeypatch):
         (root / group / "memory.stat").write_text(f"anon 5\n{prefix * (version == 1)}inactive_file {100 * MIB}\n")
     monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "own")
     monkeypatch.setattr(host, "_GROUPS", tmp_path)
-    assert host.ram(with_swap=True) == (150 * MIB, 300 * MIB)
+    assert host.ram(with_swap=True)[:2] == (150 * MIB, 300 * MIB)
 
 
 @pytest.mark.skipif(bool(devices.gpus()), reason="the interpreter's dry runs are on the CPU")

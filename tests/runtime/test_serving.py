@@ -39,7 +39,9 @@ def test_the_fastest_way_is_taken(fetch, compute, misses, cold_odds, best):
 def test_the_share_is_refined_while_running():
     chooser = ServingChooser(SECONDS, 48, Rates(150e-6, 25e-6, True), "auto")
     assert chooser.tuner.share > 0.85
-    assert run(chooser, 150e-6, 150e-6) is Serving.SHARED and chooser.tuner.share == pytest.approx(0.5, abs=0.11)
+    assert run(chooser, 150e-6, 150e-6, steps=3000) is Serving.SHARED and chooser.tuner.share == pytest.approx(
+        0.5, abs=0.11
+    )
     assert run(chooser, 150e-6, 1e-2) is Serving.KERNELS, "another program has taken the cores"
     assert run(chooser, 150e-6, 50e-6, steps=12_000) is Serving.SHARED, "and has given them back"
 
