@@ -76,7 +76,11 @@ class Step:
 
 
 def _signed(magnitudes: Vector, sign_bytes: Vector) -> Vector:
-    return sign_bytes.view(I1).where(-magnitudes, magnitudes)
+    if sign_bytes.simd.avx512:
+        return sign_bytes.view(I1).where(-magnitudes, magnitudes)
+    # Without mask registers, LLVM may take a vector of bits apart one by one.
+    bits = [1 << lane % 8 for lane in range(len(magnitudes))]
+    return sign_bytes.repeat(8).has(bits).where(-magnitudes, magnitudes)
 
 
 def with_parity(signs: Vector) -> Vector:
