@@ -22,6 +22,8 @@ from .compiling import at, bits_of_float, exp, kernel
 from .simd import F32, I8, I16, I64, Simd, Vector
 from .tokenwise import each_token, normalize
 
+_QUERY_BLOCK = 64  # the fewest of a prompt's tokens that attend in one call
+
 
 @kernel()
 def _half_bits(value: np.float32) -> int:
@@ -189,6 +191,20 @@ def _token_kernel(size: int, item_bytes: int, scale_bytes: int) -> Any:
     return attend_token
 
 
+def _attend_together(queries: torch.Tensor, cache: KeyValueCache, first: int, scale: float, out: torch.Tensor) -> None:
+    """torch scores hidden keys too, so each block of queries is given only the keys up to its own end."""
+    (keys, values), begin = cache.read(slice(first + len(queries))), 0
+    while begin < len(queries):
+        # Large blocks are more efficient, and waste little once most keys lie before them.
+        end = min(begin + _QUERY_BLOCK * max((first + begin) // (4 * _QUERY_BLOCK), 1), len(queries))
+        visible = torch.arange(first + end) <= torch.arange(first + begin, first + end)[:, None]
+        out[begin:end] = torch.nn.functional.scaled_dot_product_attention(
+            queries[None, begin:end].transpose(1, 2), keys[None, :, : first + end], values[None, :, : first + end],
+            visible, scale=scale, enable_gqa=True,
+        )[0].transpose(0, 1)  # fmt: skip
+        begin = end
+
+
 def attend(
     queries: torch.Tensor,
     cache: KeyValueCache,
@@ -202,11 +218,7 @@ def attend(
     together = 0 if tokens <= DECODE_ROWS else tokens - (len(selection.blocks) if selection else 0)
     out = torch.empty_like(queries)
     if together:
-        keys, values = cache.read(slice(first + together))
-        visible = torch.arange(first + together) <= torch.arange(first, first + together)[:, None]
-        out[:together] = torch.nn.functional.scaled_dot_product_attention(
-            queries[None, :together].transpose(1, 2), keys[None], values[None], visible, scale=scale, enable_gqa=True
-        )[0].transpose(0, 1)
+        _attend_together(queries[:together], cache, first, scale, out[:together])
     scale_bytes = 0 if cache.key_scales is None else cache.key_scales.element_size()
     addresses = [0 if part is None else part.data_ptr() for part in cache]
     for token in range(together, tokens):
