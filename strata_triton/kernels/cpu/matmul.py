@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 import numba
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ...device import phases
 from ...support.ggml_types import GgmlType
@@ -15,15 +14,13 @@ from ..expert_shape import ExpertPass
 from ..matrices import DECODE_ROWS, Bytes, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
 from ..scaled import CastRows, Results
-from . import workers
-from .compiling import at, exp, keep_alive, kernel, take_ticket
-from .rows import PLANES, call_multiplier, expander, multiplier, quantize_row
+from . import prefill, workers
+from .compiling import at, keep_alive, kernel, take_ticket
+from .prefill import Indices
+from .rows import PLANES, TASK_ROWS, Operand, call_multiplier, expander, geometry, operand_of, quantize_row
+from .tokenwise import swiglu
 
-_TASK_ROWS = 64
-
-# The row function, whether it takes 8-bit activations, the address table, rows, columns, bytes per row.
-Operand = tuple[int, int, int, int, int, int]
-Indices = NDArray[np.intp]
+LONGEST_PADDED = 512  # tokens of a chunk that the runtime may pad for a graph
 
 
 def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.device) -> list[Matrices]:
@@ -34,21 +31,22 @@ def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.de
     return [Matrices(kind, part.shape[1], columns, table, (part,)) for part, table in zip(parts, tables, strict=True)]
 
 
-def _geometry(weights: Matrices) -> tuple[int, int, int, int]:
-    columns, kind = padded_columns(weights.columns), weights.kind
-    return weights.table.data_ptr(), weights.rows, columns, columns // kind.block_weights * kind.block_bytes
-
-
-def operand_of(weights: Matrices, exact: bool) -> Operand:
-    quantized = not (exact or weights.kind.is_float)
-    return multiplier(weights.kind.number, quantized).address, int(quantized), *_geometry(weights)
+@kernel()
+def _expand_rows(
+    function: int, table: int, rows: int, row_bytes: int, columns: int, wanted: int, count: int, out: int
+) -> None:
+    for i in range(count):
+        matrix, row = divmod(at(wanted, np.int64)[i], rows)
+        weights = at(table, np.intp)[matrix] + row * row_bytes
+        call_multiplier(function, (weights, 1, row_bytes, columns, out + 4 * i * columns, 0, weights + row_bytes))
 
 
 def dequantize_rows(weights: Matrices, wanted: torch.Tensor) -> torch.Tensor:
     """float32 [len(wanted), columns]. Rows are numbered through all the matrices."""
-    table, rows, columns, row_bytes = _geometry(weights)
+    table, rows, columns, row_bytes = geometry(weights)
     wanted, out = wanted.long(), wanted.new_empty(len(wanted), columns, dtype=torch.float32)
-    expander(weights.kind.number)(table, rows, row_bytes, columns, wanted.data_ptr(), len(wanted), out.data_ptr())
+    function = expander(weights.kind.number).address
+    _expand_rows(function, table, rows, row_bytes, columns, wanted.data_ptr(), len(wanted), out.data_ptr())
     return out if columns == weights.columns else out[:, : weights.columns].contiguous()
 
 
@@ -64,7 +62,7 @@ def _work(
 ) -> None:  # fmt: skip
     """Run one thread: take tasks, each some rows of one matrix for all its routes, until none is left."""
     function, _, table, rows, columns, row_bytes = operand
-    tasks = (rows + _TASK_ROWS - 1) // _TASK_ROWS
+    tasks = (rows + TASK_ROWS - 1) // TASK_ROWS
     lists = np.empty((2, len(order)), np.intp)
     inputs, outputs = np.intp(lists[0].ctypes.data), np.intp(lists[1].ctypes.data)
     while True:
@@ -72,11 +70,11 @@ def _work(
         if task >= len(spans) * tasks:
             return
         matrix, begin, end = spans[task // tasks, 0], spans[task // tasks, 1], spans[task // tasks, 2]
-        first = task % tasks * _TASK_ROWS
+        first = task % tasks * TASK_ROWS
         for i in range(end - begin):
             lists[0, i] = x + order[begin + i] // fan_out * x_stride
             lists[1, i] = out + order[begin + i] * out_stride + 4 * first
-        weights, count = at(table, np.intp)[matrix] + first * row_bytes, min(_TASK_ROWS, rows - first)
+        weights, count = at(table, np.intp)[matrix] + first * row_bytes, min(TASK_ROWS, rows - first)
         call_multiplier(function, (weights, count, row_bytes, columns, inputs, outputs, end - begin))
 
 
@@ -120,6 +118,11 @@ def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool, chunk: int =
     """`x` times the transpose of the parts, which are stacked along their rows."""
     x, tokens, rows = pad_to_groups(x), x.shape[0], sum(part.rows for part in parts)
     out = x.new_empty(tokens, rows)
+    if tokens > DECODE_ROWS:
+        inputs = prefill.prepare(x, np.array([[0, 0, tokens]], np.intp), np.arange(tokens), parts, exact)
+        for part, columns in zip(parts, out.split([part.rows for part in parts], 1), strict=True):
+            prefill.multiply(inputs, [part], exact, columns)
+        return out
     target = out.data_ptr()
     for part in parts:
         with workers.turn:
@@ -163,10 +166,24 @@ def _expert_matmuls(
     hidden, lifted = np.zeros(routes * inner, np.float32), np.zeros(routes * inner, np.float32)
     _multiply(threads, gate, spans, order, x, tokens, np.intp(hidden.ctypes.data), 4 * inner)
     _multiply(threads, up, spans, order, x, tokens, np.intp(lifted.ctypes.data), 4 * inner)
-    for i in range(len(hidden)):
-        lifted[i] *= hidden[i] / (np.float32(1) + exp(-hidden[i]))
+    swiglu(np.intp(hidden.ctypes.data), np.intp(lifted.ctypes.data), len(hidden))
+    keep_alive(hidden)
     _multiply(threads, down, spans, order, np.intp(lifted.ctypes.data), routes, results, 4 * width)
     keep_alive(lifted)
+
+
+def _prefill_experts(
+    x: torch.Tensor, matrices: ExpertPass, ids: torch.Tensor, exact: bool, chunk: int, out: torch.Tensor
+) -> None:
+    gate, up, down = matrices
+    # Some placements see a padded chunk's extra routes and others do not, so there the mean load decides for all.
+    load = chunk * ids.shape[1] / len(gate.table) if 0 < chunk <= LONGEST_PADDED else None
+    spans, order = sort_routes(ids.data_ptr(), ids.numel(), len(gate.table), gate.table.data_ptr())
+    if len(spans):
+        hidden = x.new_empty(ids.numel(), padded_columns(down.columns))
+        hidden[:, down.columns :] = 0
+        prefill.multiply(prefill.prepare(x, spans, order, [gate, up], exact, load), [gate, up], exact, hidden)
+        prefill.multiply(prefill.prepare(hidden, spans, order, [down], exact, load), [down], exact, out)
 
 
 @kernel()
@@ -178,6 +195,14 @@ def _combine(results: int, routing_weights: int, tokens: int, top_k: int, width:
         weight, total, result = at(routing_weights, np.float32)[route], totals[route // top_k], rows[route]
         for column in range(width):
             total[column] += weight * result[column]
+
+
+@kernel(parallel=True)
+def _combine_together(results: int, routing_weights: int, tokens: int, top_k: int, width: int, out: int) -> None:
+    for task in numba.prange(tokens):
+        token = np.intp(task)
+        routes = 4 * token * top_k
+        _combine(results + routes * width, routing_weights + routes, 1, top_k, width, out + 4 * token * width)
 
 
 def expert_ffn(
@@ -207,7 +232,7 @@ def expert_rows(
     chunk: int,
     before_down: Callable[[], None] = lambda: None,
 ) -> Results:
-    """One loop serves any number of tokens, so `rules` and `chunk` change nothing here."""
+    """Where `chunk` is 0 or too long to be padded, each expert's own number of routes chooses its kernel."""
     before_down()
     x = x.values if isinstance(x, CastRows) else x
     (tokens, width), top_k = x.shape, ids.shape[1]
@@ -216,6 +241,9 @@ def expert_rows(
     x, ids = pad_to_groups(x), ids.int()
     for gate, up, down in passes:
         phases.begin("experts")
+        if max(tokens, chunk) > DECODE_ROWS:
+            _prefill_experts(x, (gate, up, down), ids, exact, chunk, results)
+            continue
         with workers.turn:
             _expert_matmuls(
                 workers.count(), operand_of(gate, exact), operand_of(up, exact), operand_of(down, exact),
@@ -226,7 +254,13 @@ def expert_rows(
 
 def combine(results: Results, ids: torch.Tensor, routing_weights: torch.Tensor, experts: int) -> torch.Tensor:
     out = results.values.new_empty(len(ids), results.values.shape[1])
-    _combine(results.values.data_ptr(), routing_weights.data_ptr(), *ids.shape, out.shape[1], out.data_ptr())
+    arguments = results.values.data_ptr(), routing_weights.data_ptr(), *ids.shape, out.shape[1], out.data_ptr()
+    if len(ids) <= DECODE_ROWS:
+        _combine(*arguments)
+    else:
+        with workers.turn:
+            workers.count()  # sets this thread's count, if nothing has yet
+            _combine_together(*arguments)
     return out
 
 

@@ -15,14 +15,24 @@ from numba.extending import intrinsic
 
 from ...support.ggml_types import BY_NUMBER, GgmlType
 from ..formats.layouts import GROUP
+from ..matrices import Matrices, padded_columns
 from . import decoders, stripes_avx2, stripes_vbmi
 from .compiling import at, bits_of_float, c_function, float_from_bits, kernel
 from .decoders import STRIPE
 from .simd import F32, I8, I32, I64, Simd, Vector, totals
 
 TOKENS_AT_ONCE = 4
+TASK_ROWS = 64  # a thread takes so many rows of a matrix at a time
 PLANES = 3  # a quantized row: int8 codes, then per four of them a float32 scale, then an int32 bias
 _PREFETCH_BYTES = 2048
+
+# The row function, whether it takes 8-bit activations, the address table, rows, columns, bytes per row.
+Operand = tuple[int, int, int, int, int, int]
+
+
+class _Row(NamedTuple):
+    start: ir.Value
+    ahead: int | ir.Value = _PREFETCH_BYTES  # from the bytes that are read to those that are prefetched
 
 
 class _Piece(NamedTuple):
@@ -41,17 +51,17 @@ class _Piece(NamedTuple):
 
 
 def _decode(
-    simd: Simd, kind: GgmlType, row: ir.Value, column: ir.Value, weights: int, width: int
+    simd: Simd, kind: GgmlType, row: _Row, column: ir.Value, weights: int, width: int
 ) -> tuple[decoders.Step, decoders.Decoded]:
     builder = simd.builder
-    data = simd.advance(row, builder.mul(builder.udiv(column, I64(kind.block_weights)), I64(kind.block_bytes)))
+    data = simd.advance(row.start, builder.mul(builder.udiv(column, I64(kind.block_weights)), I64(kind.block_bytes)))
     for line in range(0, kind.size_of([weights]), 64):
-        simd.prefetch(data, _PREFETCH_BYTES + line)
+        simd.prefetch(simd.advance(data, row.ahead), line)
     step = decoders.Step(simd, kind, data, weights, width)
     return step, getattr(decoders, kind.name.lower())(step)
 
 
-def _pieces(simd: Simd, kind: GgmlType, row: ir.Value, column: ir.Value, width: int) -> Iterator[_Piece]:
+def _pieces(simd: Simd, kind: GgmlType, row: _Row, column: ir.Value, width: int) -> Iterator[_Piece]:
     weights = max(width, kind.block_weights)
     _, decoded = _decode(simd, kind, row, column, weights, width)
     for start in range(0, weights, width):
@@ -65,7 +75,7 @@ def _whole(simd: Simd, columns: ir.Value, weights: int) -> ir.Value:
 
 
 def _walk_row(
-    simd: Simd, kind: GgmlType, row: ir.Value, first: ir.Value, columns: ir.Value, use: Callable[[_Piece], None]
+    simd: Simd, kind: GgmlType, row: _Row, first: ir.Value, columns: ir.Value, use: Callable[[_Piece], None]
 ) -> None:
     builder, weights = simd.builder, max(simd.width, kind.block_weights)
     done = _whole(simd, columns, weights)
@@ -104,7 +114,7 @@ def _stripe_form(simd: Simd) -> ModuleType | None:
 
 
 def _dot_row(
-    simd: Simd, kind: GgmlType, quantized: bool, row: ir.Value, columns: ir.Value, inputs: Sequence[ir.Value]
+    simd: Simd, kind: GgmlType, quantized: bool, row: _Row, columns: ir.Value, inputs: Sequence[ir.Value]
 ) -> Vector:
     """A lane for each input: its dot with the row of weights."""
     builder, zeros = simd.builder, simd.zeros(F32, simd.width // 4)
@@ -161,7 +171,7 @@ def _multiply_tile(typing_context: Any, number: Any, quantized: Any, values: Any
                 return
             inputs, outputs = ([listed(addresses, token) for token in range(size)] for addresses in (x, out))
             with cgutils.for_range(builder, rows) as loop:
-                row = simd.advance(simd.pointer(weights), builder.mul(loop.index, row_bytes))
+                row = _Row(simd.advance(simd.pointer(weights), builder.mul(loop.index, row_bytes)))
                 found = _dot_row(simd, kind, rounded, row, columns, inputs)
                 for token, target in enumerate(outputs):
                     simd.store(found[token : token + 1], target, builder.mul(loop.index, I64(4)))
@@ -172,21 +182,21 @@ def _multiply_tile(typing_context: Any, number: Any, quantized: Any, values: Any
 
 
 @intrinsic(prefer_literal=True)
-def _expand_row(typing_context: Any, number: Any, row: Any, columns: Any, out: Any) -> Any:
+def _expand_row(typing_context: Any, number: Any, row: Any, columns: Any, out: Any, ahead: Any) -> Any:
     """Write the weight row at an address to another, as float32."""
     if not isinstance(number, types.Literal):
         return None
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         simd = Simd(context, builder)
-        target = simd.pointer(arguments[3])
+        source, target = _Row(simd.pointer(arguments[1]), arguments[4]), simd.pointer(arguments[3])
 
         def write(piece: _Piece) -> None:
             simd.store(piece.floats(), target, builder.mul(piece.column, I64(4)))
 
-        _walk_row(simd, BY_NUMBER[number.literal_value], simd.pointer(arguments[1]), I64(0), arguments[2], write)
+        _walk_row(simd, BY_NUMBER[number.literal_value], source, I64(0), arguments[2], write)
 
-    return types.void(number, types.intp, types.intp, types.intp), emit
+    return types.void(number, *[types.intp] * 4), emit
 
 
 @functools.cache
@@ -202,24 +212,42 @@ def multiplier(number: int, quantized: bool) -> Any:
     return c_function(multiply, types.void(*[types.intp] * 7), f"_{number}_{flag}")
 
 
+def geometry(weights: Matrices) -> tuple[int, int, int, int]:
+    """Return an operand's last four fields."""
+    columns, kind = padded_columns(weights.columns), weights.kind
+    return weights.table.data_ptr(), weights.rows, columns, columns // kind.block_weights * kind.block_bytes
+
+
+def rounds_activations(weights: Matrices, exact: bool) -> bool:
+    return not (exact or weights.kind.is_float)
+
+
+def operand_of(weights: Matrices, exact: bool) -> Operand:
+    quantized = rounds_activations(weights, exact)
+    return multiplier(weights.kind.number, quantized).address, int(quantized), *geometry(weights)
+
+
 @intrinsic
 def call_multiplier(typing_context: Any, function: Any, values: Any) -> Any:
+    """Call the C function at an address, such as a `multiplier`, with a tuple of integers."""
+
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        target = builder.inttoptr(arguments[0], ir.FunctionType(ir.VoidType(), [I64] * 7).as_pointer())
+        target = builder.inttoptr(arguments[0], ir.FunctionType(ir.VoidType(), [I64] * len(values)).as_pointer())
         builder.call(target, cgutils.unpack_tuple(builder, arguments[1]))
 
-    return types.void(types.intp, types.UniTuple(types.intp, 7)), emit
+    return types.void(types.intp, types.UniTuple(types.intp, len(values))), emit
 
 
 @functools.cache
 def expander(number: int) -> Any:
-    @kernel(f"_{number}")
-    def expand(table: int, rows: int, row_bytes: int, columns: int, wanted: int, count: int, out: int) -> None:
-        for i in range(count):
-            matrix, row = divmod(at(wanted, np.int64)[i], rows)
-            _expand_row(number, at(table, np.intp)[matrix] + row * row_bytes, columns, out + 4 * i * columns)
+    """A C function that writes rows of one type as float32."""
 
-    return expand
+    def expand(weights: int, rows: int, row_bytes: int, columns: int, out: int, out_stride: int, next_up: int) -> None:
+        """As many bytes as it reads are prefetched from `next_up` on."""
+        for row in range(rows):
+            _expand_row(number, weights + row * row_bytes, columns, out + row * out_stride, next_up - weights)
+
+    return c_function(expand, types.void(*[types.intp] * 7), f"_{number}")
 
 
 @intrinsic

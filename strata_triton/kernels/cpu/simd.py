@@ -58,6 +58,9 @@ class Vector:
     def __mul__(self, other: Operand) -> Vector:
         return self._apply("mul", other)
 
+    def __truediv__(self, other: Operand) -> Vector:
+        return self._apply("div", other)
+
     def __and__(self, other: Operand) -> Vector:
         return self._apply("and_", other)
 
@@ -108,6 +111,9 @@ class Vector:
         """
         name = f"llvm.fmuladd.v{len(self)}f32"
         return Vector(self.simd, self.simd._call(name, self.value.type, self.value, factor.value, addend.value))
+
+    def sqrt(self) -> Vector:
+        return Vector(self.simd, self.simd._call(f"llvm.sqrt.v{len(self)}f32", self.value.type, self.value))
 
     def rotate_left(self, bits: Operand) -> Vector:
         name = f"llvm.fshl.v{len(self)}i{_bits(self.kind)}"
@@ -165,6 +171,32 @@ def totals(vectors: Sequence[Vector]) -> Vector:
         lower = [lane for lane in range(len(both)) if not lane & span]
         both = both.pick(lower) + both.pick(lane + span for lane in lower)
     return both
+
+
+def transposed(vectors: Sequence[Vector]) -> list[Vector]:
+    """Transpose a square of 32-bit lanes: first within each 128 bits, where shuffles are cheapest, then across them."""
+    size, square = len(vectors), list(vectors)
+
+    def interleave(rows: list[Vector], unit: int) -> list[Vector]:
+        """Transpose squares of units, which are runs of lanes, by interleaving the two halves of the rows."""
+        half, window = len(rows) // 2, len(rows) * unit
+        lower = [
+            start + side + first + lane
+            for start in range(0, size, window)
+            for first in range(0, window // 2, unit)
+            for side in (0, size)
+            for lane in range(unit)
+        ]
+        upper = [lane + window // 2 for lane in lower]
+        for _ in range(half.bit_length()):
+            rows = [rows[i].pick(lanes, rows[half + i]) for i in range(half) for lanes in (lower, upper)]
+        return rows
+
+    for first in range(0, size, 4):
+        square[first : first + 4] = interleave(square[first : first + 4], 1)
+    for first in range(4):
+        square[first::4] = interleave(square[first::4], 4)
+    return square
 
 
 class Simd:
@@ -307,6 +339,19 @@ class Simd:
     def add_pairs(self, values: Vector) -> Vector:
         """AVX2: int32 sums of two int16."""
         return self._instruction("avx2.pmadd.wd", I32, values, self.constant(I16, [1] * 16))
+
+    def add_dot2(self, sums: Vector, first: Vector, second: Vector) -> Vector:
+        """Add two products of int16 to each int32, which must not overflow. The factors are bits, of any type."""
+        if self.avx512:  # LLVM would split the form that does not saturate into two instructions
+            sums = self._instruction("avx512.vpdpwssds.512", I32, sums, first.view(I32), second.view(I32))
+        elif self.avx2:
+            sums += self._instruction("avx2.pmadd.wd", I32, first.view(I16), second.view(I16))
+        else:
+            products = first.view(I16).widen(signed=True) * second.view(I16).widen(signed=True)
+            return sums + (products[::2] + products[1::2])
+        # The empty assembly keeps LLVM from regrouping a tile's sums until they spill, which halves the speed.
+        keep = ir.FunctionType(sums.value.type, [sums.value.type])
+        return Vector(self, self.builder.asm(keep, "", "=v,0", [sums.value], True))
 
     def dot4(self, codes: Vector, x: Vector, bias: Vector) -> Vector:
         """Exact int32 sums of four int8 products. `bias` is -128 times the same sums of `x`, which avoids -128."""

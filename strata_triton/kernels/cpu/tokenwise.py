@@ -34,6 +34,14 @@ def normalize(values: NDArray[np.float32], weight: int, epsilon: float, out: NDA
 
 
 @kernel()
+def swiglu(gate: int, up: int, count: int) -> None:
+    """Multiply so many floats of `up` by the SiLU of those of `gate`."""
+    gates, ups = at(gate, np.float32), at(up, np.float32)
+    for i in range(count):
+        ups[i] *= gates[i] / (np.float32(1) + exp(-gates[i]))
+
+
+@kernel()
 def _add_norm(
     residual: int, branch: int, scale: float, weight: int, epsilon: float, tokens: int, width: int, out: int
 ) -> None:
