@@ -24,7 +24,7 @@ from ..ring import Ring
 from ..store import ExpertStore
 
 _TIMED_EXPERTS, _TIMED_ROWS = 32, 8
-_GEMM_ROWS = 64  # enough for an expert to take the GEMM, which must be compiled too
+_GEMM_ROWS = 128  # enough for an expert to take the GEMM, which must be compiled too
 _IF_LATE, _IF_EARLY = 1.08, 1 / 1.03  # a late CPU stalls the bus, and an early one only idles
 _MOST_CORRECTION = 4.0
 
@@ -110,7 +110,7 @@ class CpuPrefill:
                 fence.synchronize()
         copying.wait_for(copying.gather(rows.numpy().view(np.uint8), self._x.numpy().view(np.uint8), tokens))
         matrices, routes = [shape.matrices(torch.from_numpy(tables))], torch.from_numpy(ids)[:, None]
-        results = cpu_kernels.expert_rows(rows, matrices, routes, False, self._backend.rules, len(self._x))
+        results = cpu_kernels.expert_rows(rows, matrices, routes, False, self._backend.rules, 0)
         copying.copy(rows.numpy().view(np.uint8)[None], results.values.numpy().view(np.uint8)[None])
 
     def combine(self, job: Job, results: Results, ring: Ring) -> Results:
