@@ -86,10 +86,9 @@ def measure(engine: Engine) -> Results:
 def reshare(engine: Engine, **options: Any) -> None:
     """Give the CPU another share, as a new load with these options would, which takes far longer."""
     runner = engine.runner
-    with runner.on_device(), runner.experts.working():
+    with runner.on_device(), runner.experts.in_trials(), runner.experts.working():
         runner.experts.catch_up()
         runner.decode_steps.clear()
-        runner.experts.cached.prefill.learns = False  # until the next reset, since trials follow
         runner.experts.cached.set_cpu_share(LoadOptions(**options))
         runner.capture_decode_steps()
 

@@ -78,9 +78,9 @@ def reads_of_held_experts(engine: Engine) -> Iterator[list[int]]:
     cached, read, counts = engine.runner.experts.cached, FileSource.read, []
     helpers = cached.store.helpers if cached else []
 
-    def counted(source: FileSource, layer: int, experts: Any, out: Any) -> Any:
+    def counted(source: FileSource, layer: int, experts: Any, *rest: Any) -> Any:
         counts.extend(int(helper.held[layer, experts].sum()) for helper in helpers)
-        return read(source, layer, experts, out)
+        return read(source, layer, experts, *rest)
 
     with mock.patch.object(FileSource, "read", counted):
         yield counts

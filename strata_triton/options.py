@@ -135,7 +135,9 @@ class LoadOptions:
 
     vram: int | None = option(None, SIZE, "All that may be used on the card, such as 12GiB. By default, what is free.")
     expert_cache: int | None = option(None, SIZE, "The expert cache's size alone.")
-    ram: int | None = option(None, SIZE, "Most host memory for experts. What neither it nor the card holds is in the file.")
+    ram: int | None = option(
+        None, SIZE, "Most host memory for experts. What neither it nor the card holds is in the file."
+    )
     vram_reserve_mib: int | None = option(None, integer(0), "VRAM to leave free.")
     resident_experts: bool = option(False, BOOLEAN, "Hold all the experts in RAM, or fail.")
     resident_headroom_gib: float | None = option(

@@ -24,7 +24,8 @@ def plan(model: ModelName, as_json: Json = False, **loading: Any) -> None:
 
 def _table(report: dict[str, Any]) -> str:
     def row(name: str, size: int, note: str = "") -> str:
-        return f"{name.replace('_', ' ').replace('kv', 'KV').replace('cpu', 'CPU'):22}{size_text(size):>11}  {note}".rstrip()
+        label = name.replace("_", " ").replace("kv", "KV").replace("cpu buffers", "CPU buffers")
+        return f"{label:22}{size_text(size):>11}  {note}".rstrip()
 
     def share(count: int) -> str:
         return f"{count:,} of {report['experts']:,} ({count / report['experts']:.0%})"

@@ -17,7 +17,7 @@ from ..kernels.backend import kernels_for
 from ..kernels.matrices import DECODE_ROWS
 from ..kernels.paths import PathRules
 from ..models.base import CausalLM, Decoder
-from ..models.batch import ForwardBatch, Mode, Snapshot, concatenated
+from ..models.batch import ForwardBatch, Mode, Snapshot
 from ..models.inputs import InputReader
 from ..models.layers.base import Backend
 from ..options import LoadOptions
@@ -108,7 +108,7 @@ class Runner:
         experts.open(functools.partial(startup.prepare, self.dry_run, *sizes, device, self._show))
         lengths = {min(length, plan.prefill) for length in LENGTHS if not self.timeline}  # graphs hide the phases
         lengths = {length for length in lengths if length > DECODE_ROWS and not experts.waits_for_host(length)}
-        with experts.working():
+        with experts.in_trials(), experts.working():
             self.capture_decode_steps()
             experts.catch_up()  # the last trial's background copies
             self.prefill_graphs.capture(list(lengths), device)
@@ -166,24 +166,23 @@ class Runner:
                 step.graph.run()
             return Output(self._decoded_logits(step))
         if batch.cached_hidden is not None:
-            return Output(self._logits_of(batch.cached_hidden))
+            return Output(self._logits_of([batch.cached_hidden]))
 
         forward_batch = self._prepare_chunk(batch, all_logits)
         with self._timed(f"prefill of {tokens} tokens at {batch.start}"):
             if batch.chunk:
                 chunks = self.experts.group(cut(forward_batch, range(batch.chunk, tokens, batch.chunk)))
                 check = functools.partial(_raise_if_cancelled, batch)
-                parts = prefill_group(self.model, chunks, self.kv_cache.layers, check)
-                hidden = concatenated(parts) if all_logits else parts[-1]
+                hidden = prefill_group(self.model, chunks, self.kv_cache.layers, check)
             elif self.prefill_graphs.padded_length(tokens):
                 self.prefill_graphs.graph_for(forward_batch).run()
-                hidden = self.prefill_graphs.hidden(tokens)
+                hidden = [self.prefill_graphs.hidden(tokens)]
             else:
                 with self.experts.splitter.running(forward_batch) as micro_batches:
-                    hidden = prefill(self.model, forward_batch, self.kv_cache.layers, micro_batches)
+                    hidden = [prefill(self.model, forward_batch, self.kv_cache.layers, micro_batches)]
         self.counters.routes += tokens * self.plan.needs.model_layers * self.plan.needs.config.top_k
-        last = hidden[-1:].clone() if batch.next_end is None else None  # a copy, so that the others can be freed
-        return Output(self._logits_of(hidden if all_logits else last), last)
+        last = hidden[-1][-1:].clone() if batch.next_end is None else None  # a copy, so that the others can be freed
+        return Output(self._logits_of(hidden if all_logits else [] if last is None else [last]), last)
 
     def _prepare_chunk(self, batch: Batch, all_logits: bool) -> ForwardBatch:
         if (tokens := batch.chunk or batch.end - batch.start) > self._longest_chunk:
@@ -201,8 +200,9 @@ class Runner:
             return contextlib.nullcontext()
         return phases.timed(label, self.backend.device, self.other_devices, self.timeline.add)
 
-    def _logits_of(self, hidden: torch.Tensor | None) -> Iterator[Logits]:
-        for rows in hidden.split(LOGIT_ROWS) if hidden is not None else ():
+    def _logits_of(self, chunks: list[torch.Tensor]) -> Iterator[Logits]:
+        """No matmul spans two chunks, since its number of rows chooses its kernel, and so its bits."""
+        for rows in (rows for hidden in chunks for rows in hidden.split(LOGIT_ROWS)):
             logits = self.model.head(rows).cpu().numpy()
             self._check_finite(logits)
             yield logits

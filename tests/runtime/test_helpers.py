@@ -67,12 +67,12 @@ def test_helpers_hold_what_the_card_and_the_ram_do_not(mixed, helper, tmp_path):
 @pytest.mark.parametrize("share", [0, 1])
 def test_no_byte_that_a_helper_holds_is_read_from_the_file(share, mixed, helper, monkeypatch):
     """Not even for the CPU to compute."""
-    asked, read, computed, real = [], [], set(), (FileSource.read, OpenFile.read_into)
+    asked, read, computed, real = [], [], set(), (FileSource._reads, OpenFile.read_into)
     with st.load(
         mixed, **CACHED | {"cpu_share": share, "ram": share * WHOLE // 8}, helpers=[helper(WHOLE // 2)], draft=None
     ) as llm:
         monkeypatch.setattr(
-            FileSource, "read", lambda *given: asked.extend((given[1], e) for e in given[2]) or real[0](*given)
+            FileSource, "_reads", lambda *given: asked.extend((given[1], e) for e in given[2]) or real[0](*given)
         )
         monkeypatch.setattr(OpenFile, "read_into", lambda *given: read.extend(map(len, given[2])) or real[1](*given))
         if cpu_executor(llm):

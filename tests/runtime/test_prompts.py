@@ -127,11 +127,11 @@ def test_checkpoints_and_the_draft_head_are_kept_inside_a_group(headed_models):
 def test_a_group_can_be_cancelled_between_two_blocks(mixed, monkeypatch):
     cancel, layers, complete = threading.Event(), [], GroupedPrefill._complete
     with st.load(mixed, expert_cache=WHOLE // 4, ram=WHOLE // 2, **LONG) as llm:
-        expected = llm.logits(tokens(128))
+        expected = Stepper(llm).prefill(tokens(128))
         with monkeypatch.context() as patch:
             patch.setattr(GroupedPrefill, "_complete", lambda *given: (complete(*given), layers.append(cancel.set())))
             assert llm.generate(tokens(128), cancel=cancel).finish_reason == "cancelled" and len(layers) == 1
-        assert np.array_equal(Stepper(llm).prefill(tokens(128), turn=128), expected[-1].numpy())
+        assert np.array_equal(Stepper(llm).prefill(tokens(128), turn=128), expected)
 
 
 def test_a_group_gives_back_the_slots_that_it_borrows_whatever_happens(mixed, monkeypatch):

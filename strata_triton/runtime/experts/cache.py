@@ -28,11 +28,12 @@ from ...kernels.slot_table import (
 )
 from ...models.layers.base import Backend
 from ...support.sizes import GIB, MIB
-from ..planner.placement import Mask
 from ..planner.plan import Plan
+from .store import ExpertStore
 
 _KEPT_SLAB_BYTES, _LENT_SLAB_BYTES = GIB, 128 * MIB
 _WARMEST_NEWCOMER = 1 << 16  # far colder than any expert that decode or a profile has asked for
+_ONLY_IN_SLOT, _UNPUBLISHED = ABSENT - 1, ABSENT - 2  # in place of an expert's buffer in RAM
 
 
 class HostTable(NamedTuple):
@@ -52,9 +53,7 @@ def unpack_copy_list(copy_list: Integers, cold_only: bool = False) -> tuple[Inte
 class ExpertCache:
     """The slots lie in a few large allocations, the slabs. The last are small, so that a prompt can borrow them."""
 
-    def __init__(self, plan: Plan, backend: Backend, host_pointers: Callable[[], tuple[Integers, Mask]]) -> None:
-        """`host_pointers` is the store's `publish`."""
-        self._host_pointers = host_pointers
+    def __init__(self, plan: Plan, backend: Backend, store: ExpertStore) -> None:
         self._kernels, device = backend.kernels, backend.device
         config, shapes, counts = plan.needs.config, plan.needs.shapes, [pool.slots for pool in plan.pools]
         self._device, self._pools, self._ends = device, plan.pools, np.cumsum([0, *counts])
@@ -92,6 +91,8 @@ class ExpertCache:
         tables = self.table.tables[:, :, : config.experts]
         self.matrices = [shape.matrices(table) for shape, table in zip(shapes, tables, strict=True)]  # for the kernels
         self._shape, self._layers = (len(shapes), config.experts), plan.needs.model_layers
+        # The device's host pointers, and where each expert was when its own was made.
+        self._store, self._pointers, self._places = store, np.zeros(experts, np.int64), np.full(experts, _UNPUBLISHED)
         self.clear()
 
     def _range(self, pool: int) -> tuple[int, int]:
@@ -224,16 +225,28 @@ class ExpertCache:
             deliver(layer, wanted, self.addresses(empty[: len(wanted)]))
             slots[layer, wanted] = empty[: len(wanted)]
 
+    def _renew_pointers(self, slots: Integers) -> Integers:
+        """Ask the store for the host pointers of the experts that have moved since the last time, and return those."""
+        buffers = self._store.ram.buffer_of.reshape(-1)
+        places = buffers - ((buffers == ABSENT) & (slots != ABSENT)) * (ABSENT - _ONLY_IN_SLOT)
+        moved = np.flatnonzero(places != self._places)
+        self._places[moved] = _UNPUBLISHED
+        pointers, is_guarded = self._store.publish(moved)
+        self._pointers[moved] = np.where(is_guarded & (slots[moved] != ABSENT), ONLY_COPY, pointers)
+        self._places = places
+        return moved
+
     def upload_pointers(self, table: HostTable) -> None:
-        """Tell the device where the store has each expert, and so which slots it may evict. `table` must be current."""
-        pointers, is_guarded = (numbers.reshape(-1) for numbers in self._host_pointers())
+        """Tell the device what has moved in the store, and so which slots it may evict. `table` must be current."""
         slots, heats = (numbers.reshape(-1) for numbers in table)
-        held, every = np.flatnonzero(slots != ABSENT), np.arange(len(self._sizes))
-        pointers[held[is_guarded[held]]] = ONLY_COPY
-        keys = slot_keys(np.full(len(every), ABSENT), every, np.zeros_like(every))
-        keys[slots[held]] = slot_keys(heats[held], slots[held], pointers[held])
-        self.table.host_pointers.copy_(torch.from_numpy(pointers))
-        self.table.keys[:-1].copy_(torch.from_numpy(keys))
+        moved = self._renew_pointers(slots)
+        slots, pointers = slots[moved], self._pointers[moved]
+        places = np.where(slots == ABSENT, len(self._sizes), slots)  # the last key is no slot's
+        numbers = devices.send(
+            np.stack([moved, pointers, places, slot_keys(heats[moved], slots, pointers)]), self._device
+        )
+        self.table.host_pointers.index_copy_(0, numbers[0], numbers[1])
+        self.table.keys.index_copy_(0, numbers[2], numbers[3])
 
     def hand_to_device(self) -> None:
         """Take back the slabs that are lent, and upload the table, if the host has it."""
@@ -245,13 +258,18 @@ class ExpertCache:
         owners[slots[held]] = held
         tables, (layers, experts) = np.zeros(self.table.tables.shape, np.int64), np.divmod(held, self._shape[1])
         tables[layers, :, experts] = addresses[slots[held], None] + self._offsets_in_slot[layers]
-        table = self.table
+        self._renew_pointers(slots)
+        keys, table = (
+            slot_keys(
+                np.where(owners == ABSENT, ABSENT, heats[owners]), every, self._pointers[owners] * (owners != ABSENT)
+            ),
+            self.table,
+        )
         for tensor, numbers in [
-            (table.tables, tables), (table.slots, slots), (table.heats, heats),
-            (table.addresses, addresses), (table.owners, owners),
+            (table.tables, tables), (table.slots, slots), (table.heats, heats), (table.keys, keys),
+            (table.addresses, addresses), (table.owners, owners), (table.host_pointers, self._pointers),
         ]:  # fmt: skip
             tensor[: len(numbers)].copy_(torch.from_numpy(numbers))
-        self.upload_pointers(self._on_host)
         table.missed.zero_()
         table.later.zero_()
         self._on_host = None

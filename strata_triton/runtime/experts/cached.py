@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ from .store import ExpertStore
 from .transport import Link
 from .usage import Usage
 
-_UPKEEP_STEPS = 32  # the most decode steps between two looks at the cache
+_LEARNING_STEPS = 16  # decode steps between two looks at the cache's heats
 _TIMED_EXPERTS = 3  # in one trial of the CPU's pool
 
 
@@ -54,16 +55,16 @@ class CachedExperts:
                 link = Link("helper", torch.device(card.machine.name), backend.device, options.direct_copies)
                 helpers.append(HelperSource(link, needs, held))
         self.store, self.usage = ExpertStore(plan, layers, placement, helpers, backend.device), usage
-        self.cache = ExpertCache(plan, backend, self.store.publish)
+        self.cache = ExpertCache(plan, backend, self.store)
         self.mover = Mover(backend, self.store, counters, needs.read_buffer_bytes)
         self._staging = StagingBuffer(backend, needs, self.mover.send, needs.staging_bytes)
-        self.decode = CachedDecode(backend, plan, self.cache, self.store, self._staging, peer)
+        self.decode = CachedDecode(backend, plan, self.cache, self.store, self.mover, self._staging, peer)
         self.prefill = CachedPrefill(backend, plan, self.cache, self.store, self.mover, usage, counters)
         self.rebalancer = None
         if plan.swaps and any(plan.in_ram) and any(plan.unheld_counts):
             self.rebalancer = Rebalancer(backend, plan, self.cache, self.store, usage, counters)
         self.rates, self.share = Rates(), options.cpu_share
-        self._steps = self._misses = 0  # since the last upkeep
+        self._steps = self._misses = 0  # since the last look, and since the last rebalancing
         self._evicted = np.zeros(0, np.int64)  # the experts whose slots a group of chunks has borrowed
 
     def open(self, options: LoadOptions, meanwhile: Callable[[], None], show: bool) -> None:
@@ -72,6 +73,8 @@ class CachedExperts:
         if self._backend.device.type != "cpu" and self.store.ram.held.any():  # while the slots' room is free
             self.rates = Rates(fetch_seconds(self._backend, self.store, self.mover), is_measured=True)
         self.cache.hand_to_device()
+        if self.rebalancer:
+            self.rebalancer.write_back.capture()
         self.set_cpu_share(options)
 
     def set_cpu_share(self, options: LoadOptions) -> None:
@@ -129,24 +132,38 @@ class CachedExperts:
             self.rebalancer.rebalance(self.cache.on_host, leaving=np.zeros(0, np.int64))
         self.cache.hand_to_device()
 
+    @contextlib.contextmanager
+    def in_trials(self) -> Iterator[None]:
+        """Surround runs whose results and routes do not count. `fill` must follow."""
+        self.prefill.learns = False
+        if self.rebalancer:
+            self.rebalancer.land()
+        with self.store.with_stand_ins():
+            self.cache.clear()
+            self.cache.hand_to_device()
+            yield
+
     def note_step(self, misses: int) -> None:
         self._steps, self._misses = self._steps + 1, self._misses + misses
 
     def upkeep(self, is_due: bool = False) -> None:
         """Between decode steps, and not too often, learn from the cache and rebalance RAM."""
+        if not self.prefill.learns:
+            return
+        table = self.look() if is_due or self._steps >= _LEARNING_STEPS else None
         # A third of the margin is being written back, and a third must last until that has landed.
-        is_due |= self._steps >= _UPKEEP_STEPS or bool(self.rebalancer and 3 * self._misses > self.rebalancer.margin)
-        if is_due and self.prefill.learns:
-            table = self.look()
-            if self.rebalancer:
-                self.rebalancer.rebalance(table)
-                self.cache.upload_pointers(table)
+        if self.rebalancer and (table or 3 * self._misses > self.rebalancer.margin):
+            table, self._misses = table or self.cache.snapshot(), 0
+            self.rebalancer.rebalance(table)
+            self.cache.upload_pointers(table)
 
     def look(self) -> HostTable:
         """Wait for the device, and count the experts that decode has used since the last look."""
-        table, self._steps, self._misses = self.cache.snapshot(), 0, 0
+        table, self._steps = self.cache.snapshot(), 0
         if self.prefill.learns:
             self.usage.note_heats(table.heats, int(self.cache.table.counters[CLOCK]))
+            if self.rebalancer:
+                self.rebalancer.rank()
         return table
 
     def begin_prompt(self, tokens: int, all_logits: bool, chunks: int) -> None:
@@ -154,6 +171,7 @@ class CachedExperts:
         if self.prefill.ring:
             return
         self.look()
+        self._steps = _LEARNING_STEPS  # the prompt changes the ranking
         size = self._plan.loan_for(tokens, all_logits, chunks)
         leaving = self.cache.evicted_by(size)
         if self.rebalancer and self.prefill.learns:

@@ -13,12 +13,13 @@ import numpy as np
 import torch
 
 from ... import device as devices
+from ...kernels.expert_shape import addresses_in
 from ...kernels.slot_table import Integers, Serving
 from ...models.batch import ForwardBatch, Pending, Routes
 from ...models.layers.base import Backend
 from ..planner.plan import Plan
 from .cache import ExpertCache, unpack_copy_list
-from .mover import StagingBuffer
+from .mover import Mover, StagingBuffer
 from .peer.decode import PeerDecode
 from .pending import PendingSum
 from .store import ExpertStore
@@ -36,11 +37,13 @@ class CachedDecode:
         plan: Plan,
         cache: ExpertCache,
         store: ExpertStore,
+        mover: Mover,
         staging: StagingBuffer,
         peer: PeerDecode | None,
     ) -> None:
         self._backend, self._plan, self._experts = backend, plan, plan.needs.config.experts
         self._cache, self._store, self._staging, self._peer = cache, store, staging, peer
+        self._read_buffers = mover.read_buffers
         self.stream = devices.SideStream(backend.device)
         self.cpu: CpuExecutor | None = None
         self.cold_seconds = 0.0  # that the host has spent on cold misses
@@ -102,8 +105,18 @@ class CachedDecode:
         self.deliver(layer, self._listed_numbers)
 
     def deliver(self, layer: int, copy_list: Integers) -> None:
-        """Queue the copies of the cold misses in a layer's copy list."""
-        if copy_list[0, 0] < copy_list[0, 1]:
-            began, (experts, slots) = time.perf_counter(), unpack_copy_list(copy_list, cold_only=True)
-            self._staging.deliver(layer, experts % self._experts, slots)
-            self.cold_seconds += time.perf_counter() - began
+        """Serve the cold misses in a layer's copy list. The layer's `fetch` must be queued next."""
+        first, end = copy_list[0, :2].tolist()
+        if first == end:
+            return
+        began, (experts, slots) = time.perf_counter(), unpack_copy_list(copy_list, cold_only=True)
+        experts %= self._experts
+        by_kernel = self._store.kernels_read_ram and not self._store.helpers
+        if (rows := self._read_buffers.fill(layer, experts) if by_kernel else None) is None:
+            self._staging.deliver(layer, experts, slots)
+        else:  # they join the list that the graph fetches, which spares the host two launches
+            listed = self._listed_numbers
+            listed[:] = copy_list
+            listed[0, 0], listed[1, first:end] = end, addresses_in(rows)
+            self._cache.last_copy_list.copy_(self._copy_list, non_blocking=True)
+        self.cold_seconds += time.perf_counter() - began

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 
 import numpy as np
@@ -24,6 +24,7 @@ _log = logging.getLogger(__name__)
 _READ_BYTES = 4 * MIB  # neighbours are merged up to this size; more would leave threads idle
 _TASK_BYTES = MIB // 4  # less is not worth waking a thread
 _TRIALS, _TRIAL_EXPERTS = 7, 4  # of each kind of read
+_FEW = 2  # experts, whose reads may take less time than waking threads for them
 _DIRECT_ALLOWANCE = 1.2  # a direct read may take so much longer, since it pushes nothing out of the page cache
 
 _Read = tuple[OpenFile, int, list[memoryview]]
@@ -41,20 +42,28 @@ class FileSource:
 
     def __init__(self, needs: Needs, layers: Sequence[MoE]) -> None:
         self._needs, self._layers, self.is_direct = needs, layers, False
+        self._reads_few_itself = True  # a caller that waits anyway reads a few experts on its own thread
         self._files = {tensor.mapped.file for layer in layers for tensor in layer.experts}
         self._may_be_cached = np.ones((needs.layers, needs.config.experts), bool)
         for file in self._files:
             file.expect_scattered_reads()
 
-    def read(self, layer: int, experts: Integers, out: Bytes) -> list[Future[None]]:
-        """Start filling the rows of `out` on the host, in the file's order and with neighbours in one read."""
-        reads = sorted(self._reads(layer, experts, out), key=lambda read: (read[0].path, read[1]))
-        self._may_be_cached[layer, experts] |= not self.is_direct
+    def read(self, layer: int, experts: Integers, out: Bytes, is_awaited: bool = False) -> list[Future[None]]:
+        """Start filling the rows of `out` on the host. A read that `is_awaited` at once may be done on return."""
+        if is_awaited and self._reads_few_itself and len(experts) <= _FEW:
+            self.read_on_this_thread(layer, experts, out)
+            return []
+        reads = self._reads(layer, experts, out)
         parts = copying.split_evenly(len(reads), out.size // _TASK_BYTES)
         return [copying.start(_read_all, reads[part], self.is_direct) for part in parts]
 
-    def _reads(self, layer: int, experts: Integers, out: Bytes) -> Iterator[_Read]:
-        spans = list(copying.runs(experts))
+    def read_on_this_thread(self, layer: int, experts: Integers, out: Bytes) -> None:
+        _read_all(self._reads(layer, experts, out), self.is_direct)
+
+    def _reads(self, layer: int, experts: Integers, out: Bytes) -> list[_Read]:
+        """List the reads in the file's order, with neighbours in one."""
+        spans, reads = list(copying.runs(experts)), []
+        self._may_be_cached[layer, experts] |= not self.is_direct
         for part, tensor in zip(self._needs.shapes[layer].parts, self._layers[layer].experts, strict=True):
             size, stride, offset = tensor.data[0].size, tensor.data.strides[0], tensor.offset
             matrices = out[:, part.raw_offset : part.raw_offset + size]
@@ -65,7 +74,8 @@ class FileSource:
             for begin, end in spans:
                 for first in range(begin, end, most):
                     buffers = [row.data for row in matrices[first : min(first + most, end)]]
-                    yield tensor.mapped.file, offset + int(experts[first]) * stride, buffers
+                    reads.append((tensor.mapped.file, offset + int(experts[first]) * stride, buffers))
+        return sorted(reads, key=lambda read: (read[0].descriptor, read[1]))
 
     def drop_cached(self, experts: Integers) -> None:
         """Take experts that RAM now holds out of the page cache. Each is given as layer * experts + expert."""
@@ -79,23 +89,32 @@ class FileSource:
         self._may_be_cached.flat[experts] = False
 
     def choose_reads(self, wanted: Mask) -> None:
-        """Time cached and direct reads of some `wanted` experts, each for the first time, and keep the faster kind."""
+        """Time each kind of read on some `wanted` experts, drawn at random, and keep the faster kinds."""
         layers = np.flatnonzero(wanted.sum(1) >= _TRIAL_EXPERTS)
-        is_small = self._needs.raw_bytes(wanted.sum(1).tolist()) < 2 * _TRIALS * _READ_BYTES
-        if is_small or not (len(layers) and all(file.has_direct_reads for file in self._files)):
+        if not len(layers) or self._needs.raw_bytes(wanted.sum(1).tolist()) < 2 * _TRIALS * _READ_BYTES:
             return
-        rng, rates = np.random.default_rng(0), {False: list[float](), True: list[float]()}
-        room = np.ones((_TRIAL_EXPERTS, self._needs.largest_expert), np.uint8)
-        for layer in rng.choice(layers, _TRIALS).tolist():
-            for kind, found in rates.items():
-                self.is_direct = kind
-                experts = np.sort(rng.choice(np.flatnonzero(wanted[layer]), _TRIAL_EXPERTS, replace=False))
-                began = time.perf_counter()
-                copying.wait_for(self.read(layer, experts, room))
-                size = _TRIAL_EXPERTS * self._needs.shapes[layer].file_bytes
-                found.append(size / (time.perf_counter() - began))
-        cached, direct = (statistics.median(rates[kind]) for kind in (False, True))
-        self.is_direct = _DIRECT_ALLOWANCE * direct > cached
+        rng, room = np.random.default_rng(0), np.ones((_TRIAL_EXPERTS, self._needs.largest_expert), np.uint8)
+
+        def rate(count: int) -> float:
+            rates = []
+            for layer in rng.choice(layers, _TRIALS).tolist():
+                experts, began = (
+                    np.sort(rng.choice(np.flatnonzero(wanted[layer]), count, replace=False)),
+                    time.perf_counter(),
+                )
+                copying.wait_for(self.read(layer, experts, room[:count], is_awaited=True))
+                rates.append(count * self._needs.shapes[layer].file_bytes / (time.perf_counter() - began) / 1e9)
+            return statistics.median(rates)
+
+        self.is_direct = False
+        cached, self.is_direct = rate(_TRIAL_EXPERTS), all(file.has_direct_reads for file in self._files)
+        direct = rate(_TRIAL_EXPERTS) if self.is_direct else 0
+        self.is_direct, self._reads_few_itself = _DIRECT_ALLOWANCE * direct > cached, False
+        on_threads, self._reads_few_itself = rate(1), True
+        self._reads_few_itself = (alone := rate(1)) > on_threads
         if self.is_direct:
             self.drop_cached(np.flatnonzero(wanted))  # no read would use them
-        _log.debug("the file gives %.1f GB/s in cached reads and %.1f in direct ones", cached / 1e9, direct / 1e9)
+        _log.debug(
+            "GB/s from the file: %.1f cached and %.1f direct; for one expert, %.1f on threads and %.1f without",
+            *(cached, direct, on_threads, alone),
+        )

@@ -110,7 +110,7 @@ class ExpertManager:
     def dry_run(self) -> None:
         """Make the kernel calls that no batch does."""
         if self.cached and self.cached.rebalancer:
-            self.cached.rebalancer.dry_run()
+            self.cached.rebalancer.write_back.graph.run()
 
     def waits_for_host(self, tokens: int) -> bool:
         """Return whether the matmuls of so long a chunk take a path that no graph can hold.
@@ -168,6 +168,10 @@ class ExpertManager:
         """Use the host's idle time, once a decode step is queued."""
         if self.cached and self.cached.decode.cpu:
             self.cached.decode.cpu.after_launch()
+
+    def in_trials(self) -> contextlib.AbstractContextManager[None]:
+        """Surround the capture of graphs. `reset` must follow."""
+        return self.cached.in_trials() if self.cached else contextlib.nullcontext()
 
     def empty_cache(self) -> None:
         self.catch_up()

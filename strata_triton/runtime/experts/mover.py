@@ -39,10 +39,10 @@ class Mover:
         ram = self._store.ram
         return ~(ram.is_pinned[ram.buffer_of[layer]] | (self._store.on_helpers[layer] & self.uses_helpers))
 
-    def _read(self, layer: int, experts: Integers, out: Bytes) -> list[Future[None]]:
+    def _read(self, layer: int, experts: Integers, out: Bytes, is_awaited: bool) -> list[Future[None]]:
         in_file = np.count_nonzero(self._store.ram.buffer_of[layer, experts] == ABSENT)
         self._counters.file_bytes += int(in_file) * self._store.needs.shapes[layer].file_bytes
-        return self._store.read(layer, experts, out)
+        return self._store.read(layer, experts, out, is_awaited)
 
     def send(
         self, layer: int, experts: Integers, out: torch.Tensor, rows: Integers, by_kernel: bool = False

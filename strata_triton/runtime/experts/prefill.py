@@ -104,8 +104,10 @@ class CachedPrefill:
             unsent[experts] = False
         job = None
         if self.cpu and self._uses_cpu:
-            candidates = np.flatnonzero(unsent & (final_slots == ABSENT) & (self._store.ram.buffer_of[layer] != ABSENT))
-            if len(computed := self.cpu.choose(candidates, loads, int(unsent.sum()), len(x))):
+            in_ram = self._store.ram.buffer_of[layer] != ABSENT
+            candidates = np.flatnonzero(unsent & (final_slots == ABSENT) & in_ram)
+            direct = int((unsent & (in_ram | self._store.on_helpers[layer])).sum())
+            if len(computed := self.cpu.choose(candidates, loads, direct, len(x))):
                 job = self.cpu.submit(layer, computed, x, chosen)
                 unsent[computed], loads[computed] = False, 0
 
@@ -163,11 +165,11 @@ class CachedPrefill:
         for row, turns in enumerate(passes, len(transfers)):
             phases.begin("expert copies")
             for turn in turns:
+                if self.cpu and job and turn == first_staged:  # it reads experts that may give way to staged ones
+                    self.cpu.wait(job, ring)
                 raw = ring.land(CopyList(*on_device[turn, :3]), turn >= first_staged)
                 self.cache.enter(layer, transfers[turn], final_slots, loads, tokens)
                 if len(rows := np.flatnonzero(replaced[transfers[turn]] != ABSENT)):
-                    if job:
-                        job.work.result()  # it may be reading the experts that give way
                     self._keep(layer, transfers[turn][rows], replaced, raw, rows)
                 ring.start()
             if (count := int(tables[row, 0, 0])) or not loads.any():  # a layer has at least one pass
@@ -201,7 +203,7 @@ class CachedPrefill:
         if not (staged and self.learns):
             return replaced
         buffers, read = ram.buffer_of[layer], np.concatenate(staged)
-        worth = self.usage.worth(np.full(len(buffers), True), layer)
+        worth = self.usage.worth(layer)
         read = read[(buffers[read] == ABSENT) & (final_slots[read] == ABSENT) & self._store.may_be_in_ram[layer, read]]
         held = np.flatnonzero(ram.is_pinned[buffers] & (self.cache.on_host.slots[layer] == ABSENT))
         count = min(len(read), len(held))

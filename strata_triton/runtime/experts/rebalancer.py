@@ -7,42 +7,30 @@ back to RAM, into the buffers of those that have been fetched meanwhile. No step
 from __future__ import annotations
 
 import concurrent.futures
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
-from ... import device as devices
-from ...kernels.expert_shape import CopyList, ExpertShape, address_of
 from ...kernels.slot_table import ABSENT, Integers
 from ...models.layers.base import Backend
-from ...support import copying, host
+from ...support import host
 from ..counters import Counters
 from ..planner.plan import Plan
 from .cache import ExpertCache, HostTable
 from .store import ExpertStore
 from .usage import Usage
+from .write_back import WriteBack
 
-_MOST_READS = 16  # experts at a time, one after the other, so that a step's own reads find the disk nearly idle
-_MARGIN, _ARRIVING = 3.0, 4.0  # priorities, above any that `Usage.worth` gives
-
-
-class _Move(NamedTuple):
-    """Experts on their way into RAM."""
-
-    experts: Integers  # as layer * experts + expert
-    buffers: Integers
-    work: Future[None]
+_READS_OF_A_POOL = 2  # at a time, one after the other, so that a step's own reads find the disk nearly idle
+_NOBODY = np.zeros(0, np.int64)
 
 
-def _ranks(groups: Integers, values: NDArray[np.float64]) -> tuple[Integers, Integers]:
-    """Sort by group, and then by values from 0 to 1. Return that order, and each item's place in its group."""
-    order = np.argsort(2 * groups + values)
-    counts = np.bincount(groups)
-    return order, np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
+class _Moves(NamedTuple):
+    """Experts on their way into RAM, each as layer * experts + expert."""
+
+    experts: Integers = _NOBODY
+    buffers: Integers = _NOBODY
 
 
 class Rebalancer:
@@ -51,136 +39,107 @@ class Rebalancer:
     def __init__(
         self, backend: Backend, plan: Plan, cache: ExpertCache, store: ExpertStore, usage: Usage, counters: Counters
     ) -> None:
-        self._backend, self._needs, self._cache, self._store = backend, plan.needs, cache, store
-        self._usage, self._counters, self._experts = usage, counters, plan.needs.config.experts
-        self._pool_of = np.repeat(plan.pool_of_layers, self._experts)
-        self._margins, self._slots = np.array(plan.margins), np.array([pool.slots for pool in plan.pools])
-        shapes = plan.needs.shapes
-        self._shapes = {shape: np.array([other == shape for other in shapes]) for shape in shapes}  # with their layers
-        self._stream = devices.SideStream(backend.device)
-        self._staging = torch.empty(plan.needs.staging_bytes, dtype=torch.uint8, device=backend.device)
-        self._threads = {
-            kind: ThreadPoolExecutor(1, f"strata_triton-{kind}", host.confine, (set(),))
-            for kind in ("writer", "reader")
-        }
-        self._moves: dict[str, _Move] = {}  # by thread
+        self._needs, self._pools, self._margins = plan.needs, plan.pools, plan.margins
+        self._overlaps = plan.machine.on_gpu  # the CPU has no idle time to move experts in
+        self._cache, self._store, self._usage, self._counters = cache, store, usage, counters
+        self.margin = sum(self._margins)  # the slots that the device may evict before it needs another call
+        self.write_back = WriteBack(backend, store)
+        self._reader = ThreadPoolExecutor(1, "strata_triton-reader", host.confine, (set(),))
+        self._writes = self._reads = _Moves()
+        self._reading: Future[None] | None = None
+        numbers = np.arange(plan.all_experts).reshape(plan.needs.layers, -1)
+        self._members = [numbers[list(pool.layers)].reshape(-1) for pool in plan.pools]
+        self._free = [_NOBODY] * len(plan.pools)  # buffers that a failure has left without an expert
+        self.rank()
 
-    @property
-    def margin(self) -> int:
-        """The number of slots that the device may evict before it needs another call."""
-        return int(self._margins.sum())
-
-    def dry_run(self) -> None:
-        """Make the kernel calls of a write-back."""
-        for part in dict.fromkeys(part for shape in self._needs.shapes for part in shape.fetched_parts):
-            self._backend.kernels.write_back(self._cache.table.copy_list, part, True)
+    def rank(self) -> None:
+        """Sort each pool's experts by their worth, the least first. That changes slowly, so not every call needs it."""
+        self._worth = self._usage.worth().reshape(-1)
+        self._members = [experts[np.argsort(self._worth[experts])] for experts in self._members]
 
     def rebalance(self, table: HostTable, leaving: Integers | None = None) -> None:
         """Start the next moves. If some experts are `leaving` the cache, only write those back, and wait for it."""
         self.land(reads_too=leaving is not None)
-        ram, slots = self._store.ram, table.slots.reshape(-1)
-        stays = slots != ABSENT
+        buffer_of, (slots, heats) = self._store.ram.buffer_of.reshape(-1), (numbers.reshape(-1) for numbers in table)
+        stays, held = slots != ABSENT, buffer_of != ABSENT
+        may_come = ~held & self._store.may_be_in_ram.reshape(-1)
+        may_come[self._reads.experts] = False
         if leaving is not None:
             stays[leaving] = False
-        incoming, outgoing = self._choose(table, stays)
-        in_cache = slots[incoming] != ABSENT
-        reads = incoming[~in_cache][: 0 if self._moves or leaving is not None else _MOST_READS]
-        experts = np.concatenate([incoming[in_cache], reads])
+        if leaving is not None or self._reading:
+            may_come &= slots != ABSENT
 
-        is_free = ram.pools != ABSENT
-        for taken in (ram.buffer_of, *(move.buffers for move in self._moves.values())):
-            is_free[taken] = False
-        free, buffers, dropped = np.flatnonzero(is_free), np.zeros_like(experts), [experts[:0]]
-        for pool in np.unique(self._pool_of[experts]):
-            takers, empty = self._pool_of[experts] == pool, free[ram.pools[free] == pool]
-            dropped.append(outgoing[self._pool_of[outgoing] == pool][: max(takers.sum() - len(empty), 0)])
-            buffers[takers] = np.concatenate([empty, ram.buffer_of.flat[dropped[-1]]])[: takers.sum()]
-        ram.buffer_of.flat[np.concatenate(dropped)] = ABSENT
+        moves = []
+        for pool, members in enumerate(self._members):
+            cached, others = members[stays[members]], members[~stays[members]]
+            cached = cached[np.argsort(heats[cached])]
+            in_margin = max(self._margins[pool] - (self._pools[pool].slots - len(cached)), 0)  # empty slots go first
+            margin, hot = cached[:in_margin], cached[in_margin:][::-1]
+            copies, wanted = hot[held[hot]], others[may_come[others]][::-1]
+            if leaving is None:
+                wanted = wanted[:_READS_OF_A_POOL]
+            moves.append(self._exchange(pool, margin[may_come[margin]], wanted, copies, others[held[others]], slots))
 
-        written = len(experts) - len(reads)
-        addresses = self._cache.addresses(slots[experts[:written]])
-        self._start("writer", self._write_back, experts[:written], buffers[:written], addresses)
-        self._start("reader", self._read, reads, buffers[written:])
-        self._counters.file_bytes += sum(self._needs.shapes[layer].file_bytes for layer in reads // self._experts)
-        if leaving is not None or self._backend.device.type == "cpu":
+        experts, buffers = map(np.concatenate, zip(*moves, strict=True))
+        layers, in_cache = experts // self._needs.config.experts, slots[experts] != ABSENT
+        self._writes = _Moves(experts[in_cache], buffers[in_cache])
+        self.write_back.start(
+            layers[in_cache], self._cache.addresses(slots[self._writes.experts]), self._writes.buffers
+        )
+        if not in_cache.all():
+            self._reads = _Moves(experts[~in_cache], buffers[~in_cache])
+            self._reading = self._reader.submit(self._read, self._reads)
+            self._counters.file_bytes += sum(self._needs.shapes[layer].file_bytes for layer in layers[~in_cache])
+        if leaving is not None or not self._overlaps:
             self.land()
 
-    def _choose(self, table: HostTable, stays: NDArray[np.bool_]) -> tuple[Integers, Integers]:
-        """Return the experts that RAM should take, the best first, and those that it may drop, the worst first."""
-        ram, pool_of, pools = self._store.ram, self._pool_of, len(self._slots)
-        held = ram.held.reshape(-1)
-        at_hand = held | (table.slots.reshape(-1) != ABSENT)
-        priority = self._usage.worth(at_hand.reshape(table.slots.shape)).reshape(-1)
+    def _exchange(
+        self, pool: int, needed: Integers, wanted: Integers, copies: Integers, holders: Integers, slots: Integers
+    ) -> _Moves:
+        """Find buffers for the `needed` experts, and for those of the `wanted` that are worth more than a holder.
 
-        cached = np.flatnonzero(stays)
-        heats = table.heats.flat[cached]
-        order, coldness = _ranks(pool_of[cached], heats / (heats.max(initial=0) + 1))
-        margins = self._margins - (self._slots - np.bincount(pool_of[cached], minlength=pools))  # empty slots go first
-        cached = cached[order]
-        priority[cached] = np.where(coldness < margins[pool_of[cached]], _MARGIN, -(coldness + 1) / (len(cached) + 1))
-        for move in self._moves.values():
-            held[move.experts], priority[move.experts] = True, _ARRIVING
-
-        experts = np.flatnonzero(self._store.may_be_in_ram.reshape(-1) & (held | (priority > 0)))
-        # Of equals, one that is there comes first.
-        order, place = _ranks(
-            pool_of[experts], (_ARRIVING - priority[experts] + 1e-9 * ~held[experts]) / (_ARRIVING + 2)
-        )
-        experts = experts[order]
-        is_wanted = place < np.bincount(ram.pools[ram.pools != ABSENT], minlength=pools)[pool_of[experts]]
-        incoming = experts[is_wanted & ~held[experts]]
-        return incoming[np.argsort(-priority[incoming], kind="stable")], experts[~is_wanted & held[experts]][::-1]
-
-    def _start(
-        self, thread: str, work: Callable[..., None], experts: Integers, buffers: Integers, *more: Integers
-    ) -> None:
-        if len(experts):
-            self._moves[thread] = _Move(experts, buffers, self._threads[thread].submit(work, experts, buffers, *more))
+        Free buffers go first, then the `copies` of cached experts, and then those of the `holders`, in their order.
+        """
+        free, buffer_of = self._free[pool], self._store.ram.buffer_of.reshape(-1)
+        takers, spare = np.concatenate([needed, wanted]), len(free) + len(copies)
+        count = min(len(takers), spare + len(holders))
+        if (first := max(len(needed), spare)) < count:
+            worth, is_in_file = self._worth[takers[first:count]], slots[takers[first:count]] == ABSENT
+            worth -= is_in_file * (worth % 1) / 2  # or nearly equal experts would change places again and again
+            count = first + int(
+                np.logical_and.accumulate(worth > self._worth[holders[first - spare : count - spare]]).sum()
+            )
+        dropped = np.concatenate([copies, holders[:count]])[: max(count - len(free), 0)]
+        buffers, self._free[pool] = np.concatenate([free[:count], buffer_of[dropped]]), free[count:]
+        buffer_of[dropped] = ABSENT
+        return _Moves(takers[:count], buffers)
 
     def land(self, reads_too: bool = True) -> None:
         """Wait for the moves, and enter their experts in RAM. Unless `reads_too`, unfinished reads may go on."""
-        for thread, move in list(self._moves.items()):
-            if reads_too or thread == "writer" or move.work.done():
-                move.work.result()
-                self._store.ram.buffer_of.flat[move.experts] = move.buffers
-                del self._moves[thread]
+        self.write_back.wait()
+        self._enter(self._writes)
+        self._writes = _Moves()
+        if self._reading and (reads_too or self._reading.done()):
+            self._reading.result()
+            self._enter(self._reads)
+            self._reads, self._reading = _Moves(), None
 
-    def _write_back(self, experts: Integers, buffers: Integers, slots: Integers) -> None:
-        ram, layers = self._store.ram, experts // self._experts
-        by_kernel = ram.is_pinned[buffers] & self._store.kernels_read_ram
-        with self._stream.current():
-            for shape, has_shape in self._shapes.items():
-                is_of_shape = has_shape[layers]
-                if (direct := is_of_shape & by_kernel).any():
-                    self._unpack(shape, slots[direct], ram.addresses[buffers[direct]], to_host=True)
-                staged, most = np.flatnonzero(is_of_shape & ~by_kernel), len(self._staging) // shape.raw_bytes
-                for first in range(0, len(staged), most):
-                    rows = np.arange(len(part := staged[first : first + most]))
-                    self._unpack(shape, slots[part], address_of(self._staging) + rows * shape.raw_bytes, to_host=False)
-                    ram.receive(buffers[part], self._staging[: len(rows) * shape.raw_bytes].view(len(rows), -1), rows)
-        self._store.file.drop_cached(experts)
-        self._stream.synchronize()
+    def _enter(self, moves: _Moves) -> None:
+        self._store.ram.buffer_of.flat[moves.experts] = moves.buffers
+        self._store.file.drop_cached(moves.experts)
 
-    def _unpack(self, shape: ExpertShape, slots: Integers, targets: Integers, to_host: bool) -> None:
-        copy_list = CopyList(*devices.send(CopyList.packed(slots, targets), self._backend.device))
-        for part in shape.fetched_parts:
-            self._backend.kernels.write_back(copy_list, part, to_host)
-
-    def _read(self, experts: Integers, buffers: Integers) -> None:
-        for expert, buffer in zip(experts.tolist(), buffers.tolist(), strict=True):
-            layer, wanted = expert // self._experts, np.array([expert % self._experts])
-            reads = self._store.file.read(layer, wanted, self._store.ram.view(buffer).numpy())
-            concurrent.futures.wait(reads)  # all of them, or one could write to the buffer after another has failed
-            copying.wait_for(reads)
-        self._store.file.drop_cached(experts)
+    def _read(self, moves: _Moves) -> None:
+        for expert, buffer in zip(moves.experts.tolist(), moves.buffers.tolist(), strict=True):
+            layer, within = divmod(expert, self._needs.config.experts)
+            self._store.file.read_on_this_thread(layer, np.array([within]), self._store.ram.view(buffer).numpy())
 
     def abandon(self) -> None:
-        """Wait for the moves of work that has failed, whatever becomes of them, and forget them."""
-        concurrent.futures.wait([thread.submit(lambda: None) for thread in self._threads.values()])
-        self._stream.synchronize()
-        self._moves.clear()
+        """Wait for the moves of work that has failed, whatever becomes of them, and take back their buffers."""
+        concurrent.futures.wait([self._reader.submit(lambda: None)])
+        self.write_back.abandon()
+        self._writes, self._reads, self._reading, ram = _Moves(), _Moves(), None, self._store.ram
+        self._free = [np.setdiff1d(np.flatnonzero(ram.pools == pool), ram.buffer_of) for pool in range(len(self._free))]
 
     def close(self) -> None:
-        for thread in self._threads.values():
-            thread.shutdown()
-        self._stream.synchronize()
+        self._reader.shutdown()
+        self.write_back.close()

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from ...kernels.slot_table import MOST_SAVED, WHOLE, Serving, Split
 from .rates import Rates
 
-_RECENT = 1 / 16  # the weight of a step in the running means
+_RECENT = 1 / 32  # the weight of a step in the running means
 _DOUBT = 1 / 1000  # how far, in each step, a way that is not used returns to its first estimate, to be tried again
+_BACKGROUND = 1 / 3  # of a layer's time, for which background copies get the bus; more delays the step's own traffic
 _LEAST_ALLOWANCE = 1 / 8  # of an expert, that may be copied in the background during a layer
 _PROBE, _STRIDE, _TRIAL_STEPS = 0.1, 0.05, 16
 
@@ -62,16 +63,15 @@ class ServingChooser:
         self._seconds, self._fixed_share = seconds, None if isinstance(share, str) else share
         balanced = rates.fetch / (rates.fetch + rates.compute)  # at which the bus and the CPU end together
         self.tuner = ShareTuner(balanced)
-        self._first = {way: rates.fetch * (1 - balanced if way is Serving.SHARED else 1) for way in seconds}
-        self._costs = {way: _MissCost(each, 1) for way, each in self._first.items()}
+        self._first = {False: rates.fetch, True: rates.fetch * (1 - balanced)}  # by whether the CPU has a share
+        self._costs = {is_shared: _MissCost(each, 1) for is_shared, each in self._first.items()}
         self._misses = self._cold_odds = 0.0
-        # The background copies get the bus for as long as a layer takes.
-        allowance = min(seconds.values()) / layers / rates.fetch if rates.is_measured else 1
+        allowance = _BACKGROUND * min(seconds.values()) / layers / rates.fetch if rates.is_measured else 1
         self._allowance = round(WHOLE * min(max(allowance, _LEAST_ALLOWANCE), MOST_SAVED))
 
     def _expected(self, way: Serving) -> float:
         repeat = self._cold_odds * self._seconds.get(Serving.HOST, 0) if way is Serving.KERNELS else 0
-        return self._seconds[way] + self._misses * self._costs[way].each + repeat
+        return self._seconds[way] + self._misses * self._costs[way is Serving.SHARED].each + repeat
 
     def choose(self) -> Serving:
         return min(self._seconds, key=self._expected)
@@ -87,10 +87,10 @@ class ServingChooser:
         added = seconds - self._seconds[way]
         self._misses += _RECENT * (misses - self._misses)
         self._cold_odds += _RECENT * (was_cold - self._cold_odds)
-        for other, cost in self._costs.items():
-            if other is way:
+        for is_shared, cost in self._costs.items():
+            if is_shared == (way is Serving.SHARED):
                 cost.add(added, misses, _RECENT)
             else:
-                cost.add(self._first[other] * cost.misses, cost.misses, _DOUBT)
+                cost.add(self._first[is_shared] * cost.misses, cost.misses, _DOUBT)
         if way is Serving.SHARED:
             self.tuner.note(added, misses)

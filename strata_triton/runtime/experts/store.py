@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -21,6 +22,8 @@ from ..planner.plan import Plan
 from .file import FileSource
 from .helper import HelperSource
 from .ram import RamTier
+
+_TRULY_COLD = 64  # in trials, one expert in so many gets no stand-in
 
 
 class ExpertStore:
@@ -42,12 +45,12 @@ class ExpertStore:
         self.on_peer, self.on_helpers = placement.peer, np.any([placement.peer & False, *placement.helpers], 0)
         self.may_be_in_ram: Mask = ~(self.on_peer | self.on_helpers)
         self._pools, self.pool_of_layers = plan.pools, plan.pool_of_layers
-        self._has_margin = np.array(plan.margins)[list(self.pool_of_layers), None] > 0
+        self._has_margin = np.array(plan.margins)[list(self.pool_of_layers)] > 0
         self._swaps, self.is_loaded, self.kernels_read_ram = plan.swaps, False, True
         self.fetched_by_kernel = [True] * plan.needs.layers  # the layers whose misses never need the host
         # For the CPU's pool: addresses of gate, up and down, with a 0 for an expert that is not in RAM, and one more.
         self.cpu_tables = np.zeros((plan.needs.layers, 3, plan.needs.config.experts + 1), np.int64)
-        self._raw_offsets = np.array([[[part.raw_offset] for part in shape.parts] for shape in plan.needs.shapes])
+        self._raw_offsets = np.array([[part.raw_offset for part in shape.parts] for shape in plan.needs.shapes])
 
     def load(self, meanwhile: Callable[[], None], show: bool) -> None:
         """Fill the tiers. RAM is filled on another thread, while this one calls `meanwhile` and loads the helpers."""
@@ -76,24 +79,40 @@ class ExpertStore:
                 self.fetched_by_kernel[layer] = self.kernels_read_ram and bool((pinned | self.on_peer)[layers].all())
         self.is_loaded = True
 
-    def read(self, layer: int, experts: Integers, out: Bytes) -> list[Future[None]]:
+    def read(self, layer: int, experts: Integers, out: Bytes, is_awaited: bool) -> list[Future[None]]:
         """Start filling the rows of `out` on the host, from RAM or else from the file."""
         buffers = self.ram.buffer_of[layer, experts]
-        rows = np.flatnonzero(buffers != ABSENT)
+        if not len(rows := np.flatnonzero(buffers != ABSENT)):
+            return self.file.read(layer, experts, out, is_awaited)
         reads = self.ram.copy_out(buffers[rows], [out[row] for row in rows])
         rows = np.flatnonzero(buffers == ABSENT)
         for begin, end in copying.runs(rows):
-            reads += self.file.read(layer, experts[rows[begin:end]], out[rows[begin] : rows[end - 1] + 1])
+            reads += self.file.read(layer, experts[rows[begin:end]], out[rows[begin] : rows[end - 1] + 1], is_awaited)
         return reads
 
-    def publish(self) -> tuple[Integers, Mask]:
-        """Bring `cpu_tables` up to date, and return the slot table's host pointers.
+    def publish(self, experts: Integers) -> tuple[Integers, Mask]:
+        """Bring `cpu_tables` up to date for some experts, each as layer * experts + expert, and return host pointers.
 
-        With them comes a mask of the experts that must not leave the cache while RAM has no copy.
+        With them comes a mask of those that must not leave the cache, since RAM has no copy yet.
         """
-        buffers, held = self.ram.buffer_of, self.ram.held
-        addresses = self.ram.addresses[buffers]
-        np.multiply(addresses[:, None] + self._raw_offsets, held[:, None], out=self.cpu_tables[:, :, :-1])
-        marks = np.where(held, PAGEABLE, np.where(self.on_helpers, LENT, IN_FILE))
+        layers, within = np.divmod(experts, self.needs.config.experts)
+        buffers = self.ram.buffer_of[layers, within]
+        addresses, held = self.ram.addresses[buffers], buffers != ABSENT
+        self.cpu_tables[layers, :, within] = (addresses[:, None] + self._raw_offsets[layers]) * held[:, None]
+        marks = np.where(held, PAGEABLE, np.where(self.on_helpers[layers, within], LENT, IN_FILE))
         pointers = np.where(self.ram.is_pinned[buffers] & self.kernels_read_ram, addresses, marks)
-        return pointers, self._has_margin & self.may_be_in_ram & ~held
+        return pointers, self._has_margin[layers] & self.may_be_in_ram[layers, within] & ~held
+
+    @contextlib.contextmanager
+    def with_stand_ins(self) -> Iterator[None]:
+        """Let most experts that only the file has borrow a neighbour's bytes, so that trials spare the disk.
+
+        A trial's results are only compared with another's. The cache must be emptied afterwards.
+        """
+        true, experts = self.ram.buffer_of.copy(), np.arange(self.needs.config.experts)
+        for buffers, is_allowed in zip(self.ram.buffer_of, self.may_be_in_ram, strict=True):
+            buffers[(buffers == ABSENT) & is_allowed & (experts % _TRULY_COLD > 0)] = buffers.max()
+        try:
+            yield
+        finally:
+            self.ram.buffer_of[:] = true

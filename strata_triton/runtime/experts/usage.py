@@ -62,13 +62,9 @@ class Usage:
         uses = self.uses[layers] + _UNSEEN
         return uses / uses.sum(-1, keepdims=True)  # type: ignore[no-any-return]
 
-    def worth(self, in_ram: NDArray[np.bool_], layers: int | slice = slice(None)) -> Floats:
-        """Rate experts for RAM, from 0 to 2. Those that decode has just used come first, so no prompt drives them out.
-
-        One that is not `in_ram` counts half, since nearly equal ones would otherwise change places again and again.
-        """
-        is_recent = self._heats[layers] >= max(self._now - _RECENT, FIRST_TICK)
-        return is_recent + self.shares(layers) * np.where(in_ram, 1, 0.5)
+    def worth(self, layers: int | slice = slice(None)) -> Floats:
+        """Rate experts for RAM: by their share, plus 1 if decode has just used them, so no prompt drives those out."""
+        return self.shares(layers) + (self._heats[layers] >= max(self._now - _RECENT, FIRST_TICK))
 
     def ranking(self) -> Integers:
         """Rank the experts that have been used, as layer * experts + expert."""

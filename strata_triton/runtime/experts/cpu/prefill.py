@@ -6,7 +6,7 @@ import concurrent.futures
 import functools
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -29,12 +29,13 @@ _IF_LATE, _IF_EARLY = 1.08, 1 / 1.03  # a late CPU stalls the bus, and an early 
 _MOST_CORRECTION = 4.0
 
 
-class Job(NamedTuple):
+@dataclass
+class Job:
     """The routes that the CPU has been given in one layer."""
 
     routes: Integers
     tokens: int
-    work: Future[None]
+    work: Future[None] | None  # until it has been waited for
 
 
 class CpuPrefill:
@@ -76,7 +77,7 @@ class CpuPrefill:
         self._expert_seconds = max(one - self._row_seconds, 0)
 
     def choose(self, candidates: Integers, loads: Integers, on_the_bus: int, tokens: int) -> Integers:
-        """Pick the CPU's experts. Without it, the bus would have so many to carry, with the `candidates`."""
+        """Pick the CPU's experts. Without it, the bus would carry so many besides those from the file."""
         candidates = candidates[np.argsort(loads[candidates], kind="stable")]
         rows, count = np.cumsum(loads[candidates]), 1 + np.arange(len(candidates))
         if isinstance(self._share, str):
@@ -113,13 +114,20 @@ class CpuPrefill:
         results = cpu_kernels.expert_rows(rows, matrices, routes, False, self._backend.rules, 0)
         copying.copy(rows.numpy().view(np.uint8)[None], results.values.numpy().view(np.uint8)[None])
 
-    def combine(self, job: Job, results: Results, ring: Ring) -> Results:
-        """Wait for a job, and write its rows into the card's. All the layer's transfers must have been started."""
+    def wait(self, job: Job, ring: Ring) -> None:
+        """Wait for a job, and correct the split. The transfers that ran beside it must all have been started."""
+        if job.work is None:
+            return
         carried, was_busy = ring.stream.fence(), not job.work.done()
         job.work.result()
         key, is_late = job.tokens.bit_length(), was_busy and carried.is_passed()
         correction = self._corrections[key] * (_IF_LATE if is_late else _IF_EARLY)
         self._corrections[key] = min(max(correction, 1 / _MOST_CORRECTION), _MOST_CORRECTION)
+        job.work = None
+
+    def combine(self, job: Job, results: Results, ring: Ring) -> Results:
+        """Write a job's rows into the card's."""
+        self.wait(job, ring)
         rows = ring.upload(self._rows[: len(job.routes)])
         self._sent = ring.stream.fence()
         return results.with_rows(ring.upload(job.routes), results.in_like_form(rows))
