@@ -32,7 +32,7 @@ class Machine(NamedTuple):
 
 
 def _pinned(cache_mib: int, cpu_layers: int, share: float = 0) -> list[str]:
-    decode = f"--no-mmap --cpu-moe 48 --moe-cache-mib {cache_mib} --cpu-share {share}"
+    decode = f"--no-mmap --cpu-moe 48 --moe-cache-mib {cache_mib} --cpu-share {share} --runs 0"
     return [decode, f"--no-mmap --cpu-moe {cpu_layers} --decode 0 --settle 0"]
 
 

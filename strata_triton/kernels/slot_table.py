@@ -29,7 +29,7 @@ ABSENT = -1
 IN_FILE, LENT, PAGEABLE, ONLY_COPY = range(4)
 # The places of `SlotTable.counters`. They count ticks, the routes that have missed, and the cold misses.
 # Then come what is left over of each part of the CPU's `Split`, and that split itself.
-CLOCK, MISSED, COLD, OWED, SAVED, SHARE, ALLOWANCE, COUNTERS = range(8)
+CLOCK, MISSED, COLD, OWED, SAVED, SHARE, ALLOWANCE, ROUNDS, COUNTERS = range(9)
 BUSY = 1 << 62  # the key of a slot that must not be taken
 WHOLE = 1 << 10  # one expert, where fractions of them are counted
 MOST_SAVED = 8  # of an allowance, in experts; so no layer keeps more slots than this busy
@@ -110,3 +110,4 @@ class Split(NamedTuple):
 
     share: int = 0  # the fraction that the CPU computes
     allowance: int = 0  # experts that may follow, for each layer that has gone by
+    rounds: bool = False  # each layer takes the nearest whole number, and leaves no remainder to the next

@@ -81,7 +81,7 @@ class DecodeStep:
         self.serving, self._began = next(iter(self.graphs)), 0.0
         self.chooser: ServingChooser | None = None
         self._counters = devices.host_buffer((2, COUNTERS), torch.int64, self._device).zero_()  # before and after
-        self._split = devices.host_buffer((2,), torch.int64, self._device)
+        self._split = devices.host_buffer((len(Split()),), torch.int64, self._device)
 
     @property
     def graph(self) -> devices.PiecewiseGraph:

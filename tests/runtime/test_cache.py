@@ -75,6 +75,7 @@ def test_a_frequent_expert_outlasts_newer_ones_until_it_grows_old(mixed):
 def test_random_routes_and_interruptions(seed, mixed, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(prefill, "_PREFETCH_TOKENS", 10)
+    monkeypatch.setattr(prefill, "_NEARLY_SURE", 1)
     monkeypatch.setattr(needs, "_TOKENS_PER_TRANSFER", 16)
     if seed in (3, 4, 5):
         monkeypatch.setattr(startup, "reads_host_memory", lambda *_: False)

@@ -153,7 +153,9 @@ def test_the_launcher_is_on_by_default_only_beside_an_smt_sibling(siblings, mixe
         assert has_launcher(llm) == bool(siblings)
 
 
-@pytest.mark.parametrize(("cores", "siblings", "expected"), [(8, {9}, 8), (16, set(), 12), (1, set(), 1)])
+@pytest.mark.parametrize(
+    ("cores", "siblings", "expected"), [(8, {9}, 8), (16, set(), 12), (8, set(), 8), (1, set(), 1)]
+)
 def test_the_workers_leave_room_for_the_launcher(cores, siblings, expected, monkeypatch):
     monkeypatch.setattr(workers, "physical_cores", lambda: cores)
     monkeypatch.setattr(host, "siblings", lambda: siblings)

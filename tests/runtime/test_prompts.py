@@ -80,12 +80,13 @@ def test_the_split_follows_the_rates(mixed):
         cpu, loads = experts_of(llm).cached.prefill.cpu, np.arange(16, 0, -1)
         cpu._share, cpu._row_fetch = "auto", 0
 
-        def chosen(fetch, expert, row):
+        def chosen(fetch, expert, row, reading=0):
             cpu._fetch, cpu._expert_seconds, cpu._row_seconds = fetch, expert, row
-            return cpu.choose(np.arange(16), loads, 16, 40).tolist()
+            return cpu.choose(np.arange(16), loads, 16, reading, 40).tolist()
 
         assert chosen(1, 1, 0) == list(range(15, 7, -1)) and len(chosen(3, 1, 0)) == 12
         assert len(chosen(1, 1, 1)) == 3 and not chosen(1, 100, 0)
+        assert len(chosen(1, 1, 0, reading=12)) == 4 and not chosen(1, 1, 0, reading=15)
 
 
 @pytest.mark.parametrize("architecture", ["granitemoe", "qwen35moe", "qwen4exp"])

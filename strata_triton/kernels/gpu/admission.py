@@ -23,7 +23,7 @@ BUSY, HALF_LIFE, SLOT_BITS, WHOLE, MOST_SAVED = map(
 PAGEABLE, ONLY_COPY, KERNELS, SHARED = map(
     tl.constexpr, (policy.PAGEABLE, policy.ONLY_COPY, Serving.KERNELS.value, Serving.SHARED.value)
 )
-CLOCK, MISSED, COLD, OWED, SAVED, SHARE, ALLOWANCE = map(tl.constexpr, range(policy.COUNTERS))
+CLOCK, MISSED, COLD, OWED, SAVED, SHARE, ALLOWANCE, ROUNDS = map(tl.constexpr, range(policy.COUNTERS))
 
 
 @triton.jit(do_not_specialize=range(14, 22))
@@ -71,6 +71,7 @@ def _admit_kernel(
     entry, now = tl.load(table, lane < EXPERTS, other=0), tl.load(counters + CLOCK)
     missed_before, cold_before = tl.load(counters + MISSED), tl.load(counters + COLD)
     owed, saved = tl.load(counters + OWED).to(tl.int32), tl.load(counters + SAVED).to(tl.int32)
+    owed = tl.where(tl.load(counters + ROUNDS) != 0, WHOLE // 2, owed)
     cpu_share = tl.where(serving == SHARED, tl.load(counters + SHARE).to(tl.int32), 0)
     allowance = tl.where(serving == SHARED, tl.load(counters + ALLOWANCE).to(tl.int32), 0)
     routes = tl.zeros((BLOCK,), tl.int32)

@@ -72,6 +72,7 @@ class CachedExperts:
         self.store.load(meanwhile, show)
         if self._backend.device.type != "cpu" and self.store.ram.held.any():  # while the slots' room is free
             self.rates = Rates(fetch_seconds(self._backend, self.store, self.mover), is_measured=True)
+            self.prefill.fetch_seconds = self.rates.fetch
         self.cache.hand_to_device()
         if self.rebalancer:
             self.rebalancer.write_back.capture()

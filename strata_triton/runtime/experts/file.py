@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -43,6 +44,7 @@ class FileSource:
     def __init__(self, needs: Needs, layers: Sequence[MoE]) -> None:
         self._needs, self._layers, self.is_direct = needs, layers, False
         self._reads_few_itself = True  # a caller that waits anyway reads a few experts on its own thread
+        self.bytes_per_second = math.inf  # until it is measured
         self._files = {tensor.mapped.file for layer in layers for tensor in layer.experts}
         self._may_be_cached = np.ones((needs.layers, needs.config.experts), bool)
         for file in self._files:
@@ -110,6 +112,7 @@ class FileSource:
         cached, self.is_direct = rate(_TRIAL_EXPERTS), all(file.has_direct_reads for file in self._files)
         direct = rate(_TRIAL_EXPERTS) if self.is_direct else 0
         self.is_direct, self._reads_few_itself = _DIRECT_ALLOWANCE * direct > cached, False
+        self.bytes_per_second = 1e9 * (direct if self.is_direct else cached)
         on_threads, self._reads_few_itself = rate(1), True
         self._reads_few_itself = (alone := rate(1)) > on_threads
         if self.is_direct:

@@ -18,7 +18,7 @@ from ...kernels.slot_table import ABSENT, Integers
 from ...models.batch import ForwardBatch, Pending, Routes
 from ...models.layers.base import Backend
 from ..counters import Counters
-from ..planner.needs import transfers_at_once
+from ..planner.needs import PASS_TRANSFERS, prefetched_transfers
 from ..planner.placement import Mask
 from ..planner.plan import Plan
 from .cache import ExpertCache
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _PREFETCH_TOKENS = 256  # longer chunks send experts ahead of their routes, since the bus and the disk would be idle
 _LIKELY = 0.5  # routes that an expert must be expected to get, to be sent ahead
+_NEARLY_SURE = 4  # likewise to be read ahead, since a read in vain delays the others
 _READ_AHEAD = 1 / 16  # of a prefetch's size, from the file: a disk is about that much slower than a bus
 
 
@@ -56,6 +57,7 @@ class CachedPrefill:
         self.cache, self._store, self.mover, self.counters = cache, store, mover, counters
         self.stream = devices.SideStream(backend.device)
         self.cpu: CpuPrefill | None = None
+        self.fetch_seconds = math.inf  # of an expert, until it is measured
         self.learns = False  # the chunks are real ones, and no trials
         self.ring: Ring | None = None  # from a prompt's first chunk to its end
         self.repacked = torch.empty(0)  # room for the experts that get no slot
@@ -102,12 +104,12 @@ class CachedPrefill:
         unsent = (loads > 0) & (self.cache.on_host.slots[layer] == ABSENT)
         for experts in (*(transfer.experts for transfer in ring.started), *self._read_ahead):
             unsent[experts] = False
-        job = None
+        in_ram, job = self._store.ram.buffer_of[layer] != ABSENT, None
+        direct = int((unsent & (in_ram | self._store.on_helpers[layer])).sum())
+        reading = (unsent.sum() - direct) * self.needs.shapes[layer].file_bytes / self._store.file.bytes_per_second
         if self.cpu and self._uses_cpu:
-            in_ram = self._store.ram.buffer_of[layer] != ABSENT
             candidates = np.flatnonzero(unsent & (final_slots == ABSENT) & in_ram)
-            direct = int((unsent & (in_ram | self._store.on_helpers[layer])).sum())
-            if len(computed := self.cpu.choose(candidates, loads, direct, len(x))):
+            if len(computed := self.cpu.choose(candidates, loads, direct, reading, len(x))):
                 job = self.cpu.submit(layer, computed, x, chosen)
                 unsent[computed], loads[computed] = False, 0
 
@@ -115,7 +117,10 @@ class CachedPrefill:
         results = backend.kernels.expert_rows(x, passes, ids, backend.exact, backend.rules, chunk)
         if self.cpu and job:
             results = self.cpu.combine(job, results, ring)  # before the prefetch, or its rows would queue behind that
-        if len(x) > _PREFETCH_TOKENS and layer + 1 < self.needs.model_layers:
+        is_bound_by_bus = (
+            reading <= max(direct, 1) * self.fetch_seconds
+        )  # otherwise a prefetch only delays the next reads
+        if len(x) > _PREFETCH_TOKENS and layer + 1 < self.needs.model_layers and is_bound_by_bus:
             self._prefetch(ring, layer + 1, len(x))
         return results
 
@@ -127,10 +132,10 @@ class CachedPrefill:
             self.usage.note_prompt(layer, loads)
         return loads
 
-    def likely(self, layer: int, tokens: int) -> Integers:
+    def likely(self, layer: int, tokens: int, least: float = _LIKELY) -> Integers:
         """List the missing experts that so many tokens will probably use, the likeliest first."""
         expected = self.usage.shares(layer) * tokens * self.needs.config.top_k
-        is_likely = (self.cache.on_host.slots[layer] == ABSENT) & (expected >= _LIKELY)
+        is_likely = (self.cache.on_host.slots[layer] == ABSENT) & (expected >= least)
         if self._plan.peer_prefills:
             is_likely &= ~self._store.on_peer[layer]
         likely = np.flatnonzero(is_likely)
@@ -151,10 +156,8 @@ class CachedPrefill:
             ring.start(1)  # so that the bus has work while the host prepares the rest
 
         # The staged transfers start a pass, so that the others' experts are computed while the disk works.
-        at_once = min(len(self.repacked) // ring.entry_bytes, transfers_at_once(tokens))
-        starts = itertools.chain(
-            range(len(prefetched), first_staged, at_once), range(first_staged, len(transfers), at_once)
-        )
+        direct_starts = range(len(prefetched), first_staged, PASS_TRANSFERS)
+        starts = *direct_starts, *range(first_staged, len(transfers), PASS_TRANSFERS)
         passes = list(itertools.starmap(range, itertools.pairwise([0, *starts, len(transfers)])))
         tables = self._tables(ring, layer, loads, transfers, passes, final_slots)
         on_device = ring.upload(tables)
@@ -178,7 +181,7 @@ class CachedPrefill:
     def _prefetch(self, ring: Ring, layer: int, tokens: int) -> None:
         """Give the bus some likely experts to carry during a layer's attention."""
         likely = self.likely(layer, tokens)
-        chosen = ring.divide(layer, likely[~self.mover.is_staged(layer)[likely]])[: transfers_at_once(tokens)]
+        chosen = ring.divide(layer, likely[~self.mover.is_staged(layer)[likely]])[: prefetched_transfers(tokens)]
         if chosen:
             ring.waiting += [(layer, experts) for experts in ring.divide(layer, np.sort(np.concatenate(chosen)))]
             ring.start()
@@ -191,8 +194,8 @@ class CachedPrefill:
             and layer < self.needs.model_layers
             and (is_staged := self.mover.is_staged(layer)).any()
         ):
-            likely = self.likely(layer, tokens)
-            size = _READ_AHEAD * transfers_at_once(tokens) * ring.entry_bytes
+            likely = self.likely(layer, tokens, _NEARLY_SURE)
+            size = _READ_AHEAD * prefetched_transfers(tokens) * ring.entry_bytes
             chosen = likely[is_staged[likely]][: math.ceil(size / self.needs.shapes[layer].largest_bytes)]
             self._read_ahead = ring.divide(layer, np.sort(chosen))
             ring.read(layer, self._read_ahead)

@@ -79,8 +79,10 @@ class ServingChooser:
     @property
     def split(self) -> Split:
         """The CPU's part of the next step, if that is SHARED."""
-        share = self.tuner.next_share if self._fixed_share is None else self._fixed_share
-        return Split(round(share * WHOLE), self._allowance)
+        if self._fixed_share is not None:
+            return Split(round(self._fixed_share * WHOLE), self._allowance)
+        # A layer has only a few misses, and ends with its slower side, so a remainder would unbalance the next one.
+        return Split(round(self.tuner.next_share * WHOLE), self._allowance, rounds=True)
 
     def note(self, way: Serving, seconds: float, misses: int, was_cold: bool) -> None:
         """Count a step. Its `seconds` leave out any repeat, and the host's waits for cold misses."""

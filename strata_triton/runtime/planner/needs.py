@@ -22,6 +22,7 @@ from ..kv_cache import SWAP_BYTES, cache_specs
 LOGIT_ROWS = 256  # computed at a time: a whole chunk's logits could take gigabytes
 LONGEST_GRAPH = 512  # tokens of a prefill chunk that is replayed as a graph
 RING_ENTRIES = 5
+PASS_TRANSFERS = RING_ENTRIES - 1  # that are multiplied together; each pass costs the host its launches
 TRANSFER_BYTES = 64 * MIB  # the most experts' bytes that cross the bus together, which is called a transfer
 _TOKENS_PER_TRANSFER = 1024  # on an H100, a layer's other work on so many takes as long as one transfer
 _LEAST_TRANSFERS = 8  # in a layer, so that the first can be computed while the others are copied
@@ -29,8 +30,8 @@ _CPU_ROW_BYTES = 30 * MIB  # of the routes that the CPU computes in one layer of
 _GRAPH_BYTES = 32 * MIB  # for the activations and the nodes of one more decode graph
 
 
-def transfers_at_once(tokens: int) -> int:
-    """Return how many transfers a chunk prefetches for a layer. It multiplies as many in one pass."""
+def prefetched_transfers(tokens: int) -> int:
+    """Return how many transfers a chunk prefetches for a layer."""
     return min(-(-tokens // _TOKENS_PER_TRANSFER), RING_ENTRIES - 1)
 
 
@@ -159,7 +160,7 @@ class Needs:
 
     def repacked_bytes(self, tokens: int, chunks: int) -> int:
         """Return the room for experts that get no slot: those of one pass, or for a group of chunks a whole layer's."""
-        return max(transfers_at_once(tokens) * self.transfer_bytes(tokens), self.layer_bytes if chunks > 1 else 0)
+        return max(PASS_TRANSFERS * self.transfer_bytes(tokens), self.layer_bytes if chunks > 1 else 0)
 
     def ring_bytes(self, tokens: int, chunks: int) -> int:
         """Return the size of the prefill ring, with the room that its experts are repacked into."""

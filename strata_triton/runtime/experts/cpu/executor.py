@@ -42,9 +42,9 @@ class _SharedBuffer:
 
 
 def usual_workers(device: torch.device) -> int:
-    """Return one worker for each core. Without SMT siblings, as in many virtual machines, the driver needs some."""
+    """Return one worker for each core. Without SMT siblings, as in many virtual machines, a large host keeps some."""
     cores = workers.physical_cores()
-    return cores if device.type == "cpu" or host.siblings() else max(cores * 3 // 4, 1)
+    return cores if device.type == "cpu" or host.siblings() else max(cores * 3 // 4, min(cores, 8))
 
 
 def thread_count(options: LoadOptions, device: torch.device) -> int:

@@ -27,6 +27,7 @@ _TIMED_EXPERTS, _TIMED_ROWS = 32, 8
 _GEMM_ROWS = 128  # enough for an expert to take the GEMM, which must be compiled too
 _IF_LATE, _IF_EARLY = 1.08, 1 / 1.03  # a late CPU stalls the bus, and an early one only idles
 _MOST_CORRECTION = 4.0
+_LEAST_PART = 1 / 12  # of the bus's experts; fewer do not repay the handing over
 
 
 @dataclass
@@ -76,8 +77,11 @@ class CpuPrefill:
         self._row_seconds = max(several - one, 0) / (_TIMED_ROWS - 1)
         self._expert_seconds = max(one - self._row_seconds, 0)
 
-    def choose(self, candidates: Integers, loads: Integers, on_the_bus: int, tokens: int) -> Integers:
-        """Pick the CPU's experts. Without it, the bus would carry so many besides those from the file."""
+    def choose(self, candidates: Integers, loads: Integers, on_the_bus: int, reading: float, tokens: int) -> Integers:
+        """Pick the CPU's experts. Without it, the bus would carry so many besides those from the file.
+
+        Those take so many seconds of `reading`, and the layer cannot end sooner.
+        """
         candidates = candidates[np.argsort(loads[candidates], kind="stable")]
         rows, count = np.cumsum(loads[candidates]), 1 + np.arange(len(candidates))
         if isinstance(self._share, str):
@@ -86,6 +90,8 @@ class CpuPrefill:
             ]
             is_chosen = computing <= (on_the_bus - count) * self._fetch
             is_chosen &= loads[candidates] * self._row_fetch < self._fetch  # or its results would outweigh it
+            is_chosen &= (on_the_bus - count) * self._fetch >= reading
+            is_chosen &= is_chosen.sum() >= _LEAST_PART * on_the_bus
         else:
             is_chosen = count <= round(self._share * len(candidates))
         return candidates[is_chosen & (rows <= self._needs.cpu_rows(tokens))]
