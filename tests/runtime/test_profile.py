@@ -20,11 +20,12 @@ def saved(mixed, tmp_path):
 
 @pytest.mark.parametrize("cache", [None, WHOLE // 4])
 def test_a_profile_ranks_the_real_routes(cache, mixed, tmp_path, monkeypatch):
-    with st.load(mixed, device="cpu", **SMALL) as llm, routes_seen(monkeypatch) as seen:
+    options = SMALL | {"device": "cpu", "precision": "exact"}  # padded, the CPU would round activations otherwise
+    with st.load(mixed, **options) as llm, routes_seen(monkeypatch) as seen:
         greedy(llm, tokens(20), 5)
     routes = Counter((layer, expert) for layer, chunks in seen.items() for chunk in chunks for expert in chunk)
     pretend_graphs(monkeypatch)  # the padding must not count
-    with st.load(mixed, device="cpu", expert_cache=cache, save_expert_profile=tmp_path / "p", **SMALL) as llm:
+    with st.load(mixed, expert_cache=cache, save_expert_profile=tmp_path / "p", **options) as llm:
         greedy(llm, tokens(20), 5)
     content = json.loads((tmp_path / "p").read_text())
     assert (content["format"], content["version"]) == ("strata_triton expert profile", 1)
