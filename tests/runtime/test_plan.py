@@ -67,6 +67,12 @@ def test_no_options_fill_the_card_and_pin_every_expert(needs):
     assert not planned(needs, free=50 * GIB).pools and planned(needs, free=50 * GIB).pinned_experts == 0
 
 
+def test_exact_precision_gives_the_cpu_a_share_only_if_asked(needs):
+    exact = replace(needs, exact=True)
+    assert planned(needs).prompts_use_cpu and not planned(exact).may_use_cpu
+    assert planned(exact, cpu_share=0.5).may_use_cpu and not planned(exact, cpu_share=0.5).prompts_use_cpu
+
+
 def test_every_budget_is_kept_with_little_waste(needs):
     rng = np.random.default_rng(0)
     for _ in range(30):

@@ -117,9 +117,8 @@ class CachedPrefill:
         results = backend.kernels.expert_rows(x, passes, ids, backend.exact, backend.rules, chunk)
         if self.cpu and job:
             results = self.cpu.combine(job, results, ring)  # before the prefetch, or its rows would queue behind that
-        is_bound_by_bus = (
-            reading <= max(direct, 1) * self.fetch_seconds
-        )  # otherwise a prefetch only delays the next reads
+        # Where the disk is the limit, a prefetch only delays the next layer's reads.
+        is_bound_by_bus = reading <= max(direct, 1) * self.fetch_seconds
         if len(x) > _PREFETCH_TOKENS and layer + 1 < self.needs.model_layers and is_bound_by_bus:
             self._prefetch(ring, layer + 1, len(x))
         return results

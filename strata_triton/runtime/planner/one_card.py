@@ -47,7 +47,7 @@ def fit(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
     budget, reserve = _budget(options, machine)
     may_use_library = machine.on_gpu and options.prompt_path in ("onemkl", "xmx-staged")
     spec = min(options.spec, context) if options.draft else 1
-    wants_cpu = machine.on_gpu if options.cpu_share == "auto" else options.cpu_share != 0
+    wants_cpu = machine.on_gpu and not needs.exact if options.cpu_share == "auto" else options.cpu_share != 0
     plan = Plan(needs, machine, context, prefill, budget, reserve, _LIBRARY_BYTES if may_use_library else 0, spec=spec)
     plan = replace(plan, may_use_cpu=wants_cpu and options.verify_stepped, headroom=_headroom(options, machine))
     plan = place(plan, options)
