@@ -15,6 +15,7 @@ from .formats.layouts import GROUP, STRIP, layout_of
 Bytes = NDArray[np.uint8]
 
 DECODE_ROWS = 8  # up to this many tokens take the decode kernels, whose arithmetic ignores their number
+LONGEST_GRAPH = 512  # tokens of a prefill chunk that is padded, and replayed as a graph
 
 
 def padded_columns(columns: int) -> int:

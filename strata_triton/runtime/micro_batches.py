@@ -11,10 +11,9 @@ from dataclasses import replace
 from typing import Literal
 
 from ..kernels.hybrids import DELTA_CHUNK
-from ..kernels.matrices import DECODE_ROWS
+from ..kernels.matrices import DECODE_ROWS, LONGEST_GRAPH
 from ..models.batch import ForwardBatch
 from ..models.inputs import split_inputs
-from .planner.needs import LONGEST_GRAPH
 
 SHORTEST = LONGEST_GRAPH + 1  # tokens; below that, graphs gain more than a split would
 _SPARE = 0.5  # of the time to launch one micro-batch, which the host must have left over

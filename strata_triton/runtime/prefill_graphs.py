@@ -10,14 +10,13 @@ from typing import Any
 import torch
 
 from .. import device as devices
-from ..kernels.matrices import DECODE_ROWS
+from ..kernels.matrices import DECODE_ROWS, LONGEST_GRAPH
 from ..models.base import CausalLM
 from ..models.batch import ForwardBatch, Mode, Operation
 from ..models.cache import Cache
 from ..models.inputs import InputReader
 from ..support.copying import wait_for
 from .experts.manager import ExpertManager
-from .planner.needs import LONGEST_GRAPH
 from .prefill import prefill
 
 LENGTHS = (32, 64, 128, 256, 384, LONGEST_GRAPH)

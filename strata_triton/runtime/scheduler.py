@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..kernels.matrices import DECODE_ROWS
+from ..kernels.matrices import DECODE_ROWS, LONGEST_GRAPH
 from ..models.batch import Mode
 from ..models.layers.base import Ids
 from .counters import Counters
-from .planner.needs import LONGEST_GRAPH
 from .planner.plan import Plan
 from .prefix_cache import PrefixCache
 

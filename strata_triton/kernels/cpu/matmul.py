@@ -11,7 +11,7 @@ import torch
 from ...device import phases
 from ...support.ggml_types import GgmlType
 from ..expert_shape import ExpertPass
-from ..matrices import DECODE_ROWS, Bytes, Matrices, pad_to_groups, padded_columns
+from ..matrices import DECODE_ROWS, LONGEST_GRAPH, Bytes, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
 from ..scaled import CastRows, Results
 from . import prefill, workers
@@ -19,8 +19,6 @@ from .compiling import at, keep_alive, kernel, take_ticket
 from .prefill import Indices
 from .rows import PLANES, TASK_ROWS, Operand, call_multiplier, expander, geometry, operand_of, quantize_row
 from .tokenwise import swiglu
-
-LONGEST_PADDED = 512  # tokens of a chunk that the runtime may pad for a graph
 
 
 def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.device) -> list[Matrices]:
@@ -177,7 +175,7 @@ def _prefill_experts(
 ) -> None:
     gate, up, down = matrices
     # Some placements see a padded chunk's extra routes and others do not, so there the mean load decides for all.
-    load = chunk * ids.shape[1] / len(gate.table) if 0 < chunk <= LONGEST_PADDED else None
+    load = chunk * ids.shape[1] / len(gate.table) if 0 < chunk <= LONGEST_GRAPH else None
     spans, order = sort_routes(ids.data_ptr(), ids.numel(), len(gate.table), gate.table.data_ptr())
     if len(spans):
         hidden = x.new_empty(ids.numel(), padded_columns(down.columns))

@@ -39,10 +39,9 @@ class GroupedPrefill:
     def _begin(self, layer: int) -> None:
         """Start moving a layer's likely experts."""
         slots = self._single.cache.on_host.slots[layer]
-        room = address_of(self._single.repacked) + np.arange(len(slots)) * self._single.needs.shapes[layer].slot_bytes
-        self._addresses = (
-            np.where(slots == ABSENT, room, self._single.cache.addresses(slots)) if slots.max() != ABSENT else room
-        )
+        size = self._single.needs.shapes[layer].slot_bytes
+        self._addresses = address_of(self._single.repacked) + np.arange(len(slots)) * size
+        self._addresses[slots != ABSENT] = self._single.cache.addresses(slots[slots != ABSENT])
         self._is_unsent = slots == ABSENT
         self._queue(layer, np.sort(self._single.likely(layer, self._tokens)))
         self._per_chunk = -(-len(self._landings) // self._chunks)

@@ -20,7 +20,6 @@ from ..checkpoints import CHECKPOINTS
 from ..kv_cache import SWAP_BYTES, cache_specs
 
 LOGIT_ROWS = 256  # computed at a time: a whole chunk's logits could take gigabytes
-LONGEST_GRAPH = 512  # tokens of a prefill chunk that is replayed as a graph
 RING_ENTRIES = 5
 PASS_TRANSFERS = RING_ENTRIES - 1  # that are multiplied together; each pass costs the host its launches
 TRANSFER_BYTES = 64 * MIB  # the most experts' bytes that cross the bus together, which is called a transfer

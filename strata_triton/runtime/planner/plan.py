@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...kernels.matrices import DECODE_ROWS
+from ...kernels.matrices import DECODE_ROWS, LONGEST_GRAPH
 from ...kernels.slot_table import MOST_SAVED
 from ...modelfile.reading import DIRECT_BYTES
 from ...support.copying import THREADS
 from ...support.sizes import MIB
 from .machine import Machine
-from .needs import LONGEST_GRAPH, RING_ENTRIES, Needs
+from .needs import RING_ENTRIES, Needs
 
 _DECODE_BYTES = 64 * MIB  # for decode's activations, and the rounding of torch's allocator
 _SERVING_BYTES = 16 * MIB  # for the nodes of a decode step's graph, in each further way of serving its misses
