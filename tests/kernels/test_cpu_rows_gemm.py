@@ -14,9 +14,8 @@ from strata_triton.kernels.cpu import prefill, workers
 from strata_triton.kernels.cpu.gemm import rounded_reference
 from strata_triton.kernels.formats.samples import random_weights, values_of
 from strata_triton.kernels.gpu.matmul import expert_ffn_reference
-from strata_triton.kernels.matrices import DECODE_ROWS
+from strata_triton.kernels.matrices import DECODE_ROWS, LONGEST_GRAPH
 from strata_triton.kernels.paths import PathRules
-from strata_triton.runtime.planner.needs import LONGEST_GRAPH
 from strata_triton.support.ggml_types import BY_NAME
 from tests.support.blocks import TYPES, relative_error
 from tests.support.layer import Layer
