@@ -82,8 +82,11 @@ def test_both_tiers_follow_the_conversation_and_hold_different_experts(wide):
 
 def test_a_prompt_keeps_what_it_reads_and_flushes_neither_tier(wide):
     with st.load(wide, expert_cache=WHOLE // 2, ram=WHOLE * 2, draft=None, **SMALL) as llm:
-        first, second = (llm.logits(tokens(10, seed=3) * 4) is None or counters_of(llm).file_bytes for _ in range(2))
-        assert second - first < first / 4
+        prompt = tokens(10, seed=3) * 4
+        llm.logits(prompt)
+        first = counters_of(llm).file_bytes
+        llm.logits(prompt)
+        assert counters_of(llm).file_bytes - first < first / 4
         words = tokens(6, seed=1)
         talk(llm, words)
         before, used = resident(llm), recently_used(llm)
