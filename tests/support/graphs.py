@@ -4,8 +4,10 @@ It runs the work anew at each replay, so it cannot see a host value that a real 
 """
 
 import contextlib
+import functools
 import queue
 import threading
+import weakref
 from unittest import mock
 
 import torch
@@ -14,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from strata_triton import device as devices
 from strata_triton.device import graphs
+from strata_triton.runtime.experts.decode import CachedDecode
 from strata_triton.runtime.experts.manager import ExpertManager
 
 
@@ -43,6 +46,16 @@ def capturing():
         yield
 
 
+_repeats = weakref.WeakKeyDictionary()
+
+
+def _repeatable(decode, *arguments, compute=CachedDecode._rows):
+    """A thread cannot go back, so it notes how to repeat the one kind of piece that is ever launched twice."""
+    rows, decode = compute(decode, *arguments), weakref.proxy(decode)
+    _repeats[threading.current_thread()] = lambda: rows.values.copy_(compute(decode, *arguments).values)
+    return rows
+
+
 class _Pieces:
     def __init__(self, work):
         self._work, self._go = work, queue.Queue()
@@ -50,6 +63,7 @@ class _Pieces:
     def first(self):
         self._go.put(False)  # ends the thread of a replay that has failed
         go, paused = self._go, self._paused = queue.Queue(), queue.Queue()
+        self._last = 0
 
         def pause():
             paused.put(None)
@@ -63,10 +77,14 @@ class _Pieces:
             except BaseException as error:
                 paused.put(error)
 
-        threading.Thread(target=run, daemon=True).start()
+        self._thread = threading.Thread(target=run, daemon=True)
+        self._thread.start()
         self._wait()
 
-    def next(self):
+    def later(self, index):
+        if index == self._last:
+            return _repeats[self._thread]()
+        self._last = index
         self._go.put(True)
         self._wait()
 
@@ -81,7 +99,8 @@ def record(work, device, memory):
     breaks, pieces = graphs._RecordedBreaks(lambda: cuts.append(1)), _Pieces(work)
     with capturing():
         work(breaks)
-    return [pieces.first] + [pieces.next] * len(cuts) if cuts else [lambda: work(devices.EAGER)], breaks
+    later = [functools.partial(pieces.later, index) for index in range(1, 1 + len(cuts))]
+    return [pieces.first, *later] if cuts else [lambda: work(devices.EAGER)], breaks
 
 
 def pretend_graphs(monkeypatch):
@@ -89,6 +108,7 @@ def pretend_graphs(monkeypatch):
         monkeypatch.setattr(devices, "has_graphs", lambda device: True)
         monkeypatch.setattr(graphs, "_new_memory", lambda device: None)
         monkeypatch.setattr(graphs, "_record", record)
+        monkeypatch.setattr(CachedDecode, "_rows", _repeatable)
         monkeypatch.setattr(ExpertManager, "waits_for_host", lambda *arguments: False)
 
 

@@ -6,7 +6,8 @@ divided, so a result is the same for any number of threads, and whatever other e
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numba
@@ -14,7 +15,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..matrices import Matrices
+from ..expert_shape import ExpertPass
+from ..matrices import Matrices, padded_columns
 from . import workers
 from .compiling import at, keep_alive, kernel, take_ticket
 from .gemm import SCRATCH_BYTES, panel_multiplier, round_row, rounded_bytes
@@ -69,6 +71,15 @@ def _round_rows(spans: Indices, order: Indices, fan_out: int, gemm_from: int, fo
             round_row(floats, columns, forms[_WORDS, 0] + index * forms[_WORDS, 1])
 
 
+def _forms(x: torch.Tensor, with_planes: bool, with_words: bool) -> tuple[Indices, tuple[torch.Tensor, ...]]:
+    """Allocate the rounded forms of some rows. Return all the forms as `Inputs` has them, and their memory."""
+    rows, columns = x.shape
+    planes = x.new_empty(rows if with_planes else 0, PLANES * columns, dtype=torch.uint8)
+    words = x.new_empty(rows if with_words else 0, rounded_bytes(columns), dtype=torch.uint8)
+    memory = x, planes, words
+    return np.array([(form.data_ptr(), form.shape[1] * form.element_size()) for form in memory], np.intp), memory
+
+
 def prepare(
     x: torch.Tensor, spans: Indices, order: Indices, parts: Sequence[Matrices], exact: bool, load: float | None = None
 ) -> Inputs:
@@ -81,14 +92,12 @@ def prepare(
     if load is not None:
         gemm_from = 1 if load >= gemm_from else len(order) + 1
     takes_gemm = spans[:, 2] - spans[:, 1] >= gemm_from
-    planes = x.new_empty(rows if rounds and not takes_gemm.all() else 0, PLANES * columns, dtype=torch.uint8)
-    words = x.new_empty(rows if rounds and takes_gemm.any() else 0, rounded_bytes(columns), dtype=torch.uint8)
-    forms = np.array([(form.data_ptr(), form.shape[1] * form.element_size()) for form in (x, planes, words)], np.intp)
+    forms, memory = _forms(x, rounds and not takes_gemm.all(), rounds and bool(takes_gemm.any()))
     if rounds:
         with workers.turn:
             workers.count()  # sets this thread's count, if nothing has yet
             _round_rows(spans, order, len(order) // rows, gemm_from, forms, columns)
-    return Inputs(spans, order, len(order) // rows, gemm_from, forms, (x, planes, words))
+    return Inputs(spans, order, len(order) // rows, gemm_from, forms, memory)
 
 
 def _divided(spans: Indices, tasks_per_span: int, threads: int, gemm_from: int) -> Indices:
@@ -96,11 +105,13 @@ def _divided(spans: Indices, tasks_per_span: int, threads: int, gemm_from: int) 
     lengths = spans[:, 2] - spans[:, 1]
     fair = int(lengths.sum()) * tasks_per_span // (_TASKS_PER_THREAD * threads)
     counts = -(-lengths // min(max(fair, _FEWEST_TOKENS, 2 * gemm_from), _MOST_TOKENS))
-    pieces = spans[counts == 1].tolist()
-    for (matrix, begin, end), count in zip(spans[counts > 1].tolist(), counts[counts > 1].tolist(), strict=True):
-        edges = [begin + (end - begin) * piece // count for piece in range(count + 1)]
-        pieces += [[matrix, edges[piece], edges[piece + 1]] for piece in range(count)]
-    return np.array(sorted(pieces, key=lambda piece: piece[1] - piece[2]), np.intp)
+    if (counts > 1).any():
+        pieces = spans[counts == 1].tolist()
+        for (matrix, begin, end), count in zip(spans[counts > 1].tolist(), counts[counts > 1].tolist(), strict=True):
+            edges = [begin + (end - begin) * piece // count for piece in range(count + 1)]
+            pieces += [[matrix, edges[piece], edges[piece + 1]] for piece in range(count)]
+        spans = np.array(pieces, np.intp)
+    return spans[np.argsort(spans[:, 1] - spans[:, 2], kind="stable")]
 
 
 @kernel()
@@ -179,12 +190,76 @@ def _operand(part: Matrices, exact: bool, spans: Indices, gemm_from: int) -> tup
     return row_loop, rounded, *geometry(part), *gemm
 
 
+def _tasks(
+    parts: Sequence[Matrices], exact: bool, spans: Indices, gemm_from: int, threads: int
+) -> tuple[Indices, Indices]:
+    """Return the operands and the spans for `_work`."""
+    spans = _divided(spans, -(-parts[0].rows // TASK_ROWS), threads, gemm_from)
+    return np.array([_operand(part, exact, spans, gemm_from) for part in parts], np.intp), spans
+
+
 def multiply(inputs: Inputs, parts: Sequence[Matrices], exact: bool, out: torch.Tensor) -> None:
     """Write each route's product with one part to its row of `out`. Two are gate and up, and give their SwiGLU."""
     spans, order, fan_out, gemm_from, forms, _ = inputs
     threads, ticket = workers.count(), np.zeros(1, np.int64)
-    spans = _divided(spans, -(-parts[0].rows // TASK_ROWS), threads, gemm_from)
-    operands = np.array([_operand(part, exact, spans, gemm_from) for part in parts], np.intp)
+    operands, spans = _tasks(parts, exact, spans, gemm_from, threads)
     target = out.data_ptr(), 4 * out.stride(0)
     with workers.turn:
         _work_together(threads, ticket.ctypes.data, operands, spans, order, fan_out, gemm_from, forms, *target)
+
+
+class _Matmul(NamedTuple):
+    operands: Indices
+    spans: Indices
+    gemm_from: int
+    forms: Indices
+    out: int
+    out_stride: int
+
+
+@kernel(parallel=True)
+def _gather_rows(x: NDArray[np.float32], tokens: Indices, target: int, stride: int) -> None:
+    for task in numba.prange(len(tokens)):
+        row, source = at(target + np.intp(task) * stride, np.float32), x[tokens[task]]
+        for column in range(len(source)):
+            row[column] = source[column]
+
+
+@kernel()
+def _whole_experts(threads: int, x: NDArray[np.float32], tokens: Indices, matmuls: tuple[_Matmul, _Matmul]) -> None:
+    order, ticket = np.arange(len(tokens)), np.zeros(1, np.int64)
+    _gather_rows(x, tokens, matmuls[0].forms[_FLOATS, 0], matmuls[0].forms[_FLOATS, 1])
+    for operands, spans, gemm_from, forms, out, out_stride in matmuls:
+        if operands[0, 1] or operands[-1, 1]:
+            _round_rows(spans, order, 1, gemm_from, forms, operands[0, 4])
+        ticket[0] = 0
+        _work_together(
+            threads, np.intp(ticket.ctypes.data), operands, spans, order, 1, gemm_from, forms, out, out_stride
+        )
+    keep_alive(ticket)
+
+
+class ExpertWork:
+    """Computes routes in one call that needs neither the GIL nor fresh pages, so that it can run beside a busy host."""
+
+    def __init__(self, x: torch.Tensor, out: torch.Tensor, expert_width: int, threads: int) -> None:
+        """The activations come in `x`. Each route's result goes to a row of `out`."""
+        self._x, self._threads = x.numpy(), threads
+        inputs, hidden = (x.new_zeros(len(out), padded_columns(width)) for width in (x.shape[1], expert_width))
+        self._forms, self._targets = [_forms(rows, True, True) for rows in (inputs, hidden)], (hidden, out)
+
+    def prepare(self, matrices: ExpertPass, loads: Indices, tokens: Indices) -> Callable[[], None]:
+        """Return the call. The routes are sorted by expert: each expert has so many `loads`, and each route a token."""
+        ends, matmuls = np.cumsum(loads), []
+        spans = np.stack([np.arange(len(loads)), ends - loads, ends], 1)
+        for parts, (forms, _), out in zip((matrices[:2], matrices[2:]), self._forms, self._targets, strict=True):
+            gemm_from = max(gemm_tokens(part, False) for part in parts)
+            tasks = _tasks(parts, False, spans, gemm_from, self._threads)
+            matmuls.append(_Matmul(*tasks, gemm_from, forms, out.data_ptr(), 4 * out.stride(0)))
+        return functools.partial(self._run, matrices, tokens, tuple(matmuls))
+
+    def _run(self, matrices: ExpertPass, tokens: Indices, matmuls: tuple[_Matmul, ...]) -> None:
+        """It takes the `matrices` to keep their tables alive."""
+        workers.use(self._threads)
+        with workers.turn:
+            _whole_experts(self._threads, self._x, tokens, matmuls)

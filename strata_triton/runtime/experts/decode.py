@@ -14,8 +14,9 @@ import torch
 
 from ... import device as devices
 from ...kernels.expert_shape import addresses_in
+from ...kernels.scaled import Results
 from ...kernels.slot_table import Integers, Serving
-from ...models.batch import ForwardBatch, Pending, Routes
+from ...models.batch import ForwardBatch, Pending, Ready, Routes
 from ...models.layers.base import Backend
 from ..planner.plan import Plan
 from .cache import ExpertCache, unpack_copy_list
@@ -71,15 +72,24 @@ class CachedDecode:
             cpu.submit(routes._replace(ids=ids), batch)  # it also has the cold misses delivered
         elif may_be_cold and serving is Serving.HOST:
             self._copy_list.copy_(self._cache.last_copy_list, non_blocking=True)
-            batch.breaks.on_host(self._copy_cold_misses)(layer)
+            batch.breaks.hand_off(self._serve_cold_misses)(layer)
         if self._plan.may_use_cpu and not self._store.is_loaded:  # this is a dry run, before the CPU has a share
             kernels.publish(x, ids, weights, table, layer, table.host_pointers)
             kernels.collect(x, table.host_pointers)
 
+        pending = PendingSum(kernels, self._experts, routes, batch, self._rows(layer, x, ids), peer, cpu)
+        if not may_be_cold or serving is Serving.KERNELS:
+            return pending
+        # The piece since the last break may run twice, so it must end here.
+        if not (peer or cpu):
+            batch.breaks.on_host(lambda: None)()
+        return Ready(pending.wait())
+
+    def _rows(self, layer: int, x: torch.Tensor, ids: torch.Tensor) -> Results:
+        """Fetch the experts in the copy list, and compute the card's routes. Doing so again does no harm."""
+        backend, matrices = self._backend, [self._cache.matrices[layer]]
         before_down = self._fetch_misses(layer) if self._store.kernels_read_ram else lambda: None
-        matrices = [self._cache.matrices[layer]]
-        rows = kernels.expert_rows(x, matrices, ids, self._backend.exact, self._backend.rules, len(x), before_down)
-        return PendingSum(kernels, self._experts, routes, batch, rows, peer, cpu)
+        return backend.kernels.expert_rows(x, matrices, ids, backend.exact, backend.rules, len(x), before_down)
 
     def _fetch_misses(self, layer: int) -> devices.Work:
         """Fetch gate and up. Down crosses the bus while those are computed, and the result waits for it."""
@@ -99,24 +109,35 @@ class CachedDecode:
 
         return wait
 
-    def _copy_cold_misses(self, layer: int) -> None:
+    def _serve_cold_misses(self, launch_card: devices.Work | None, layer: int) -> None:
         self._listed.renew()
+        if launch_card:
+            launch_card()
         self._listed.synchronize()
-        self.deliver(layer, self._listed_numbers)
+        self.deliver(layer, self._listed_numbers, launch_card)
 
-    def deliver(self, layer: int, copy_list: Integers) -> None:
-        """Serve the cold misses in a layer's copy list. The layer's `fetch` must be queued next."""
+    def deliver(self, layer: int, copy_list: Integers, launch_card: devices.Work | None) -> None:
+        """Serve the cold misses in a layer's copy list.
+
+        Most layers have none, so a graph's piece that fetches and computes the experts is launched before the list is
+        read. If there are some, `launch_card` runs it again. In an eager run, that work must be queued next.
+        """
         first, end = copy_list[0, :2].tolist()
         if first == end:
             return
         began, (experts, slots) = time.perf_counter(), unpack_copy_list(copy_list, cold_only=True)
         experts %= self._experts
-        by_kernel = self._store.kernels_read_ram and not self._store.helpers
+        by_kernel, listed = self._store.kernels_read_ram and not self._store.helpers, self._listed_numbers
+        listed[:] = copy_list
         if (rows := self._read_buffers.fill(layer, experts) if by_kernel else None) is None:
             self._staging.deliver(layer, experts, slots)
+            end = first
         else:  # they join the list that the graph fetches, which spares the host two launches
-            listed = self._listed_numbers
-            listed[:] = copy_list
-            listed[0, 0], listed[1, first:end] = end, addresses_in(rows)
+            listed[1, first:end] = addresses_in(rows)
+        if end:
+            fetched = first if launch_card else 0
+            listed[0, 0], listed[1:, : end - fetched] = end - fetched, listed[1:, fetched:end].copy()
             self._cache.last_copy_list.copy_(self._copy_list, non_blocking=True)
+        if launch_card:
+            launch_card()
         self.cold_seconds += time.perf_counter() - began

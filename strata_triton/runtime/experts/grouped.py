@@ -34,6 +34,7 @@ class GroupedPrefill:
         self._single, self._ring, self._tokens, self._chunks = single, single.ring, tokens, chunks
         self._submitted: list[torch.Tensor] = []  # each chunk's ids, until the layer's first wait
         self._matrices: ExpertPass = ()
+        self._computed = 0  # chunks, over all layers
         self._begin(0)
 
     def _begin(self, layer: int) -> None:
@@ -75,7 +76,7 @@ class GroupedPrefill:
         return _Deferred(functools.partial(self._compute, routes, batch))
 
     def _complete(self, layer: int) -> None:
-        """Land all that a layer's routes need, give the busiest any empty slots, and start on the next layer."""
+        """Land all that a layer's routes need, and give the busiest any empty slots."""
         single, shape = self._single, self._single.needs.shapes[layer]
         phases.begin("expert copies")
         loads = single.count(layer, concatenated(self._submitted).cpu().numpy().reshape(-1))
@@ -93,8 +94,6 @@ class GroupedPrefill:
         tables[0, : len(used)], tables[1:, used] = used, shape.tables_for(self._addresses[used])
         on_device = self._ring.upload(tables)
         self._matrices = shape.matrices(on_device[1:, : len(loads)], on_device[0, : len(used)])
-        if layer + 1 < single.needs.model_layers:
-            self._begin(layer + 1)
 
     def _compute(self, routes: Routes, batch: ForwardBatch) -> torch.Tensor:
         if self._submitted:
@@ -103,4 +102,9 @@ class GroupedPrefill:
         rows = backend.kernels.expert_rows(
             routes.x, [self._matrices], routes.ids, backend.exact, backend.rules, routes.chunk
         )
-        return PendingSum(backend.kernels, experts, routes, batch, rows).wait()
+        total = PendingSum(backend.kernels, experts, routes, batch, rows).wait()
+        self._computed += 1
+        # Starting transfers takes the host long, so it comes once the card has all of this layer's work.
+        if self._computed % self._chunks == 0 and routes.layer + 1 < self._single.needs.model_layers:
+            self._begin(routes.layer + 1)
+        return total

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,7 @@ from ...kernels.slot_table import ABSENT, Integers
 from ...models.batch import ForwardBatch, Pending, Routes
 from ...models.layers.base import Backend
 from ..counters import Counters
-from ..planner.needs import PASS_TRANSFERS, prefetched_transfers
+from ..planner.needs import PASS_TRANSFERS
 from ..planner.placement import Mask
 from ..planner.plan import Plan
 from .cache import ExpertCache
@@ -29,12 +30,14 @@ from .store import ExpertStore
 from .usage import Usage
 
 if TYPE_CHECKING:
-    from .cpu.prefill import CpuPrefill, Job
+    from .cpu.prefill import CpuPrefill
 
 _PREFETCH_TOKENS = 256  # longer chunks send experts ahead of their routes, since the bus and the disk would be idle
 _LIKELY = 0.5  # routes that an expert must be expected to get, to be sent ahead
 _NEARLY_SURE = 4  # likewise to be read ahead, since a read in vain delays the others
-_READ_AHEAD = 1 / 16  # of a prefetch's size, from the file: a disk is about that much slower than a bus
+_READ_AHEAD_BYTES = 4096  # for each token; an SSD reads about so many during a layer's other work
+_FIRST_PREFETCH, _LEAST_PREFETCH = 2.0, 0.25  # transfers
+_IF_IDLE, _IF_BUSY = 1.2, 1 / 1.05  # an idle bus costs more than a few experts that are sent in vain
 
 
 class CachedPrefill:
@@ -62,6 +65,7 @@ class CachedPrefill:
         self.ring: Ring | None = None  # from a prompt's first chunk to its end
         self.repacked = torch.empty(0)  # room for the experts that get no slot
         self._uses_cpu = False
+        self._prefetched = defaultdict[int, float](lambda: _FIRST_PREFETCH)  # by the bits of a chunk's length
         self._read_ahead: list[Integers] = []  # the next layer's staged transfer, if it has one
 
     def begin_prompt(self, tokens: int, all_logits: bool, chunks: int, lent: int) -> None:
@@ -104,23 +108,26 @@ class CachedPrefill:
         unsent = (loads > 0) & (self.cache.on_host.slots[layer] == ABSENT)
         for experts in (*(transfer.experts for transfer in ring.started), *self._read_ahead):
             unsent[experts] = False
-        in_ram, job = self._store.ram.buffer_of[layer] != ABSENT, None
+        in_ram, job, computed = self._store.ram.buffer_of[layer] != ABSENT, None, np.zeros(0, np.int64)
         direct = int((unsent & (in_ram | self._store.on_helpers[layer])).sum())
         reading = (unsent.sum() - direct) * self.needs.shapes[layer].file_bytes / self._store.file.bytes_per_second
         if self.cpu and self._uses_cpu:
             candidates = np.flatnonzero(unsent & (final_slots == ABSENT) & in_ram)
             if len(computed := self.cpu.choose(candidates, loads, direct, reading, len(x))):
-                job = self.cpu.submit(layer, computed, x, chosen)
+                job = self.cpu.submit(layer, computed, loads[computed], x, chosen)
                 unsent[computed], loads[computed] = False, 0
 
-        passes = self._passes(ring, layer, loads, unsent, final_slots, len(x), job)
+        def prefetch() -> None:
+            # Where the disk is the limit, a prefetch only delays the next layer's reads.
+            is_bound_by_bus = reading <= max(direct, 1) * self.fetch_seconds
+            if len(x) > _PREFETCH_TOKENS and layer + 1 < self.needs.model_layers and is_bound_by_bus:
+                self._prefetch(ring, layer + 1, len(x))
+
+        passes = self._passes(ring, layer, loads, unsent, final_slots, len(x), computed)
         results = backend.kernels.expert_rows(x, passes, ids, backend.exact, backend.rules, chunk)
         if self.cpu and job:
-            results = self.cpu.combine(job, results, ring)  # before the prefetch, or its rows would queue behind that
-        # Where the disk is the limit, a prefetch only delays the next layer's reads.
-        is_bound_by_bus = reading <= max(direct, 1) * self.fetch_seconds
-        if len(x) > _PREFETCH_TOKENS and layer + 1 < self.needs.model_layers and is_bound_by_bus:
-            self._prefetch(ring, layer + 1, len(x))
+            return self.cpu.combine(job, results, ring, prefetch)
+        prefetch()
         return results
 
     def count(self, layer: int, ids: Integers) -> Integers:
@@ -141,7 +148,14 @@ class CachedPrefill:
         return likely[np.argsort(-expected[likely], kind="stable")]
 
     def _passes(
-        self, ring: Ring, layer: int, loads: Integers, unsent: Mask, final_slots: Integers, tokens: int, job: Job | None
+        self,
+        ring: Ring,
+        layer: int,
+        loads: Integers,
+        unsent: Mask,
+        final_slots: Integers,
+        tokens: int,
+        on_cpu: Integers,
     ) -> Iterator[ExpertPass]:
         """Yield the cached and prefetched experts, and then the others as they land. Staged ones come last."""
         is_staged, prefetched = self.mover.is_staged(layer), [transfer.experts for transfer in ring.started]
@@ -149,6 +163,7 @@ class CachedPrefill:
         staged = ring.divide(layer, np.flatnonzero(unsent & is_staged))
         ring.read(layer, staged)
         transfers, first_staged = prefetched + direct + self._read_ahead + staged, len(prefetched) + len(direct)
+        self._correct_prefetch(ring, tokens)
         ring.waiting.clear()
         ring.waiting += [(layer, experts) for experts in transfers[len(prefetched) :]]
         if len(prefetched) < 2:
@@ -161,14 +176,12 @@ class CachedPrefill:
         tables = self._tables(ring, layer, loads, transfers, passes, final_slots)
         on_device = ring.upload(tables)
         ring.start()
-        replaced = self._replacements(layer, transfers[first_staged:], final_slots)
+        replaced = self._replacements(layer, transfers[first_staged:], final_slots, on_cpu)
         self._read_next_layer(ring, layer + 1, tokens)
 
         for row, turns in enumerate(passes, len(transfers)):
             phases.begin("expert copies")
             for turn in turns:
-                if self.cpu and job and turn == first_staged:  # it reads experts that may give way to staged ones
-                    self.cpu.wait(job, ring)
                 raw = ring.land(CopyList(*on_device[turn, :3]), turn >= first_staged)
                 self.cache.enter(layer, transfers[turn], final_slots, loads, tokens)
                 if len(rows := np.flatnonzero(replaced[transfers[turn]] != ABSENT)):
@@ -180,10 +193,17 @@ class CachedPrefill:
     def _prefetch(self, ring: Ring, layer: int, tokens: int) -> None:
         """Give the bus some likely experts to carry during a layer's attention."""
         likely = self.likely(layer, tokens)
-        chosen = ring.divide(layer, likely[~self.mover.is_staged(layer)[likely]])[: prefetched_transfers(tokens)]
-        if chosen:
-            ring.waiting += [(layer, experts) for experts in ring.divide(layer, np.sort(np.concatenate(chosen)))]
-            ring.start()
+        room = ring.entry_bytes // self.needs.shapes[layer].largest_bytes
+        chosen = likely[~self.mover.is_staged(layer)[likely]][: math.ceil(self._prefetched[tokens.bit_length()] * room)]
+        ring.waiting += [(layer, experts) for experts in ring.divide(layer, np.sort(chosen))]
+        ring.start()
+
+    def _correct_prefetch(self, ring: Ring, tokens: int) -> None:
+        """Prefetch more if the bus is idle by the time that a layer's own transfers are known, and else less."""
+        if ring.started:
+            transfers = self._prefetched[tokens.bit_length()]
+            transfers *= _IF_IDLE if ring.started[-1].copied.is_passed() else _IF_BUSY
+            self._prefetched[tokens.bit_length()] = min(max(transfers, _LEAST_PREFETCH), PASS_TRANSFERS)
 
     def _read_next_layer(self, ring: Ring, layer: int, tokens: int) -> None:
         """Give the disk a few likely experts to read during a layer's attention."""
@@ -194,12 +214,12 @@ class CachedPrefill:
             and (is_staged := self.mover.is_staged(layer)).any()
         ):
             likely = self.likely(layer, tokens, _NEARLY_SURE)
-            size = _READ_AHEAD * prefetched_transfers(tokens) * ring.entry_bytes
+            size = _READ_AHEAD_BYTES * tokens
             chosen = likely[is_staged[likely]][: math.ceil(size / self.needs.shapes[layer].largest_bytes)]
             self._read_ahead = ring.divide(layer, np.sort(chosen))
             ring.read(layer, self._read_ahead)
 
-    def _replacements(self, layer: int, staged: list[Integers], final_slots: Integers) -> Integers:
+    def _replacements(self, layer: int, staged: list[Integers], final_slots: Integers, on_cpu: Integers) -> Integers:
         """Return, for each of a layer's experts, the one whose place in RAM it is to take, or ABSENT."""
         ram, replaced = self._store.ram, np.full(len(final_slots), ABSENT)
         if not (staged and self.learns):
@@ -207,7 +227,9 @@ class CachedPrefill:
         buffers, read = ram.buffer_of[layer], np.concatenate(staged)
         worth = self.usage.worth(layer)
         read = read[(buffers[read] == ABSENT) & (final_slots[read] == ABSENT) & self._store.may_be_in_ram[layer, read]]
-        held = np.flatnonzero(ram.is_pinned[buffers] & (self.cache.on_host.slots[layer] == ABSENT))
+        may_leave = ram.is_pinned[buffers] & (self.cache.on_host.slots[layer] == ABSENT)
+        may_leave[on_cpu] = False  # it is still reading them
+        held = np.flatnonzero(may_leave)
         count = min(len(read), len(held))
         best, worst = read[np.argsort(-worth[read])[:count]], held[np.argsort(worth[held])[:count]]
         gains = worth[best] > worth[worst]

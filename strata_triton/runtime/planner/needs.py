@@ -23,15 +23,9 @@ LOGIT_ROWS = 256  # computed at a time: a whole chunk's logits could take gigaby
 RING_ENTRIES = 5
 PASS_TRANSFERS = RING_ENTRIES - 1  # that are multiplied together; each pass costs the host its launches
 TRANSFER_BYTES = 64 * MIB  # the most experts' bytes that cross the bus together, which is called a transfer
-_TOKENS_PER_TRANSFER = 1024  # on an H100, a layer's other work on so many takes as long as one transfer
 _LEAST_TRANSFERS = 8  # in a layer, so that the first can be computed while the others are copied
 _CPU_ROW_BYTES = 30 * MIB  # of the routes that the CPU computes in one layer of a chunk
 _GRAPH_BYTES = 32 * MIB  # for the activations and the nodes of one more decode graph
-
-
-def prefetched_transfers(tokens: int) -> int:
-    """Return how many transfers a chunk prefetches for a layer."""
-    return min(-(-tokens // _TOKENS_PER_TRANSFER), RING_ENTRIES - 1)
 
 
 def _weight_bytes(layers: Iterable[Layer], repacked: bool) -> int:

@@ -60,7 +60,7 @@ class CpuExecutor:
         options: LoadOptions,
         table: SlotTable,
         store: ExpertStore,
-        deliver: Callable[[int, Integers], None],
+        deliver: Callable[[int, Integers, devices.Work | None], None],
         counters: Counters,
     ) -> None:
         """`deliver` copies the cold misses of a layer's copy list."""
@@ -103,7 +103,7 @@ class CpuExecutor:
 
     def _start(self, launch_card: devices.Work | None, layer: int) -> None:
         """Get the card going and wait for the mailbox, on the launcher's thread if the card's work is a graph."""
-        first = functools.partial(self._await_mailbox, layer, launch_card)
+        first = functools.partial(self._await_mailbox, launch_card)
         if self._launcher and launch_card:
             self._handover = self._launcher.post(first, functools.partial(self._serve_card, layer, launch_card))
         else:
@@ -111,22 +111,19 @@ class CpuExecutor:
             first()
             self._serve_card(layer, launch_card)
 
-    def _await_mailbox(self, layer: int, launch_card: devices.Work | None) -> None:
+    def _await_mailbox(self, launch_card: devices.Work | None) -> None:
         self._published.renew()
-        if launch_card and self._store.fetched_by_kernel[layer]:
+        if launch_card:
             launch_card()
         self._background.send()
         self._published.synchronize()
 
     def _serve_card(self, layer: int, launch_card: devices.Work | None) -> None:
-        """Read the copy lists. If some of the card's misses may be cold, copy those, and only then launch it."""
+        """Read the copy lists, and have the card's cold misses delivered."""
         if not pool.accept_rows(self._rows, 0, COPY_LIST_ROWS, 6 * self._shape.copy_list, layer):
             self._check(pool.DAMAGED, layer)
         self._background.note(layer, self._wanted_later)
-        if not self._store.fetched_by_kernel[layer]:
-            self._deliver(layer, self._needed_now)
-            if launch_card:
-                launch_card()
+        self._deliver(layer, self._needed_now, launch_card)
 
     def wait(self, layer: int, tokens: int) -> None:
         """Compute the published routes. The calling thread is one of the workers."""

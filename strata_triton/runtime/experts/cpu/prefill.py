@@ -6,18 +6,18 @@ import concurrent.futures
 import functools
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from .... import device as devices
-from ....kernels import cpu as cpu_kernels
-from ....kernels.cpu import workers
+from ....kernels.cpu.prefill import ExpertWork
+from ....kernels.expert_shape import CopyList, addresses_in
 from ....kernels.scaled import Results
-from ....kernels.slot_table import Integers
+from ....kernels.slot_table import ABSENT, Integers
 from ....models.layers.base import Backend
-from ....support import copying, host
+from ....support import host
 from ...planner.plan import Plan
 from ..rates import Rates, sample_layer, seconds_each
 from ..ring import Ring
@@ -25,18 +25,22 @@ from ..store import ExpertStore
 
 _TIMED_EXPERTS, _TIMED_ROWS = 32, 8
 _GEMM_ROWS = 128  # enough for an expert to take the GEMM, which must be compiled too
-_IF_LATE, _IF_EARLY = 1.08, 1 / 1.03  # a late CPU stalls the bus, and an early one only idles
+_IF_LATE, _IF_EARLY = 1.05, 1 / 1.05
 _MOST_CORRECTION = 4.0
 _LEAST_PART = 1 / 12  # of the bus's experts; fewer do not repay the handing over
 
 
-@dataclass
-class Job:
+class Job(NamedTuple):
     """The routes that the CPU has been given in one layer."""
 
     routes: Integers
     tokens: int
-    work: Future[None] | None  # until it has been waited for
+    work: Future[None]
+
+
+def _run_after(arrived: devices.Fence, work: devices.Work) -> None:
+    arrived.synchronize()  # by then the card has also read the last layer's rows
+    work()
 
 
 class CpuPrefill:
@@ -46,12 +50,13 @@ class CpuPrefill:
         self, backend: Backend, plan: Plan, store: ExpertStore, share: float | str, threads: int, rates: Rates
     ) -> None:
         needs, width = plan.needs, plan.needs.config.width
-        self._backend, self._needs, self._store, self._share, self._threads = backend, needs, store, share, threads
+        self._backend, self._needs, self._store, self._share = backend, needs, store, share
         self._stream = devices.SideStream(backend.device)
         self._thread = ThreadPoolExecutor(1, "strata_triton-prefill", host.confine, (set(),))
         self._x = devices.host_buffer((plan.prefill, width), torch.float32, backend.device)
         self._rows = devices.host_buffer((needs.cpu_rows(plan.prefill), width), torch.float32, backend.device)
-        self._sent: devices.Fence | None = None  # the last layer's rows have left `_rows`
+        self._work = ExpertWork(self._x, self._rows, needs.config.expert_width, threads)
+        self._kernel_reads_rows = store.kernels_read_ram and (backend.device.type == "cpu" or self._rows.is_pinned())
         self._fetch, self._expert_seconds, self._row_seconds = rates.fetch, 0.0, 0.0
         self._row_fetch = rates.fetch * 4 * width / np.mean([shape.raw_bytes for shape in needs.shapes])
         self._corrections = defaultdict[int, float](lambda: 1.0)  # of the CPU's time, by the bits of a chunk's length
@@ -64,8 +69,9 @@ class CpuPrefill:
         held, most = self._store.ram.held, len(self._rows)
 
         def compute(layer: int, rows: int, experts: Integers) -> None:
-            ids = np.repeat(experts, rows)[:most]
-            self._compute(layer, self._store.ram.buffer_of[layer], np.zeros_like(ids), ids, None)
+            rows = min(rows, most)
+            experts = experts[: most // rows]
+            self._prepare(layer, experts, np.full(len(experts), rows), np.zeros(len(experts) * rows, np.int64))()
 
         for layer in {shape: layer for layer, shape in enumerate(self._needs.shapes) if held[layer].any()}.values():
             compute(layer, _GEMM_ROWS, np.flatnonzero(held[layer])[:1])
@@ -96,47 +102,50 @@ class CpuPrefill:
             is_chosen = count <= round(self._share * len(candidates))
         return candidates[is_chosen & (rows <= self._needs.cpu_rows(tokens))]
 
-    def submit(self, layer: int, experts: Integers, x: torch.Tensor, ids: Integers) -> Job:
-        """Start computing these experts' routes. `ids` are all the chunk's, flat."""
+    def submit(self, layer: int, experts: Integers, loads: Integers, x: torch.Tensor, ids: Integers) -> Job:
+        """Start computing the routes of some experts, which have so many `loads`. `ids` are all the chunk's, flat."""
         with self._stream.current(after=devices.Fence(self._backend.device)):
             self._x[: len(x)].copy_(x, non_blocking=True)  # all of it: an upload of indices would queue behind experts
-        is_chosen = np.zeros(self._needs.config.experts, bool)
-        is_chosen[experts] = True
-        routes, buffers = np.flatnonzero(is_chosen[ids]), self._store.ram.buffer_of[layer].copy()
-        arguments = layer, buffers, routes // self._needs.config.top_k, ids[routes], self._stream.fence()
-        return Job(routes, len(x), self._thread.submit(self._compute, *arguments))
+        places = np.full(self._needs.config.experts, ABSENT, np.int16)  # numpy sorts so short a type in linear time
+        places[experts] = np.arange(len(experts))
+        routes = np.flatnonzero(places[ids] != ABSENT)
+        routes = routes[np.argsort(places[ids[routes]], kind="stable")]
+        work = self._prepare(layer, experts, loads, routes // self._needs.config.top_k)
+        return Job(routes, len(x), self._thread.submit(_run_after, self._stream.fence(), work))
 
-    def _compute(
-        self, layer: int, buffers: Integers, tokens: Integers, ids: Integers, arrived: devices.Fence | None
-    ) -> None:
-        shape, rows = self._needs.shapes[layer], self._rows[: len(ids)]
-        tables = self._store.ram.addresses[buffers] + np.array([[part.raw_offset] for part in shape.parts])
-        workers.use(self._threads)
-        for fence in (arrived, self._sent):
-            if fence:
-                fence.synchronize()
-        copying.wait_for(copying.gather(rows.numpy().view(np.uint8), self._x.numpy().view(np.uint8), tokens))
-        matrices, routes = [shape.matrices(torch.from_numpy(tables))], torch.from_numpy(ids)[:, None]
-        results = cpu_kernels.expert_rows(rows, matrices, routes, False, self._backend.rules, 0)
-        copying.copy(rows.numpy().view(np.uint8)[None], results.values.numpy().view(np.uint8)[None])
+    def _prepare(self, layer: int, experts: Integers, loads: Integers, tokens: Integers) -> devices.Work:
+        shape, ram = self._needs.shapes[layer], self._store.ram
+        tables = ram.addresses[ram.buffer_of[layer, experts]] + np.array([[part.raw_offset] for part in shape.parts])
+        return self._work.prepare(shape.matrices(torch.from_numpy(tables)), loads, tokens)
 
-    def wait(self, job: Job, ring: Ring) -> None:
-        """Wait for a job, and correct the split. The transfers that ran beside it must all have been started."""
-        if job.work is None:
-            return
-        carried, was_busy = ring.stream.fence(), not job.work.done()
+    def combine(self, job: Job, results: Results, ring: Ring, prefetch: devices.Work) -> Results:
+        """Write a job's rows into the card's, and have the next layer's `prefetch` queued as early as it can be."""
+        device, rows, computed = (
+            self._backend.device,
+            self._rows[: len(job.routes)],
+            devices.Fence(self._backend.device),
+        )
+        if self._kernel_reads_rows:  # unlike a copy, it does not queue behind the prefetch
+            sent = torch.empty(rows.shape, dtype=rows.dtype, device=device)
+            copy_list = CopyList.packed(addresses_in(rows)[:1], addresses_in(sent)[:1])
+            numbers = ring.upload(np.append(copy_list, job.routes))
+            prefetch()
+            self._wait(job, computed)
+            self._backend.kernels.copy_experts(CopyList(*numbers[: copy_list.size].view(3, -1)), rows.nbytes, True)
+            routes = numbers[copy_list.size :]
+        else:
+            self._wait(job, computed)
+            sent, routes = ring.upload(rows), ring.upload(job.routes)
+            prefetch()
+        return results.with_rows(routes, results.in_like_form(sent))
+
+    def _wait(self, job: Job, computed: devices.Fence) -> None:
+        """Wait for a job, and correct the split by whether the card has `computed` its own experts by then."""
+        was_busy = not job.work.done()
         job.work.result()
-        key, is_late = job.tokens.bit_length(), was_busy and carried.is_passed()
+        key, is_late = job.tokens.bit_length(), was_busy and computed.is_passed()
         correction = self._corrections[key] * (_IF_LATE if is_late else _IF_EARLY)
         self._corrections[key] = min(max(correction, 1 / _MOST_CORRECTION), _MOST_CORRECTION)
-        job.work = None
-
-    def combine(self, job: Job, results: Results, ring: Ring) -> Results:
-        """Write a job's rows into the card's."""
-        self.wait(job, ring)
-        rows = ring.upload(self._rows[: len(job.routes)])
-        self._sent = ring.stream.fence()
-        return results.with_rows(ring.upload(job.routes), results.in_like_form(rows))
 
     def abandon(self) -> None:
         """Wait for a job of a chunk that has failed, whatever becomes of it."""
