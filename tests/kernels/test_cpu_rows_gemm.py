@@ -130,6 +130,19 @@ def test_numba_experts_take_the_gemm_or_a_decode_steps_bits_by_their_load(layer)
         assert torch.equal(found[token], expert_rows(layer, x[token], ids[token]))
 
 
+@pytest.mark.parametrize("types", [("Q8_0", "IQ4_NL", "Q8_0"), ("F32", "Q8_0", "F16")], ids="/".join)
+def test_numba_experts_give_the_same_bits_in_one_call(types):
+    layer = Layer(CPU, types, experts=len(LOADS), width=288, inner=96)
+    x, ids, _ = layer.uneven(LOADS)
+    out, expected = torch.empty(len(x), 288), expert_rows(layer, x, ids)
+    work = prefill.ExpertWork(x, out, 96, threads=2)
+    for experts in ([4, 0, 2, 1, 5], [5, 1]):  # the second call finds the first one's leavings
+        tokens = np.concatenate([np.flatnonzero(ids.numpy() == expert) for expert in experts])
+        matrices = [replace(t._matrices, table=t._matrices.table[experts]) for t in layer.tensors]
+        work.prepare(matrices, np.array(LOADS)[experts], tokens)()
+        assert torch.equal(out[: len(tokens)], expected[tokens])
+
+
 @pytest.mark.parametrize("chunk", [64, LONGEST_GRAPH], ids=["row loop", "gemm"])
 def test_numba_experts_bits_do_not_depend_on_a_chunks_padding(chunk, layer):
     x, ids, _ = layer.uneven([chunk - 5, 5])

@@ -14,7 +14,7 @@ from strata_triton.kernels.parity.placement import Admit, CopyExperts, Fetch
 from strata_triton.kernels.slot_table import FIRST_TICK, HALF_LIFE, TICKS, warmed
 from strata_triton.models.batch import Mode, Routes
 from strata_triton.runtime.experts import prefill
-from strata_triton.runtime.planner import needs, one_card, plan
+from strata_triton.runtime.planner import one_card, plan
 from tests.support.internals import check_slot_table, check_tiers, experts_of, in_ram, resident
 from tests.support.placement import EXPERTS, LAYERS, USED, WHOLE, expert_sizes, interrupted_at, tokens
 
@@ -76,7 +76,6 @@ def test_random_routes_and_interruptions(seed, mixed, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(prefill, "_PREFETCH_TOKENS", 10)
     monkeypatch.setattr(prefill, "_NEARLY_SURE", 1)
-    monkeypatch.setattr(needs, "_TOKENS_PER_TRANSFER", 16)
     if seed in (3, 4, 5):
         monkeypatch.setattr(startup, "reads_host_memory", lambda *_: False)
     sizes = [(0.03, 0), (0.2, 0.6), (0.4, 2), (0.5, 0), (0.7, 0.6), (0.95, 2), (0.4, 0.3), (0.05, 0.5)]

@@ -7,7 +7,10 @@ import pytest
 import torch
 
 import strata_triton as st
+from strata_triton import device as devices
+from strata_triton.kernels import startup
 from strata_triton.kernels.scaled import Results
+from strata_triton.runtime.experts import prefill
 from strata_triton.runtime.experts.cpu.prefill import CpuPrefill
 from strata_triton.runtime.experts.grouped import GroupedPrefill
 from strata_triton.runtime.planner.plan import Plan
@@ -87,6 +90,25 @@ def test_the_split_follows_the_rates(mixed):
         assert chosen(1, 1, 0) == list(range(15, 7, -1)) and len(chosen(3, 1, 0)) == 12
         assert len(chosen(1, 1, 1)) == 3 and not chosen(1, 100, 0)
         assert len(chosen(1, 1, 0, reading=12)) == 4 and not chosen(1, 1, 0, reading=15)
+
+
+@pytest.mark.parametrize(("is_idle", "transfers"), [(True, 4), (False, 0.25)])
+def test_the_prefetch_grows_while_the_bus_is_idle_and_else_shrinks(is_idle, transfers, mixed, monkeypatch):
+    monkeypatch.setattr(prefill, "_PREFETCH_TOKENS", 10)
+    monkeypatch.setattr(devices.Fence, "is_passed", lambda fence: is_idle)
+    with st.load(mixed, **SMALL) as whole, st.load(mixed, expert_cache=WHOLE // 8, ram=WHOLE, **SMALL) as llm:
+        for seed in range(16):
+            assert torch.equal(llm.logits(tokens(20, seed)), whole.logits(tokens(20, seed)))
+        assert list(experts_of(llm).cached.prefill._prefetched.values()) == [transfers]
+
+
+def test_the_cpus_rows_reach_a_card_whose_kernels_cannot_read_ram(mixed, jobs, monkeypatch):
+    found = []
+    for reads_ram in (True, False):
+        monkeypatch.setattr(startup, "reads_host_memory", lambda *arguments, answer=reads_ram: answer)
+        with st.load(mixed, **SMALL | {"cpu_share": 0.6}, expert_cache=WHOLE // 8, ram=WHOLE) as llm:
+            found.append(Stepper(llm).prefill(tokens(40)))
+    assert jobs and np.array_equal(*found)
 
 
 @pytest.mark.parametrize("architecture", ["granitemoe", "qwen35moe", "qwen4exp"])

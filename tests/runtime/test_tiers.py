@@ -19,6 +19,7 @@ from strata_triton.kernels.slot_table import Serving
 from strata_triton.modelfile import reading
 from strata_triton.modelfile.reading import OpenFile
 from strata_triton.runtime.experts import file, ram
+from strata_triton.runtime.experts.read_buffers import ReadBuffers
 from strata_triton.runtime.experts.serving import ServingChooser
 from strata_triton.support import host
 from strata_triton.support.sizes import GIB
@@ -30,6 +31,7 @@ from tests.support.internals import (
     check_slot_table,
     check_tiers,
     counters_of,
+    decode_pieces,
     in_ram,
     plan_of,
     prefill_then_decode,
@@ -117,6 +119,20 @@ def test_a_step_is_one_graph_and_is_repeated_if_it_meets_a_cold_expert(architect
         assert np.array_equal(forced(rig(llm, ids, wrong=0.3), ids, 10), expected)
         assert repeats and counters_of(llm).expert_misses < counters_of(llm).routes and "eagerly" not in caplog.text
         check_slot_table(llm)
+
+
+@pytest.mark.parametrize("fits_a_buffer", [True, False])
+def test_a_layer_is_launched_before_its_cold_misses_are_known(fits_a_buffer, mixed, monkeypatch, caplog):
+    pretend_graphs(monkeypatch)
+    ids = tokens(40)
+    with st.load(mixed, **SMALL) as llm:
+        expected = forced(llm, ids, 10)
+    monkeypatch.setattr(ServingChooser, "choose", lambda chooser: Serving.HOST)
+    if not fits_a_buffer:
+        monkeypatch.setattr(ReadBuffers, "fill", lambda *arguments: None)
+    with st.load(mixed, expert_cache=WHOLE // 8, ram=WHOLE // 2, **SMALL) as llm:
+        assert np.array_equal(forced(llm, ids, 10), expected) and counters_of(llm).file_bytes
+        assert decode_pieces(llm) == 1 + 2 * LAYERS and "eagerly" not in caplog.text
 
 
 def test_the_draft_heads_experts_get_their_part_of_every_tier(headed_models, tmp_path):

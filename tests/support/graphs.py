@@ -83,7 +83,8 @@ class _Pieces:
 
     def later(self, index):
         if index == self._last:
-            return _repeats[self._thread]()
+            _repeats[self._thread]()
+            return
         self._last = index
         self._go.put(True)
         self._wait()
