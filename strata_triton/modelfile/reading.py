@@ -19,7 +19,9 @@ from ..support.errors import ModelFileError
 _SAMPLES, _SAMPLE_BYTES = 32, 256
 _MOST_BUFFERS = 1024  # in one call of the system
 _SECTOR = 4096  # a direct read's offset, length and address are multiples of this
-DIRECT_BYTES = (4 << 20) + 2 * _SECTOR  # of the aligned buffer that each direct read goes through
+_HUGE_PAGE = 2 << 20
+DIRECT_BYTES = 2 * _HUGE_PAGE  # of the aligned buffer that each direct read goes through
+LONGEST_READ = DIRECT_BYTES - _SECTOR  # that fits there, wherever it starts
 
 
 class OpenFile:
@@ -29,7 +31,7 @@ class OpenFile:
         self.path, self._real_path = path, path.resolve()
         self._idle: queue.SimpleQueue[io.FileIO] = queue.SimpleQueue()  # handles for `_read_by_seeking`
         weakref.finalize(self, _close_all, self._idle)
-        self._aligned: queue.SimpleQueue[mmap.mmap] = queue.SimpleQueue()  # idle buffers for `_read_directly`
+        self._aligned: list[memoryview] = []  # idle buffers for `_read_directly`; the last is likely in a CPU's cache
         self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         weakref.finalize(self, os.close, self.descriptor)
         status = os.fstat(self.descriptor)
@@ -110,20 +112,18 @@ class OpenFile:
         """Read whole sectors into an aligned buffer, since a tensor's bytes start anywhere in one."""
         assert self._direct_descriptor is not None
         try:
-            room = self._aligned.get_nowait()
-        except queue.Empty:
-            room = mmap.mmap(-1, DIRECT_BYTES, flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):
-                room.madvise(mmap.MADV_HUGEPAGE)  # the disk then gets a few large requests
+            room = self._aligned.pop()
+        except IndexError:
+            room = _huge_pages(DIRECT_BYTES)
         lead, done = offset % _SECTOR, 0
         size = min(lead + sum(map(len, buffers)), DIRECT_BYTES)
-        count = os.preadv(self._direct_descriptor, [memoryview(room)[: size + -size % _SECTOR]], offset - lead)
+        count = os.preadv(self._direct_descriptor, [room[: size + -size % _SECTOR]], offset - lead)
         read = np.frombuffer(room, np.uint8)[lead:count]
         for buffer in buffers:
             part = read[done : done + len(buffer)]
             np.copyto(np.asarray(buffer)[: len(part)], part)  # numpy releases the GIL
             done += len(part)
-        self._aligned.put(room)
+        self._aligned.append(room)
         return done
 
     def _read_by_seeking(self, offset: int, buffer: memoryview) -> int:
@@ -145,6 +145,14 @@ class OpenFile:
             handle.close()
             raise self._error("has been replaced while in use")
         return handle
+
+
+def _huge_pages(size: int) -> memoryview:
+    """Return memory that starts on a huge page, since a disk is slower to fill many small ones."""
+    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(pages)[-np.frombuffer(pages, np.uint8).ctypes.data % _HUGE_PAGE :][:size]
 
 
 def _close_all(handles: queue.SimpleQueue[io.FileIO]) -> None:

@@ -169,6 +169,8 @@ class DecodeStep:
             cached.note_step(misses)
             if self.chooser:
                 self.chooser.note(self.serving, seconds, misses, was_cold)
+                if self.serving is Serving.SHARED and cached.decode.cpu and cached.rates.is_measured:
+                    self.chooser.note_cpu(cached.decode.cpu.seconds, cached.decode.cpu.experts)
             if was_cold and self._may_repeat:
                 assert self._saved_state is not None
                 self._state.copy_(self._saved_state)

@@ -18,6 +18,7 @@ def run(chooser, fetch, compute, misses=100, cold_odds=0.0, steps=600):
         count, share = rng.poisson(misses), chooser.split.share / WHOLE * (way is Serving.SHARED)
         seconds = SECONDS[way] + count * max((1 - share) * fetch, share * compute) * rng.normal(1, 0.1)
         chooser.note(way, seconds, count, rng.random() < cold_odds)
+        chooser.note_cpu(round(share * count) * compute, round(share * count))
     return max(Serving, key=ways[steps // 2 :].count)
 
 
@@ -38,10 +39,8 @@ def test_the_fastest_way_is_taken(fetch, compute, misses, cold_odds, best):
 
 def test_the_share_is_refined_while_running():
     chooser = ServingChooser(SECONDS, 48, Rates(150e-6, 25e-6, True), "auto")
-    assert chooser.tuner.share > 0.85
-    assert run(chooser, 150e-6, 150e-6, steps=3000) is Serving.SHARED and chooser.tuner.share == pytest.approx(
-        0.5, abs=0.11
-    )
+    assert chooser.split.share == round(WHOLE * 6 / 7)
+    assert run(chooser, 150e-6, 150e-6) is Serving.SHARED and chooser.split.share == WHOLE // 2
     assert run(chooser, 150e-6, 1e-2) is Serving.KERNELS, "another program has taken the cores"
     assert run(chooser, 150e-6, 50e-6, steps=12_000) is Serving.SHARED, "and has given them back"
 

@@ -215,7 +215,7 @@ def test_the_faster_kind_of_read_is_chosen(slow, mixed, monkeypatch):
         now[0] += 5 if direct == slow else 1
         read(opened, offset, buffers, direct)
 
-    monkeypatch.setattr(file, "_READ_BYTES", 20_000)
+    monkeypatch.setattr(file, "LONGEST_READ", 20_000)
     monkeypatch.setattr(file, "time", mock.Mock(perf_counter=lambda: now[0]))
     monkeypatch.setattr(OpenFile, "read_into", timed)
     with st.load(mixed, expert_cache=WHOLE // 4, ram=WHOLE // 4, **SMALL) as llm:

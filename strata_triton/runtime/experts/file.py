@@ -13,7 +13,7 @@ import numpy as np
 
 from ...kernels.matrices import Bytes
 from ...kernels.slot_table import Integers
-from ...modelfile.reading import OpenFile
+from ...modelfile.reading import LONGEST_READ, OpenFile
 from ...models.layers.moe import MoE
 from ...support import copying
 from ...support.sizes import MIB
@@ -22,7 +22,6 @@ from ..planner.placement import Mask
 
 _log = logging.getLogger(__name__)
 
-_READ_BYTES = 4 * MIB  # neighbours are merged up to this size; more would leave threads idle
 _TASK_BYTES = MIB // 4  # less is not worth waking a thread
 _TRIALS, _TRIAL_EXPERTS = 7, 4  # of each kind of read
 _FEW = 2  # experts, whose reads may take less time than waking threads for them
@@ -72,7 +71,7 @@ class FileSource:
             if offset is None:
                 matrices[:] = tensor.data[experts].reshape(len(experts), size)
                 continue
-            most = max(_READ_BYTES // size, 1) if stride == size else 1
+            most = max(LONGEST_READ // size, 1) if stride == size else 1
             for begin, end in spans:
                 for first in range(begin, end, most):
                     buffers = [row.data for row in matrices[first : min(first + most, end)]]
@@ -93,7 +92,7 @@ class FileSource:
     def choose_reads(self, wanted: Mask) -> None:
         """Time each kind of read on some `wanted` experts, drawn at random, and keep the faster kinds."""
         layers = np.flatnonzero(wanted.sum(1) >= _TRIAL_EXPERTS)
-        if not len(layers) or self._needs.raw_bytes(wanted.sum(1).tolist()) < 2 * _TRIALS * _READ_BYTES:
+        if not len(layers) or self._needs.raw_bytes(wanted.sum(1).tolist()) < 2 * _TRIALS * LONGEST_READ:
             return
         rng, room = np.random.default_rng(0), np.ones((_TRIAL_EXPERTS, self._needs.largest_expert), np.uint8)
 

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 _PREFETCH_TOKENS = 256  # longer chunks send experts ahead of their routes, since the bus and the disk would be idle
 _LIKELY = 0.5  # routes that an expert must be expected to get, to be sent ahead
-_NEARLY_SURE = 4  # likewise to be read ahead, since a read in vain delays the others
+_NEARLY_SURE = 0.3  # likewise to be read ahead, since a read in vain delays the others
 _READ_AHEAD_BYTES = 4096  # for each token; an SSD reads about so many during a layer's other work
 _FIRST_PREFETCH, _LEAST_PREFETCH = 2.0, 0.25  # transfers
 _IF_IDLE, _IF_BUSY = 1.2, 1 / 1.05  # an idle bus costs more than a few experts that are sent in vain

@@ -11,8 +11,8 @@ from .rates import Rates
 _RECENT = 1 / 32  # the weight of a step in the running means
 _DOUBT = 1 / 1000  # how far, in each step, a way that is not used returns to its first estimate, to be tried again
 _BACKGROUND = 1 / 3  # of a layer's time, for which background copies get the bus; more delays the step's own traffic
+_LEAST_SHARE = 0.1  # for either side, so that the CPU is still timed, and the cache still adapts
 _LEAST_ALLOWANCE = 1 / 8  # of an expert, that may be copied in the background during a layer
-_PROBE, _STRIDE, _TRIAL_STEPS = 0.1, 0.05, 16
 
 
 @dataclass
@@ -31,43 +31,23 @@ class _MissCost:
         self.misses = max(self.misses + weight * (misses - self.misses), 1e-3)
 
 
-class ShareTuner:
-    """Climbs towards the CPU's best share: steps take a little less and a little more in turn, and the faster wins."""
-
-    def __init__(self, share: float) -> None:
-        self.share, self._steps, self._totals = self._bounded(share), 0, [[0.0, 0.0], [0.0, 0.0]]
-
-    @staticmethod
-    def _bounded(share: float) -> float:
-        return min(max(share, _PROBE), 1 - _PROBE)
-
-    @property
-    def next_share(self) -> float:
-        return self.share + (_PROBE if self._steps % 2 else -_PROBE)
-
-    def note(self, seconds: float, misses: int) -> None:
-        """Count a step that took `next_share`, and to which its misses added so many seconds."""
-        totals = self._totals[self._steps % 2]
-        totals[0], totals[1], self._steps = totals[0] + seconds, totals[1] + misses, self._steps + 1
-        if self._steps % _TRIAL_STEPS == 0:
-            less, more = (seconds / max(misses, 1) for seconds, misses in self._totals)
-            self.share = self._bounded(self.share + (_STRIDE if more < less else -_STRIDE))
-            self._totals = [[0.0, 0.0], [0.0, 0.0]]
-
-
 class ServingChooser:
     """A step costs its time without a miss, plus some for each miss. If KERNELS meets a cold miss, HOST runs too."""
 
     def __init__(self, seconds: Mapping[Serving, float], layers: int, rates: Rates, share: float | str) -> None:
         """`seconds` has each way's time for a step of so many `layers` that misses nothing."""
         self._seconds, self._fixed_share = seconds, None if isinstance(share, str) else share
-        balanced = rates.fetch / (rates.fetch + rates.compute)  # at which the bus and the CPU end together
-        self.tuner = ShareTuner(balanced)
-        self._first = {False: rates.fetch, True: rates.fetch * (1 - balanced)}  # by whether the CPU has a share
+        self._fetch, self._computing = rates.fetch, _MissCost(rates.compute, 1)
+        self._first = {False: rates.fetch, True: rates.fetch * (1 - self._share)}  # by whether the CPU has a share
         self._costs = {is_shared: _MissCost(each, 1) for is_shared, each in self._first.items()}
         self._misses = self._cold_odds = 0.0
         allowance = _BACKGROUND * min(seconds.values()) / layers / rates.fetch if rates.is_measured else 1
         self._allowance = round(WHOLE * min(max(allowance, _LEAST_ALLOWANCE), MOST_SAVED))
+
+    @property
+    def _share(self) -> float:
+        """The share at which the bus and the CPU end together."""
+        return min(max(self._fetch / (self._fetch + self._computing.each), _LEAST_SHARE), 1 - _LEAST_SHARE)
 
     def _expected(self, way: Serving) -> float:
         repeat = self._cold_odds * self._seconds.get(Serving.HOST, 0) if way is Serving.KERNELS else 0
@@ -82,7 +62,7 @@ class ServingChooser:
         if self._fixed_share is not None:
             return Split(round(self._fixed_share * WHOLE), self._allowance)
         # A layer has only a few misses, and ends with its slower side, so a remainder would unbalance the next one.
-        return Split(round(self.tuner.next_share * WHOLE), self._allowance, rounds=True)
+        return Split(round(self._share * WHOLE), self._allowance, rounds=True)
 
     def note(self, way: Serving, seconds: float, misses: int, was_cold: bool) -> None:
         """Count a step. Its `seconds` leave out any repeat, and the host's waits for cold misses."""
@@ -94,5 +74,8 @@ class ServingChooser:
                 cost.add(added, misses, _RECENT)
             else:
                 cost.add(self._first[is_shared] * cost.misses, cost.misses, _DOUBT)
-        if way is Serving.SHARED:
-            self.tuner.note(added, misses)
+
+    def note_cpu(self, seconds: float, experts: int) -> None:
+        """Count the time that the CPU has taken for so many experts of a step."""
+        if experts:
+            self._computing.add(seconds, experts, _RECENT)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -75,6 +76,8 @@ class CpuExecutor:
         self._needed_now, self._wanted_later = words.view(np.int64).reshape(2, 3, -1)  # the two copy lists
         self._background = BackgroundCopies(backend, table, store, counters)
         self._published, self._handover = devices.Fence(device), pool.Handover()
+        self._arrived = 0.0  # when this layer's mailbox did
+        self.seconds, self.experts = 0.0, 0  # of this step's work, in the layers that have met no cold miss
 
         # Without a sibling to run on, the launcher takes a worker's core, and was measured to cost time.
         has_launcher = bool(host.siblings()) if options.verify_pipe is None else options.verify_pipe
@@ -117,6 +120,7 @@ class CpuExecutor:
             launch_card()
         self._background.send()
         self._published.synchronize()
+        self._arrived = time.perf_counter()
 
     def _serve_card(self, layer: int, launch_card: devices.Work | None) -> None:
         """Read the copy lists, and have the card's cold misses delivered."""
@@ -127,7 +131,10 @@ class CpuExecutor:
 
     def wait(self, layer: int, tokens: int) -> None:
         """Compute the published routes. The calling thread is one of the workers."""
+        self._threads.wake()  # they fall asleep during a long wait for the disk or the bus
         outcome = self._pool.serve(layer, tokens, self._handover)
+        if outcome > 0 and self._needed_now[0, 0] == self._needed_now[0, 1]:
+            self.seconds, self.experts = self.seconds + time.perf_counter() - self._arrived, self.experts + outcome
         if self._launcher:
             self._launcher.check()
         self._check(outcome, layer)
@@ -152,6 +159,7 @@ class CpuExecutor:
     def wake(self) -> None:
         """Get ready for a step, which may run on another thread than the last."""
         self._threads.wake()
+        self.seconds, self.experts = 0.0, 0
         if self._launcher:
             self._launcher.follow(devices.stream_adopter(self._backend.device))
 
