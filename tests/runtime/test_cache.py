@@ -75,7 +75,6 @@ def test_a_frequent_expert_outlasts_newer_ones_until_it_grows_old(mixed):
 def test_random_routes_and_interruptions(seed, mixed, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(prefill, "_PREFETCH_TOKENS", 10)
-    monkeypatch.setattr(prefill, "_NEARLY_SURE", 1)
     if seed in (3, 4, 5):
         monkeypatch.setattr(startup, "reads_host_memory", lambda *_: False)
     sizes = [(0.03, 0), (0.2, 0.6), (0.4, 2), (0.5, 0), (0.7, 0.6), (0.95, 2), (0.4, 0.3), (0.05, 0.5)]

@@ -33,8 +33,7 @@ if TYPE_CHECKING:
     from .cpu.prefill import CpuPrefill
 
 _PREFETCH_TOKENS = 256  # longer chunks send experts ahead of their routes, since the bus and the disk would be idle
-_LIKELY = 0.5  # routes that an expert must be expected to get, to be sent ahead
-_NEARLY_SURE = 0.3  # likewise to be read ahead, since a read in vain delays the others
+_LIKELY = 0.3  # routes that an expert must be expected to get, to be sent or read ahead
 _READ_AHEAD_BYTES = 4096  # for each token; an SSD reads about so many during a layer's other work
 _FIRST_PREFETCH, _LEAST_PREFETCH = 2.0, 0.25  # transfers
 _IF_IDLE, _IF_BUSY = 1.2, 1 / 1.05  # an idle bus costs more than a few experts that are sent in vain
@@ -138,10 +137,10 @@ class CachedPrefill:
             self.usage.note_prompt(layer, loads)
         return loads
 
-    def likely(self, layer: int, tokens: int, least: float = _LIKELY) -> Integers:
+    def likely(self, layer: int, tokens: int) -> Integers:
         """List the missing experts that so many tokens will probably use, the likeliest first."""
         expected = self.usage.shares(layer) * tokens * self.needs.config.top_k
-        is_likely = (self.cache.on_host.slots[layer] == ABSENT) & (expected >= least)
+        is_likely = (self.cache.on_host.slots[layer] == ABSENT) & (expected >= _LIKELY)
         if self._plan.peer_prefills:
             is_likely &= ~self._store.on_peer[layer]
         likely = np.flatnonzero(is_likely)
@@ -213,7 +212,7 @@ class CachedPrefill:
             and layer < self.needs.model_layers
             and (is_staged := self.mover.is_staged(layer)).any()
         ):
-            likely = self.likely(layer, tokens, _NEARLY_SURE)
+            likely = self.likely(layer, tokens)
             size = _READ_AHEAD_BYTES * tokens
             chosen = likely[is_staged[likely]][: math.ceil(size / self.needs.shapes[layer].largest_bytes)]
             self._read_ahead = ring.divide(layer, np.sort(chosen))
