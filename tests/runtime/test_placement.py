@@ -160,7 +160,6 @@ def test_only_long_chunks_send_experts_ahead_of_their_routes(mixed, monkeypatch)
     for ahead in (False, True):
         if ahead:
             monkeypatch.setattr(prefill, "_PREFETCH_TOKENS", 8)
-            monkeypatch.setattr(prefill, "_NEARLY_SURE", 1)
         with st.load(mixed, expert_cache=ONE, ram=0, **SMALL) as llm:
             moved.append(greedy(llm, [7] * 20, 1).stats.file_bytes)
             assert torch.equal(llm.logits([7] * 20 + tokens(60)), expected)

@@ -35,9 +35,9 @@ def jobs(monkeypatch):
     """The number of routes of each expert that the CPU has been given, job by job."""
     given, submit = [], CpuPrefill.submit
 
-    def noting(cpu, layer, experts, loads, x, ids):
+    def noting(cpu, layer, experts, loads, x, ids, ring):
         given.append((np.bincount(ids)[experts], np.bincount(ids)))
-        return submit(cpu, layer, experts, loads, x, ids)
+        return submit(cpu, layer, experts, loads, x, ids, ring)
 
     monkeypatch.setattr(CpuPrefill, "submit", noting)
     return given

@@ -113,7 +113,7 @@ class CachedPrefill:
         if self.cpu and self._uses_cpu:
             candidates = np.flatnonzero(unsent & (final_slots == ABSENT) & in_ram)
             if len(computed := self.cpu.choose(candidates, loads, direct, reading, len(x))):
-                job = self.cpu.submit(layer, computed, loads[computed], x, chosen)
+                job = self.cpu.submit(layer, computed, loads[computed], x, chosen, ring)
                 unsent[computed], loads[computed] = False, 0
 
         def prefetch() -> None:

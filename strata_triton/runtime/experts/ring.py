@@ -76,17 +76,12 @@ class Ring:
         entries = [*(transfer.entry for transfer in self.started), *(entry for entry, _ in self._free)]
         return address_of(entries[turn % len(entries)])
 
-    def upload(self, values: Integers | torch.Tensor) -> torch.Tensor:
-        """Copy a table, or pinned rows, in line with the transfers. On the main stream it would wait behind all."""
+    def upload(self, numbers: Integers) -> torch.Tensor:
+        """Copy a table in line with the transfers. On the main stream it would wait behind them all."""
         device = self._backend.device
-        sent = torch.empty(
-            values.shape, dtype=values.dtype if isinstance(values, torch.Tensor) else torch.int64, device=device
-        )
+        sent = torch.empty(numbers.shape, dtype=torch.int64, device=device)
         with self.stream.current(after=devices.Fence(device)):
-            if isinstance(values, torch.Tensor):
-                sent.copy_(values, non_blocking=True)
-            else:
-                devices.send(values, device, sent)
+            devices.send(numbers, device, sent)
         self.stream.fence().wait()
         return sent
 

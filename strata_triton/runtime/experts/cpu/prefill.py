@@ -33,9 +33,11 @@ _LEAST_PART = 1 / 12  # of the bus's experts; fewer do not repay the handing ove
 class Job(NamedTuple):
     """The routes that the CPU has been given in one layer."""
 
-    routes: Integers
     tokens: int
     work: Future[None]
+    routes: torch.Tensor  # on the card, like the next two
+    rows: torch.Tensor  # room for the results
+    copy_list: CopyList  # with which a kernel can fetch them
 
 
 def _run_after(arrived: devices.Fence, work: devices.Work) -> None:
@@ -102,7 +104,7 @@ class CpuPrefill:
             is_chosen = count <= round(self._share * len(candidates))
         return candidates[is_chosen & (rows <= self._needs.cpu_rows(tokens))]
 
-    def submit(self, layer: int, experts: Integers, loads: Integers, x: torch.Tensor, ids: Integers) -> Job:
+    def submit(self, layer: int, experts: Integers, loads: Integers, x: torch.Tensor, ids: Integers, ring: Ring) -> Job:
         """Start computing the routes of some experts, which have so many `loads`. `ids` are all the chunk's, flat."""
         with self._stream.current(after=devices.Fence(self._backend.device)):
             self._x[: len(x)].copy_(x, non_blocking=True)  # all of it: an upload of indices would queue behind experts
@@ -111,7 +113,11 @@ class CpuPrefill:
         routes = np.flatnonzero(places[ids] != ABSENT)
         routes = routes[np.argsort(places[ids[routes]], kind="stable")]
         work = self._prepare(layer, experts, loads, routes // self._needs.config.top_k)
-        return Job(routes, len(x), self._thread.submit(_run_after, self._stream.fence(), work))
+        running = self._thread.submit(_run_after, self._stream.fence(), work)
+        rows = x.new_empty(len(routes), x.shape[1])
+        copy_list = CopyList.packed(addresses_in(self._rows[:1]), addresses_in(rows[:1]))
+        listed, on_card = ring.upload(np.append(copy_list, routes)).split([copy_list.size, len(routes)])
+        return Job(len(x), running, on_card, rows, CopyList(*listed.view(3, -1)))
 
     def _prepare(self, layer: int, experts: Integers, loads: Integers, tokens: Integers) -> devices.Work:
         shape, ram = self._needs.shapes[layer], self._store.ram
@@ -120,24 +126,18 @@ class CpuPrefill:
 
     def combine(self, job: Job, results: Results, ring: Ring, prefetch: devices.Work) -> Results:
         """Write a job's rows into the card's, and have the next layer's `prefetch` queued as early as it can be."""
-        device, rows, computed = (
-            self._backend.device,
-            self._rows[: len(job.routes)],
-            devices.Fence(self._backend.device),
-        )
+        rows, computed = job.rows, devices.Fence(self._backend.device)
         if self._kernel_reads_rows:  # unlike a copy, it does not queue behind the prefetch
-            sent = torch.empty(rows.shape, dtype=rows.dtype, device=device)
-            copy_list = CopyList.packed(addresses_in(rows)[:1], addresses_in(sent)[:1])
-            numbers = ring.upload(np.append(copy_list, job.routes))
             prefetch()
             self._wait(job, computed)
-            self._backend.kernels.copy_experts(CopyList(*numbers[: copy_list.size].view(3, -1)), rows.nbytes, True)
-            routes = numbers[copy_list.size :]
+            self._backend.kernels.copy_experts(job.copy_list, rows.nbytes, True)
         else:
             self._wait(job, computed)
-            sent, routes = ring.upload(rows), ring.upload(job.routes)
+            with ring.stream.current():
+                rows.copy_(self._rows[: len(rows)], non_blocking=True)
+            ring.stream.fence().wait()
             prefetch()
-        return results.with_rows(routes, results.in_like_form(sent))
+        return results.with_rows(job.routes, results.in_like_form(rows))
 
     def _wait(self, job: Job, computed: devices.Fence) -> None:
         """Wait for a job, and correct the split by whether the card has `computed` its own experts by then."""
