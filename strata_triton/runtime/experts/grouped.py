@@ -34,11 +34,11 @@ class GroupedPrefill:
         self._single, self._ring, self._tokens, self._chunks = single, single.ring, tokens, chunks
         self._submitted: list[torch.Tensor] = []  # each chunk's ids, until the layer's first wait
         self._matrices: ExpertPass = ()
-        self._computed = 0  # chunks, over all layers
         self._begin(0)
+        self._ring.start()
 
     def _begin(self, layer: int) -> None:
-        """Start moving a layer's likely experts."""
+        """Queue a layer's likely experts."""
         slots = self._single.cache.on_host.slots[layer]
         size = self._single.needs.shapes[layer].slot_bytes
         self._addresses = address_of(self._single.repacked) + np.arange(len(slots)) * size
@@ -48,7 +48,7 @@ class GroupedPrefill:
         self._per_chunk = -(-len(self._landings) // self._chunks)
 
     def _queue(self, layer: int, experts: Integers) -> None:
-        """Start transfers, and upload their copy lists. The ring must have no others."""
+        """Queue transfers, and upload their copy lists. The ring must have no others."""
         ring, size = self._ring, self._single.needs.shapes[layer].raw_bytes
         is_staged, self._is_unsent[experts] = self._single.mover.is_staged(layer)[experts], False
         direct, staged = ring.divide(layer, experts[~is_staged]), ring.divide(layer, experts[is_staged])
@@ -60,7 +60,6 @@ class GroupedPrefill:
         on_device = ring.upload(lists) if len(lists) else ()
         self._landings = [(CopyList(*rows), turn >= len(direct)) for turn, rows in enumerate(on_device)]
         ring.waiting += [(layer, transfer) for transfer in direct + staged]
-        ring.start()
 
     def _land(self, count: int) -> None:
         phases.begin("expert copies")
@@ -76,13 +75,14 @@ class GroupedPrefill:
         return _Deferred(functools.partial(self._compute, routes, batch))
 
     def _complete(self, layer: int) -> None:
-        """Land all that a layer's routes need, and give the busiest any empty slots."""
+        """Land all that a layer's routes need, give the busiest any empty slots, and queue the next layer's."""
         single, shape = self._single, self._single.needs.shapes[layer]
         phases.begin("expert copies")
         loads = single.count(layer, concatenated(self._submitted).cpu().numpy().reshape(-1))
         self._submitted = []
         self._land(len(self._landings))
         self._queue(layer, np.flatnonzero(self._is_unsent & (loads > 0)))
+        self._ring.start()
         self._land(len(self._landings))
 
         final_slots = single.cache.with_vacancies_filled(layer, loads)
@@ -94,6 +94,8 @@ class GroupedPrefill:
         tables[0, : len(used)], tables[1:, used] = used, shape.tables_for(self._addresses[used])
         on_device = self._ring.upload(tables)
         self._matrices = shape.matrices(on_device[1:, : len(loads)], on_device[0, : len(used)])
+        if layer + 1 < single.needs.model_layers:
+            self._begin(layer + 1)
 
     def _compute(self, routes: Routes, batch: ForwardBatch) -> torch.Tensor:
         if self._submitted:
@@ -103,8 +105,5 @@ class GroupedPrefill:
             routes.x, [self._matrices], routes.ids, backend.exact, backend.rules, routes.chunk
         )
         total = PendingSum(backend.kernels, experts, routes, batch, rows).wait()
-        self._computed += 1
-        # Starting transfers takes the host long, so it comes once the card has all of this layer's work.
-        if self._computed % self._chunks == 0 and routes.layer + 1 < self._single.needs.model_layers:
-            self._begin(routes.layer + 1)
+        self._ring.start()  # this takes the host long, so it comes once the card has work
         return total
