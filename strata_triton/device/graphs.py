@@ -28,7 +28,7 @@ class GraphBreaks:
         return function
 
     def hand_off(self, function: Callable[Concatenate[Work | None, _Arguments], None]) -> Callable[_Arguments, None]:
-        """As `on_host`, but the function gets the next piece first, to launch it itself. An eager run gives None."""
+        """As `on_host`, but the function first gets the next piece, to launch once or more. An eager run gives None."""
         return functools.partial(function, None)
 
 
