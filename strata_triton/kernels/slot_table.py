@@ -105,9 +105,10 @@ class Serving(enum.IntEnum):
 class Split(NamedTuple):
     """How a layer's misses are split between the card and the CPU, in parts of WHOLE.
 
-    The hottest are fetched, and the next ones follow in the background.
+    The hottest are fetched, and the next ones follow in the background. If the share is the one at which both sides
+    end together, a layer with m misses ends soonest when the CPU takes share * (m + 1) of them, rounded down.
     """
 
     share: int = 0  # the fraction that the CPU computes
     allowance: int = 0  # experts that may follow, for each layer that has gone by
-    rounds: bool = False  # each layer takes the nearest whole number, and leaves no remainder to the next
+    rounds: bool = False  # each layer takes that number, and leaves no remainder to the next

@@ -2,10 +2,16 @@
 
 import numpy as np
 import pytest
+import torch
 
-from strata_triton.kernels.slot_table import WHOLE, Serving
+import strata_triton as st
+from strata_triton.kernels.slot_table import SHARE, WHOLE, Serving
 from strata_triton.runtime.experts.rates import Rates
 from strata_triton.runtime.experts.serving import ServingChooser
+from tests.support.cards import SMALL
+from tests.support.internals import cache_of, experts_of, runner_of
+from tests.support.placement import USED
+from tests.support.placement import WHOLE as BYTES
 
 SECONDS = {Serving.KERNELS: 4e-3, Serving.HOST: 5.5e-3, Serving.SHARED: 8e-3}
 
@@ -49,3 +55,17 @@ def test_a_given_share_stays_and_a_wider_bus_gets_more_background_copies():
     slow, fast = (ServingChooser({Serving.SHARED: 8e-3}, 48, Rates(fetch, 1e-4, True), 0.25) for fetch in (1, 35e-6))
     run(fast, 35e-6, 1e-6)
     assert fast.split.share == WHOLE // 4 and 0 < slow.split.allowance < fast.split.allowance
+
+
+@pytest.mark.parametrize(("fetch", "compute"), [(107, 45), (37, 50), (37, 200)])
+def test_a_layers_misses_are_split_so_that_the_slower_side_ends_soonest(fetch, compute, mixed):
+    split = ServingChooser(SECONDS, 48, Rates(fetch, compute, True), "auto").split
+    with st.load(mixed, expert_cache=BYTES // 2, ram=2 * BYTES, **SMALL) as llm:
+        cache = cache_of(llm)
+        for misses in range(1, 8):
+            experts_of(llm).empty_cache()
+            cache.table.counters[SHARE:] = torch.tensor(split)
+            ids = (torch.arange(4 * USED, dtype=torch.int32, device=cache.table.counters.device) % misses).view(4, -1)
+            runner_of(llm).backend.kernels.admit(ids, cache.table, cache.layer_slots[0], Serving.SHARED)
+            best = min(range(misses + 1), key=lambda fetched: max(fetched * fetch, (misses - fetched) * compute))
+            assert cache.table.missed[1] == best

@@ -71,8 +71,8 @@ def _admit_kernel(
     entry, now = tl.load(table, lane < EXPERTS, other=0), tl.load(counters + CLOCK)
     missed_before, cold_before = tl.load(counters + MISSED), tl.load(counters + COLD)
     owed, saved = tl.load(counters + OWED).to(tl.int32), tl.load(counters + SAVED).to(tl.int32)
-    owed = tl.where(tl.load(counters + ROUNDS) != 0, WHOLE // 2, owed)
     cpu_share = tl.where(serving == SHARED, tl.load(counters + SHARE).to(tl.int32), 0)
+    owed = tl.where(tl.load(counters + ROUNDS) != 0, tl.minimum(cpu_share, WHOLE - 1), owed)
     allowance = tl.where(serving == SHARED, tl.load(counters + ALLOWANCE).to(tl.int32), 0)
     routes = tl.zeros((BLOCK,), tl.int32)
     token = 0

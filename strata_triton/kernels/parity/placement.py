@@ -44,7 +44,7 @@ _DECODE_STEPS = [
     (0, 3, Serving.KERNELS, Split(WHOLE, WHOLE)), (9, 11, Serving.SHARED, Split(WHOLE, WHOLE // 2)),
     (9, 10, Serving.SHARED, Split(WHOLE // 2, 9 * WHOLE)), (8, 16, Serving.HOST, Split(WHOLE, WHOLE)),
     (12, 16, Serving.SHARED, Split(WHOLE, WHOLE)), (5, 9, Serving.KERNELS, Split()),
-    (13, 14, Serving.SHARED, Split(WHOLE // 2, WHOLE, rounds=True)),
+    (13, 14, Serving.SHARED, Split(3 * WHOLE // 4, WHOLE, rounds=True)),
 ]  # fmt: skip
 
 

@@ -59,7 +59,7 @@ def admit(ids: torch.Tensor, slot_table: SlotTable, layer_slots: LayerSlots, ser
     computable = is_address(host_pointers[served]) | (host_pointers[served] == PAGEABLE)
     hottest = served[np.lexsort((-heats[served], computable))]
     share, allowance = counters[[policy.SHARE, policy.ALLOWANCE]] * (serving == Serving.SHARED)
-    owed = WHOLE // 2 if counters[policy.ROUNDS] else counters[policy.OWED]
+    owed = min(share, WHOLE - 1) if counters[policy.ROUNDS] else counters[policy.OWED]
     computed, remainder = divmod(owed + share * computable.sum(), WHOLE)
     saved, urgent = min(counters[policy.SAVED] + allowance, MOST_SAVED * WHOLE), len(hottest) - computed
     misses, following = in_list_order(hottest[:urgent]), in_list_order(hottest[urgent:][: saved // WHOLE])

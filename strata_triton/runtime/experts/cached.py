@@ -31,7 +31,6 @@ from .transport import Link
 from .usage import Usage
 
 _LEARNING_STEPS = 16  # decode steps between two looks at the cache's heats
-_MARGIN_PARTS = 3
 _TIMED_EXPERTS = 3  # in one trial of the CPU's pool
 
 
@@ -154,7 +153,7 @@ class CachedExperts:
             return
         table = self.look() if is_due or self._steps >= _LEARNING_STEPS else None
         # A third of the margin is being written back, and a third must last until that has landed.
-        if self.rebalancer and (table or _MARGIN_PARTS * self._misses > self.rebalancer.margin):
+        if self.rebalancer and (table or 3 * self._misses > self.rebalancer.margin):
             table, self._misses = table or self.cache.snapshot(), 0
             self.rebalancer.rebalance(table)
             self.cache.upload_pointers(table)
