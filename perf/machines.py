@@ -38,7 +38,7 @@ def _pinned(cache_mib: int, cpu_layers: int, share: float = 0) -> list[str]:
 
 MACHINES = {
     "small-22": Machine("22.5GiB", ["--cpu-moe 29 --runs 1 --prompt 512"], is_small=True),
-    "small-11": Machine("11GiB", ["--cpu-moe 43 --runs 1 --decode 128 --prompt 512"], is_small=True),
+    "small-11": Machine("11GiB", ["--cpu-moe 43 --runs 1 --prompt 512 --patience 45"], is_small=True),
     "narrow": Machine("11GiB", _pinned(4900, 43, share=0.7), is_narrow=True),
     "ample-22": Machine("22.5GiB", _pinned(16700, 29)),
     "ample-11": Machine("11GiB", _pinned(4900, 43)),

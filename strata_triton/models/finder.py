@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
 from ..kernels.formats.layouts import SUPPORTED
@@ -20,7 +21,7 @@ class FileTensor:
     data: Bytes  # [matrices, rows, row bytes]
     mapped: MappedTensor  # the file's tensor, of which this may be some rows
 
-    @property
+    @functools.cached_property
     def offset(self) -> int | None:
         """Where the bytes start in the file. It is None if the rows have been padded in a copy."""
         within = self.data.ctypes.data - self.mapped.data.ctypes.data

@@ -192,8 +192,8 @@ class CachedPrefill:
     def _prefetch(self, ring: Ring, layer: int, tokens: int) -> None:
         """Give the bus some likely experts to carry during a layer's attention."""
         likely = self.likely(layer, tokens)
-        room = ring.entry_bytes // self.needs.shapes[layer].largest_bytes
-        chosen = likely[~self.mover.is_staged(layer)[likely]][: math.ceil(self._prefetched[tokens.bit_length()] * room)]
+        count = math.ceil(self._prefetched[tokens.bit_length()] * ring.capacity(layer))
+        chosen = likely[~self.mover.is_staged(layer)[likely]][:count]
         ring.waiting += [(layer, experts) for experts in ring.divide(layer, np.sort(chosen))]
         ring.start()
 

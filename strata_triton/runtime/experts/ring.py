@@ -59,9 +59,13 @@ class Ring:
         self._unread = deque[tuple[int, Integers]]()  # staged transfers that have no read buffer yet
         self._buffers_in_use = 0
 
+    def capacity(self, layer: int) -> int:
+        """Return how many of a layer's experts fit into one transfer."""
+        return self.entry_bytes // self._shapes[layer].largest_bytes
+
     def divide(self, layer: int, experts: Integers) -> list[Integers]:
         """Divide some of a layer's experts into transfers."""
-        size = self.entry_bytes // self._shapes[layer].largest_bytes
+        size = self.capacity(layer)
         return [experts[first : first + size] for first in range(0, len(experts), size)]
 
     def read(self, layer: int, transfers: Iterable[Integers]) -> None:

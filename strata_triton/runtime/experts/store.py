@@ -90,6 +90,11 @@ class ExpertStore:
             reads += self.file.read(layer, experts[rows[begin:end]], out[rows[begin] : rows[end - 1] + 1], is_awaited)
         return reads
 
+    def addresses_in_ram(self, layers: Integers | int, experts: Integers) -> Integers:
+        """Return a row for each expert, with the addresses of its gate, up and down. They are 0 if RAM lacks it."""
+        buffers = self.ram.buffer_of[layers, experts, None]
+        return np.where(buffers == ABSENT, 0, self.ram.addresses[buffers] + self._raw_offsets[layers])
+
     def publish(self, experts: Integers) -> tuple[Integers, Mask]:
         """Bring `cpu_tables` up to date for some experts, each as layer * experts + expert, and return host pointers.
 
@@ -98,7 +103,7 @@ class ExpertStore:
         layers, within = np.divmod(experts, self.needs.config.experts)
         buffers = self.ram.buffer_of[layers, within]
         addresses, held = self.ram.addresses[buffers], buffers != ABSENT
-        self.cpu_tables[layers, :, within] = (addresses[:, None] + self._raw_offsets[layers]) * held[:, None]
+        self.cpu_tables[layers, :, within] = self.addresses_in_ram(layers, within)
         marks = np.where(held, PAGEABLE, np.where(self.on_helpers[layers, within], LENT, IN_FILE))
         pointers = np.where(self.ram.is_pinned[buffers] & self.kernels_read_ram, addresses, marks)
         return pointers, self._has_margin[layers] & self.may_be_in_ram[layers, within] & ~held

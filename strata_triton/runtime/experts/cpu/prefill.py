@@ -120,9 +120,8 @@ class CpuPrefill:
         return Job(len(x), running, on_card, rows, CopyList(*listed.view(3, -1)))
 
     def _prepare(self, layer: int, experts: Integers, loads: Integers, tokens: Integers) -> devices.Work:
-        shape, ram = self._needs.shapes[layer], self._store.ram
-        tables = ram.addresses[ram.buffer_of[layer, experts]] + np.array([[part.raw_offset] for part in shape.parts])
-        return self._work.prepare(shape.matrices(torch.from_numpy(tables)), loads, tokens)
+        tables = torch.from_numpy(self._store.addresses_in_ram(layer, experts).T.copy())
+        return self._work.prepare(self._needs.shapes[layer].matrices(tables), loads, tokens)
 
     def combine(self, job: Job, results: Results, ring: Ring, prefetch: devices.Work) -> Results:
         """Write a job's rows into the card's, and have the next layer's `prefetch` queued as early as it can be."""
