@@ -40,8 +40,8 @@ def q8_0(codes):
     return np.hstack([np.ones((len(groups), 1), np.float16).view(np.uint8), groups]).reshape(len(codes), -1)
 
 
-def expert_rows(layer, x, ids, groups=(slice(None),), chunk=0):
-    """Each group of experts is a pass."""
+def expert_rows(layer, x, ids, groups=(slice(None),), chunk=LONGEST_GRAPH + 1):
+    """Each group of experts is a pass. By default the tokens are part of a chunk that is too long to be padded."""
     passes = []
     for group in groups:
         absent = torch.ones(len(layer.values[0]), dtype=torch.bool)
@@ -127,7 +127,7 @@ def test_numba_experts_take_the_gemm_or_a_decode_steps_bits_by_their_load(layer)
     busy = torch.tensor(LOADS)[ids[:, 0]] >= GEMM_TOKENS
     assert relative_error(found[busy], expected[busy]) < 1e-3
     for token in (~busy).nonzero():
-        assert torch.equal(found[token], expert_rows(layer, x[token], ids[token]))
+        assert torch.equal(found[token], expert_rows(layer, x[token], ids[token], chunk=1))
 
 
 @pytest.mark.parametrize("types", [("Q8_0", "IQ4_NL", "Q8_0"), ("F32", "Q8_0", "F16")], ids="/".join)

@@ -175,7 +175,7 @@ def _prefill_experts(
 ) -> None:
     gate, up, down = matrices
     # Some placements see a padded chunk's extra routes and others do not, so there the mean load decides for all.
-    load = chunk * ids.shape[1] / len(gate.table) if 0 < chunk <= LONGEST_GRAPH else None
+    load = chunk * ids.shape[1] / len(gate.table) if chunk <= LONGEST_GRAPH else None
     spans, order = sort_routes(ids.data_ptr(), ids.numel(), len(gate.table), gate.table.data_ptr())
     if len(spans):
         hidden = x.new_empty(ids.numel(), padded_columns(down.columns))
@@ -230,7 +230,7 @@ def expert_rows(
     chunk: int,
     before_down: Callable[[], None] = lambda: None,
 ) -> Results:
-    """Where `chunk` is 0 or too long to be padded, each expert's own number of routes chooses its kernel."""
+    """Where `chunk` is too long to be padded, each expert's own number of routes chooses its kernel."""
     before_down()
     x = x.values if isinstance(x, CastRows) else x
     (tokens, width), top_k = x.shape, ids.shape[1]
