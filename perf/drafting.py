@@ -17,6 +17,7 @@ from compare import Results, number, table
 from synth_model import TOPIC_WORDS, TOPICS, token_ids
 
 from strata_triton.api import Model
+from strata_triton.models.inputs import Tokens
 from strata_triton.options import LONGEST_SPEC, LoadOptions
 from strata_triton.runtime.drafters import Drafter, MtpDrafter, Proposal
 from strata_triton.runtime.engine import Engine
@@ -43,15 +44,15 @@ class Replaced:
         odds = self._odds * (np.arange(TOPIC_WORDS) != token // TOPICS)
         return int(self._rng.choice(TOPIC_WORDS, p=odds / odds.sum())) * TOPICS + token % TOPICS
 
-    def propose(self, ids: np.ndarray, position: int) -> Proposal | None:
+    def propose(self, last: Tokens) -> Proposal | None:
         def write(count: int) -> None:
             real.write(count)
             right = True
-            for at in range(position + 1, position + 1 + count):
+            for at in range(last.end, last.end + count):
                 right = right and self._right[at]
-                ids[at] = IDS[at] if right else self._wrong[at]
+                last.ids[at] = IDS[at] if right else self._wrong[at]
 
-        real = self._drafter.propose(ids, position)
+        real = self._drafter.propose(last)
         return real and real._replace(write=write)
 
 
@@ -72,7 +73,8 @@ def measure(engine: Engine) -> Results:
     before, began = engine.counters(), time.perf_counter()
     end, steps = decode(sequence, first, first + DECODE)
     seconds, counts = time.perf_counter() - began, engine.counters() - before
-    used = {tokens: step.serving.name for tokens, step in enumerate(engine.runner.decode_steps, 1)}
+    used = {tokens: step.serving.name for tokens, step in sorted(engine.runner.decode_steps.items())}
+    sequence.close()
     return {
         "decode_tok_s": round((end - first) / seconds, 1),
         "step_ms": round(1e3 * seconds / steps, 2),
@@ -86,6 +88,7 @@ def measure(engine: Engine) -> Results:
 def reshare(engine: Engine, **options: Any) -> None:
     """Give the CPU another share, as a new load with these options would, which takes far longer."""
     runner = engine.runner
+    engine.step()  # the last sequence leaves, since trials use its memory
     with runner.on_device(), runner.experts.in_trials(), runner.experts.working():
         runner.experts.catch_up()
         runner.decode_steps.clear()
@@ -95,7 +98,7 @@ def reshare(engine: Engine, **options: Any) -> None:
 
 def redraft(engine: Engine, draft: str, chance: float, spec: int = 4) -> None:
     head = MtpDrafter(engine.runner.draft_step)
-    engine.speculator = Speculator([Replaced(head, chance)], spec, draft == "auto")
+    engine.speculator = Speculator([Replaced(head, chance)], spec, spec, draft == "auto")
 
 
 def without_drafts(model: Path, **options: Any) -> Iterator[tuple[str, Results]]:

@@ -12,7 +12,7 @@ from synth_model import token_ids
 import strata_triton as st
 from strata_triton.kernels import cpu
 from strata_triton.kernels.slot_table import FIRST_TICK, HALF_LIFE, TICKS, warmed
-from strata_triton.runtime.forcing import ForcedSequence
+from strata_triton.runtime.forcing import prefill_afresh
 
 UNSCORED, TEXT_TOKENS, BENCHMARK_TOKENS = 512, 1024, 2048
 
@@ -29,7 +29,7 @@ def record(model: Path, texts: list[Path]) -> np.ndarray:
     with st.load(model, device="cpu", context=max(TEXT_TOKENS * len(texts), BENCHMARK_TOKENS)) as llm:
         ids = [token for text in texts for token in llm.tokenizer.encode(text.read_text())[:TEXT_TOKENS]]
         with mock.patch.object(cpu, "choose_experts", noting):
-            ForcedSequence(llm.engine, ids or token_ids(BENCHMARK_TOKENS).tolist()).prefill()
+            prefill_afresh(llm.engine, ids or token_ids(BENCHMARK_TOKENS).tolist())
         layers, experts = llm.engine.plan.needs.model_layers, llm.engine.plan.needs.config.experts
     return np.stack([np.concatenate(seen[layer::layers]) + layer * experts for layer in range(layers)], 1)
 

@@ -29,7 +29,7 @@ from strata_triton.options import LoadOptions
 from strata_triton.runtime.engine import Engine
 from strata_triton.runtime.experts.file import FileSource
 from strata_triton.runtime.experts.resident import HeldExperts
-from strata_triton.runtime.forcing import ForcedSequence
+from strata_triton.runtime.forcing import prefill_afresh
 from strata_triton.runtime.timeline import Timeline
 from strata_triton.support import copying
 
@@ -94,7 +94,7 @@ def timed_prompt(engine: Engine, length: int, turn: int, cold: Path | None = Non
     if cold:
         evict(cold)
     ids, before, began = prompt(length, turn), engine.counters(), time.perf_counter()
-    ForcedSequence(engine, ids).prefill()
+    prefill_afresh(engine, ids)
     seconds, after = time.perf_counter() - began, engine.counters()
     moved = {name: getattr(after, name) - getattr(before, name) for name in ("file_bytes", "helper_bytes", "peer_rows")}
     return {"ms": round(1e3 * seconds, 1)} | moved
@@ -124,7 +124,7 @@ def traced(engine: Engine, ids: list[int], trace: Path) -> Results:
     engine.runner.timeline, runs = Timeline(trace), []
     with contextlib.redirect_stderr(io.StringIO()):
         for _ in range(3):
-            ForcedSequence(engine, ids).prefill()
+            prefill_afresh(engine, ids)
             seconds = engine.runner.experts.splitter.seconds
             host = sum(seconds.values()) - seconds["waiting"]
             runs.append(overlap(engine.runner.timeline.chunks[-1]) | {"host works": round(1e3 * host, 1)})
@@ -154,10 +154,10 @@ def simulated(engine: Engine, ids: list[int], trace: Path) -> Results:
         return rows
 
     with mock.patch.object(peer, "rows", record):
-        expected = ForcedSequence(engine, ids).prefill().copy()
+        expected = prefill_afresh(engine, ids).copy()
     cycles_per_millisecond, replay = 1e7 / milliseconds(lambda: torch.cuda._sleep(10**7))[0], itertools.cycle(recorded)
     with mock.patch.object(peer, "rows", sleep):
-        assert np.array_equal(ForcedSequence(engine, ids).prefill(), expected)
+        assert np.array_equal(prefill_afresh(engine, ids), expected)
         return traced(engine, ids, trace)
 
 

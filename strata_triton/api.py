@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .options import LoadOptions, Sampling, options_of, parse, refuse_unknown
-from .runtime.results import Chunk, Completion, Listener, Stats, joined
+from .runtime.results import Chunk, Completion, Listener, LoopListener, Stats, joined
+from .support.errors import ArgumentError
 
 if TYPE_CHECKING:
     import torch
@@ -22,11 +23,14 @@ __all__ = ["Chunk", "Completion", "Listener", "Model", "Prompt", "Stats", "gener
 ModelName = str | os.PathLike[str]
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
+_READ_AHEAD = 32  # chunks by which other requests' steps may take a stream ahead of its reader
+
 
 class Model:
-    """What `load` returns. Threads may share it, and their requests take turns.
+    """What `load` returns. Threads may share it, and their requests are batched.
 
-    `generate`, `stream`, `logits`, `tokenizer` and `close` are public. The rest serves this package's commands.
+    `generate`, `stream`, their forms for batches and asyncio, `logits`, `tokenizer` and `close` are public. The rest
+    serves this package's commands.
     """
 
     def __init__(self, model: ModelName, options: LoadOptions, learns: bool = True) -> None:
@@ -49,7 +53,7 @@ class Model:
             )
         self.template = ChatTemplate(file.metadata, self.tokenizer)
         self._driver = Driver(Engine(unloaded, options, learns))
-        self.path, self.context = file.paths[0], self.engine.plan.context
+        self.path, self.context, self.parallel = file.paths[0], self.engine.plan.context, self.engine.plan.parallel
         self._requests = RequestMaker(self.tokenizer, self.template, self.vocabulary, self.context)
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Generator[Chunk, None, None]:
@@ -57,21 +61,48 @@ class Model:
         return self.stream_request(self.make_request(prompt, parse(Sampling, sampling)))
 
     def generate(self, prompt: Prompt, **sampling: Any) -> Completion:
-        """Return the whole of what `stream` would yield. No other thread's request comes between its tokens."""
-        listener = Listener()
-        reply = self._reply(self.make_request(prompt, parse(Sampling, sampling)), listener)
-        with self._driver.turn(reply):
-            while reply in self.engine.scheduler.queue:
-                self.engine.step()
+        """Return the whole of what `stream` would yield."""
+        return self._complete([self.make_request(prompt, parse(Sampling, sampling))])[0]
+
+    def generate_batch(self, prompts: Iterable[Prompt], **sampling: Any) -> list[Completion]:
+        """Return what `generate` would for each prompt, in order. All are checked before any runs."""
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise ArgumentError(f"prompts must be a list of prompts, not {type(prompts).__name__}; or use generate")
+        options, requests = parse(Sampling, sampling), []
+        for index, prompt in enumerate(prompts):
+            try:
+                requests.append(self.make_request(prompt, options))
+            except ArgumentError as error:
+                raise ArgumentError(f"prompt {index}: {error}") from error
+        return self._complete(requests)
+
+    async def agenerate(self, prompt: Prompt, **sampling: Any) -> Completion:
+        """As `generate`, for asyncio. Cancelling the task cancels the reply."""
+        reply = await self._submit_from_loop(prompt, sampling, listener := LoopListener(streams=False))
+        try:
+            await listener.wait()
+        finally:
+            reply.is_dropped = True
         return joined(listener.take())
+
+    async def astream(self, prompt: Prompt, **sampling: Any) -> AsyncGenerator[Chunk, None]:
+        """As `stream`, for asyncio. Cancelling the task, or closing the generator, cancels the reply."""
+        reply = await self._submit_from_loop(prompt, sampling, listener := LoopListener(streams=True))
+        try:
+            while True:
+                await listener.wait()
+                yield (chunk := listener.next_chunk())
+                if chunk.finish_reason:
+                    return
+        finally:
+            reply.is_dropped = True
 
     def logits(self, ids: Sequence[int]) -> torch.Tensor:
         """Return float32 [len(ids), vocabulary] on the CPU, from an empty context."""
         from .runtime.forcing import all_logits
         from .text.tokenizer import check_ids
 
-        with self._driver.lock:
-            return all_logits(self.engine, check_ids(ids, self.vocabulary))
+        return all_logits(self.engine, check_ids(ids, self.vocabulary), self._driver.run_until)
 
     def close(self) -> None:
         """Free the model's memory. Closing twice is harmless."""
@@ -100,16 +131,36 @@ class Model:
         return len(self._requests.encode(prompt, options, reply_start).ids)
 
     def stream_request(self, request: Request) -> Generator[Chunk, None, None]:
-        """Step the engine on the caller's thread, and only while the caller asks for a chunk."""
-        listener = Listener()
-        reply = self._reply(request, listener)
-        while True:
-            with self._driver.turn(reply):
-                while not (listener.chunks or listener.errors):
-                    self.engine.step()
-            yield from listener.take()
-            if reply.is_finished:
-                return
+        """The engine steps only while this caller, or another, is waiting for it."""
+        self.engine.add(reply := self._reply(request, listener := Listener(_READ_AHEAD)))
+        try:
+            while True:
+                self._driver.run_until(listener.has_news)
+                yield (chunk := listener.next_chunk())
+                if chunk.finish_reason:
+                    return
+        finally:
+            reply.is_dropped = True  # the collector may close a stream at any moment, so this takes no lock
+
+    def _complete(self, requests: list[Request]) -> list[Completion]:
+        listeners = [Listener() for _ in requests]
+        replies = list(map(self._reply, requests, listeners))
+        try:
+            for reply in replies:
+                self.engine.add(reply)
+            for listener in listeners:
+                self._driver.run_until(listener.has_ended)
+        finally:
+            for reply in replies:
+                reply.is_dropped = True
+        return [joined(listener.take()) for listener in listeners]
+
+    async def _submit_from_loop(self, prompt: Prompt, sampling: dict[str, Any], listener: Listener) -> Reply:
+        import asyncio  # late, since only its users need it
+
+        request = await asyncio.to_thread(self.make_request, prompt, parse(Sampling, sampling))
+        self._driver.submit(reply := self._reply(request, listener))
+        return reply
 
     def submit(self, request: Request, listener: Listener) -> None:
         """Queue a request, for a background thread to run and to report to the listener."""

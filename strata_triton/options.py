@@ -6,6 +6,7 @@ import dataclasses
 import difflib
 import logging
 import os
+import re
 import reprlib
 import threading
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,7 @@ _log = logging.getLogger(__name__)
 
 DRAFTERS = ("auto", "mtp", "ngram")
 LONGEST_SPEC = 8  # as many tokens as the decode kernels take
+LEAST_PARALLEL, MOST_PARALLEL = 4, 128  # by default, and at all
 MOST_LOGPROBS = 20
 PROMPT_PATH = one_of("auto", *reversed(settings.PATHS), numbered=settings.PATHS)
 _COUNT = integer(1, 2**31 - 1)
@@ -81,6 +83,20 @@ def _check_cpu_share(name: str, value: Any) -> float | str:
         raise refuse(name, "'auto' or a number from 0 to 1", value) from None
 
 
+def _check_context(name: str, value: Any) -> int:
+    if isinstance(value, str) and (match := re.fullmatch(r"\s*(-?[0-9]{1,18})([kK]?)\s*", value)):
+        value = int(match[1]) * (1024 if match[2] else 1)
+    if isinstance(value, str):
+        raise refuse(name, "an integer, or text such as '32k'", value)
+    return int(_COUNT.check(name, value))
+
+
+def _check_folder(name: str, value: Any) -> Any:
+    if not is_path(value):
+        raise refuse(name, "the path of a folder", value)
+    return value
+
+
 def _check_card(name: str, value: Any) -> Any:
     parse_card(name, value)
     return value
@@ -118,11 +134,14 @@ class LoadOptions:
     """The keywords of `load`. Where the default is None, the load chooses a value."""
 
     device: str = option("auto", ANYTHING, "auto, cpu, xpu:N or cuda:N.")
-    context: int | None = option(None, _COUNT, "Tokens of context.")
+    context: int | None = option(None, Kind(_check_context), "Most tokens of a request and its reply, such as 32k.")
+    parallel: int | None = option(None, integer(1, MOST_PARALLEL), "Most sequences that decode in one step.")
     prefill: int | None = option(None, _COUNT, "Tokens per prompt chunk.")
     threads: int | None = option(None, _COUNT, "Workers on the CPU.")
     precision: str = option("fast", one_of("fast", "exact"), "fast, or exact for float32 throughout.")
     kv: str = option("f16", one_of("f16", "int8"), "f16, or int8 for a KV cache of about half the size.")
+    prefix_cache: int | None = option(None, SIZE, "Most host memory for earlier conversations, such as 8GiB.")
+    prefix_cache_dir: str | None = option(None, Kind(_check_folder), "A folder in which they outlive the process.")
 
     prompt_path: str = option("auto", PROMPT_PATH, "auto, xmx, xmx-staged or onemkl, for prefill.", "STRATA_PF_XMX")
     gate_up_max: int | None = option(

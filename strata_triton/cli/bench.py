@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ..api import Model
-from ..options import LoadOptions
+from ..options import LEAST_PARALLEL, MOST_PARALLEL, LoadOptions
 from ..support.errors import ArgumentError
 from .arguments import Json, ModelName, with_loading_flags
 
@@ -24,27 +25,33 @@ def bench(
     prompt: Annotated[str, typer.Option(help="Prompt lengths, separated by commas.")] = "512,4096",
     decode: Annotated[int, typer.Option(min=0, help="Timed decode steps.")] = 256,
     settle: Annotated[int, typer.Option(min=0, help="Decode steps before them, which are timed apart.")] = 128,
+    sequences: Annotated[int, typer.Option(min=1, max=MOST_PARALLEL, help="Texts that decode at once.")] = 1,
     as_json: Json = False,
     **loading: Any,
 ) -> None:
     """Measure prompt and decode speed."""
-    lengths, context = _lengths(prompt), loading.pop("context")
+    options, lengths = LoadOptions(**loading), _lengths(prompt)
+    context, parallel = options.context, options.parallel or (sequences if sequences > LEAST_PARALLEL else None)
     needed = max(*lengths, _DECODE_PROMPT + settle + decode)
     if context is not None and context < needed:
         raise ArgumentError(f"this benchmark needs a context of {needed}, not {context}; leave out --context")
     given = None if ids is None else _read_ids(ids, needed)
-    with Model(model, LoadOptions(context=context or needed + _SPARE_CONTEXT, **loading), learns=False) as llm:
+    with Model(
+        model, replace(options, context=context or needed + _SPARE_CONTEXT, parallel=parallel), learns=False
+    ) as llm:
         import numpy as np
 
         from ..text.tokenizer import check_ids
         from ..tools.benchmark import benchmark, text_needed
 
         engine, vocabulary = llm.engine, llm.vocabulary
-        wanted = text_needed(lengths, _DECODE_PROMPT + settle + decode)
+        wanted = text_needed(lengths, sequences * (_DECODE_PROMPT + settle + decode))
         if given is None:
             given = np.random.default_rng(0).integers(vocabulary, size=wanted)
         fed = check_ids(given[:wanted], vocabulary)
-        result = {"model": Path(model).name} | benchmark(engine, fed, lengths, _DECODE_PROMPT, settle, decode)
+        result = {"model": Path(model).name} | benchmark(
+            engine, fed, lengths, _DECODE_PROMPT, settle, decode, sequences
+        )
     print(json.dumps(result) if as_json else _table(result))
 
 
@@ -74,6 +81,8 @@ def _table(result: dict[str, Any]) -> str:
         rows["first steps"] = f"{result['settle_tok_s']:.1f} tokens/s"
     if result["decode_tok_s"] is not None:
         rows["decode"] = f"{result['decode_tok_s']:.1f} tokens/s"
+        if result["sequences"] > 1:
+            rows["decode"] += f" in all {result['sequences']} sequences"
         rows["expert hits"] = f"{result['decode_hits']:.1%}"
     if rates := [f"{rate:.2f} GB/s ({part})" for part, rate in result["file_gb_s"].items() if rate]:
         rows["from the file"] = ", ".join(rates)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +11,8 @@ from ..api import Model
 from ..options import LoadOptions
 from ..support.errors import ArgumentError
 from .arguments import ModelName, read_text, with_loading_flags
+
+_WINDOW = 8192  # tokens, by default; figures of different lengths cannot be compared
 
 
 @with_loading_flags
@@ -20,7 +23,12 @@ def perplexity(
 ) -> None:
     """Measure how well the model predicts a text, in windows of the context's length."""
     text = read_text(file)
-    with Model(model, LoadOptions(**loading)) as llm:
+    options = LoadOptions(**loading)
+    from ..modelfile import open_model
+    from ..models import read_model
+
+    window = options.context or min(_WINDOW, read_model(open_model(model)).config.trained_context)
+    with Model(model, replace(options, context=window)) as llm:
         from ..tools import benchmark
 
         ids = llm.tokenizer.with_bos(llm.tokenizer.encode(text))

@@ -35,12 +35,17 @@ def _table(report: dict[str, Any]) -> str:
         return [row(title, sum(parts.values()), note), *rows]
 
     notes = {"experts": share(report["expert_slots"]), "pinned_experts": share(report["pinned_experts"])}
+    notes["prefix_cache"] = "taken as it is used"
     if report["pageable_experts"]:
         limit = size_text(report["pin_limit"])
         notes["pageable_experts"] = f"{share(report['pageable_experts'])}; this system pins about {limit}"
     if report["borrowed_bytes"]:
         notes["experts"] += f"; a prompt borrows up to {size_text(report['borrowed_bytes'])}"
-    lines = [f"{report['device']}, a context of {report['context']:,}, chunks of {report['prefill']:,}", ""]
+    lines = [f"{report['device']}, a context of {report['context']:,}, chunks of {report['prefill']:,}"]
+    lines += [
+        f"up to {report['parallel']} sequences at once, in a KV cache of up to {size_text(report['kv_limit'])}",
+        "",
+    ]
     budget = f"of {size_text(report['vram_budget'])}, and a reserve of {size_text(report['vram_reserve'])} stays free"
     if report["mapped_bytes"]:
         budget = f"of which {size_text(report['mapped_bytes'])} are used in the mapped file"

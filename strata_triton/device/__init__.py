@@ -11,7 +11,7 @@ from .memory import (
     reserve,
     used_vram_bytes,
 )
-from .pinning import HostPages, host_buffer, release_pinned, send, upload
+from .pinning import HostPages, host_buffer, pinned_size, release_pinned, send, upload, warn_of_pageable_buffers
 from .report import capabilities
 from .streams import Fence, Moment, SideStream, stream_adopter, synchronize, using
 from .traits import (
@@ -53,6 +53,7 @@ __all__ = [
     "largest_allocation",
     "name_and_driver",
     "overlaps_kernels",
+    "pinned_size",
     "reaches",
     "release_cached",
     "release_pinned",
@@ -66,5 +67,6 @@ __all__ = [
     "upload",
     "used_vram_bytes",
     "using",
+    "warn_of_pageable_buffers",
     "why_none",
 ]

@@ -28,12 +28,12 @@ def host_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type != "cpu")
     except RuntimeError:
         pageable = torch.empty(shape, dtype=dtype, device="cpu")
-        _warn_of_pageable_buffers()
+        warn_of_pageable_buffers()
         return pageable
 
 
 @functools.cache
-def _warn_of_pageable_buffers() -> None:
+def warn_of_pageable_buffers() -> None:
     _log.warning("no more memory can be pinned, so some copies are slower; lower ram to leave room for buffers")
 
 
@@ -43,6 +43,11 @@ def _pins_in_place(device: torch.device) -> bool:
     if device.type == "cuda" and is_nvidia(device):
         vendor.cuda_driver().cuDeviceGetAttribute(ctypes.byref(answer), attribute, device.index)
     return bool(answer.value)
+
+
+def pinned_size(size: int, device: torch.device) -> int:
+    """Return the host memory that `HostPages` of this size take."""
+    return size if device.type == "cpu" or _pins_in_place(device) else 1 << (size - 1).bit_length()
 
 
 class HostPages:

@@ -17,6 +17,7 @@ from .hybrids import Connection, Convolution, DeltaRule, DraftUpdates, HyperStat
 from .matrices import Bytes, Matrices
 from .paths import PathRules
 from .scaled import CastRows, Results
+from .sequences import Sequences
 from .slot_table import LayerSlots, Serving, SlotTable
 
 
@@ -25,7 +26,8 @@ class Kernels(Protocol):
     except that a projection may be handed on as a range of its columns.
 
     `exact` keeps a matmul's inputs in float32 too. `chunk` is given where the tokens are part of a prefill chunk of
-    that length: they then take the whole chunk's tiles, and so get the same bits.
+    that length: they then take the whole chunk's tiles, and so get the same bits. A `chunk` of 1 asks for the decode
+    kernels, whatever the number of rows.
     """
 
     def store(self, parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.device) -> list[Matrices]: ...
@@ -129,7 +131,7 @@ class Kernels(Protocol):
         norms: HeadNorms | None,
         rope_table: RopeTable,
         cache: KeyValueCache,
-        start: torch.Tensor,
+        sequences: Sequences,
         gated: bool = False,
     ) -> torch.Tensor: ...
 
@@ -137,31 +139,30 @@ class Kernels(Protocol):
         self,
         queries: torch.Tensor,
         cache: KeyValueCache,
-        start: torch.Tensor,
+        sequences: Sequences,
         scale: float,
         gates: torch.Tensor | None = None,
         selection: Selection | None = None,
     ) -> torch.Tensor: ...
 
     def index_tokens(
-        self, projected: torch.Tensor, indexer: Indexer, rope_table: RopeTable, start: torch.Tensor
+        self, projected: torch.Tensor, indexer: Indexer, rope_table: RopeTable, sequences: Sequences
     ) -> torch.Tensor: ...
 
     def choose_blocks(
-        self, queries: torch.Tensor, indexer: Indexer, start: torch.Tensor, skipped: int, end: int
+        self, queries: torch.Tensor, indexer: Indexer, sequences: Sequences, skipped: int, end: int
     ) -> Selection: ...
 
-    def convolve(self, x: torch.Tensor, convolution: Convolution, start: torch.Tensor) -> torch.Tensor: ...
+    def convolve(self, x: torch.Tensor, convolution: Convolution, sequences: Sequences) -> torch.Tensor: ...
 
-    def delta_rule(
-        self, projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool, drafts: int = 0
-    ) -> torch.Tensor:
-        """The last `drafts` tokens of a verify batch leave the state as it is, until `accept_drafts`."""
+    def delta_rule(self, projected: torch.Tensor, rule: DeltaRule, sequences: Sequences, exact: bool) -> torch.Tensor:
+        """A step's drafts leave their sequence's state as it is, until `accept_drafts`."""
 
-    def accept_drafts(self, drafted: DraftUpdates, count: int) -> None: ...
+    def accept_drafts(self, state: torch.Tensor, drafted: DraftUpdates, row: int, count: int) -> None:
+        """Move a sequence's float32 `state` on over the first drafts after its `row` of the last step."""
 
     def join_states(
-        self, embedded: torch.Tensor, states: torch.Tensor | None, joining: Joining, start: torch.Tensor
+        self, embedded: torch.Tensor, states: torch.Tensor | None, joining: Joining, sequences: Sequences
     ) -> torch.Tensor: ...
 
     def add_shared_expert(
@@ -173,7 +174,13 @@ class Kernels(Protocol):
     ) -> tuple[HyperState, torch.Tensor]: ...
 
     def gate_ngrams(
-        self, streams: HyperState, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
+        self,
+        streams: HyperState,
+        branch: torch.Tensor,
+        projected: torch.Tensor,
+        norms: torch.Tensor,
+        epsilon: float,
+        chunk: int = 0,
     ) -> torch.Tensor: ...
 
 

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
+
+from .sequences import Region, Run
 
 CACHE_GROUP = 32
 
 
-class KeyValueCache(NamedTuple):
-    """One layer's keys and values, each [KV heads, context, head size]. Unwritten places hold anything."""
+@dataclass(frozen=True)
+class KeyValueCache:
+    """One layer's keys and values in a page, each [KV heads, positions, head size]. Unwritten places hold anything."""
 
-    keys: torch.Tensor
-    values: torch.Tensor
+    keys: Region
+    values: Region
     # For int8 codes: a factor for every CACHE_GROUP of them, in the precision that attention works in.
-    key_scales: torch.Tensor | None = None
-    value_scales: torch.Tensor | None = None
+    key_scales: Region | None = None
+    value_scales: Region | None = None
 
     @property
     def is_coded(self) -> bool:
@@ -26,28 +28,33 @@ class KeyValueCache(NamedTuple):
     @property
     def dtype(self) -> torch.dtype:
         """The dtype that attention works in."""
-        return (self.keys if self.key_scales is None else self.key_scales).dtype
+        return (self.key_scales or self.keys).dtype
 
-    def read(self, positions: slice | torch.Tensor) -> list[torch.Tensor]:
-        """Keys and values as float32 [KV heads, positions, head size], in plain torch."""
-        return [
-            cached[:, positions].float()
-            if scales is None
-            else (cached[:, positions].unflatten(2, (-1, CACHE_GROUP)) * scales[:, positions, :, None].float()).flatten(
-                2
-            )
-            for cached, scales in zip(self[:2], self[2:], strict=True)
-        ]
+    @property
+    def operands(self) -> tuple[int, ...]:
+        """The keys' offset, and the distances from there to the other three, which are alike in all layers or 0."""
+        others = self.values, self.key_scales, self.value_scales
+        return self.keys.offset, *(region.offset - self.keys.offset if region else 0 for region in others)
 
-    def write(self, start: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+    def _with_scales(self) -> list[tuple[Region, Region | None]]:
+        return [(self.keys, self.key_scales), (self.values, self.value_scales)]
+
+    def read(self, run: Run, end: int) -> list[torch.Tensor]:
+        """Return a sequence's keys and values before `end` as float32 [KV heads, positions, head size]."""
+        parts = []
+        for cached, scales in self._with_scales():
+            rows = run.read(cached, end).float()
+            parts.append(rows * run.read(scales, end).float().repeat_interleave(CACHE_GROUP, 2) if scales else rows)
+        return parts
+
+    def write(self, run: Run, start: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Store float32 keys and values from position `start` on. It is the reverse of `read`."""
-        positions = slice(start, start + keys.shape[1])
-        for heads, cached, scales in zip((keys, values), self[:2], self[2:], strict=True):
-            if scales is not None:
+        for heads, (cached, scales) in zip((keys, values), self._with_scales(), strict=True):
+            if scales:
                 groups = heads.unflatten(2, (-1, CACHE_GROUP))
-                scales[:, positions] = steps = groups.abs().amax(3) / 127
+                run.write(scales, start, steps := groups.abs().amax(3) / 127)
                 heads = (groups / steps.clamp_min(1e-32)[..., None]).round().flatten(2)
-            cached[:, positions] = heads
+            run.write(cached, start, heads)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from .heads import HeadNorms
-from .matrices import DECODE_ROWS, Matrices
+from .matrices import DECODE_ROWS, STEP_ROWS, Matrices
+from .sequences import Region
 
 DELTA_CHUNK = 32  # tokens; a multiple of those that the delta rule takes together in a prompt, on any card
 
@@ -18,8 +19,11 @@ def ring_slots(reach: int) -> int:
 
 
 def updates_shape(heads: int, size: int) -> tuple[int, int, int]:
-    """A row is key | correction | fade, and turns a head's state into state * fade + outer(key, correction)."""
-    return DECODE_ROWS - 1, heads, 2 * size + 4
+    """Return the shape of the log of a step's drafts, which has a place for each of its rows but the first.
+
+    A head's update is key | correction | fade, and turns its state into state * fade + outer(key, correction).
+    """
+    return STEP_ROWS - 1, heads, 2 * size + 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +31,7 @@ class Convolution:
     """A causal convolution of each channel by itself. Rows before position 0 are zeros, whatever the ring holds."""
 
     taps: torch.Tensor  # [taps, channels], the oldest first
-    ring: torch.Tensor  # [slots, channels]: the latest inputs
+    ring: Region  # [slots, channels]: the latest inputs
     dilation: int = 1
 
 
@@ -40,8 +44,8 @@ class DeltaRule:
     norm: torch.Tensor  # [size]
     epsilon: float
     silu_gate: bool  # otherwise a sigmoid
-    state: torch.Tensor  # [value heads, key size, value size]; it counts as zeros at position 0
-    updates: torch.Tensor  # of `updates_shape`: what the last verify batch's drafts would do to the state
+    state: Region  # [value heads, key size, value size]; it counts as zeros at position 0
+    updates: torch.Tensor  # of `updates_shape`: what the last step's drafts would do to their states
 
     @property
     def key_heads(self) -> int:
@@ -51,10 +55,9 @@ class DeltaRule:
 
 @dataclass(frozen=True, eq=False)
 class DraftUpdates:
-    """The states and pending updates of all a model's delta nets, for the drafts that turn out to be accepted."""
+    """The pending updates of all a model's delta nets, for the drafts that turn out to be accepted."""
 
-    states: torch.Tensor  # flat, with other things between them
-    offsets: torch.Tensor  # int64 [layers]: of each one's state
+    offsets: torch.Tensor  # int64 [layers]: the floats before each one's region of a sequence's state
     updates: torch.Tensor  # [layers, *updates_shape]
 
 
@@ -64,7 +67,7 @@ class Joining:
 
     norms: torch.Tensor  # [1 + streams, width]: the embedding's, then each residual stream's
     epsilon: float
-    ring: torch.Tensor  # [slots, streams * width]: the latest states
+    ring: Region  # [slots, streams * width]: the latest states
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +75,8 @@ class Indexer:
     """The indexer, which chooses the blocks of positions that sparse attention reads."""
 
     norms: HeadNorms
-    keys: torch.Tensor  # [1, blocks, size] in the cache's precision, of the finished blocks
-    ring: torch.Tensor  # [slots, size]: the latest raw keys
+    keys: Region  # [1, blocks, size] in the cache's precision, of the blocks that are finished in a page
+    ring: Region  # [slots, size]: the latest raw keys
     ratio: int  # positions in a block
     budget: int  # blocks that a token reads
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .matrices import DECODE_ROWS, padded_columns
+from .matrices import STEP_ROWS, padded_columns
 
 COPY_LIST_ROWS = 2
 HEAD_WORDS = 4  # the checksum, and a gap that keeps the rest aligned
@@ -37,7 +37,7 @@ class MailboxShape(NamedTuple):
     def rows(self) -> tuple[int, int]:
         """The mailbox's rows and words per row, with room for zeros after the activations, up to a whole group."""
         words = HEAD_WORDS + max(2 * self.route_words + padded_columns(self.width), 6 * self.copy_list)
-        return COPY_LIST_ROWS + DECODE_ROWS, words + -words % 32
+        return COPY_LIST_ROWS + STEP_ROWS, words + -words % 32
 
 
 def checksum(words: NDArray[np.int32], layer: int) -> int:

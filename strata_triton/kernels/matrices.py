@@ -15,6 +15,7 @@ from .formats.layouts import GROUP, STRIP, layout_of
 Bytes = NDArray[np.uint8]
 
 DECODE_ROWS = 8  # up to this many tokens take the decode kernels, whose arithmetic ignores their number
+STEP_ROWS = 16  # and so does a decode step of up to this many, which may be of several sequences
 LONGEST_GRAPH = 512  # tokens of a prefill chunk that is padded, and replayed as a graph
 
 

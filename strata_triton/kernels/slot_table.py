@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from .expert_shape import CopyList
-from .matrices import DECODE_ROWS
+from .matrices import STEP_ROWS
 
 Integers = NDArray[np.int64]
 
@@ -51,7 +51,7 @@ def is_address(host_pointers: Integers) -> NDArray[np.bool_]:
 
 def copy_list_length(experts: int, top_k: int) -> int:
     """Return the length of each part of a decode step's copy list. It is even, to keep the parts aligned."""
-    most = min(DECODE_ROWS * top_k, experts)
+    most = min(STEP_ROWS * top_k, experts)
     return 2 + most + most % 2
 
 

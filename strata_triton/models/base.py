@@ -40,8 +40,8 @@ class Decoder(Layer, abc.ABC):
         """Turn the last block's state into the final hidden states, [tokens, width]."""
 
     @abc.abstractmethod
-    def head(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Compute the logits of some final hidden states."""
+    def head(self, hidden: torch.Tensor, chunk: int = 0) -> torch.Tensor:
+        """Compute the logits of some final hidden states. `chunk` is a decode step's."""
 
 
 class DraftHead(Decoder):

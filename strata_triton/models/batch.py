@@ -11,6 +11,7 @@ import torch
 
 from ..device import EAGER, GraphBreaks
 from ..kernels.matrices import DECODE_ROWS
+from ..kernels.sequences import Sequences
 from ..kernels.slot_table import Serving
 from .cache import LayerCache
 from .finder import FileTensor
@@ -24,7 +25,7 @@ class Mode(enum.Enum):
 
     PREFILL = enum.auto()  # a chunk of a prompt, through the GEMMs
     SHORT_PREFILL = enum.auto()  # up to DECODE_ROWS tokens of a prompt, through the decode kernels
-    DECODE = enum.auto()  # a reply's last token, and then any drafts to verify
+    DECODE = enum.auto()  # of each of some replies, its last token and then any drafts to verify
 
     @classmethod
     def of_chunk(cls, tokens: int) -> Mode:
@@ -35,7 +36,7 @@ class Mode(enum.Enum):
 class Inputs(NamedTuple):
     """A batch's tokens as the model reads them. The tensors are views of one buffer, which takes one copy."""
 
-    position: torch.Tensor  # int32 [1]: of the first token
+    sequences: Sequences
     rows: Mapping[FileTensor, torch.Tensor]  # by embedding table: the tokens' rows, as the file's bytes
     tokens: int
 
@@ -44,8 +45,8 @@ class Snapshot(NamedTuple):
     """A point in a batch, or at its end, at which the recurrent state is copied to the host for the prefix cache."""
 
     tokens: int  # of the batch, before that point
-    position: torch.Tensor  # of the next token, on the device
-    state: torch.Tensor  # the host buffer, shaped like the whole model's recurrent state
+    state: torch.Tensor  # the bytes of the sequence's whole state
+    copy: torch.Tensor  # the host's buffer for them
 
 
 class Routes(NamedTuple):
@@ -83,9 +84,9 @@ class Executor(Protocol):
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """Consecutive tokens of one sequence, with their attention metadata. The runner makes it from a scheduled batch.
+    """A chunk of one sequence, or a decode step of several, with the attention metadata. The runner makes it.
 
-    Kernels read the position from `inputs`. The host knows only bounds, since one graph serves every position.
+    Kernels read the positions from `inputs`. The host knows only bounds, since one graph serves every position.
     """
 
     mode: Mode
@@ -95,7 +96,7 @@ class ForwardBatch:
     experts: Executor
     snapshots: Sequence[Snapshot] = ()
     serving: Serving = Serving.HOST  # of the expert cache's misses, if the batch takes the decode kernels
-    chunk: int = 0  # for a micro-batch, the whole chunk's tokens; matmuls take that one's tiles, to give its bits
+    chunk: int = 0  # if not 0, kernels are chosen as for so many tokens: a micro-batch's whole chunk, or 1 in a step
     breaks: GraphBreaks = EAGER
     padding: Callable[[Operation, int], Operation] | None = None  # set while a padded batch is captured; see `unpadded`
     on_routes: Callable[[Routes, ForwardBatch], None] | None = None  # sees each layer's routes, for an expert profile
@@ -107,18 +108,18 @@ class ForwardBatch:
         """
         return self.padding(operation, columns) if self.padding else operation
 
-    def between_snapshots(self, x: torch.Tensor, cache: LayerCache) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Yield the rows of `x` in runs, each with its position, and copy the layer's state to each snapshot.
+    def between_snapshots(self, x: torch.Tensor, cache: LayerCache) -> Iterator[tuple[torch.Tensor, Sequences]]:
+        """Yield the rows of `x` in parts, each with its metadata, and copy the layer's state to each snapshot.
 
         Only the recurrence stops at a snapshot, so one costs no further pass over the weights.
         """
-        done, position = 0, self.inputs.position
+        done, sequences, place = 0, self.inputs.sequences, slice(cache.states[0].offset, cache.states[-1].end)
         for snapshot in self.snapshots:
-            yield x[done : snapshot.tokens], position
-            snapshot.state[cache.place].copy_(cache.flat_state, non_blocking=True)
-            done, position = snapshot.tokens, snapshot.position
+            yield x[done : snapshot.tokens], sequences.after(done)
+            snapshot.copy[place].copy_(snapshot.state[place], non_blocking=True)
+            done = snapshot.tokens
         if done < len(x):
-            yield (x[done:] if done else x), position
+            yield (x[done:] if done else x), sequences.after(done)
 
 
 def concatenated(runs: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -64,5 +64,5 @@ class GraniteMoe(CausalLM):
     def norm(self, state: State[torch.Tensor], batch: ForwardBatch, cache: Cache) -> torch.Tensor:
         return self.final_norm.forward(state, state.take_pending().wait(), batch)
 
-    def head(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.output.forward(hidden).div_(self._scales.logits)
+    def head(self, hidden: torch.Tensor, chunk: int = 0) -> torch.Tensor:
+        return self.output.forward(hidden, chunk).div_(self._scales.logits)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from ..kernels.matrices import DECODE_ROWS, Bytes
+from ..kernels.sequences import COUNT, PAGES, POSITION, STATE, Sequences
 from ..support import copying
 from .batch import Inputs
 from .finder import FileTensor
@@ -21,42 +22,68 @@ _TASK_ROWS = 1024
 _ALIGNMENT = 16  # of each part of the buffer, so that all batches suit the same compiled kernels
 
 
+class Tokens(NamedTuple):
+    """The tokens ids[start:end] of one sequence. The KV cache holds all those before them, and has room for these."""
+
+    ids: Ids
+    start: int
+    end: int
+    addresses: NDArray[np.int64]  # of the sequence's state, and then of its pages
+
+
 class InputReader:
     """Lays a batch's inputs out in one buffer of bytes, and fills such a buffer on the host."""
 
-    def __init__(self, model: Layer, frugal: bool) -> None:
+    def __init__(self, model: Layer, frugal: bool, page: int, context: int) -> None:
         """If `frugal`, no page of a table stays mapped. That is for a host whose memory the experts need."""
         self.tables, self._frugal = [layer.table for layer in model.walk() if layer.table], frugal
+        self._page, self._entry = page, PAGES + -(-context // page)  # positions in one, and words in one
         for table in self.tables:
             if table.hashed_rows:
                 table.tensor.mapped.expect_scattered_reads()
 
-    def buffer_bytes(self, tokens: int) -> int:
+    def buffer_bytes(self, tokens: int, is_step: bool = False) -> int:
         rows = sum(table.rows_per_token * table.tensor.data.shape[2] for table in self.tables)
-        return _ALIGNMENT * (1 + len(self.tables)) + tokens * rows
+        return 8 * self._entry * (tokens if is_step else 1) + _ALIGNMENT * len(self.tables) + tokens * rows
 
-    def view(self, buffer: torch.Tensor, tokens: int) -> Inputs:
-        """Return the inputs that a buffer of at least `buffer_bytes(tokens)` holds."""
-        rows, end = {}, _ALIGNMENT
+    def view(self, buffer: torch.Tensor, tokens: int, is_step: bool = False) -> Inputs:
+        """Return the inputs that a buffer of at least `buffer_bytes` holds."""
+        rows, end = {}, 8 * self._entry * (tokens if is_step else 1)
+        sequences = Sequences(buffer[:end].view(torch.int64).view(-1, self._entry), self._page, is_step)
         for tensor, rows_per_token, _ in self.tables:
             count, size = tokens * rows_per_token, tensor.data.shape[2]
             first = end + -end % _ALIGNMENT
             end = first + count * size
             rows[tensor] = buffer[first:end].view(count, size)
-        return Inputs(buffer[:4].view(torch.int32), rows, tokens)
+        return Inputs(sequences, rows, tokens)
 
     def sample_ids(self, tokens: int) -> Ids:
         """Return token ids for a trial run, spread over the vocabulary."""
         vocabulary = next(table.tensor.data.shape[1] for table in self.tables if not table.hashed_rows)
         return (np.arange(1, tokens + 1) * vocabulary // (tokens + 1)).astype(np.int32)
 
-    def fill(self, inputs: Inputs, ids: Ids, first: int) -> list[Future[Any]]:
-        """Start filling inputs on the host with ids[first:], and return the reads. Rows beyond the ids are left."""
-        end, reads = min(first + inputs.tokens, len(ids)), list[Future[Any]]()
-        inputs.position.numpy()[0] = first
+    def fill(self, inputs: Inputs, runs: Sequence[Tokens]) -> None:
+        """Fill inputs on the host. Rows beyond the runs' tokens are left as they are."""
+        self.place(inputs.sequences, runs)
+        copying.wait_for(self.read_rows(inputs, runs))
+
+    def place(self, sequences: Sequences, runs: Sequence[Tokens]) -> None:
+        """Fill the attention metadata."""
+        entries = iter(sequences.table.numpy())
+        for _, start, end, addresses in runs:
+            for position in range(start, end if sequences.is_step else start + 1):
+                entry = next(entries)
+                entry[POSITION], entry[COUNT] = position, end - start if position == start else 0
+                entry[STATE : STATE + len(addresses)] = addresses
+
+    def read_rows(self, inputs: Inputs, runs: Sequence[Tokens]) -> list[Future[Any]]:
+        """Start reading the tokens' rows of the embedding tables, and return the reads."""
+        reads: list[Future[Any]] = []
         for tensor, _, hashed_rows in self.tables:
-            rows = hashed_rows(ids, first, end) if hashed_rows else ids[first:end]
-            if hashed_rows and end - first <= DECODE_ROWS:  # too few for threads, yet each may be a read from the disk
+            found = [hashed_rows(ids, start, end) if hashed_rows else ids[start:end] for ids, start, end, _ in runs]
+            rows = np.concatenate(found)
+            # These are too few for threads, yet each may be a read from the disk.
+            if hashed_rows and (inputs.sequences.is_step or inputs.tokens <= DECODE_ROWS):
                 tensor.mapped.prefetch(rows.tolist())
             out = inputs.rows[tensor].numpy()[: len(rows)]
             reads += _gather_frugally(out, tensor, rows) if self._frugal else copying.gather(out, tensor.data[0], rows)
@@ -73,7 +100,7 @@ def split_inputs(inputs: Inputs, points: Sequence[int]) -> list[Inputs]:
         }
         if first:
             rows = {tensor: part.clone() for tensor, part in rows.items()}
-        parts.append(Inputs(inputs.position + first if first else inputs.position, rows, end - first))
+        parts.append(Inputs(inputs.sequences.after(first), rows, end - first))
     return parts
 
 

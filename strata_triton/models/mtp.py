@@ -81,17 +81,19 @@ class MtpHead(DraftHead):
 
     def embed(self, batch: ForwardBatch, cache: Cache) -> State[Any]:
         embedded = self.embedding.forward(batch)
-        joined = self.backend.kernels.join_states(embedded, None, self._joining(cache), batch.inputs.position)
+        joined = self.backend.kernels.join_states(embedded, None, self._joining(cache), batch.inputs.sequences)
         return self.first_state(self.projection.forward(joined))
 
     def norm(self, state: State[Any], batch: ForwardBatch, cache: Cache) -> torch.Tensor:
         """The head's own features stand in for the model's, until the model has run this token."""
-        hidden, (ring,) = self.final_norm.forward(state, state.take_pending().wait(), batch), cache[self].states
-        ring.index_copy_(0, batch.inputs.position.long() % len(ring), self.features(state, hidden))
+        hidden = self.final_norm.forward(state, state.take_pending().wait(), batch)
+        # Joining puts them into the ring. Its result is not needed.
+        features, joining = self.features(state, hidden), self._joining(cache)
+        self.backend.kernels.join_states(hidden, features, joining, batch.inputs.sequences)
         return hidden
 
-    def head(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.output.forward(hidden)
+    def head(self, hidden: torch.Tensor, chunk: int = 0) -> torch.Tensor:
+        return self.output.forward(hidden, chunk)
 
     def follow(self, features: torch.Tensor, batch: ForwardBatch, cache: Cache) -> None:
         phases.begin("draft head")
@@ -100,10 +102,12 @@ class MtpHead(DraftHead):
     def _write_kv(self, features: torch.Tensor, batch: ForwardBatch, cache: Cache) -> torch.Tensor:
         """Later drafts need only keys and values, so neither attention nor the experts run. It returns no columns."""
         embedded, joined = self.embedding.forward(batch), []
-        for rows, position in batch.between_snapshots(features, cache[self]):
-            joined.append(self.backend.kernels.join_states(embedded[: len(rows)], rows, self._joining(cache), position))
+        for rows, sequences in batch.between_snapshots(features, cache[self]):
+            joined.append(
+                self.backend.kernels.join_states(embedded[: len(rows)], rows, self._joining(cache), sequences)
+            )
             embedded = embedded[len(rows) :]
-        state = self.first_state(self.projection.forward(concatenated(joined)))
+        state = self.first_state(self.projection.forward(concatenated(joined), batch.chunk))
         x = self.attention_norm.forward(state, state.take_pending().wait(), batch)
         self.attention.write_kv(x, batch, cache)
         return features[:, :0]

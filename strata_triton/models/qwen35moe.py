@@ -56,8 +56,8 @@ class Qwen35Moe(CausalLM):
     def norm(self, state: State[torch.Tensor], batch: ForwardBatch, cache: Cache) -> torch.Tensor:
         return self.final_norm.forward(state, state.take_pending().wait(), batch)
 
-    def head(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.output.forward(hidden)
+    def head(self, hidden: torch.Tensor, chunk: int = 0) -> torch.Tensor:
+        return self.output.forward(hidden, chunk)
 
     def read_draft_head(self, file: ModelFile) -> MtpHead:
         return Qwen35Mtp(self, file)

@@ -45,5 +45,5 @@ class Qwen3Moe(CausalLM):
     def norm(self, state: State[torch.Tensor], batch: ForwardBatch, cache: Cache) -> torch.Tensor:
         return self.final_norm.forward(state, state.take_pending().wait(), batch)
 
-    def head(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.output.forward(hidden)
+    def head(self, hidden: torch.Tensor, chunk: int = 0) -> torch.Tensor:
+        return self.output.forward(hidden, chunk)

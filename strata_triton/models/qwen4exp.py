@@ -84,8 +84,8 @@ class Qwen4Exp(CausalLM):
     def norm(self, state: State[HyperState], batch: ForwardBatch, cache: Cache) -> torch.Tensor:
         return self.final_connection.forward(state, state.take_pending().wait(), batch)
 
-    def head(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.output.forward(hidden)
+    def head(self, hidden: torch.Tensor, chunk: int = 0) -> torch.Tensor:
+        return self.output.forward(hidden, chunk)
 
     def read_draft_head(self, file: ModelFile) -> MtpHead:
         return Qwen4Mtp(self, file)

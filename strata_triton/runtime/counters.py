@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 
 @dataclass
 class Counters:
-    """An engine has one, which its parts add to. A request gets the difference over the time that it ran."""
+    """An engine has one, which its parts add to. A request gets its part of what each of its batches added."""
 
     routes: int = 0  # each is one token's use of one expert
     expert_misses: int = 0  # routes whose expert was on no card
@@ -26,6 +27,14 @@ class Counters:
 
     def __sub__(self, other: Counters) -> Counters:
         return Counters(**{name: count - getattr(other, name) for name, count in vars(self).items()})
+
+    def divided(self, weights: list[int]) -> list[Counters]:
+        """Divide the counts in these proportions, into whole numbers that add up to them."""
+        if len(weights) == 1:
+            return [self]
+        edges, counts = list(itertools.accumulate(weights, initial=0)), vars(self).values()
+        parts = itertools.pairwise(edges)
+        return [Counters(*(n * end // edges[-1] - n * first // edges[-1] for n in counts)) for first, end in parts]
 
     def clear(self) -> None:
         vars(self).update(vars(Counters()))

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ..models.layers.base import Ids
+from ..models.inputs import Tokens
 from .decode_step import DecodeStep
 
 _LONGEST_MATCH = 8
@@ -24,14 +24,15 @@ class Proposal(NamedTuple):
 
 
 class Drafter(Protocol):
-    def propose(self, ids: Ids, position: int) -> Proposal | None:
-        """Say what could be drafted after ids[position]. The costly work waits until `write` is called."""
+    def propose(self, last: Tokens) -> Proposal | None:
+        """Say what could be drafted after a sequence's `last` token. The costly work waits until `write` is called."""
 
 
 class NgramDrafter:
     """Repeats what followed the longest earlier match of the last tokens, for no more tokens than matched."""
 
-    def propose(self, ids: Ids, position: int) -> Proposal | None:
+    def propose(self, last: Tokens) -> Proposal | None:
+        ids, position = last.ids, last.start
         ends, matched = np.flatnonzero(ids[:position] == ids[position]), 1
         if not len(ends):
             return None
@@ -55,11 +56,11 @@ class MtpDrafter:
     def __init__(self, step: DecodeStep) -> None:
         self._step = step
 
-    def propose(self, ids: Ids, position: int) -> Proposal:
+    def propose(self, last: Tokens) -> Proposal:
         def write(count: int) -> None:
-            for at in range(position, position + count):
-                with self._step.launching(ids, at):
+            for at in range(last.start, last.start + count):
+                with self._step.launching([last._replace(start=at, end=at + 1)]):
                     self._step.graph.run()
-                ids[at + 1] = self._step.wait()[0, 0]
+                last.ids[at + 1] = self._step.wait()[0, 0]
 
-        return Proposal("head", len(ids), write, is_free=False)
+        return Proposal("head", len(last.ids), write, is_free=False)

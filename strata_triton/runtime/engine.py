@@ -1,30 +1,40 @@
-"""The step loop: schedule a batch, run it, and update its sequence."""
+"""The step loop: schedule a batch, run it, and update its sequences."""
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import logging
 import time
 import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 
+from .. import device as devices
 from ..models.base import CausalLM
-from ..models.batch import Mode
 from ..options import LoadOptions
+from ..support import copying
 from ..support.errors import ArgumentError, NumericalError, PromptTooLongError
 from ..support.progress import progress
 from .counters import Counters
 from .drafters import Drafter, MtpDrafter, NgramDrafter
 from .prefix_cache import PrefixCache
+from .prefix_folder import PrefixFolder, identity_of
 from .runner import Output, Runner
-from .scheduler import Batch, CancelledError, Scheduler, Sequence
+from .scheduler import Batch, CancelledError, DecodeBatch, PrefillBatch, Scheduler
+from .sequence import Logits, Sequence
 from .speculative import Speculator
 
 _log = logging.getLogger(__name__)
 
+_WORTH_A_THREAD = 150e-6  # seconds that one sequence takes to draw
+_DRAWING_THREADS = 8
+
+Drawn = list[int | None] | Exception  # a sequence's tokens of one step, of which a last None has ended it
+
 
 class Engine:
-    """A loaded model, and the sequences that wait for it. One thread at a time may call `step`."""
+    """A loaded model, and the sequences that it serves. One thread at a time may call `step`."""
 
     def __init__(self, model: CausalLM, options: LoadOptions, learns: bool = True) -> None:
         """Unless it `learns`, the engine neither reads nor writes the profile in the user's cache."""
@@ -33,16 +43,20 @@ class Engine:
         self.plan, self.device = runner.plan, runner.backend.device
         with contextlib.ExitStack() as on_failure, runner.on_device():
             on_failure.callback(runner.experts.close)
+            folder, layout = None, self.plan.needs.layout
+            if options.prefix_cache_dir:
+                identity = identity_of(runner.files, options, layout)
+                folder = PrefixFolder(options.prefix_cache_dir, identity, layout, self.device)
             runner.warm_up()
-            # The prefix cache pins its host memory only now, once the compilers have gone.
-            self.scheduler = Scheduler(self.plan, PrefixCache(runner.kv_cache))
             on_failure.pop_all()
+        self.scheduler = Scheduler(self.plan, PrefixCache(runner.kv_cache, self.plan, folder))
+        self.admission = self.scheduler.admission
         drafters: list[Drafter] = [MtpDrafter(runner.draft_step)] if runner.draft_step else []
         if options.draft in ("auto", "ngram") and self.plan.spec > 1:
             drafters.append(NgramDrafter())
-        self.speculator = Speculator(drafters, self.plan.spec, adaptive=options.draft == "auto")
-        self._charged: tuple[Sequence, Counters] | None = None  # the last sequence to run, and the counts before it
+        self.speculator = Speculator(drafters, self.plan.spec, self.plan.step_rows, adaptive=options.draft == "auto")
         self._progress = contextlib.ExitStack()  # it holds a progress bar from a prompt's first chunk to its last
+        self._progress_of: Sequence | None = None
 
     def check_length(self, tokens: int) -> None:
         if tokens == 0:
@@ -51,110 +65,171 @@ class Engine:
             raise PromptTooLongError(tokens, self.plan.context)
 
     def add(self, sequence: Sequence) -> None:
-        """Queue a sequence until it finishes or is removed. Any thread may call this."""
-        self.scheduler.queue.append(sequence)
-
-    def remove(self, sequence: Sequence) -> None:
-        """Take a sequence out of the queue. It may be added again, and then goes on."""
-        self.scheduler.remove(sequence)
+        """Queue a sequence until it finishes or is dropped. Any thread may call this."""
+        self.admission.arrivals.append(sequence)
 
     def step(self) -> None:
         """Run a decode step, a prefill chunk or a group of them. An error ends only the sequence that it belongs to."""
-        if (sequence := self.scheduler.next_sequence()) is None:
-            return
-        with self._stepping(sequence):
-            if sequence.is_finished:
+        with self.runner.on_device():
+            if self._remove_ended():
+                return  # their callers should not wait for another's batch
+            began, before = time.perf_counter(), self.counters()
+            if (batch := self.scheduler.schedule()) is None:
                 return
-            self._turn_to(sequence)
-            batch = self.scheduler.schedule(sequence)
-            with self.runner.working(batch):
-                if batch.mode is Mode.DECODE:
-                    for proposal, count in self.speculator.propose(batch.ids, batch.start, sequence.room):
-                        proposal.write(count)
-                    batch, began = batch._replace(end=batch.end + self.speculator.drafts), time.perf_counter()
-                    self._verify(batch, self.runner.run(batch), began)
-                else:
+            with self._recovering(batch), devices.using(self.device), self.runner.working(batch):
+                if isinstance(batch, PrefillBatch):
                     self._show_progress(batch)
-                    self._finish_chunk(batch, self.runner.run(batch))
+                    self._finish_chunk(batch, self.runner.run(batch), began)
+                else:
+                    for proposal, count in self.speculator.propose(batch):
+                        proposal.write(count)
+                    launched = time.perf_counter()
+                    self._verify(batch, self.runner.run(batch), began, launched)
+            self._charge(batch, self.counters() - before)
+            for sequence in batch.sequences:
+                if sequence.is_finished:
+                    self.admission.remove(sequence)
+            seconds = time.perf_counter() - began
+            for sequence in batch.sequences:
+                sequence.on_step_end(seconds)
 
-    def _verify(self, batch: Batch, output: Output, began: float) -> None:
-        """Draw a token from each row of a decode step, for as long as the token drawn is the next row's draft.
+    def _remove_ended(self) -> bool:
+        """Remove the sequences that were cancelled or dropped, and return whether there were any."""
+        ended = [sequence for sequence in self.admission.sequences() if sequence.stop_if_cancelled()]
+        for sequence in ended:
+            self.admission.remove(sequence)
+            self._end_progress(sequence)
+            sequence.on_step_end(0.0)
+        return bool(ended)
+
+    def _verify(self, batch: DecodeBatch, output: Output, began: float, launched: float) -> None:
+        """Draw each sequence's tokens from a decode step's logits, and keep the drafts that they confirm."""
+        for sequence in batch.sequences:
+            sequence.on_device_busy()
+        logits, seconds = next(output.logits), time.perf_counter() - launched
+        rows = [0]
+        for run in batch.runs:
+            rows.append(rows[-1] + run.end - run.start)
+        results: list[Drawn] = [[] for _ in batch.runs]
+
+        def draw(part: slice) -> None:
+            for index in range(len(results))[part]:
+                results[index] = self._draw(batch, index, logits[rows[index] : rows[index + 1]])
+
+        drawing = time.perf_counter()
+        draw(slice(1))
+        if len(results) > 2 and time.perf_counter() - drawing > _WORTH_A_THREAD:  # NumPy releases the interpreter lock
+            parts = [
+                slice(first, None, _DRAWING_THREADS) for first in range(1, min(1 + _DRAWING_THREADS, len(results)))
+            ]
+            tasks = [copying.start(draw, part) for part in parts]
+            try:
+                copying.wait_for(tasks)
+            finally:
+                concurrent.futures.wait(tasks)
+        else:
+            draw(slice(1, None))
+
+        drawn = [[] if isinstance(result, Exception) else result for result in results]
+        self.speculator.update(batch, drawn, seconds)
+        for sequence, tokens, row, end in zip(batch.sequences, drawn, rows, rows[1:], strict=False):
+            accepted = max(len(tokens) - 1, 0)
+            self.runner.kv_cache.accept_drafts(sequence.memory.state, row, accepted)
+            for counters in (self.runner.counters, sequence.counters):
+                counters.drafted, counters.accepted = counters.drafted + end - row - 1, counters.accepted + accepted
+        self.scheduler.after_step(batch, list(map(len, drawn)), time.perf_counter() - began)
+        for sequence, result in zip(batch.sequences, results, strict=True):
+            if isinstance(result, Exception):
+                self._fail(sequence, result)
+
+    def _draw(self, batch: DecodeBatch, index: int, rows: Logits) -> Drawn:
+        """Draw a token from each of a sequence's rows, for as long as the token drawn is the next row's draft.
 
         Every token comes from the model's own logits, in order, so drafts change neither its odds nor a seed's reply.
         """
-        batch.sequence.on_device_busy()
-        logits, seconds = next(output.logits), time.perf_counter() - began
-        drafts, drawn = batch.ids[batch.start + 1 : batch.end].tolist(), [batch.sequence.draw(logits[0])]
-        while len(drawn) <= len(drafts) and drawn[-1] == drafts[len(drawn) - 1]:
-            drawn.append(batch.sequence.draw(next(output.logits)[0]))
-        self.speculator.update(drawn, seconds)
-        self.runner.kv_cache.accept_drafts(len(drawn) - 1)
-        self.scheduler.prefix_cache.extend(len(drawn))
-        self.runner.counters.drafted += len(drafts)
-        self.runner.counters.accepted += len(drawn) - 1
+        (ids, start, end, _), drawn = batch.runs[index], list[int | None]()
+        try:
+            for row, draft in zip(rows, [*ids[start + 1 : end].tolist(), -1], strict=True):
+                drawn.append(batch.sequences[index].draw(self.runner.checked(row)))
+                if drawn[-1] != draft:
+                    break
+        except Exception as error:
+            return error
+        return drawn
 
-    def _finish_chunk(self, batch: Batch, output: Output) -> None:
+    def _finish_chunk(self, batch: PrefillBatch, output: Output, began: float) -> None:
         """Keep a prefill chunk's checkpoints, and draw the first token if it was the last chunk."""
-        sequence, position = batch.sequence, batch.start
-        self.scheduler.finish_chunk(batch, output.last_hidden)
+        sequence, position = batch.sequence, batch.tokens.start
         for logits in output.logits:
             if sequence.on_prompt_logits:
                 sequence.on_prompt_logits(position, logits)
                 position += len(logits)
-        self._advance_progress(batch.end - batch.start)
+        if batch.holds_up_others:  # its time decides the next one's length
+            devices.synchronize(self.device)
+        self.scheduler.after_chunk(batch, output.last_hidden, time.perf_counter() - began)
+        if sequence is self._progress_of:
+            self._advance_progress(batch.tokens.end - batch.tokens.start)
         if batch.next_end is not None:
             return
-        self._progress.close()
+        self._end_progress(sequence)
         if not sequence.stop_if_cancelled():
             sequence.draw(logits[-1])
 
-    def _show_progress(self, batch: Batch) -> None:
-        if batch.is_first:
-            bar = progress("Reading the prompt", len(batch.sequence.ids) - batch.start, self._shows_progress)
+    def _show_progress(self, batch: PrefillBatch) -> None:
+        if self._progress_of is None:
+            tokens, self._progress_of = len(batch.sequence.ids) - batch.tokens.start, batch.sequence
+            bar = progress("Reading the prompt", tokens, self._shows_progress)
             self._advance_progress = self._progress.enter_context(bar)
 
-    @contextlib.contextmanager
-    def _stepping(self, sequence: Sequence) -> Iterator[None]:
-        """Tell a sequence how its step went, and keep the engine usable whatever was raised."""
-        began = time.perf_counter()
-        try:
-            with self.runner.on_device():
-                yield
-                if sequence.is_finished:
-                    self.remove(sequence)
-                    if self._charged and self._charged[0] is sequence:
-                        self._turn_to(None)
-            sequence.on_step_end(time.perf_counter() - began)
-        except BaseException as error:
+    def _end_progress(self, sequence: Sequence) -> None:
+        if sequence is self._progress_of:
+            self._progress_of = None
             self._progress.close()
+
+    @contextlib.contextmanager
+    def _recovering(self, batch: Batch) -> Iterator[None]:
+        """Keep the engine usable whatever a batch raises. Its sequences' recurrent states may then be half written."""
+        try:
+            yield
+        except BaseException as error:
             if self.plan.borrowed_bytes:  # the buffers in those frames stand where the cache's slots must go again
                 traceback.clear_frames(error.__traceback__)
-            self.scheduler.abandon(isinstance(error, NumericalError), cancelled=isinstance(error, CancelledError))
+            self.scheduler.interrupt()
+            sequences = [sequence for sequence in batch.sequences if sequence.table]
+            for sequence in sequences:
+                self._end_progress(sequence)
+                if isinstance(error, CancelledError):  # it has written only later rows, so the earlier ones stay
+                    self.admission.remove(sequence, keep=not self.plan.needs.layout.state_bytes)
+                elif isinstance(error, Exception) and len(sequences) == 1:
+                    self._fail(sequence, error)
+                else:  # each goes on from its last checkpoint, and the one at fault then fails alone
+                    self.admission.restart(sequence)
+                    sequence.runs_alone = isinstance(error, Exception)
             if not isinstance(error, Exception):
                 raise
-            self.remove(sequence)
-            if isinstance(error, CancelledError):
-                self._turn_to(None)
-                sequence.on_step_end(time.perf_counter() - began)
-            else:
-                sequence.fail(error)
 
-    def _turn_to(self, sequence: Sequence | None) -> None:
-        """Settle the last sequence's counters. Reading them waits for the device, so that is not done at each step."""
-        if self._charged and self._charged[0] is sequence:
-            return
-        self._progress.close()
-        now = self.counters()
-        if self._charged:
-            self._charged[0].counters += now - self._charged[1]
-        self._charged = (sequence, now) if sequence else None
-        if sequence:
-            sequence.on_start()
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        self.admission.remove(sequence, keep=False, poisoned=isinstance(error, NumericalError))
+        sequence.fail(error)
+
+    def _charge(self, batch: Batch, counts: Counters) -> None:
+        """Divide a batch's counts among its sequences by their rows, since the device counts no misses by row."""
+        counts.drafted = counts.accepted = 0  # each has counted its own
+        rows = [1] if isinstance(batch, PrefillBatch) else [run.end - run.start for run in batch.runs]
+        for sequence, part in zip(batch.sequences, counts.divided(rows), strict=True):
+            sequence.counters += part
 
     def counters(self) -> Counters:
         """Return the counts since the load."""
-        return self.runner.counters + Counters(expert_misses=self.runner.experts.decode_misses())
+        return replace(self.runner.counters)
 
     def close(self) -> None:
+        """Fail the sequences that have not ended, and finish writing the conversations."""
         self._progress.close()
-        self.runner.close()
+        try:
+            with self.runner.on_device():
+                for sequence in self.admission.sequences():
+                    self.admission.remove(sequence, keep=sequence.is_dropped)
+        finally:
+            self.scheduler.prefix_cache.close()
+            self.runner.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable
 
@@ -10,48 +11,67 @@ import torch
 
 from .. import device as devices
 from .engine import Engine
-from .scheduler import Logits, Sequence
+from .prefix_cache import Marks
+from .sequence import Logits, Sequence
+
+RunUntil = Callable[[Callable[[], object]], None]  # steps an engine until a condition holds
 
 
 class ForcedSequence(Sequence):
-    """It steps the engine itself, so the caller must have that to itself. Logits last until the engine's next step."""
+    """It keeps its memory until it is closed, or another needs that. Logits last until the engine's next step."""
 
-    def __init__(self, engine: Engine, ids: list[int], turn: int | None = None) -> None:
+    def __init__(
+        self, engine: Engine, ids: list[int], turn: int | None = None, run_until: RunUntil | None = None
+    ) -> None:
+        """Without `run_until` it steps the engine itself, so the caller must have that to itself."""
         engine.check_length(len(ids))
-        super().__init__(ids, turn)
-        # The engine remembers its last sequence, and must not wait for the collector.
-        self._engine = weakref.proxy(engine)
-        self._fed, self._script = len(ids), list[int]()
+        super().__init__(ids, None if turn is None else Marks(turn))
+        self._engine = weakref.proxy(engine)  # it holds this sequence, and must not wait for the collector
+        self._run_until, self._script, self._is_due = run_until, list[int](), False
         self._rows, self._errors = list[Logits](), list[Exception]()
 
     def prefill(self, on_prompt_logits: Callable[[int, Logits], None] | None = None) -> Logits:
         """Run the prompt, and return the logits after its last token."""
-        self.on_prompt_logits = on_prompt_logits
+        self.on_prompt_logits, self._is_due = on_prompt_logits, True
+        self._engine.add(self)
         try:
             return self._run()[0]
         finally:
-            self.on_prompt_logits = None  # the engine remembers its last sequence, but must not keep the caller's data
+            self.on_prompt_logits = None  # the engine must not keep the caller's data
 
     def decode(self, token: int, *following: int) -> list[Logits]:
         """Run one decode step. Return the logits after `token`, and after each draft that matches `following`."""
-        self._engine.check_length(self._fed + 1)
-        self.ids[self._fed :], self._script = [token], list(following)
-        rows = self._run()
-        self._fed += len(rows)
-        return rows
+        self._engine.check_length(len(self.ids) + 1)
+        self.ids.append(token)
+        self._script, self._is_due = list(following), True
+        return self._run()
 
     def _run(self) -> list[Logits]:
         self._rows = []
-        self._engine.add(self)
         try:
-            while not (self._rows or self._errors):
+            if self._run_until:
+                self._run_until(lambda: not self._is_due)
+            while self._is_due:
                 self._engine.step()
-        finally:
-            self._engine.remove(self)
+        except BaseException:
+            self.close()
+            raise
         if self._errors:
             raise self._errors.pop()
         rows, self._rows = self._rows, []
         return rows
+
+    def close(self) -> None:
+        self.is_dropped = True
+
+    @property
+    def is_paused(self) -> bool:
+        return not self._is_due
+
+    def on_step_end(self, seconds: float) -> None:
+        if self._rows:
+            del self.ids[self.memory.length if self.table else len(self.ids) :]  # the next call gives that token
+            self._is_due = False
 
     @property
     def room(self) -> int:
@@ -66,12 +86,24 @@ class ForcedSequence(Sequence):
 
     def fail(self, error: Exception) -> None:
         self._errors.append(error)
+        self._is_due = False
 
 
-def all_logits(engine: Engine, ids: list[int]) -> torch.Tensor:
+def prefill_afresh(
+    engine: Engine,
+    ids: list[int],
+    on_prompt_logits: Callable[[int, Logits], None] | None = None,
+    run_until: RunUntil | None = None,
+) -> Logits:
+    """Run a prompt from an empty context, keep nothing of it, and return the logits after its last token."""
+    with contextlib.closing(ForcedSequence(engine, ids, run_until=run_until)) as sequence:
+        return sequence.prefill(on_prompt_logits)
+
+
+def all_logits(engine: Engine, ids: list[int], run_until: RunUntil) -> torch.Tensor:
     """Return the logits after every token, from an empty context."""
-    sequence = ForcedSequence(engine, ids)
+    engine.check_length(len(ids))
     with devices.using(torch.device("cpu")):  # it reports a lack of memory as our error
         out = np.empty((len(ids), engine.plan.needs.config.vocabulary), np.float32)
-    sequence.prefill(lambda first, logits: np.copyto(out[first : first + len(logits)], logits))
+    prefill_afresh(engine, ids, lambda first, logits: np.copyto(out[first : first + len(logits)], logits), run_until)
     return torch.from_numpy(out)

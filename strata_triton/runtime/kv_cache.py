@@ -1,21 +1,25 @@
-"""The KV cache and the recurrent state on the device, and the host swap that their pages can move to."""
+"""The device's pages of keys and values, and its slots of recurrent state. Both are allocated as they are needed."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .. import device as devices
+from ..kernels.expert_shape import address_of
 from ..kernels.hybrids import DraftUpdates
+from ..kernels.sequences import PAGE, Region, regions_of
 from ..models.cache import CacheFormat, CacheSpec, LayerCache
 from ..models.layers.base import Backend, Layer
 from ..options import LoadOptions
+from ..support.sizes import MIB
 
-PAGE = 256  # positions
-SWAP_BYTES = 256 << 20
+_EXTENT_BYTES, _EXTENT_PAGES = 32 * MIB, 8  # pages are allocated together, up to the first of these limits
 
 
 def cache_specs(model: Layer, options: LoadOptions) -> dict[Layer, CacheSpec]:
@@ -24,70 +28,117 @@ def cache_specs(model: Layer, options: LoadOptions) -> dict[Layer, CacheSpec]:
     return {layer: spec for layer in model.walk() if (spec := layer.cache_spec(form)) is not None}
 
 
-class KVCache:
-    """Holds one sequence. It needs no clearing for the next, since kernels ignore what lies before position 0."""
+class CacheLayout(NamedTuple):
+    """Where each layer's tensors lie in a page and in a sequence's state, and the sizes that follow."""
 
-    def __init__(self, specs: Mapping[Layer, CacheSpec], context: int, backend: Backend) -> None:
-        self.context, self._backend = context, backend
-        floats = sum(sum(spec.state_floats) for spec in specs.values())
-        self.state = torch.zeros(floats, dtype=torch.float32, device=backend.device)  # all layers', for one copy
-        self.rows: list[tuple[torch.Tensor, int]] = []  # all layers', each with its positions for a row
-        self.layers: dict[object, LayerCache] = {}  # what a forward pass is given
+    page: int  # positions in one
+    rows: tuple[list[Region], ...]  # for each layer
+    states: tuple[list[Region], ...]
+    page_bytes: int
+    state_bytes: int
 
-        logs = [spec.draft_updates for spec in specs.values() if spec.draft_updates]
-        updates = self.state.new_zeros((len(logs), *logs[0]) if logs else (0,))
-        logged_states, end = list[int](), 0
-        for layer, spec in specs.items():
-            first, states, rows = end, [], []
-            for shape, room in zip(spec.states, spec.state_floats, strict=True):
-                states.append(self.state[end : end + math.prod(shape)].view(shape))
-                end += room
-            for heads, size, dtype, ratio in spec.rows:
-                rows.append(self.state.new_empty(heads, max(context // ratio, 1), size, dtype=dtype))
-                self.rows.append((rows[-1], ratio))
-            log = updates[len(logged_states)] if spec.draft_updates else updates[:0]
-            if spec.draft_updates:
-                logged_states.append(int(states[-1].storage_offset()))
-            self.layers[layer] = LayerCache(rows, states, log, self.state[first:end], slice(first, end))
-        self._updates = DraftUpdates(self.state, updates.new_tensor(logged_states, dtype=torch.int64), updates)
+    @classmethod
+    def of(cls, specs: Iterable[CacheSpec]) -> CacheLayout:
+        rows, states, page_bytes, state_bytes = [], [], 0, 0
+        for spec in specs:
+            shapes = [((heads, -(-PAGE // ratio), size), dtype) for heads, size, dtype, ratio in spec.rows]
+            rows.append(regions_of(shapes, page_bytes))
+            states.append(regions_of([(shape, torch.float32) for shape in spec.states], state_bytes))
+            page_bytes = rows[-1][-1].end if spec.rows else page_bytes
+            state_bytes = states[-1][-1].end if spec.states else state_bytes
+        return cls(PAGE, tuple(rows), tuple(states), max(page_bytes, 64), state_bytes)
 
-    def accept_drafts(self, count: int) -> None:
-        """Apply the first drafts of the last verify batch to the recurrent state. Rejected rows get overwritten."""
-        if count and len(self._updates.offsets):
-            self._backend.kernels.accept_drafts(self._updates, count)
+    @property
+    def extent(self) -> int:
+        """The pages in one allocation."""
+        return min(-(-_EXTENT_BYTES // self.page_bytes), _EXTENT_PAGES)
+
+    def pages_for(self, positions: int) -> int:
+        return -(-positions // self.page)
+
+    def bytes_for(self, pages: int, states: int) -> int:
+        return (pages + -pages % self.extent) * self.page_bytes + states * self.state_bytes
+
+    def bytes_for_context(self, positions: int) -> int:
+        """Return the size of one sequence. While it starts, it also needs the page that it takes a copy of."""
+        return self.bytes_for(self.pages_for(positions) + 1, 1)
 
 
 @dataclass(eq=False)
 class Page:
-    """The rows that one or more sequences have at one range of positions."""
+    """The rows that one or more sequences have at one range of positions. It may be on the device and on the host."""
 
-    slot: int | None = None  # in the host swap; None while the page is in the KV cache
-
-
-def pages_for(positions: int) -> int:
-    return -(-positions // PAGE)
+    slot: int | None = None  # in the KV cache
+    host: devices.HostPages | None = None
 
 
-class HostSwap:
-    """Slots in host memory, for pages that must leave the KV cache before another sequence overwrites them."""
+class KVCache:
+    """No memory needs clearing for the next sequence, since kernels ignore what lies before position 0."""
 
-    def __init__(self, cache: KVCache) -> None:
-        self._rows = cache.rows
-        sizes = [len(tensor) * -(-PAGE // ratio) * tensor.shape[2] * tensor.itemsize for tensor, ratio in cache.rows]
-        self._sizes = [size + -size % 16 for size in sizes]
-        self.slots = min(max(SWAP_BYTES // max(sum(self._sizes), 1), 2), 4 * pages_for(cache.context))
-        self._bytes = devices.host_buffer((self.slots, sum(self._sizes)), torch.uint8, cache.state.device)
+    def __init__(
+        self, specs: Mapping[Layer, CacheSpec], layout: CacheLayout, backend: Backend, on_resize: Callable[[int], None]
+    ) -> None:
+        """`on_resize` is told the cache's bytes before it grows to them, and after it has shrunk to them."""
+        self.layout, self._backend, self.device, self._on_resize = layout, backend, backend.device, on_resize
+        self._extents: list[torch.Tensor] = []  # each [pages, bytes]
+        self.states: list[torch.Tensor] = []  # as bytes
+        self.layers: dict[object, LayerCache] = {}  # what a forward pass is given
 
-    def _pairs(self, index: int, slot: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Yield each layer's rows of the cache's page `index`, with their place in a slot."""
-        for (tensor, ratio), room in zip(self._rows, self._bytes[slot].split(self._sizes), strict=True):
-            cached = tensor[:, index * PAGE // ratio : (index + 1) * PAGE // ratio]
-            yield cached, room[: cached.nbytes].view(cached.dtype).view(cached.shape)
+        logs = [spec.draft_updates for spec in specs.values() if spec.draft_updates]
+        updates, offsets = torch.zeros((len(logs), *logs[0]) if logs else (0,), device=self.device), list[int]()
+        for (layer, spec), rows, states in zip(specs.items(), layout.rows, layout.states, strict=True):
+            self.layers[layer] = LayerCache(rows, states, updates[len(offsets)] if spec.draft_updates else updates[:0])
+            if spec.draft_updates:
+                offsets.append(states[-1].offset // 4)
+        self._updates = DraftUpdates(updates.new_tensor(offsets, dtype=torch.int64), updates)
 
-    def swap_out(self, index: int, slot: int) -> None:
-        for cached, swapped in self._pairs(index, slot):
-            swapped.copy_(cached, non_blocking=True)
+    @property
+    def slots(self) -> int:
+        """The number of pages that there is room for now."""
+        return len(self._extents) * self.layout.extent
 
-    def swap_in(self, index: int, slot: int) -> None:
-        for cached, swapped in self._pairs(index, slot):
-            cached.copy_(swapped, non_blocking=True)
+    @property
+    def size(self) -> int:
+        return self.layout.bytes_for(self.slots, len(self.states))
+
+    def grow(self, pages: int, states: int) -> None:
+        """Allocate until there is room for so many pages and states."""
+        pages, states, layout = max(pages, self.slots), max(states, len(self.states)), self.layout
+        if (pages, states) == (self.slots, len(self.states)):
+            return
+        self._on_resize(layout.bytes_for(pages, states))
+        devices.release_cached(self.device)  # or a block that a prompt has freed would be cut, and could never go
+        with devices.using(self.device):
+            while self.slots < pages:
+                self._extents.append(
+                    torch.empty(layout.extent, layout.page_bytes, dtype=torch.uint8, device=self.device)
+                )
+            while len(self.states) < states:
+                self.states.append(torch.zeros(layout.state_bytes, dtype=torch.uint8, device=self.device))
+
+    def shrink(self, pages: int, states: list[torch.Tensor]) -> None:
+        """Keep only the slots for so many pages, and these states."""
+        del self._extents[-(-pages // self.layout.extent) :]
+        self.states = states
+        devices.release_cached(self.device)
+        self._on_resize(self.size)
+
+    def page(self, slot: int | None) -> torch.Tensor:
+        """Return the bytes of a slot."""
+        assert slot is not None
+        return self._extents[slot // self.layout.extent][slot % self.layout.extent]
+
+    def addresses(self, state: torch.Tensor, slots: list[int]) -> NDArray[np.int64]:
+        """List a sequence's addresses for the kernels."""
+        extents, within = np.divmod(np.array(slots, np.int64), self.layout.extent)
+        starts = np.array([address_of(extent) for extent in self._extents], np.int64)
+        return np.append(np.int64(address_of(state)), starts[extents] + within * self.layout.page_bytes)
+
+    def trial_addresses(self) -> NDArray[np.int64]:
+        """List the addresses of a sequence in the first slot, for short runs before any other has started."""
+        return self.addresses(self.states[0], [0])
+
+    def accept_drafts(self, state: torch.Tensor, row: int, count: int) -> None:
+        """Apply the first drafts after a sequence's row of the last step to its state. Other rows get overwritten."""
+        if count and len(self._updates.offsets):
+            self._backend.kernels.accept_drafts(state.view(torch.float32), self._updates, row, count)

@@ -10,14 +10,14 @@ from ..text.tokenizer import Tokenizer
 from .request import Request
 from .results import Chunk, FinishReason, Listener, Logprobs, Stats
 from .sampler import Sampler, logprobs_of
-from .scheduler import Logits, Sequence
+from .sequence import Logits, Sequence
 
 
 class Reply(Sequence):
     """It makes a chunk of each token, and hands a step's chunks to the listener when that step has ended."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer, context: int, listener: Listener) -> None:
-        super().__init__(request.ids, request.turn)
+        super().__init__(request.ids, request.marks)
         self._request, self._tokenizer, self._listener = request, tokenizer, listener
         self._sampler, self._text = Sampler(request.options, request.ids), TextStream(request.options.stop)
         most = request.options.max_tokens
@@ -30,6 +30,10 @@ class Reply(Sequence):
     @property
     def room(self) -> int:
         return self._end - len(self.ids)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._listener.is_behind
 
     def draw(self, logits: Logits) -> int | None:
         matcher, alternatives = self._request.matcher, self._request.options.logprobs
@@ -63,7 +67,7 @@ class Reply(Sequence):
         cancel = self._request.options.cancel
         if cancel and cancel.is_set() and not self.is_finished:
             self._add_chunk([], "cancelled")
-        return self.is_finished
+        return super().stop_if_cancelled()
 
     def on_start(self) -> None:
         self._listener.on_start()
@@ -82,11 +86,11 @@ class Reply(Sequence):
             self._listener.on_chunk(replace(chunk, stats=self._stats()) if chunk.finish_reason else chunk)
 
     def fail(self, error: Exception) -> None:
-        self.is_finished = True
+        self.is_finished, self._chunks = True, []
         self._listener.on_error(error)
 
     def _stats(self) -> Stats:
-        prompt, cached, counts = len(self._request.ids), self.cached_tokens or 0, vars(self.counters).copy()
+        prompt, cached, counts = self.prompt_tokens, self.cached_tokens or 0, vars(self.counters).copy()
         del counts["routes"]
         return Stats(
             prompt_tokens=prompt,

@@ -14,9 +14,9 @@ from ..kernels.matrices import DECODE_ROWS, LONGEST_GRAPH
 from ..models.base import CausalLM
 from ..models.batch import ForwardBatch, Mode, Operation
 from ..models.cache import Cache
-from ..models.inputs import InputReader
-from ..support.copying import wait_for
+from ..models.inputs import InputReader, Tokens
 from .experts.manager import ExpertManager
+from .kv_cache import KVCache
 from .prefill import prefill
 
 LENGTHS = (32, 64, 128, 256, 384, LONGEST_GRAPH)
@@ -86,7 +86,7 @@ class PrefillGraphs:
     Whatever looks at other tokens runs in the graph breaks, on the real rows, so padding never reaches the cache.
     """
 
-    def __init__(self, model: CausalLM, reader: InputReader, cache: Cache, experts: ExpertManager) -> None:
+    def __init__(self, model: CausalLM, reader: InputReader, cache: KVCache, experts: ExpertManager) -> None:
         self._model, self._reader, self._cache, self._experts = model, reader, cache, experts
         self.graphs: dict[int, devices.PiecewiseGraph] = {}  # by length
 
@@ -98,7 +98,7 @@ class PrefillGraphs:
         self.buffer = torch.zeros(self._reader.buffer_bytes(max(lengths)), dtype=torch.uint8, device=device)
         for tokens in sorted(lengths, reverse=True):  # so that the others fit into the first one's memory
             batch = self._experts.batch(Mode.PREFILL, self._reader.view(self.buffer, tokens), 0, tokens, padded=True)
-            work = functools.partial(_padded_prefill, self._model, batch, self._cache, self._padding)
+            work = functools.partial(_padded_prefill, self._model, batch, self._cache.layers, self._padding)
             if longest is None:  # allocate the padding's buffers now, or the graph's own could overlap them
                 work(_SkippedBreaks())
             self.graphs[tokens] = graph = devices.PiecewiseGraph(work, device, "the prefill of short prompts")
@@ -113,7 +113,7 @@ class PrefillGraphs:
         host = devices.host_buffer(self.buffer.shape, torch.uint8, self.buffer.device).zero_()
         ids = self._reader.sample_ids(tokens)
         ids[:_TRIAL_TOKENS] = self._reader.sample_ids(_TRIAL_TOKENS)  # the cache keeps their experts for all trials
-        wait_for(self._reader.fill(self._reader.view(host, tokens), ids, 0))
+        self._reader.fill(self._reader.view(host, tokens), [Tokens(ids, 0, tokens, self._cache.trial_addresses())])
         inputs = self._reader.view(self.buffer.copy_(host), tokens)
         self._experts.prepare_chunk(Mode.PREFILL, tokens, all_logits=False)
         self._padding.begin_run(self._experts.batch(Mode.PREFILL, inputs, 0, _TRIAL_TOKENS))

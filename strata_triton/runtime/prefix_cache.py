@@ -1,177 +1,208 @@
-"""The prefix cache: which tokens the KV cache holds, and how to bring back a prefix of an earlier sequence."""
+"""The prefix cache: it starts a sequence from the longest known start of its tokens, and keeps its checkpoints."""
 
 from __future__ import annotations
 
+import math
+import sys
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from .. import device as devices
 from ..models.layers.base import Ids
-from . import kv_cache
-from .checkpoints import CHECKPOINTS, Checkpoint, Checkpoints, shared_length
-from .kv_cache import HostSwap, KVCache, Page, pages_for
+from .checkpoints import Checkpoint, Checkpoints, Match, Role
+from .host_swap import HostSwap
+from .kv_cache import KVCache, Page
+from .paging import BlockTable, Pager
+from .planner.plan import Plan
+from .prefix_folder import PrefixFolder
 
-_INTERVALS = 8  # in a full context
-_LEAST_GAP = 16  # tokens that a checkpoint must save, unless it is at a turn
+LEAST_GAP = 16  # tokens that a checkpoint must save, unless it is at a turn
+_INTERVALS, _LONGEST_INTERVAL = 8, 4096  # in a full context, and the most tokens in one
+_SPARE_STATES = 3  # that a request needs at its turn, at its prompt's end and at its own
+
+
+class Marks(NamedTuple):
+    """Where later prompts are likely to depart from one."""
+
+    turn: int  # the next turn of its conversation
+    system: int = 0  # another conversation; this is the end of the first message
 
 
 class Start(NamedTuple):
-    """The point from which a prompt's prefill goes on."""
+    """A sequence that has been given memory, and the point from which its prefill goes on."""
 
-    position: int
+    table: BlockTable
     hidden: torch.Tensor | None  # the last token's final hidden state, if no token is left
-    checkpoints: list[int]  # later positions inside the prompt that should get a checkpoint
+    checkpoints: dict[int, Role]  # later positions inside the prompt that should get one
 
 
 class PrefixCache:
-    """Every change leaves it valid at each line, so an interrupt costs no more than the running sequence."""
+    """Every change leaves it valid at each line, so an interrupt costs no more than the running batch."""
 
-    def __init__(self, cache: KVCache) -> None:
-        self._state, self._swap = cache.state, HostSwap(cache)
-        states = [devices.host_buffer(cache.state.shape, torch.float32, cache.state.device) for _ in range(CHECKPOINTS)]
-        self._checkpoints, self._pages = Checkpoints(states), [Page() for _ in range(pages_for(cache.context))]
-        self._interval, self._recurrent = max(cache.context // _INTERVALS, _LEAST_GAP), self._state.numel() > 0
-        self.ids: Ids = np.zeros(cache.context, np.int32)  # the running sequence's tokens
-        self.length = 0  # how many of them the KV cache holds
-        self._reusable, self._turn = False, 0
-        self._tip: Checkpoint | None = None  # the latest checkpoint that covered the whole sequence
+    def __init__(self, kv_cache: KVCache, plan: Plan, folder: PrefixFolder | None) -> None:
+        self._kv, self._layout, self._plan, self._folder = kv_cache, kv_cache.layout, plan, folder
+        self._is_recurrent, self._least_pages = self._layout.state_bytes > 0, plan.least_pages
+        self._interval = min(max(plan.context // _INTERVALS, LEAST_GAP), _LONGEST_INTERVAL)
+        self._checkpoints = Checkpoints(self._is_recurrent)
+        swap = HostSwap(plan.prefix_cache, kv_cache.device, plan.pins_prefix_cache)
+        self.pager = Pager(kv_cache, plan.kv_limit, swap, self._checkpoints, folder)
 
-    def begin(self, ids: Ids, turn: int | None) -> Start:
-        """Make `ids` the running sequence, and bring back their longest cached prefix.
+    def start(self, ids: Ids, marks: Marks | None, swapped: Checkpoint | None) -> Start | None:
+        """Give memory to a sequence of these tokens, or return None if the running ones leave too little.
 
-        The next request may depart from them at `turn`. If that is None, nothing is reused, and nothing is kept.
+        Without `marks` it reuses nothing but what it has `swapped` out itself, and nothing is kept of it.
         """
-        if turn is None:
-            self._leave(None)
-            self._set_sequence(ids, 0, reusable=False)
-            return Start(0, None, [])
-        checkpoints = self._checkpoints
-        current = self._leave(spare=self._best(ids)[1])
-        position, origin, branch = self._best(ids, current)
-        checkpoints.begin_request(origin)
+        layout, checkpoints, pager = self._layout, self._checkpoints, self.pager
+        if swapped and swapped in checkpoints.kept:
+            position, origin, branch = Match(len(swapped.ids), swapped)
+        else:
+            position, origin, branch = checkpoints.find(ids) if marks else Match()
+        stored = self._folder.find(ids) if self._folder and marks else None
+        if stored and stored.position < position + layout.page:
+            stored = None
+        known = origin.pages[: layout.pages_for(position)] if origin else []
+        shared = position // layout.page  # of the last page, each sequence writes on in a copy of its own
+        new = [Page() for _ in range(layout.pages_for(len(ids)) - shared)]
+        if not pager.has_room(known, len(new) + bool(pager.running), 1):  # a page to spare, or it would soon leave
+            return None
+
+        checkpoints.request += 1
+        table = BlockTable(np.zeros(self._plan.context, np.int32), 0, known + new, is_reusable=marks is not None)
+        table.ids[: len(ids)] = ids
+        pager.running.append(table)
+        try:
+            self._restore(table, origin, position)
+            if self._folder and stored:
+                pages = [self._kv.page(page.slot) for page in table.pages[shared : layout.pages_for(stored.position)]]
+                if not self._folder.read(stored, shared, pages, table.state):
+                    pager.running.remove(table)
+                    return self.start(ids, marks, swapped)
+                table.length = position = stored.position
+                self.checkpoint(table, Role.TURN if stored.is_turn else Role.SHARED)
+        except BaseException:
+            self.release(table)
+            raise
+        hidden = origin.hidden if origin and position == len(ids) else None
+        wanted = self._wanted(marks, position, branch, len(ids)) if marks and self._is_recurrent else {}
+        if marks and self._kv.device.type != "cpu":
+            pager.prepare(layout.state_bytes, len(wanted) + _SPARE_STATES)
+        return Start(table, hidden, wanted)
+
+    def _restore(self, table: BlockTable, origin: Checkpoint | None, position: int) -> None:
+        """Bring in a table's pages, among which is still the one that it must copy, and then its state."""
         if origin:
-            self._restore(origin, position, with_state=origin is not current)
-        self._turn = turn
-        self._set_sequence(ids, position, reusable=True, spare=origin)
-        if position == len(ids):
-            assert origin
-            origin.request, self._tip = checkpoints.request, origin
-            return Start(position, origin.hidden, [])
-        wanted = {turn, *range(0, len(ids), self._interval)}
-        if branch >= position + _LEAST_GAP:  # where this prompt left another, a third is likely to leave it too
-            wanted.add(branch)
-        return Start(position, None, sorted(at for at in wanted if position < at < len(ids) and self._recurrent))
+            origin.used = self._checkpoints.request
+            table.unfilled.append(origin)  # so that its state stays, even if it is evicted
+        self.pager.bring_in(table)
+        if position % self._layout.page:
+            last = table.pages.pop(index := position // self._layout.page)
+            self._kv.page(table.pages[index].slot).copy_(self._kv.page(last.slot))
+            self.pager.renew_addresses(table)
+        if origin and origin.state:
+            table.state.copy_(origin.state.bytes, non_blocking=True)
+        table.length, table.latest, table.unfilled = position, origin, []
 
-    def _best(self, ids: Ids, favoured: Checkpoint | None = None) -> tuple[int, Checkpoint | None, int]:
-        """Find the position to resume from, its checkpoint, and the longest prefix that `ids` share with any."""
-        best, origin, branch = 0, None, 0
-        for checkpoint in sorted(self._checkpoints.kept, key=lambda kept: kept is not favoured):
-            shared = shared_length(checkpoint.ids, ids)
-            whole, branch = shared == len(checkpoint.ids), max(branch, shared)
-            if whole:
-                checkpoint.used = self._checkpoints.request + 1
-            if whole and (shared < len(ids) or checkpoint.hidden is not None):
-                position = shared
-            else:  # keys and values alone can be cut anywhere
-                position = 0 if self._recurrent else min(shared, len(ids) - 1)
-            if position > best:
-                best, origin = position, checkpoint
-        return best, origin, branch
+    def _wanted(self, marks: Marks, position: int, branch: int, end: int) -> dict[int, Role]:
+        wanted = dict.fromkeys(range(0, end, self._interval), Role.EXTRA) | {marks.turn: Role.TURN}
+        # Where this prompt has left another, a third is likely to leave it too.
+        wanted |= {at: Role.SHARED for at in (marks.system, branch) if position + LEAST_GAP <= at != marks.turn}
+        return {at: role for at, role in wanted.items() if position < at < end}
 
-    def _leave(self, spare: Checkpoint | None) -> Checkpoint | None:
-        """Checkpoint the end of the running sequence, and return the checkpoint that the KV cache now equals."""
-        current = None
-        if self._reusable and self.length:
-            if not (self._tip in self._checkpoints.kept and self._tip and len(self._tip.ids) == self.length):
-                self.checkpoint_all(None, spare=spare)
-            current = self._tip
-        self.length, self._tip = 0, None
-        return current
+    def make_room(self, table: BlockTable, end: int) -> bool:
+        """Give a sequence the pages for positions up to `end`, or return False if the others leave too few."""
+        if (more := self._layout.pages_for(end) - len(table.pages)) <= 0:
+            return True
+        if not self.pager.has_room([], more, 0):
+            return False
+        table.pages += [Page() for _ in range(more)]
+        self.pager.bring_in(table)
+        return True
 
-    def _set_sequence(self, ids: Ids, position: int, reusable: bool, spare: Checkpoint | None = None) -> None:
-        self.ids[: len(ids)], self._reusable = ids, reusable
-        self.make_way(position, len(ids), spare)
-        self.length = position
-
-    def _restore(self, origin: Checkpoint, position: int, with_state: bool) -> None:
-        """Bring a checkpoint's pages before `position` back from the host swap."""
-        origin.used = self._checkpoints.request
-        for index, page in enumerate(origin.pages[: pages_for(position)]):
-            if page is not self._pages[index]:
-                assert page.slot is not None
-                self._vacate(index, 0, origin)
-                self._swap.swap_in(index, page.slot)
-                self._pages[index], page.slot = page, None
-        if with_state:
-            self._state.copy_(origin.state, non_blocking=True)
-
-    def _readers(self, index: int, position: int) -> list[Checkpoint]:
-        """List the checkpoints that need the KV cache's page `index`, at `position` or later."""
-        page = self._pages[index]
-        return [
-            kept
-            for kept in self._checkpoints.kept
-            if len(kept.ids) > position and page in kept.pages[index : index + 1]
-        ]
-
-    def make_way(self, first: int, end: int, spare: Checkpoint | None = None) -> None:
-        """Swap out the pages that checkpoints need at positions about to be written. One that needs too many goes."""
-        if first == end:
-            return
-        indices, checkpoints = range(first // kv_cache.PAGE, pages_for(end)), self._checkpoints
-        if len(indices) > self._swap.slots:
-            hopeless = self._readers(indices[self._swap.slots], first)
-            checkpoints.kept = [kept for kept in checkpoints.kept if kept not in hopeless]
-        for index in indices:
-            if self._readers(index, first):
-                self._vacate(index, first, spare)
-
-    def _vacate(self, index: int, position: int, spare: Checkpoint | None) -> None:
-        """Put a new page in the KV cache, and swap the old one out. The least recently used checkpoints make room."""
-        checkpoints, page = self._checkpoints, self._pages[index]
-        while readers := self._readers(index, 0):
-            taken = {swapped.slot for kept in checkpoints.kept for swapped in kept.pages}
-            if (slot := next((slot for slot in range(self._swap.slots) if slot not in taken), None)) is not None:
-                self._swap.swap_out(index, slot)
-                page.slot = slot
-                break
-            if not (blocking := self._readers(index, position)):
-                return  # those that are left end before it, and can go on sharing the page
-            holders = [kept for kept in checkpoints.kept if any(swapped.slot is not None for swapped in kept.pages)]
-            victims = [kept for kept in holders + blocking if kept is not spare] or readers
-            checkpoints.kept.remove(min(victims, key=lambda kept: (kept.used, -len(kept.ids))))
-        self._pages[index] = Page()
-
-    def reserve_states(self, count: int) -> list[torch.Tensor]:
-        """Return host buffers for snapshots inside a chunk. Hand each to `add_checkpoint` once it is filled."""
-        return self._checkpoints.reserve(count)
-
-    def add_checkpoint(
-        self, position: int, state: torch.Tensor, hidden: torch.Tensor | None, at_turn: bool = False
-    ) -> Checkpoint:
-        request, pages = self._checkpoints.request, self._pages[: pages_for(position)]
-        at_turn = at_turn or position == self._turn
-        new = Checkpoint(self.ids[:position].copy(), pages, state, hidden, request, request, at_turn)
-        self._checkpoints.add(new)
+    def reserve(self, table: BlockTable, position: int, role: Role) -> Checkpoint | None:
+        """Make a checkpoint whose state is still to be filled, or None if it is not worth the room. See `keep`."""
+        pages = table.pages[: self._layout.pages_for(position)]
+        new = Checkpoint(
+            table.ids[:position].copy(), pages, role, table.unfilled[-1] if table.unfilled else table.latest
+        )
+        new.used, new.is_private = self._checkpoints.request, not table.is_reusable
+        if self._is_recurrent:
+            worth = {Role.EXTRA: self._checkpoints.worth(new), Role.SWAPPED: math.inf}.get(role, sys.float_info.max)
+            if (block := self.pager.host_block(self._layout.state_bytes, worth)) is None:
+                return None
+            new.state = block
+        table.unfilled.append(new)
         return new
 
-    def checkpoint_all(
-        self, hidden: torch.Tensor | None, at_turn: bool = True, spare: Checkpoint | None = None
-    ) -> None:
-        """Make a checkpoint of the whole running sequence."""
-        (state,) = self._checkpoints.reserve(1, spare)
-        self._tip = self.add_checkpoint(self.length, state.copy_(self._state, non_blocking=True), hidden, at_turn)
+    def keep(self, table: BlockTable) -> None:
+        """Keep the checkpoints that were reserved, once the copies of their states are queued."""
+        for new in table.unfilled:
+            self._checkpoints.add(new)
+            table.latest, table.made = new, [*table.made, new]
+        table.unfilled = []
 
-    def extend(self, tokens: int) -> None:
-        """Note that a decode step has added so many tokens to the KV cache."""
-        self.length += tokens
-        if self._reusable and self._recurrent and self.length % self._interval < tokens:
-            self.checkpoint_all(None, at_turn=False)
+    def checkpoint(self, table: BlockTable, role: Role, hidden: torch.Tensor | None = None) -> Checkpoint | None:
+        """Make a checkpoint of all that a sequence has run. Without recurrent state, the latest serves every turn."""
+        if not table.length or not (table.is_reusable or role is Role.SWAPPED):
+            return None
+        if new := self.reserve(table, table.length, role if self._is_recurrent else max(role, Role.TURN)):
+            new.hidden = hidden
+            if new.state:
+                new.state.bytes.copy_(table.state, non_blocking=True)
+            self.keep(table)
+        return new
 
-    def abandon(self, poisoned: bool) -> None:
-        """Drop the running sequence. If a failure has `poisoned` it with NaN, its request's checkpoints go too."""
-        self.length, checkpoints = 0, self._checkpoints
-        if poisoned:
-            checkpoints.kept = [kept for kept in checkpoints.kept if kept.request != checkpoints.request]
+    def after_chunk(self, table: BlockTable, end: int, role: Role | None, hidden: torch.Tensor | None) -> None:
+        """Note that a prefill chunk has run. Its end gets a checkpoint if that has a `role`, or costs nothing."""
+        table.length = end
+        self.keep(table)
+        if role or not self._is_recurrent:
+            self.checkpoint(table, role or Role.EXTRA, hidden)
+
+    def after_step(self, table: BlockTable, tokens: int) -> None:
+        """Note that a decode step has added so many tokens."""
+        table.length += tokens
+        if self._is_recurrent and table.length % self._interval < tokens:
+            self.checkpoint(table, Role.EXTRA)
+
+    def finish(self, table: BlockTable) -> None:
+        """Keep the end of a sequence that has left, have the folder keep its conversation, and free its memory."""
+        try:
+            if not (table.latest and len(table.latest.ids) == table.length):
+                self.checkpoint(table, Role.EXTRA)
+            if self._folder:
+                for made in table.made:
+                    if made.role in (Role.TURN, Role.SHARED) and made in self._checkpoints.kept:
+                        self._folder.write(made, self._bytes_of)
+        finally:
+            self.release(table)
+
+    def _bytes_of(self, page: Page) -> torch.Tensor:
+        return page.host.bytes if page.slot is None and page.host else self._kv.page(page.slot)
+
+    def release(self, table: BlockTable, poisoned: bool = False) -> None:
+        """Free a sequence's memory. If a failure has `poisoned` it with NaN, the checkpoints that it made go too."""
+        self.pager.running = [other for other in self.pager.running if other is not table]
+        for made in table.made if poisoned else ():
+            self._checkpoints.remove(made)
+
+    def give_up(self, swapped: Checkpoint) -> None:
+        """Note that the sequence which was swapped out to a checkpoint needs it no more."""
+        swapped.role = Role.EXTRA if self._is_recurrent else Role.TURN
+        if swapped.is_private:
+            self._checkpoints.remove(swapped)
+
+    @property
+    def borrowed_bytes(self) -> int:
+        """What the KV cache has of the expert cache's room."""
+        return self._plan.kv_loan_for(self._kv.size)
+
+    def trim(self) -> None:
+        """Give back what the running sequences do not need, if it is the experts' or the host's."""
+        if self._plan.machine.shares_ram or self.borrowed_bytes:
+            self.pager.shrink(self._least_pages)
+
+    def close(self) -> None:
+        if self._folder:
+            self._folder.close()
+        self.pager.swap.close()

@@ -12,13 +12,14 @@ from ..text.prompt import EncodedPrompt, PromptEncoder
 from ..text.replies import ReplyParser
 from ..text.tokenizer import Tokenizer, check_ids
 from ..text.tools import Tool, forced_tools
+from .prefix_cache import Marks
 
 
 class Request(NamedTuple):
     """A tokenized prompt, with all that its reply needs."""
 
     ids: list[int]
-    turn: int  # the next turn's prompt is expected to follow this one at least so far
+    marks: Marks
     options: Sampling
     parser: ReplyParser | None  # for a reply to messages
     matcher: GrammarMatcher | None  # for a reply that must follow a schema or call a tool
@@ -39,7 +40,9 @@ class RequestMaker:
         check_ids(list(options.logit_bias), self._vocabulary)
         encoded = self.encode(prompt, options, reply_start)
         parser = ReplyParser(_offered(options), encoded.thinking) if encoded.is_chat else None
-        return Request(encoded.ids, encoded.turn, options, parser, self._matcher(encoded, options))
+        return Request(
+            encoded.ids, Marks(encoded.turn, encoded.system), options, parser, self._matcher(encoded, options)
+        )
 
     def _matcher(self, prompt: EncodedPrompt, options: Sampling) -> GrammarMatcher | None:
         """Compile the reply's grammar. A forced call overrides a schema; beside a schema, a call is allowed too."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal
@@ -14,7 +16,7 @@ FinishReason = Literal["stop", "length", "cancelled"]
 
 @dataclass(frozen=True)
 class Stats:
-    """Figures of one request. Time that the caller spends between chunks is left out."""
+    """Figures of one request. Its speeds count only the time of the batches that it was in."""
 
     prompt_tokens: int
     completion_tokens: int
@@ -87,11 +89,23 @@ class Completion(_Details):
 class Listener:
     """Collects a reply's chunks. Its methods are called on whichever thread steps the engine, and must not block."""
 
-    def __init__(self) -> None:
-        self.chunks, self.errors = deque[Chunk](), list[Exception]()
+    def __init__(self, most_unread: float = math.inf) -> None:
+        """The reply pauses while so many of its chunks have not been taken."""
+        self.chunks, self.errors, self._most_unread = deque[Chunk](), list[Exception](), most_unread
+
+    @property
+    def is_behind(self) -> bool:
+        return len(self.chunks) >= self._most_unread
+
+    def has_news(self) -> bool:
+        return bool(self.chunks or self.errors)
+
+    def has_ended(self) -> bool:
+        """Return whether the reply has failed, or its last chunk is waiting to be taken."""
+        return bool(self.errors or (self.chunks and self.chunks[-1].finish_reason))
 
     def on_start(self) -> None:
-        """The engine has turned to this reply."""
+        """The engine has begun this reply, or goes on with it after a swap."""
 
     def on_device_busy(self) -> None:
         """A decode step has been launched, so work on the host delays nothing for the moment."""
@@ -103,11 +117,50 @@ class Listener:
         """The reply has failed, and no more chunks will come."""
         self.errors.append(error)
 
+    def next_chunk(self) -> Chunk:
+        """Remove and return the oldest chunk, or raise the reply's error if there is none."""
+        if not self.chunks:
+            raise self.errors.pop()
+        return self.chunks.popleft()
+
     def take(self) -> list[Chunk]:
         """Remove and return the chunks so far, or raise the reply's error. Any thread may call this."""
         if self.errors:
             raise self.errors.pop()
         return [self.chunks.popleft() for _ in range(len(self.chunks))]
+
+
+class LoopListener(Listener):
+    """Wakes a task of the running event loop when its reply has news, or only at its end."""
+
+    def __init__(self, streams: bool) -> None:
+        import asyncio  # late, since only its users need it
+
+        super().__init__()
+        self._loop, self._news, self._is_awaited = asyncio.get_running_loop(), asyncio.Event(), False
+        self._is_ready = self.has_news if streams else self.has_ended
+
+    def on_chunk(self, chunk: Chunk) -> None:
+        super().on_chunk(chunk)
+        self._wake()
+
+    def on_error(self, error: Exception) -> None:
+        super().on_error(error)
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._is_awaited and self._is_ready():
+            self._is_awaited = False
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._news.set)
+
+    async def wait(self) -> None:
+        while True:
+            self._news.clear()
+            self._is_awaited = True
+            if self._is_ready():
+                return
+            await self._news.wait()
 
 
 def joined(chunks: list[Chunk]) -> Completion:

@@ -14,7 +14,7 @@ from .. import device as devices
 from ..device import phases
 from ..kernels import startup
 from ..kernels.backend import kernels_for
-from ..kernels.matrices import DECODE_ROWS
+from ..kernels.matrices import DECODE_ROWS, STEP_ROWS
 from ..kernels.paths import PathRules
 from ..models.base import CausalLM, Decoder
 from ..models.batch import ForwardBatch, Mode, Snapshot
@@ -24,7 +24,7 @@ from ..options import LoadOptions
 from ..support import copying
 from ..support.errors import NumericalError
 from .chunk_inputs import ChunkInputs
-from .decode_step import DecodeStep, decode
+from .decode_step import DecodeStep, StepBuffers, decode
 from .experts.manager import ExpertManager
 from .experts.profile import ExpertProfiles
 from .kv_cache import KVCache, cache_specs
@@ -34,7 +34,8 @@ from .planner.machine import Machine
 from .planner.needs import LOGIT_ROWS
 from .prefill import prefill, prefill_group
 from .prefill_graphs import LENGTHS, PrefillGraphs
-from .scheduler import Batch, CancelledError, Logits
+from .scheduler import Batch, CancelledError, DecodeBatch, PrefillBatch
+from .sequence import Logits
 from .timeline import Timeline
 
 
@@ -42,7 +43,7 @@ class Output(NamedTuple):
     """The result of a batch that has been queued on the device."""
 
     logits: Iterator[Logits]  # a few rows at a time, on the host; asking for the first waits for the device
-    last_hidden: torch.Tensor | None = None  # of a prompt's last token
+    last_hidden: torch.Tensor | None = None  # of a prompt's last token, on the host
 
 
 def _with_sums(logits: torch.Tensor, out: torch.Tensor) -> None:
@@ -55,9 +56,13 @@ def _best_token(kept: torch.Tensor, logits: torch.Tensor, out: torch.Tensor) -> 
     out[:, 1], out[:, 0] = kept.copy_(logits).max(1)
 
 
-def _raise_if_cancelled(batch: Batch) -> None:
+def _raise_if_cancelled(batch: PrefillBatch) -> None:
     if batch.sequence.stop_if_cancelled():
         raise CancelledError
+
+
+def _borrow(experts: ExpertManager, size: int) -> None:
+    experts.lend_to_kv_cache(experts.plan.kv_loan_for(size))
 
 
 class Runner:
@@ -71,24 +76,26 @@ class Runner:
         self.backend = Backend(kernels_for(device), device, options.precision == "exact", rules)
         self.model, self.plan = model, plan = lay_out(model, options, Machine.of(device))
         self.other_devices = [torch.device(card.machine.name) for card in plan.cards]
-        self._files = list({id(part.file): part.file for part in (model, model.draft_head) if part}.values())
+        self.files = list({id(part.file): part.file for part in (model, model.draft_head) if part}.values())
         self._longest_chunk = 0
 
         with self.on_device(), contextlib.ExitStack() as on_failure:
             self.experts = ExpertManager(self.backend, plan, model.moe_layers, options, profiles, show_progress)
             on_failure.callback(self.experts.close)
-            self.kv_cache = KVCache(cache_specs(model, options), plan.context, self.backend)
             model.load_all(self.backend, plan.context)
+            layout, borrow = plan.needs.layout, functools.partial(_borrow, self.experts)
+            self.kv_cache = KVCache(cache_specs(model, options), layout, self.backend, borrow)
+            self.kv_cache.grow(plan.least_pages, 1)
             on_failure.pop_all()
         self.counters = self.experts.counters
         frugal = plan.machine.on_gpu and bool(plan.pools) and not plan.maps_tables
-        self.reader = InputReader(model, frugal)
-        self._draft_reader = InputReader(model.draft_head, frugal) if model.draft_head else None
+        self.reader = InputReader(model, frugal, layout.page, plan.context)
+        self._draft_reader = model.draft_head and InputReader(model.draft_head, frugal, layout.page, plan.context)
         for table in self.reader.tables if plan.maps_tables else ():
             copying.touch(table.tensor.mapped.data)
-        self.prefill_graphs = PrefillGraphs(model, self.reader, self.kv_cache.layers, self.experts)
+        self.prefill_graphs = PrefillGraphs(model, self.reader, self.kv_cache, self.experts)
         self._chunk_inputs = ChunkInputs(self.reader, self.prefill_graphs, device)
-        self.decode_steps: list[DecodeStep] = []  # for one token, two, and so on
+        self.decode_steps: dict[int, DecodeStep] = {}  # by their rows
         self.draft_step: DecodeStep | None = None
 
     @contextlib.contextmanager
@@ -120,17 +127,19 @@ class Runner:
         model, cache, plan = self.model, self.kv_cache.layers, self.plan
 
         def blank_batch(reader: InputReader, mode: Mode, tokens: int, first: int, end: int) -> ForwardBatch:
-            buffer = torch.empty(reader.buffer_bytes(tokens), dtype=torch.uint8, device=self.backend.device)
-            return self.experts.batch(mode, reader.view(buffer, tokens), first, end)
+            is_step = mode is Mode.DECODE
+            buffer = torch.empty(reader.buffer_bytes(tokens, is_step), dtype=torch.uint8, device=self.backend.device)
+            return self.experts.batch(mode, reader.view(buffer, tokens, is_step), first, end)
 
         if tokens == 1:
-            steps: list[tuple[Decoder, InputReader, int]] = [(model, self.reader, n) for n in range(1, plan.spec + 1)]
+            sizes = [rows for rows in plan.step_sizes if rows <= 2 or rows > STEP_ROWS]  # the others add no kernel
+            steps: list[tuple[Decoder, InputReader, int]] = [(model, self.reader, rows) for rows in sizes]
             if model.draft_head and self._draft_reader:
                 steps.append((model.draft_head, self._draft_reader, 1))
             for decoder, reader, length in steps:
                 batch = blank_batch(reader, Mode.DECODE, length, 0, plan.context)
                 decode(decoder, batch, cache, lambda logits, out: None, torch.empty(0), devices.EAGER)
-            self.kv_cache.accept_drafts(plan.spec - 1)
+            self.kv_cache.accept_drafts(self.kv_cache.states[0], 0, plan.spec - 1)
             self.experts.dry_run()
         turns_sparse = plan.needs.scratch.scores and tokens in (1, plan.prefill)  # which takes other kernels
         for first in (0, plan.context - tokens) if turns_sparse else (0,):
@@ -138,38 +147,40 @@ class Runner:
             model.head(prefill(model, batch, cache)[:LOGIT_ROWS])
 
     def capture_decode_steps(self) -> None:
-        model, vocabulary, parts = self.model, self.plan.needs.config.vocabulary, (self.kv_cache, self.experts)
-        self.decode_steps = []
-        saved_state = torch.empty_like(self.kv_cache.state) if self.plan.swaps and self.plan.pools else None
-        for tokens in range(1, self.plan.spec + 1):
-            shape = tokens, vocabulary + 1
-            self.decode_steps.append(DecodeStep(model, self.reader, *parts, shape, _with_sums, saved_state))
-            self.decode_steps[-1].capture()
+        model, plan, device, parts = self.model, self.plan, self.backend.device, (self.kv_cache, self.experts)
+        vocabulary, self.decode_steps, first = plan.needs.config.vocabulary, {}, None
+        state_bytes = plan.needs.layout.state_bytes if plan.swaps and plan.pools else None
+        buffers = StepBuffers.of((plan.step_rows, vocabulary + 1), _with_sums, device, state_bytes)
+        for rows in reversed(plan.step_sizes):  # so that the others fit into the first one's memory
+            self.decode_steps[rows] = DecodeStep(model, self.reader, *parts, buffers, rows)
+            first = self.decode_steps[rows].capture(first)
         if model.draft_head and self._draft_reader:
-            self.draft_logits = torch.empty(1, vocabulary, dtype=torch.float32, device=self.backend.device)
-            best_token = functools.partial(_best_token, self.draft_logits)
-            self.draft_step = DecodeStep(model.draft_head, self._draft_reader, *parts, (1, 2), best_token)
-            self.draft_step.capture()
+            self.draft_logits = torch.empty(1, vocabulary, dtype=torch.float32, device=device)
+            buffers = StepBuffers.of((1, 2), functools.partial(_best_token, self.draft_logits), device)
+            self.draft_step = DecodeStep(model.draft_head, self._draft_reader, *parts, buffers, 1)
+            self.draft_step.capture(first)
 
     def working(self, batch: Batch) -> contextlib.AbstractContextManager[None]:
         """Surround a step's drafts, its `run`, and the use of its output. Raises if the model's file has changed."""
-        for file in self._files:
+        for file in self.files:
             file.check()
+        if isinstance(batch, DecodeBatch):
+            return self.experts.working()
         return self.experts.working(continues_prefill=not batch.is_first, prefill_goes_on=batch.next_end is not None)
 
     def run(self, batch: Batch) -> Output:
-        """Queue a batch on the device. The output has the logits that its sequence needs."""
-        tokens, all_logits = batch.end - batch.start, batch.sequence.on_prompt_logits is not None
-        if batch.mode is Mode.DECODE:
-            step = self.decode_steps[tokens - 1]
-            with step.launching(batch.ids, batch.start):
+        """Queue a batch on the device. A step's output is one array, whose rows are to be `checked`."""
+        if isinstance(batch, DecodeBatch):
+            step = self.decode_steps[sum(run.end - run.start for run in batch.runs)]
+            with step.launching(batch.runs, batch.sequences[0].memory.state if len(batch.runs) == 1 else None):
                 step.graph.run()
-            return Output(self._decoded_logits(step))
+            return Output(map(DecodeStep.wait, [step]))
         if batch.cached_hidden is not None:
-            return Output(self._logits_of([batch.cached_hidden]))
+            return Output(self._logits_of([batch.cached_hidden.to(self.backend.device)]))
 
+        tokens, all_logits = batch.tokens.end - batch.tokens.start, batch.sequence.on_prompt_logits is not None
         forward_batch = self._prepare_chunk(batch, all_logits)
-        with self._timed(f"prefill of {tokens} tokens at {batch.start}"):
+        with self._timed(f"prefill of {tokens} tokens at {batch.tokens.start}"):
             if batch.chunk:
                 chunks = self.experts.group(cut(forward_batch, range(batch.chunk, tokens, batch.chunk)))
                 check = functools.partial(_raise_if_cancelled, batch)
@@ -181,19 +192,23 @@ class Runner:
                 with self.experts.splitter.running(forward_batch) as micro_batches:
                     hidden = [prefill(self.model, forward_batch, self.kv_cache.layers, micro_batches)]
         self.counters.routes += tokens * self.plan.needs.model_layers * self.plan.needs.config.top_k
-        last = hidden[-1][-1:].clone() if batch.next_end is None else None  # a copy, so that the others can be freed
-        return Output(self._logits_of(hidden if all_logits else [] if last is None else [last]), last)
+        if batch.mode is Mode.SHORT_PREFILL:
+            self.experts.count_misses()
+        if batch.next_end is not None:
+            return Output(self._logits_of(hidden if all_logits else []))
+        last = hidden[-1][-1:].clone()  # a copy, so that the others can be freed
+        return Output(self._logits_of(hidden if all_logits else [last]), last.cpu())
 
-    def _prepare_chunk(self, batch: Batch, all_logits: bool) -> ForwardBatch:
-        if (tokens := batch.chunk or batch.end - batch.start) > self._longest_chunk:
+    def _prepare_chunk(self, batch: PrefillBatch, all_logits: bool) -> ForwardBatch:
+        _, start, end, _ = batch.tokens
+        if (tokens := batch.chunk or end - start) > self._longest_chunk:
             self._longest_chunk = tokens
             devices.release_cached(self.backend.device)  # or the buffers of ever longer prompts would pile up
         self._chunk_inputs.start(batch)
-        self.experts.prepare_chunk(batch.mode, tokens, all_logits, -(-(batch.end - batch.start) // tokens))
-        inputs = self._chunk_inputs.upload(batch)
-        offsets = [(position - batch.start, state) for position, state in batch.snapshots]
-        snapshots = [Snapshot(offset, inputs.position + offset, state) for offset, state in offsets]
-        return self.experts.batch(batch.mode, inputs, batch.start, batch.end, snapshots)
+        self.experts.prepare_chunk(batch.mode, tokens, all_logits, -(-(end - start) // tokens))
+        inputs, state = self._chunk_inputs.upload(batch), batch.sequence.memory.state
+        snapshots = [Snapshot(position - start, state, copy) for position, copy in batch.snapshots]
+        return self.experts.batch(batch.mode, inputs, start, end, snapshots)
 
     def _timed(self, label: str) -> contextlib.AbstractContextManager[None]:
         if self.timeline is None:
@@ -207,11 +222,10 @@ class Runner:
             self._check_finite(logits)
             yield logits
 
-    def _decoded_logits(self, step: DecodeStep) -> Iterator[Logits]:
-        """Check a row only when it is asked for, since the logits after a rejected draft may be anything."""
-        for row in step.wait():
-            self._check_finite(row[-1])
-            yield row[None, :-1]
+    def checked(self, row: Logits) -> Logits:
+        """Return the logits in a row of a step. Those after a rejected draft may be anything, and are not checked."""
+        self._check_finite(row[-1])
+        return row[:-1]
 
     def _check_finite(self, values: Logits) -> None:
         if not np.isfinite(values).all():

@@ -1,175 +1,174 @@
-"""The scheduler: which sequence runs next, and which of its tokens make the batch."""
+"""The scheduler: which of the running sequences make the next batch, and with which of their tokens."""
 
 from __future__ import annotations
 
-import abc
-import contextlib
-from collections.abc import Callable
+import bisect
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ..kernels.matrices import DECODE_ROWS, LONGEST_GRAPH
 from ..models.batch import Mode
-from ..models.layers.base import Ids
-from .counters import Counters
+from ..models.inputs import Tokens
+from .admission import Admission
+from .checkpoints import Role
 from .planner.plan import Plan
 from .prefix_cache import PrefixCache
+from .sequence import Sequence
+from .turns import Turns
 
-Logits = NDArray[np.float32]
-
-
-class Sequence(abc.ABC):
-    """A request as the engine sees it. A subclass says how its tokens are drawn, and where they go."""
-
-    def __init__(self, ids: list[int], turn: int | None) -> None:
-        """A next request may depart from this one at position `turn`. With None, the prefix cache is not used."""
-        self.ids, self.turn = list(ids), turn  # the prompt, and then the tokens drawn so far
-        self.cached_tokens: int | None = None  # of the prompt, once it has been scheduled
-        self.counters = Counters()
-        self.is_finished = False
-        self.on_prompt_logits: Callable[[int, Logits], None] | None = None  # gets a position, and the rows from it on
-
-    @property
-    @abc.abstractmethod
-    def room(self) -> int:
-        """The most tokens that may still be drawn."""
-
-    @abc.abstractmethod
-    def draw(self, logits: Logits) -> int | None:
-        """Choose the next token from its logits, and append it to `ids`. Return None if no more are wanted."""
-
-    @abc.abstractmethod
-    def fail(self, error: Exception) -> None:
-        """End with an error from one of this sequence's steps."""
-
-    def stop_if_cancelled(self) -> bool:
-        """Finish the sequence if its caller has given up, and return whether it is finished."""
-        return self.is_finished
-
-    def on_start(self) -> None:  # noqa: B027 - these three are optional
-        """The engine calls this when it turns to this sequence from another."""
-
-    def on_device_busy(self) -> None:  # noqa: B027
-        """The engine calls this after it has launched a step, when work on the host delays nothing."""
-
-    def on_step_end(self, seconds: float) -> None:  # noqa: B027
-        """The engine calls this after each step. If that finished the sequence, `counters` is complete."""
+_PAUSE_SECONDS = 0.2  # that a resident model's chunk may take while other sequences decode
+_SHORTEST_SHARE = 16  # but it is at least one such part of `prefill`
+_DECODE_SHARE = 0.25  # of a chunk's time, for which the others then decode
+_PROMPT_TOKENS = 32  # that count as the service of one decode step
+_TRIM_STEPS = 32
 
 
 class CancelledError(Exception):
     """Ends a long batch whose sequence has been cancelled, and is finished."""
 
 
-class Batch(NamedTuple):
-    """One step's work: the tokens ids[start:end] of one sequence. The KV cache holds all those before them."""
+class PrefillBatch(NamedTuple):
+    """A chunk of one sequence's prompt, or a group of chunks."""
 
-    mode: Mode
     sequence: Sequence
-    ids: Ids  # the sequence's, by position
-    start: int
-    end: int
-    is_first: bool = True  # no earlier chunk of this prefill has run
-    next_end: int | None = None  # of the chunk that follows, if the prefill goes on
-    chunk: int = 0  # if the batch is a group of prefill chunks, their length; the last may be shorter
-    snapshots: tuple[tuple[int, torch.Tensor], ...] = ()  # positions inside, each with a host buffer for the state
-    cached_hidden: torch.Tensor | None = None  # if the prefix cache had every token: the last one's hidden state
+    tokens: Tokens
+    is_first: bool  # the batch before it was not the one that has announced it
+    next_end: int | None  # of the chunk that will probably follow, if the prefill goes on
+    chunk: int  # if the batch is a group, its chunks' length; the last may be shorter
+    snapshots: tuple[tuple[int, torch.Tensor], ...]  # positions inside, each with a host buffer for the state
+    cached_hidden: torch.Tensor | None  # if the prefix cache had every token: the last one's hidden state
+    holds_up_others: bool  # they are waiting to decode
+
+    @property
+    def mode(self) -> Mode:
+        return Mode.of_chunk(self.tokens.end - self.tokens.start)
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [self.sequence]
 
 
-class _Prefill(NamedTuple):
-    """The positions that the running sequence has to prefill, and how."""
+class DecodeBatch(NamedTuple):
+    """A decode step: for each sequence its last token, and then any drafts."""
 
-    start: int
-    end: int
-    chunk: int  # tokens
-    checkpoints: list[int]  # positions that should get one
-    group: int  # the most chunks in a batch
+    sequences: list[Sequence]
+    runs: list[Tokens]
 
-    def batch_end(self, start: int) -> int:
-        """Return the end of the batch that starts here. The groups are as even as they can be, the larger first."""
-        chunks, rest = divmod(self.end - start, self.chunk)
-        chunks += rest > LONGEST_GRAPH  # a shorter one may be padded, which only a graph of its own can do
-        groups = max(-(-chunks // self.group), 1)
-        return min(start + max(-(-chunks // groups), 1) * self.chunk, self.end)
+
+Batch = PrefillBatch | DecodeBatch
+
+
+def _batch_end(start: int, end: int, chunk: int, group: int) -> int:
+    """Return the end of the batch that starts here. The groups are as even as they can be, the larger first."""
+    chunks, rest = divmod(end - start, chunk)
+    chunks += rest > LONGEST_GRAPH  # a shorter one may be padded, which only a graph of its own can do
+    groups = max(-(-chunks // group), 1)
+    return min(start + max(-(-chunks // groups), 1) * chunk, end)
 
 
 class Scheduler:
-    """Serves sequences first come, first served. The KV cache holds one at a time, so each batch is of one sequence.
-
-    A sequence may leave the queue and come back. If another has run meanwhile, it resumes from the prefix cache.
-    """
+    """A batch is a prefill chunk or a decode step. While there is work of both kinds, they take turns."""
 
     def __init__(self, plan: Plan, prefix_cache: PrefixCache) -> None:
-        self._plan, self.prefix_cache = plan, prefix_cache
-        self.queue: list[Sequence] = []  # other threads may append to it
-        self._running: Sequence | None = None  # the one that the KV cache holds
-        self._prefill: _Prefill | None = None  # its prefill, while that has chunks left
+        self._plan, self._sizes, self.prefix_cache = plan, plan.step_sizes, prefix_cache
+        self.admission = Admission(plan.parallel, prefix_cache)
+        self.turns = Turns() if plan.pools else None
+        self._announced: tuple[Sequence, int, int, int] | None = None  # the next chunk's start, end and length
+        self._owed = 0.0  # seconds of decoding, before the next chunk
+        self._shared_chunk = max(plan.prefill // 4, 1)  # the length of a chunk that holds up others
+        self._takes_shortest, self._steps = False, 0
 
-    def remove(self, sequence: Sequence) -> None:
-        with contextlib.suppress(ValueError):
-            self.queue.remove(sequence)
+    def schedule(self) -> Batch | None:
+        """Make the next batch, and make room for it in the KV cache. It is None if no sequence wants one."""
+        self.admission.admit()
+        active = [sequence for sequence in self.admission.running if not sequence.is_paused]
+        prefilling, decoding = [one for one in active if one.prefilling], [one for one in active if not one.prefilling]
+        if prefilling and not (decoding and self._owed > 0):
+            # Every other chunk is the shortest prompt's, so that it need not wait for a long one.
+            self._takes_shortest = not self._takes_shortest
+            shortest = min(prefilling, key=lambda sequence: len(sequence.ids) - sequence.memory.length)
+            return self._chunk(shortest if self._takes_shortest else prefilling[0], bool(decoding))
+        self._announced = None
+        return self._step(decoding) if decoding else None
 
-    def next_sequence(self) -> Sequence | None:
-        """Return the oldest sequence. A cancelled one goes first, since ending it takes no batch."""
-        queue = self.queue.copy()
-        return next((sequence for sequence in queue if sequence.stop_if_cancelled()), queue[0] if queue else None)
-
-    def schedule(self, sequence: Sequence) -> Batch:
-        """Make the sequence's next batch, and make room for it in the KV cache."""
-        cache, cached_hidden = self.prefix_cache, None
-        if sequence is not self._running:
-            cached_hidden = self._admit(sequence)
-        if self._prefill is None:
-            start = cache.length
-            cache.make_way(start, min(start + min(sequence.room, self._plan.spec), self._plan.context))
-            cache.ids[start] = sequence.ids[-1]
-            return Batch(Mode.DECODE, sequence, cache.ids, start, start + 1)
-
-        prefill, start = self._prefill, cache.length
-        end = prefill.batch_end(start)
-        inside = [position for position in prefill.checkpoints if start < position < end]
-        return Batch(
-            Mode.of_chunk(end - start),
-            *(sequence, cache.ids, start, end),
-            is_first=start == prefill.start,
-            next_end=prefill.batch_end(end) if end < prefill.end else None,
-            chunk=prefill.chunk if end - start > prefill.chunk else 0,
-            snapshots=tuple(zip(inside, cache.reserve_states(len(inside)), strict=True)),
-            cached_hidden=cached_hidden,
+    def _chunk(self, sequence: Sequence, holds_up_others: bool) -> PrefillBatch:
+        plan, table, prefill = self._plan, sequence.memory, sequence.prefilling
+        assert prefill
+        start, chunk, group = table.length, plan.prefill, 1
+        if prefill.end - prefill.start <= plan.short_read:
+            chunk = min(chunk, DECODE_ROWS)
+        elif holds_up_others and not plan.pools:  # with a cache, a short chunk takes nearly as long
+            chunk = self._shared_chunk
+        elif not holds_up_others and prefill.end - start > chunk > DECODE_ROWS:
+            group = plan.group_size(sequence.on_prompt_logits is not None, self.prefix_cache.borrowed_bytes)
+        end = _batch_end(start, prefill.end, chunk, group)
+        next_end = _batch_end(end, prefill.end, chunk, group) if end < prefill.end else None
+        is_first, self._announced = (
+            self._announced != (sequence, start, end, chunk),
+            (sequence, end, next_end or 0, chunk),
         )
 
-    def _admit(self, sequence: Sequence) -> torch.Tensor | None:
-        """Give the KV cache to a sequence, with its longest cached prefix. Returns the batch's `cached_hidden`."""
-        ids, plan = np.array(sequence.ids, np.int32), self._plan
-        start, hidden, checkpoints = self.prefix_cache.begin(ids, sequence.turn)
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(start, len(ids) - 1)  # the last token's logits are always computed anew
-        chunk = min(plan.prefill, DECODE_ROWS) if len(ids) - start <= plan.short_read else plan.prefill
-        group = plan.group_size(sequence.on_prompt_logits is not None) if len(ids) - start > chunk > DECODE_ROWS else 1
-        self._running, self._prefill = sequence, _Prefill(start, len(ids), chunk, checkpoints, group)
-        return hidden
+        snapshots = []
+        for position, role in sorted(prefill.checkpoints.items()):
+            if start < position < end and (new := self.prefix_cache.reserve(table, position, role)) and new.state:
+                snapshots.append((position, new.state.bytes))
+        return PrefillBatch(
+            *(sequence, table.tokens(end - start), is_first, next_end, chunk if end - start > chunk else 0),
+            *(tuple(snapshots), prefill.cached_hidden, holds_up_others),
+        )
 
-    def finish_chunk(self, batch: Batch, last_hidden: torch.Tensor | None) -> None:
+    def _step(self, decoding: list[Sequence]) -> DecodeBatch | None:
+        """Take the sequences that have waited longest, as many as there is a graph for."""
+        plan = self._plan
+        self._steps += 1
+        if self._steps % _TRIM_STEPS == 0:
+            self.prefix_cache.trim()
+        width = self.turns.width(len(decoding)) if self.turns else len(decoding)
+        chosen = [sequence for sequence in decoding if sequence.runs_alone][:1] or decoding[:width]
+        for sequence in chosen:
+            if table := sequence.table:  # an earlier one may have needed its pages
+                try:
+                    self.admission.make_room(sequence, min(table.length + min(sequence.room, plan.spec), plan.context))
+                except Exception as error:
+                    self.admission.remove(sequence, keep=False)
+                    sequence.fail(error)
+        if not (chosen := [sequence for sequence in chosen if sequence.table]):
+            return None
+        chosen = chosen[: self._sizes[bisect.bisect(self._sizes, len(chosen)) - 1]]
+        for sequence in chosen:
+            sequence.memory.ids[sequence.memory.length] = sequence.ids[-1]
+        return DecodeBatch(chosen, [sequence.memory.tokens(1) for sequence in chosen])
+
+    def interrupt(self) -> None:
+        """Note that the last batch has not run to its end."""
+        self._announced = None
+
+    def after_chunk(self, batch: PrefillBatch, last_hidden: torch.Tensor | None, seconds: float) -> None:
         """Note that a prefill chunk has run, and keep its checkpoints."""
-        assert self._prefill
-        cache = self.prefix_cache
-        cache.length = batch.end
-        for position, state in batch.snapshots:
-            cache.add_checkpoint(position, state, None)
-        if batch.end in self._prefill.checkpoints:
-            cache.checkpoint_all(None, at_turn=False)
+        sequence, (_, start, end, _), prefill = batch.sequence, batch.tokens, batch.sequence.prefilling
+        assert prefill
+        role = prefill.checkpoints.get(end)
         if batch.next_end is None:
-            self._prefill = None
-            if batch.sequence.turn is not None and batch.cached_hidden is None:
-                cache.checkpoint_all(last_hidden)
+            sequence.prefilling = None
+            role = role or (Role.EXTRA if sequence.marks and sequence.marks.turn > 0 else Role.TURN)
+        if batch.cached_hidden is None:
+            self.prefix_cache.after_chunk(sequence.memory, end, role, last_hidden)
+        sequence.service += (end - start) / _PROMPT_TOKENS
+        if batch.holds_up_others:
+            self._owed = _DECODE_SHARE * seconds
+        if batch.holds_up_others and end - start == self._shared_chunk:
+            factor = 2 if 2 * seconds < _PAUSE_SECONDS else 0.5 if seconds > _PAUSE_SECONDS else 1
+            shortest = max(self._plan.prefill // _SHORTEST_SHARE, 1)
+            self._shared_chunk = min(max(int(factor * self._shared_chunk), shortest), self._plan.prefill)
 
-    def abandon(self, poisoned: bool, cancelled: bool) -> None:
-        """Forget the running sequence, whose batch did not end. If that `poisoned` it with NaN, its checkpoints go.
-
-        A `cancelled` batch has written only later rows, so the earlier ones stay, unless there is recurrent state.
-        """
-        self._running = self._prefill = None
-        if not cancelled or self._plan.needs.state_bytes:
-            self.prefix_cache.abandon(poisoned)
+    def after_step(self, batch: DecodeBatch, tokens: list[int], seconds: float) -> None:
+        """Note that a decode step has given each of its sequences so many tokens."""
+        for sequence, count in zip(batch.sequences, tokens, strict=True):
+            if count:
+                self.prefix_cache.after_step(sequence.memory, count)
+            sequence.service, sequence.runs_alone = sequence.service + 1, False
+        self._owed -= seconds
+        ends_period = self.turns is None or self.turns.note(sum(tokens), seconds)
+        if ends_period or len(batch.sequences) > 1:  # any that were left out come first next time
+            self.admission.running.sort(key=set(batch.sequences).__contains__)

@@ -1,62 +1,82 @@
-"""Speculative decoding: which drafter proposes tokens for the next verify batch, and how many."""
+"""Speculative decoding: which drafter proposes tokens for each sequence of the next step, and how many."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from ..models.layers.base import Ids
-from .draft_length import DraftLengthPolicy
+from ..kernels.matrices import STEP_ROWS
+from .draft_length import Acceptance, DraftLengthPolicy
 from .drafters import Drafter, Proposal
+from .scheduler import DecodeBatch
 
 _PROBE_INTERVAL = 12  # steps between two guesses of a costly drafter that is not in use
+
+
+class _Choice(NamedTuple):
+    """What was proposed for one sequence."""
+
+    acceptance: Acceptance
+    kind: str
+    drafts: int
+    guesses: dict[str, int]  # of the other kinds, for the next token
 
 
 class Speculator:
     """For each decode step, the engine calls `propose` before it and `update` after it."""
 
-    def __init__(self, drafters: Sequence[Drafter], longest: int, adaptive: bool) -> None:
-        """A verify batch has at most `longest` tokens. Unless `adaptive`, the first drafter gives all that it can."""
-        self.drafters, self._longest, self._idle_steps = list(drafters), longest, 0
-        self._policy = DraftLengthPolicy(longest) if adaptive and drafters else None
-        self._chosen, self.drafts, self._guesses = "", 0, dict[str, int]()  # of the last `propose`
+    def __init__(self, drafters: Sequence[Drafter], longest: int, rows: int, adaptive: bool) -> None:
+        """A sequence has at most `longest` of a step's `rows`. Unless `adaptive`, the first drafter gives its most."""
+        self.drafters, self._longest, self._rows, self._steps = list(drafters), longest, min(rows, STEP_ROWS), 0
+        self._policy = DraftLengthPolicy(self._rows) if adaptive and drafters else None
+        self._latest = Acceptance()  # a new sequence starts from that of the last one
+        self._choices: dict[int, _Choice] = {}  # by the sequence's place in the batch
 
-    def propose(self, ids: Ids, position: int, room: int) -> Iterator[tuple[Proposal, int]]:
-        """Yield proposals for the caller to write, each with a count. Then `drafts` tokens follow ids[position].
+    def propose(self, batch: DecodeBatch) -> Iterator[tuple[Proposal, int]]:
+        """Yield proposals for the caller to write, each with a count, and lengthen the batch's runs by their drafts.
 
-        The step may give at most `room` tokens. The time that the caller takes over a proposal counts as its cost.
+        The time that the caller takes over a proposal counts as its cost.
         """
-        most, policy = min(self._longest, room, len(ids) - position) - 1, self._policy
-        offered = [drafter.propose(ids, position) for drafter in self.drafters] if most else []
-        proposals = {proposal.kind: proposal for proposal in offered if proposal}
-        lengths = {kind: min(proposal.most, most) for kind, proposal in proposals.items()}
-        self._chosen, self.drafts = policy.choose(lengths) if policy else next(iter(lengths.items()), ("", 0))
+        policy, count, self._choices, self._steps = self._policy, len(batch.runs), {}, self._steps + 1
+        rows, tokens = count, float(count)  # that the step has so far, and is expected to give
+        for turn in range(count):
+            index = (self._steps // _PROBE_INTERVAL + turn) % count  # each gets the first pick in its turn
+            sequence, run = batch.sequences[index], batch.runs[index]
+            if (most := min(self._longest, sequence.room, len(run.ids) - run.start, self._rows - rows + 1) - 1) <= 0:
+                continue
+            acceptance = sequence.acceptance = sequence.acceptance or self._latest.copy()
+            proposals = {offer.kind: offer for drafter in self.drafters if (offer := drafter.propose(run))}
+            lengths = {kind: min(proposal.most, most) for kind, proposal in proposals.items()}
+            kind, drafts = (
+                policy.choose(lengths, acceptance, rows, tokens) if policy else next(iter(lengths.items()), ("", 0))
+            )
+            self._choices[index] = choice = _Choice(acceptance, kind, drafts, {})
 
-        # The other drafters guess one token, which the step judges at no cost. So one that is out can come back.
-        writes, self._guesses = [], {}
-        for kind, proposal in proposals.items():
-            if policy and kind != self._chosen and (proposal.is_free or self._is_probe_due(policy, kind)):
-                writes.append((proposal, 1))
-        if self.drafts:
-            writes.append((proposals[self._chosen], self.drafts))
-        for proposal, count in writes:
-            began = time.perf_counter()
-            yield proposal, count
-            if policy:
-                policy.note_drafting(proposal.kind, (time.perf_counter() - began) / count)
-            if proposal.kind != self._chosen:
-                self._guesses[proposal.kind] = int(ids[position + 1])
+            # The other drafters guess one token, which the step judges at no cost. So one that is out can come back.
+            is_due = turn == 0 and self._steps % _PROBE_INTERVAL == 0
+            others = [proposal for proposal in proposals.values() if policy and proposal.kind != kind]
+            writes = [(other, 1) for other in others if other.is_free or is_due or acceptance.is_new(other.kind)]
+            for proposal, length in writes + ([(proposals[kind], drafts)] if drafts else []):
+                began = time.perf_counter()
+                yield proposal, length
+                if policy:
+                    policy.note_drafting(proposal.kind, (time.perf_counter() - began) / length)
+                if proposal.kind != kind:
+                    choice.guesses[proposal.kind] = int(run.ids[run.end])
+            if drafts:
+                batch.runs[index] = run._replace(end=run.end + drafts)
+                rows, tokens = rows + drafts, tokens + acceptance.expected(kind, drafts)
 
-    def _is_probe_due(self, policy: DraftLengthPolicy, kind: str) -> bool:
-        self._idle_steps += 1
-        return policy.is_new(kind) or self._idle_steps % _PROBE_INTERVAL == 0
-
-    def update(self, drawn: Sequence[int | None], seconds: float) -> None:
-        """Learn from the tokens that the verify batch gave, and from its time. A last token of None ended the reply."""
+    def update(self, batch: DecodeBatch, drawn: Sequence[Sequence[int | None]], seconds: float) -> None:
+        """Learn from the tokens that each sequence has drawn, and from the step's time. None has ended a reply."""
         if self._policy is None:
             return
-        self._policy.note_step(self.drafts, seconds)
-        if drawn[-1] is not None:
-            self._policy.note_acceptance(self._chosen, self.drafts, len(drawn) - 1)
-            for kind, guess in self._guesses.items():
-                self._policy.note_acceptance(kind, 1, guess == drawn[0])
+        if (rows := sum(run.end - run.start for run in batch.runs)) <= self._rows:
+            self._policy.note_step(rows, seconds)
+        for index, (acceptance, kind, drafts, guesses) in self._choices.items():
+            if (tokens := drawn[index]) and tokens[-1] is not None:
+                acceptance.note(kind, drafts, len(tokens) - 1)
+                for other, guess in guesses.items():
+                    acceptance.note(other, 1, guess == tokens[0])
+                self._latest = acceptance

@@ -48,7 +48,8 @@ class MessageWriter:
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._index, self._open, self._has_calls = -1, "", False  # of the latest block
 
-    def whole(self, completion: Completion) -> dict[str, Any]:
+    def whole(self, completions: list[Completion]) -> dict[str, Any]:
+        (completion,) = completions
         stats, content = completion.stats, list(_blocks(completion)) or [{"type": "text", "text": ""}]
         usage = _usage(stats.prompt_tokens, stats.cached_tokens, stats.completion_tokens)
         return self._head | {"content": content, **_ending(completion, bool(completion.tool_calls)), "usage": usage}
@@ -57,7 +58,7 @@ class MessageWriter:
         empty: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
         return [_event("message_start", message=self._head | empty | {"usage": _usage(prompt_tokens, 0, 0)})]
 
-    def events(self, chunk: Chunk) -> Iterator[str]:
+    def events(self, index: int, chunk: Chunk) -> Iterator[str]:
         for block in _blocks(chunk):
             if (kind := block["type"]) == "tool_use":
                 self._has_calls = True

@@ -120,7 +120,7 @@ class CountBody(Body):
             "json_schema": form and form.definition,
             "chat_template_kwargs": variables | self.chat_template_kwargs,
         }
-        return Ask(messages, keywords, self.stream, start)
+        return Ask([messages], keywords, self.stream, start)
 
     def _messages(self) -> list[dict[str, Any]]:
         parts = self.system if isinstance(self.system, list) else [{"type": "text", "text": self.system}]

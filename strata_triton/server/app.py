@@ -87,14 +87,13 @@ class App:
 
     async def _chat(self, request: Request) -> Response:
         body = await read(request, ChatBody)
-        writer = ChatWriter(self.name, self._llm.tokenizer, body.stream, body.stream_options.include_usage)
-        return Reply(self.jobs, body.ask(), writer)
+        ask = body.ask()
+        return Reply(self.jobs, ask, ChatWriter(self.name, self._llm.tokenizer, ask, body.stream_options.include_usage))
 
     async def _complete(self, request: Request) -> Response:
         body = await read(request, TextBody)
-        with_usage = body.stream_options.include_usage
-        writer = TextWriter(self.name, self._llm.tokenizer, with_usage, body.single_prompt(), body.echo)
-        return Reply(self.jobs, body.ask(self._defaults.max_tokens), writer)
+        ask, with_usage = body.ask(self._defaults.max_tokens), body.stream_options.include_usage
+        return Reply(self.jobs, ask, TextWriter(self.name, self._llm.tokenizer, ask, with_usage, body.echo))
 
     async def _messages(self, request: Request) -> Response:
         return Reply(self.jobs, (await read(request, MessagesBody)).ask(), MessageWriter(self.name))

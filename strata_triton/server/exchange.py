@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,22 +14,23 @@ from .refusals import RefusalError
 
 @dataclass(frozen=True)
 class Ask:
-    prompt: Prompt
+    prompts: Sequence[Prompt]
     keywords: dict[str, Any]  # of `Model.stream`; None leaves one to the server's flags
     streams: bool
     reply_start: str = ""
+    n: int = 1  # choices for each prompt; they are numbered through the prompts
 
 
 class Writer(Protocol):
-    """Of one reply: whole, or as server-sent events."""
+    """Of one request's choices: whole, or as server-sent events."""
 
     keep_alive: str
 
-    def whole(self, completion: Completion) -> dict[str, Any]: ...
+    def whole(self, completions: list[Completion]) -> dict[str, Any]: ...
 
     def opening(self, prompt_tokens: int) -> Iterable[str]: ...
 
-    def events(self, chunk: Chunk) -> Iterable[str]: ...
+    def events(self, index: int, chunk: Chunk) -> Iterable[str]: ...
 
     def failure(self, refusal: RefusalError) -> str: ...
 

@@ -8,15 +8,18 @@ import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ..api import Chunk, Listener, Model
+from ..api import Chunk, Completion, Listener, Model, joined
 from ..options import Sampling
 from .exchange import Ask
 from .metrics import Metrics
 from .refusals import RefusalError, refusal_of
+
+if TYPE_CHECKING:
+    from ..runtime.request import Request
 
 # Between two steps the event loop would take the interpreter from the model, while the device stands idle. So the
 # model's thread wakes it during a step, once for each batch. Where steps are too long for that, a timer does.
@@ -24,38 +27,71 @@ _BATCH_SECONDS = 0.04
 _TIMER_SECONDS = 0.06
 
 
-class Job(Listener):
-    """One request. The `on_` methods run on the model's thread, which never waits for the client."""
+class _Choice(Listener):
+    """Hands one of a job's replies to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, job: Job, index: int) -> None:
         super().__init__()
+        self._job, self._index = job, index
+
+    def on_start(self) -> None:
+        self._job.is_running = True
+
+    def on_device_busy(self) -> None:
+        self._job.on_device_busy()
+
+    def on_chunk(self, chunk: Chunk) -> None:
+        self._job.on_chunk(self._index, chunk)
+
+    def on_error(self, error: Exception) -> None:
+        self._job.on_error(error)
+
+
+class Job:
+    """One request with its choices. The `on_` methods run on the model's thread, which never waits for a client."""
+
+    def __init__(self, choices: int) -> None:
+        self.chunks, self._open_choices = deque[tuple[int, Chunk]](), choices  # each chunk with its choice's number
         self.cancel, self.accepted, self.ended = threading.Event(), asyncio.Event(), asyncio.Event()
         self.prompt_tokens, self.arrival, self.first_token = 0, time.monotonic(), 0.0
         self.refusal: RefusalError | None = None
-        self.last: Chunk | None = None
-        self.outcome = concurrent.futures.Future[Exception | None]()  # the reply's error, if it had one
+        self.last_chunks: list[Chunk] = []
+        self._error: Exception | None = None
+        self.outcome = concurrent.futures.Future[Exception | None]()  # the first error, if a choice had one
         self.is_running, self._loop = False, asyncio.get_running_loop()
         self._news, self._woken = asyncio.Event(), 0.0
         self._wants_news = self._wants_batch = False
         self.outcome.set_running_or_notify_cancel()  # so that only the model's thread ends it
 
-    def on_start(self) -> None:
-        self.is_running = True
-
-    def on_chunk(self, chunk: Chunk) -> None:
-        self.last, self.first_token = chunk, self.first_token or time.monotonic()
-        super().on_chunk(chunk)
+    def on_chunk(self, index: int, chunk: Chunk) -> None:
+        self.first_token = self.first_token or time.monotonic()
+        self.chunks.append((index, chunk))
         if chunk.finish_reason:
-            self._leave_engine(None)
-        elif self._wants_news:
+            self.last_chunks.append(chunk)
+            self._end_choice()
+        if self._wants_news and self._open_choices:
             self._wake()
 
     def on_error(self, error: Exception) -> None:
-        self._leave_engine(error)
+        self._error = self._error or error
+        self.cancel.set()  # its other choices would be made in vain
+        self._end_choice()
 
-    def _leave_engine(self, error: Exception | None) -> None:
-        self.is_running = False
-        self.outcome.set_result(error)
+    def _end_choice(self) -> None:
+        self._open_choices -= 1
+        if not self._open_choices:
+            self.is_running = False
+            self.outcome.set_result(self._error)
+
+    def take(self) -> list[tuple[int, Chunk]]:
+        return [self.chunks.popleft() for _ in range(len(self.chunks))]
+
+    def completions(self) -> list[Completion]:
+        """Join the chunks of a job that has ended well."""
+        choices: list[list[Chunk]] = [[] for _ in self.last_chunks]
+        for index, chunk in self.take():
+            choices[index].append(chunk)
+        return list(map(joined, choices))
 
     def on_device_busy(self) -> None:
         if self._wants_batch and self.chunks and time.monotonic() - self._woken >= _BATCH_SECONDS:
@@ -107,9 +143,9 @@ class Jobs:
     def submit(self, ask: Ask) -> Job:
         if self._is_closed:
             raise _closing()
-        job = Job()
+        job = Job(len(ask.prompts) * ask.n)
         options = self._options(ask, job.cancel)
-        if len(self._open) > self._most_waiting:
+        if len(self._open) >= self._llm.parallel + self._most_waiting:
             message = f"the queue is full, with {self._most_waiting} requests; try again, or raise --max-queue"
             raise RefusalError(429, message, code="rate_limit_exceeded")
         self._open[job] = task = asyncio.create_task(self._serve(job, ask, options))
@@ -118,24 +154,29 @@ class Jobs:
 
     async def count_tokens(self, ask: Ask) -> int:
         options = self._options(ask, None)
-        return int(await self._check(self._llm.count_tokens, ask, options))
+        counting = self._checker.submit(self._llm.count_tokens, ask.prompts[0], options, ask.reply_start)
+        return await asyncio.wrap_future(counting)
 
     def _options(self, ask: Ask, cancel: threading.Event | None) -> Sampling:
         given = {name: value for name, value in ask.keywords.items() if value is not None}
-        if isinstance(ask.prompt, list) and ask.prompt and isinstance(ask.prompt[0], dict):
+        if isinstance(prompt := ask.prompts[0], list) and prompt and isinstance(prompt[0], dict):
             variables = {**self._defaults.chat_template_kwargs, **given["chat_template_kwargs"]}
             given |= {"chat_template_kwargs": variables, "parse_special": False}
         return dataclasses.replace(self._defaults, **given, cancel=cancel)
 
-    def _check(self, work: Callable[..., Any], ask: Ask, options: Sampling) -> asyncio.Future[Any]:
-        return asyncio.wrap_future(self._checker.submit(work, ask.prompt, options, ask.reply_start))
+    def _make_requests(self, ask: Ask, options: Sampling) -> list[Request]:
+        """A prompt's choices take consecutive seeds, or they would all be alike."""
+        seeds = [None if options.seed is None else options.seed + number for number in range(ask.n)]
+        each = [options, *(dataclasses.replace(options, seed=seed) for seed in seeds[1:])]
+        return [self._llm.make_request(prompt, seeded, ask.reply_start) for prompt in ask.prompts for seeded in each]
 
     async def _serve(self, job: Job, ask: Ask, options: Sampling) -> None:
         try:
-            request = await self._check(self._llm.make_request, ask, options)
-            job.prompt_tokens = len(request.ids)
+            requests = await asyncio.wrap_future(self._checker.submit(self._make_requests, ask, options))
+            job.prompt_tokens = len(requests[0].ids)
             job.accepted.set()
-            self._llm.submit(request, job)
+            for index, request in enumerate(requests):
+                self._llm.submit(request, _Choice(job, index))
             if failure := await asyncio.wrap_future(job.outcome):
                 raise failure
         except Exception as error:
@@ -144,8 +185,9 @@ class Jobs:
     def _finish(self, job: Job) -> None:
         del self._open[job]
         job.end()
-        reason, stats = (job.last.finish_reason, job.last.stats) if job.last else (None, None)
-        self._metrics.note_reply("error" if job.refusal else reason or "cancelled", stats, job.arrival, job.first_token)
+        reasons, stats = [last.finish_reason for last in job.last_chunks], [last.stats for last in job.last_chunks]
+        outcome = "error" if job.refusal else (reasons[-1] if reasons else None) or "cancelled"
+        self._metrics.note_reply(outcome, list(filter(None, stats)), job.arrival, job.first_token)
 
     def leave(self, job: Job) -> None:
         """Its place in the queue is free at once, and the model after its chunk or step."""

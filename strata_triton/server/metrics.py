@@ -35,7 +35,7 @@ class Metrics:
             f"{_PREFIX}_requests", "Queued requests, by their end.", ["outcome"], registry=registry
         )
         self._refusals = Counter(f"{_PREFIX}_refusals", "Error responses, by status.", ["status"], registry=registry)
-        self.running = Gauge(f"{_PREFIX}_requests_running", "Requests that have the model.", registry=registry)
+        self.running = Gauge(f"{_PREFIX}_requests_running", "Requests that the model has begun.", registry=registry)
         self.waiting = Gauge(f"{_PREFIX}_requests_waiting", "Requests in the queue.", registry=registry)
         self._wait = Histogram(f"{_PREFIX}_first_token_seconds", "From arrival.", buckets=_SECONDS, registry=registry)
         self._speed = Histogram(f"{_PREFIX}_decode_tokens_per_second", "By reply.", buckets=_SPEEDS, registry=registry)
@@ -43,13 +43,13 @@ class Metrics:
     def note_refusal(self, status: int) -> None:
         self._refusals.labels(status).inc()
 
-    def note_reply(self, outcome: str, stats: Stats | None, arrival: float, first_token: float) -> None:
+    def note_reply(self, outcome: str, choices: list[Stats], arrival: float, first_token: float) -> None:
         self._requests.labels(outcome).inc()
-        if stats:
+        if any(stats.completion_tokens for stats in choices):
+            self._wait.observe(first_token - arrival)
+        for stats in choices:
             _log.info("[%s] %s", outcome, stats.summary())
             for name, counter in self._counters.items():
                 counter.inc(getattr(stats, name))
-            if stats.completion_tokens:
-                self._wait.observe(first_token - arrival)
             if stats.decode_tok_s:
                 self._speed.observe(stats.decode_tok_s)

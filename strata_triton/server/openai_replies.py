@@ -10,36 +10,48 @@ from typing import Any
 from ..api import Chunk, Completion, Stats
 from ..text.calls import ToolCall
 from ..text.tokenizer import Tokenizer
-from .exchange import event, new_id
+from .exchange import Ask, event, new_id
 from .refusals import RefusalError
-
-
-def _usage(stats: Stats) -> dict[str, Any]:
-    return {
-        "prompt_tokens": stats.prompt_tokens,
-        "completion_tokens": stats.completion_tokens,
-        "total_tokens": stats.prompt_tokens + stats.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
-    }
 
 
 class _Writer:
     keep_alive = ": keep-alive\n\n"
 
-    def __init__(self, prefix: str, kind: str, model: str, tokenizer: Tokenizer, with_usage: bool) -> None:
+    def __init__(self, prefix: str, kind: str, model: str, tokenizer: Tokenizer, ask: Ask, with_usage: bool) -> None:
         self._head = {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": model}
-        self._tokenizer, self._with_usage = tokenizer, with_usage
+        self._tokenizer, self._ask, self._with_usage = tokenizer, ask, with_usage
+        self._choices, self._stats = range(len(ask.prompts) * ask.n), dict[int, Stats]()  # of those that have ended
 
-    def _whole(self, choice: dict[str, Any], stats: Stats) -> dict[str, Any]:
-        return self._head | {"choices": [{"index": 0, **choice}], "usage": _usage(stats)}
+    def _usage(self) -> dict[str, Any]:
+        """A prompt counts once, however many choices it has."""
+        firsts = [self._stats[index] for index in self._choices[:: self._ask.n]]
+        prompt, completion = (
+            sum(s.prompt_tokens for s in firsts),
+            sum(s.completion_tokens for s in self._stats.values()),
+        )
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in firsts)},
+        }
 
-    def _event(self, choice: dict[str, Any]) -> str:
-        choices = [{"index": 0, "logprobs": None, "finish_reason": None, **choice}]
+    def _whole(self, choices: list[dict[str, Any]], completions: list[Completion]) -> dict[str, Any]:
+        self._stats = {index: completion.stats for index, completion in enumerate(completions)}
+        numbered = [{"index": index, **choice} for index, choice in enumerate(choices)]
+        return self._head | {"choices": numbered, "usage": self._usage()}
+
+    def _event(self, index: int, choice: dict[str, Any]) -> str:
+        choices = [{"index": index, "logprobs": None, "finish_reason": None, **choice}]
         return event(self._head | {"choices": choices} | ({"usage": None} if self._with_usage else {}))
 
-    def _closing(self, stats: Stats) -> Iterator[str]:
+    def _closing(self, index: int, stats: Stats) -> Iterator[str]:
+        """End a choice, and the stream if that was the last."""
+        self._stats[index] = stats
+        if len(self._stats) < len(self._choices):
+            return
         if self._with_usage:
-            yield event(self._head | {"choices": [], "usage": _usage(stats)})
+            yield event(self._head | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
     def failure(self, refusal: RefusalError) -> str:
@@ -47,37 +59,43 @@ class _Writer:
 
 
 class ChatWriter(_Writer):
-    def __init__(self, model: str, tokenizer: Tokenizer, streams: bool, with_usage: bool) -> None:
-        super().__init__("chatcmpl-", "chat.completion" + ".chunk" * streams, model, tokenizer, with_usage)
-        self._calls = 0
+    def __init__(self, model: str, tokenizer: Tokenizer, ask: Ask, with_usage: bool) -> None:
+        super().__init__("chatcmpl-", "chat.completion" + ".chunk" * ask.streams, model, tokenizer, ask, with_usage)
+        self._calls = [0 for _ in self._choices]
 
-    def whole(self, completion: Completion) -> dict[str, Any]:
-        calls = list(map(self._call, completion.tool_calls))
+    def whole(self, completions: list[Completion]) -> dict[str, Any]:
+        return self._whole(list(map(self._choice, self._choices, completions)), completions)
+
+    def _choice(self, index: int, completion: Completion) -> dict[str, Any]:
+        calls = [self._call(index, call) for call in completion.tool_calls]
         message: dict[str, Any] = {"role": "assistant", "content": completion.content or (None if calls else "")}
         message |= {"reasoning_content": completion.reasoning} if completion.reasoning else {}
         message |= {"tool_calls": calls} if calls else {}
-        choice = {"message": message, "logprobs": self._logprobs(completion), "finish_reason": self._reason(completion)}
-        return self._whole(choice, completion.stats)
+        return {
+            "message": message,
+            "logprobs": self._logprobs(completion),
+            "finish_reason": self._reason(index, completion),
+        }
 
     def opening(self, prompt_tokens: int) -> Iterable[str]:
-        return [self._event({"delta": {"role": "assistant", "content": ""}})]
+        return [self._event(index, {"delta": {"role": "assistant", "content": ""}}) for index in self._choices]
 
-    def events(self, chunk: Chunk) -> Iterator[str]:
-        calls = [{"index": self._calls, **self._call(call)} for call in chunk.tool_calls]
+    def events(self, index: int, chunk: Chunk) -> Iterator[str]:
+        calls = [{"index": self._calls[index], **self._call(index, call)} for call in chunk.tool_calls]
         parts = {"reasoning_content": chunk.reasoning, "content": chunk.content, "tool_calls": calls}
         if (delta := {name: part for name, part in parts.items() if part}) or chunk.logprobs:
-            yield self._event({"delta": delta, "logprobs": self._logprobs(chunk)})
+            yield self._event(index, {"delta": delta, "logprobs": self._logprobs(chunk)})
         if chunk.stats:
-            yield self._event({"delta": {}, "finish_reason": self._reason(chunk)})
-            yield from self._closing(chunk.stats)
+            yield self._event(index, {"delta": {}, "finish_reason": self._reason(index, chunk)})
+            yield from self._closing(index, chunk.stats)
 
-    def _call(self, call: ToolCall) -> dict[str, Any]:
-        self._calls += 1
+    def _call(self, index: int, call: ToolCall) -> dict[str, Any]:
+        self._calls[index] += 1
         function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
         return {"id": new_id("call_"), "type": "function", "function": function}
 
-    def _reason(self, last: Chunk | Completion) -> str | None:
-        return "tool_calls" if self._calls and last.finish_reason == "stop" else last.finish_reason
+    def _reason(self, index: int, last: Chunk | Completion) -> str | None:
+        return "tool_calls" if self._calls[index] and last.finish_reason == "stop" else last.finish_reason
 
     def _logprobs(self, part: Chunk | Completion) -> dict[str, Any] | None:
         def entry(token: int, logprob: float) -> dict[str, Any]:
@@ -92,33 +110,36 @@ class ChatWriter(_Writer):
 
 
 class TextWriter(_Writer):
-    def __init__(self, model: str, tokenizer: Tokenizer, with_usage: bool, prompt: str | list[int], echo: bool) -> None:
-        super().__init__("cmpl-", "text_completion", model, tokenizer, with_usage)
-        self._prompt, self._echoes, self._offset = prompt, echo, 0
+    def __init__(self, model: str, tokenizer: Tokenizer, ask: Ask, with_usage: bool, echo: bool) -> None:
+        super().__init__("cmpl-", "text_completion", model, tokenizer, ask, with_usage)
+        self._echoes, self._offsets = echo, [0 for _ in self._choices]
 
-    def _echo(self) -> str:
+    def _echo(self, index: int) -> str:
         if not self._echoes:
             return ""
-        return self._prompt if isinstance(self._prompt, str) else self._tokenizer.decode(self._prompt)
+        prompt: Any = self._ask.prompts[index // self._ask.n]
+        return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
 
-    def whole(self, completion: Completion) -> dict[str, Any]:
-        choice = self._choice(completion)
-        return self._whole(choice | {"text": self._echo() + completion.text}, completion.stats)
+    def whole(self, completions: list[Completion]) -> dict[str, Any]:
+        choices = [self._choice(i, whole) | {"text": self._echo(i) + whole.text} for i, whole in enumerate(completions)]
+        return self._whole(choices, completions)
 
     def opening(self, prompt_tokens: int) -> Iterable[str]:
-        return [self._event({"text": self._echo()})] * self._echoes
+        return [self._event(index, {"text": self._echo(index)}) for index in self._choices if self._echoes]
 
-    def events(self, chunk: Chunk) -> Iterator[str]:
+    def events(self, index: int, chunk: Chunk) -> Iterator[str]:
         if chunk.text or chunk.logprobs or chunk.stats:
-            yield self._event(self._choice(chunk))
+            yield self._event(index, self._choice(index, chunk))
         if chunk.stats:
-            yield from self._closing(chunk.stats)
+            yield from self._closing(index, chunk.stats)
 
-    def _choice(self, part: Chunk | Completion) -> dict[str, Any]:
+    def _choice(self, index: int, part: Chunk | Completion) -> dict[str, Any]:
         offsets = []
         for scored in part.logprobs:
-            offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.bytes_of(scored.token))  # characters
+            offsets.append(self._offsets[index])
+            self._offsets[index] += sum(
+                byte & 0xC0 != 0x80 for byte in self._tokenizer.bytes_of(scored.token)
+            )  # characters
         logprobs = {
             "tokens": [self._spelling(scored.token) for scored in part.logprobs],
             "token_logprobs": [scored.logprob for scored in part.logprobs],

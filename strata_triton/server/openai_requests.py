@@ -13,6 +13,7 @@ from .exchange import Ask
 from .refusals import RefusalError
 
 _COMPLETION_TOKENS = 16  # the protocol's default
+_MOST_N, _MOST_CHOICES = 128, 2048  # for a prompt, and for a request
 
 
 class _Function(Fields):
@@ -84,11 +85,9 @@ class _OpenAIBody(Body):
     stream_options: _StreamOptions = _StreamOptions()
     response_format: _Format = _Format(type="text")
     max_completion_tokens: int | None = Field(None, ge=0)
-    n: int = 1
+    n: int = Field(1, ge=1, le=_MOST_N)
 
     def keywords(self) -> dict[str, Any]:
-        if self.n != 1:
-            raise RefusalError(400, "n must be 1; send a request for each reply", "n")
         if not all(token.isascii() and token.isdecimal() and len(token) < 10 for token in self.logit_bias):
             raise RefusalError(400, "the keys of logit_bias must be token ids", "logit_bias")
         return super().keywords() | {
@@ -124,7 +123,11 @@ class ChatBody(_OpenAIBody):
             "logprobs": self.top_logprobs if self.logprobs else None,
             "chat_template_kwargs": effort_variables(self.reasoning_effort) | self.chat_template_kwargs,
         }
-        return Ask(messages, keywords, self.stream)
+        return Ask([messages], keywords, self.stream, n=self.n)
+
+
+def _is_prompt(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) <= {int})
 
 
 class TextBody(_OpenAIBody):
@@ -132,19 +135,20 @@ class TextBody(_OpenAIBody):
     logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
     echo: bool = False
     suffix: str = ""
-    best_of: Literal[1] = 1
+    best_of: int | None = None
 
-    def single_prompt(self) -> str | list[int]:
-        prompt = self.prompt
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-            prompt = prompt[0]
-        if not (isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int})):
-            raise RefusalError(
-                400, "prompt must be one text or one list of token ids; send a request for each", "prompt"
-            )
-        return prompt
+    def prompts(self) -> list[str | list[int]]:
+        prompts = [self.prompt] if _is_prompt(self.prompt) else self.prompt
+        if not (isinstance(prompts, list) and all(map(_is_prompt, prompts))):
+            raise RefusalError(400, "prompt must be a text, a list of token ids, or a list of either", "prompt")
+        if (choices := len(prompts) * self.n) > _MOST_CHOICES:
+            message = f"this asks for {choices} choices, but the most are {_MOST_CHOICES}; send several requests"
+            raise RefusalError(400, message, "prompt")
+        return prompts
 
     def ask(self, most_tokens: int | None) -> Ask:
+        if self.best_of not in (None, self.n):
+            raise RefusalError(400, "best_of must equal n; leave it out", "best_of")
         if self.suffix:
             raise RefusalError(400, "suffix is not supported; put the model's fill-in tokens in the prompt", "suffix")
         if self.echo and self.logprobs is not None:
@@ -152,4 +156,4 @@ class TextBody(_OpenAIBody):
         keywords = self.keywords() | {"logprobs": self.logprobs}
         if keywords["max_tokens"] is None and most_tokens is None:
             keywords["max_tokens"] = _COMPLETION_TOKENS
-        return Ask(self.single_prompt(), keywords, self.stream)
+        return Ask(self.prompts(), keywords, self.stream, n=self.n)

@@ -17,7 +17,7 @@ class ServerOptions:
     host: str = "127.0.0.1"
     port: int = 8080
     api_key: str | None = None
-    max_queue: int = 32
+    max_queue: int = 512
     origins: Sequence[str] = ()
     hosts: Sequence[str] = ()
 

@@ -8,7 +8,6 @@ import time
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from ..api import joined
 from .exchange import Ask, Writer
 from .jobs import Job, Jobs
 
@@ -37,7 +36,7 @@ class Reply(Response):
             elif self._ask.streams:
                 await self._stream(job, send)
             else:
-                await JSONResponse(self._writer.whole(joined(job.take())))(scope, receive, send)
+                await JSONResponse(self._writer.whole(job.completions()))(scope, receive, send)
         finally:
             watcher.cancel()
             self._jobs.leave(job)
@@ -53,7 +52,7 @@ class Reply(Response):
         events = list(writer.opening(job.prompt_tokens))
         while not has_ended:
             has_ended = job.ended.is_set()
-            events += [event for chunk in job.take() if not job.cancel.is_set() for event in writer.events(chunk)]
+            events += [event for news in job.take() if not job.cancel.is_set() for event in writer.events(*news)]
             if has_ended and job.refusal:
                 events.append(writer.failure(job.refusal))
             # Also while tokens come, since a tool call is held back until it is whole.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import shutil
 import stat
@@ -39,15 +40,15 @@ def read_small(path: Path, largest: int) -> bytes:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
     """Yield a name to write to. It takes the place of `path` if the block succeeds, and is removed if not.
 
     On Linux it is in no folder until then, so a killed process leaves nothing. Elsewhere the next writer removes it.
     """
     remove_partial_files(path.parent)
-    with _nameless(path.parent) as nameless:
+    with _nameless(path.parent, mode) as nameless:
         if nameless is None:
-            with _named(path) as partial:
+            with _named(path, mode) as partial:
                 yield partial
             return
         yield (alias := _alias(nameless))
@@ -58,7 +59,7 @@ def replacing(path: Path) -> Iterator[Path]:
             # Given a descriptor, which an absolute name leaves unused, every Python follows the alias.
             os.link(alias, partial, src_dir_fd=nameless)
         except OSError:  # the file system has no hard links
-            with _named(path) as copy:
+            with _named(path, mode) as copy:
                 shutil.copyfile(alias, copy)
             return
         try:
@@ -76,11 +77,11 @@ def _partial_beside(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _nameless(folder: Path) -> Iterator[int | None]:
+def _nameless(folder: Path, mode: int) -> Iterator[int | None]:
     """A new file on the folder's disk that can be opened by its alias, or None where there is no such thing."""
     with contextlib.ExitStack() as stack:
         try:
-            descriptor: int | None = (opened := os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666))
+            descriptor: int | None = (opened := os.open(folder, os.O_TMPFILE | os.O_RDWR, mode))
             stack.callback(os.close, opened)
             _alias(opened).open("wb").close()
         except (AttributeError, OSError):
@@ -89,11 +90,11 @@ def _nameless(folder: Path) -> Iterator[int | None]:
 
 
 @contextlib.contextmanager
-def _named(path: Path) -> Iterator[Path]:
+def _named(path: Path, mode: int) -> Iterator[Path]:
     while True:
         partial = _partial_beside(path)
         try:
-            with partial.open("xb") as file:
+            with open(partial, "xb", opener=functools.partial(os.open, mode=mode)) as file:
                 _hold(file.fileno())
                 if not partial.exists():  # another writer cleared up before it was held
                     continue

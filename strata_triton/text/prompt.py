@@ -23,6 +23,7 @@ _ALWAYS_COUNTED = 1 << 20  # characters, which take about a second
 class EncodedPrompt(NamedTuple):
     ids: list[int]
     turn: int  # where the next turn's prompt may stop following this one
+    system: int  # where its first message ends, which other conversations may begin with too
     is_chat: bool = False
     thinking: bool = False  # it has opened the reply's thinking
     may_think: bool = False  # it leaves that to the model
@@ -53,7 +54,7 @@ class PromptEncoder:
                 )
             ids, ending = self._encode(text, is_marked=not parse_special), text.rstrip()
             may_think = self._template.may_think and not ending.endswith((THINK, END_THINK))
-            return EncodedPrompt(ids, self._turn(ids, True), True, ending.endswith(THINK), may_think)
+            return EncodedPrompt(ids, self._turn(ids, True), self._system(ids), True, ending.endswith(THINK), may_think)
         if arguments or tools:
             name = "chat_template_kwargs" if arguments else "tools"
             raise ArgumentError(f"text and token ids use no chat template; pass messages, or no {name}")
@@ -64,7 +65,7 @@ class PromptEncoder:
         else:
             kind = type(prompt).__name__
             raise ArgumentError(f"a prompt must be text, token ids or a list of chat messages, not {kind}")
-        return EncodedPrompt(ids, self._turn(ids, False))
+        return EncodedPrompt(ids, self._turn(ids, False), self._system(ids))
 
     def _encode(self, text: str, is_marked: bool) -> list[int]:
         if not is_marked:
@@ -76,6 +77,10 @@ class PromptEncoder:
         encoded = {piece: known.get(piece) or self._tokenizer.encode_marked(piece) for piece in pieces}
         self._latest = (encoded, *latest)[:_REMEMBERED_PROMPTS]
         return self._tokenizer.with_bos(list(itertools.chain.from_iterable(map(encoded.__getitem__, pieces))))
+
+    def _system(self, ids: list[int]) -> int:
+        ends = self._tokenizer.end_tokens
+        return next((position for position, token in enumerate(ids, 1) if token in ends and position > 1), 0)
 
     def _turn(self, ids: list[int], is_chat: bool) -> int:
         """A template opens a reply with tokens that it drops later, such as the start of the thinking.

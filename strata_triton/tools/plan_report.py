@@ -28,6 +28,8 @@ def plan_report(file: ModelFile, options: LoadOptions) -> dict[str, Any]:
         "device": machine.name,
         "present": machine.present,
         "context": plan.context,
+        "parallel": plan.parallel,
+        "kv_limit": plan.kv_limit,
         "prefill": plan.prefill,
         "short_read": plan.short_read,
         "vram_budget": plan.budget,

@@ -9,12 +9,14 @@ from strata_triton import device as devices
 from strata_triton.kernels import tiles
 from strata_triton.kernels.backend import kernels_for
 from strata_triton.kernels.gpu import attention, indexer
-from strata_triton.kernels.heads import HeadNorms, KeyValueCache, RopeTable
+from strata_triton.kernels.heads import HeadNorms, RopeTable
 from strata_triton.kernels.hybrids import Convolution, DeltaRule, Indexer, Selection, ring_slots, updates_shape
-from strata_triton.kernels.parity.check import moved, position
+from strata_triton.kernels.parity.check import moved
+from strata_triton.kernels.parity.memory import SampleSequences, sample_cache
 from strata_triton.kernels.parity.weights import Dense, Stacked
 from strata_triton.kernels.reference import indexer as indexer_reference
 from strata_triton.kernels.reference import recurrent
+from strata_triton.kernels.sequences import PAGE, Region, regions_of
 from strata_triton.kernels.tiles import gemm_tile
 from strata_triton.kernels.tuning.problems import Choice, Product
 from tests.support.blocks import relative_error
@@ -40,8 +42,8 @@ def test_delta_rule_from_the_start_over_stale_state(rate, repeated, exact, toler
     projected = torch.randn(70, channels + size + 2)
     if repeated:
         projected[:, size : 2 * size], projected[:, -2] = projected[0, size : 2 * size], 9
-    convolution = Convolution(torch.randn(4, channels), torch.full((ring_slots(3), channels), torch.nan))
-    stale = torch.full((1, size, size), torch.nan)
+    ring, stale = regions_of([((ring_slots(3), channels), torch.float32), ((1, size, size), torch.float32)])
+    convolution, sequences = Convolution(torch.randn(4, channels), ring), SampleSequences.of([(0, 70)], stale.end)
     rule = DeltaRule(
         convolution,
         torch.tensor([[rate], [0.0]]),
@@ -51,19 +53,21 @@ def test_delta_rule_from_the_start_over_stale_state(rate, repeated, exact, toler
         stale,
         torch.zeros(updates_shape(1, size)),
     )
-    given = on(device, projected, rule, position(0), exact)
+    given = on(device, projected, rule, sequences, exact)
     found = kernels_for(device).delta_rule(*given)
-    assert relative_error(found, recurrent.delta_rule(projected, rule, position(0), exact)) < tolerance
-    assert relative_error(given[1].state, rule.state) < tolerance
+    assert relative_error(found, recurrent.delta_rule(projected, rule, sequences, exact)) < tolerance
+    assert relative_error(given[2].states(stale), sequences.states(stale)) < tolerance
 
 
 @pytest.mark.parametrize("keys", ["random", "zeros", "nan"])
 def test_the_choice_among_more_blocks_than_a_program_holds(keys, triton_device, monkeypatch):
     monkeypatch.setattr(indexer, "select_block", lambda device, is_decode: (128, 128))
     monkeypatch.setattr(indexer, "SCORE_BYTES", 2 * 4 * 384)  # two tokens at a time
-    cached = {"random": torch.randn(1, 380, 16).round(), "zeros": torch.zeros(1, 380, 16)}.get(keys)
-    layer_indexer = Indexer(None, torch.full((1, 380, 16), torch.nan) if cached is None else cached, None, 2, 150)
-    arguments = torch.randn(10, 2, 16).round(), layer_indexer, position(700), 7, 760
+    layer_indexer = Indexer(None, Region(0, (1, PAGE // 2, 16)), None, 2, 150)
+    sequences = SampleSequences.of([(700, 10)], page_bytes=layer_indexer.keys.end)
+    if keys != "nan":
+        sequences.all_runs()[0].write(layer_indexer.keys, 0, torch.randn(1, 355, 16).round() * (keys == "random"), 2)
+    arguments = torch.randn(10, 2, 16).round(), layer_indexer, sequences, 7, 760
     found = indexer.choose_blocks(*on(triton_device, *arguments)).blocks.cpu()
     assert torch.equal(found, indexer_reference.choose_blocks(*arguments).blocks)  # with NaN too, the blocks must exist
 
@@ -71,12 +75,15 @@ def test_the_choice_among_more_blocks_than_a_program_holds(keys, triton_device, 
 @pytest.mark.parametrize("tokens", [2, 11])
 def test_sparse_attention_reads_only_its_blocks(tokens, device):
     start, blocks = 40, torch.tensor([[1, 4, 8], [0, 4, 9]], dtype=torch.int32)
-    cache = KeyValueCache(*torch.randn(2, 2, 60, 32))
+    cache = sample_cache(2, 32, torch.float32)
+    sequences = SampleSequences.of([(start, tokens)], page_bytes=cache.values.end)
+    (run,) = sequences.all_runs()
+    cache.write(run, 0, *torch.randn(2, 2, 60, 32))
     queries, gates = torch.randn(tokens, 4, 32), torch.randn(tokens, 8, 32)[:, 1::2]
-    arguments = [queries, cache, position(start), 0.2, gates, Selection(blocks, 4)]
+    arguments = [queries, cache, sequences, 0.2, gates, Selection(blocks, 4)]
     expected = attention.attend_reference(*arguments)[-2:]
-    for part in cache[:2]:
-        part[:, 8:16] = part[:, 20:32] = torch.nan  # a mask over all keys would let these through
+    for first, end in [(8, 16), (20, 32)]:  # a mask over all keys would let these through
+        cache.write(run, first, *torch.full((2, 2, end - first, 32), torch.nan))
     assert relative_error(kernels_for(device).attend(*on(device, *arguments))[-2:], expected) < 2e-6
 
 
@@ -84,23 +91,28 @@ def test_sparse_attention_reads_only_its_blocks(tokens, device):
 def test_an_8_bit_cache_holds_q8_0_and_attention_reads_it(tokens, device):
     backend, projected = kernels_for(device), torch.randn(tokens, 4 * 64) * torch.logspace(-1, 0, 4 * 64)
     projected[0, -32:] = 0
-    cache = KeyValueCache(*torch.zeros(2, 1, 20, 64, dtype=torch.int8), *torch.zeros(2, 1, 20, 2, dtype=torch.float16))
+    cache = sample_cache(1, 64, torch.float16, is_coded=True)
+    sequences = SampleSequences.of([(0, tokens)], page_bytes=cache.value_scales.end)
     rope_table, norms = RopeTable.build(20, 16, 1e4, False, "cpu"), HeadNorms(torch.ones(2, 64), 1e-6)
-    *given, cache, start = on(device, projected, norms, rope_table, cache, position(0))
+    *given, cache, start = on(device, projected, norms, rope_table, cache, sequences)
     queries = backend.rotate_and_cache(*given, cache, start)
-    found, cache = backend.attend(queries, cache, start, 0.1), moved(cache, "cpu")
+    found, sequences = backend.attend(queries, cache, start, 0.1), moved(start, "cpu")
+    codes, scales = (
+        sequences.all_runs()[0].read(part, tokens)[0].numpy() for part in (cache.values, cache.value_scales)
+    )
 
     blocks = quants.quantize(projected[:, -64:].numpy(), GGMLQuantizationType.Q8_0).reshape(tokens, 2, 34)
-    assert np.array_equal(cache.values[0, :tokens].numpy(), blocks[..., 2:].view(np.int8).reshape(tokens, 64))
-    assert np.array_equal(cache.value_scales[0, :tokens].numpy(), blocks[..., :2].view(np.float16)[..., 0])
-    assert relative_error(found, attention.attend_reference(queries.cpu(), cache, position(0), 0.1)) < 6e-4
+    assert np.array_equal(codes, blocks[..., 2:].view(np.int8).reshape(tokens, 64))
+    assert np.array_equal(scales, blocks[..., :2].view(np.float16)[..., 0])
+    assert relative_error(found, attention.attend_reference(queries.cpu(), cache, sequences, 0.1)) < 6e-4
 
 
 def test_an_8_bit_cache_does_not_hide_a_nan(device):
     backend, projected = kernels_for(device), torch.randn(1, 3 * 32)
     projected[0, -5] = torch.nan
-    cache = KeyValueCache(*torch.zeros(2, 1, 4, 32, dtype=torch.int8), *torch.zeros(2, 1, 4, 1, dtype=torch.float16))
-    *given, cache, start = on(device, projected, None, RopeTable.build(4, 16, 1e4, False, "cpu"), cache, position(0))
+    cache = sample_cache(1, 32, torch.float16, is_coded=True)
+    sequences = SampleSequences.of([(0, 1)], page_bytes=cache.value_scales.end)
+    *given, cache, start = on(device, projected, None, RopeTable.build(4, 16, 1e4, False, "cpu"), cache, sequences)
     assert not backend.attend(backend.rotate_and_cache(*given, cache, start), cache, start, 0.1).isfinite().all()
 
 

@@ -18,6 +18,7 @@ OVERLAPPING = [
     for name, function in FUNCTIONS.items()
     if name.endswith("_kernel") and "OVERLAP" in [argument.arg for argument in function.args.args]
 ]
+TABLE_READERS = {"token_of", "run_of", "in_state", "page_of"}  # of the attention metadata, which no kernel writes
 
 
 def calls_in(node):
@@ -46,7 +47,7 @@ def awaits(statements):
             passes_it_on = "OVERLAP" in map(ast.unparse, call.args)
             if name == "await_inputs" and passes_it_on:
                 return True
-            if name in FUNCTIONS and awaits(FUNCTIONS[name].body) and passes_it_on:
+            if name in FUNCTIONS.keys() - TABLE_READERS and awaits(FUNCTIONS[name].body) and passes_it_on:
                 return True
     return False
 

@@ -7,7 +7,9 @@ import torch
 from strata_triton.kernels.backend import kernels_for
 from strata_triton.kernels.gpu import attention, cast, norm, rope, routing, staging
 from strata_triton.kernels.gpu.library import plan_batches
-from strata_triton.kernels.heads import HeadNorms, KeyValueCache, RopeTable
+from strata_triton.kernels.heads import HeadNorms, RopeTable
+from strata_triton.kernels.parity.check import moved
+from strata_triton.kernels.parity.memory import SampleSequences, sample_cache
 from strata_triton.kernels.paths import staged_experts
 from strata_triton.kernels.scaled import Results
 from tests.support.blocks import random_tensor, relative_error
@@ -117,10 +119,6 @@ def test_cast_rows(step, run, dtype, tolerance, triton_device):
     torch.testing.assert_close(scales.cpu(), expected_scales, rtol=1e-6, atol=0)
 
 
-def unwritten_cache(shape, dtype, device):
-    return KeyValueCache(*(torch.full(shape, torch.nan, dtype=dtype, device=device) for _ in range(2)))
-
-
 @both_precisions
 @pytest.mark.parametrize(("size", "rotated", "interleaved", "normed"), [(64, 64, True, False), (80, 48, False, True)])
 def test_rotate_and_cache(size, rotated, interleaved, normed, dtype, tolerance, device):
@@ -128,17 +126,18 @@ def test_rotate_and_cache(size, rotated, interleaved, normed, dtype, tolerance, 
     projected[:, -size:] *= torch.logspace(-9, 3, size)  # values through all of float16's range
 
     def run(function, place):
-        cache, start = unwritten_cache((2, 50, size), dtype, place), torch.tensor([9], dtype=torch.int32, device=place)
+        cache = sample_cache(2, size, dtype)
+        sequences = moved(SampleSequences.of([(240, 30)], page_bytes=cache.values.end), place)
         norms = HeadNorms(weights.to(place), 1e-2) if normed else None
-        queries = function(
-            projected.to(place), norms, RopeTable.build(50, rotated, 1e4, interleaved, place), cache, start
-        )
-        return queries, cache.keys.cpu(), cache.values.cpu()
+        rope_table = RopeTable.build(270, rotated, 1e4, interleaved, place)
+        queries = function(projected.to(place), norms, rope_table, cache, sequences)
+        on_host = moved(sequences, "cpu")
+        return queries, *cache.read(*on_host.all_runs(), 512)
 
     queries, keys, values = run(kernels_for(device).rotate_and_cache, device)
     expected_queries, expected_keys, expected_values = run(rope.rotate_and_cache_reference, "cpu")
     assert relative_error(queries, expected_queries) < tolerance
-    assert relative_error(keys[:, 9:39], expected_keys[:, 9:39]) < tolerance
+    assert relative_error(keys[:, 240:270], expected_keys[:, 240:270]) < tolerance
     assert torch.equal(keys.isnan(), expected_keys.isnan())
     torch.testing.assert_close(values, expected_values, rtol=0, atol=0, equal_nan=True)
 
@@ -151,17 +150,15 @@ def test_rotate_and_cache(size, rotated, interleaved, normed, dtype, tolerance, 
         pytest.param(3, 2200, 128, id="verify batch over several rounds of splits"),
         pytest.param(8, 60, 80, id="verify batch across a block, odd head size"),
         pytest.param(150, 0, 64, id="first chunk"),
-        pytest.param(9, 201, 80, id="later chunk, odd head size"),
+        pytest.param(9, 251, 80, id="later chunk across a page, odd head size"),
     ],
 )
 def test_attend(tokens, start, size, dtype, tolerance, device):
-    backend, length = kernels_for(device), start + tokens
-    cache = unwritten_cache((2, length + 70, size), dtype, "cpu")
-    cache.keys[:, :length], cache.values[:, :length] = torch.randn(2, 2, length, size)
-    queries, position = torch.randn(tokens, 6, size).to(dtype), torch.tensor([start], dtype=torch.int32)
-    expected = attention.attend_reference(queries, cache, position, 0.2)
+    backend, cache = kernels_for(device), sample_cache(2, size, dtype)
+    sequences = SampleSequences.of([(start, tokens)], page_bytes=cache.values.end)
+    cache.write(*sequences.all_runs(), 0, *torch.randn(2, 2, start + tokens, size))
+    queries = torch.randn(tokens, 6, size).to(dtype)
+    expected = attention.attend_reference(queries, cache, sequences, 0.2)
     queries = queries.to(device) if backend.attend is attention.attend else queries.float()
-    found = backend.attend(
-        queries, KeyValueCache(cache.keys.to(device), cache.values.to(device)), position.to(device), 0.2
-    )
+    found = backend.attend(queries, cache, moved(sequences, device), 0.2)
     assert relative_error(found, expected) < tolerance

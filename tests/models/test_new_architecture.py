@@ -32,11 +32,13 @@ class RunningMean(Layer):
         return x + self._weight * batch.unpadded(self._mean, self._width)(x, batch, cache)
 
     def _mean(self, x, batch, cache):
-        (total,), means = cache[self].states, []
-        for rows, position in batch.between_snapshots(x, cache[self]):
-            sums = torch.where(position > 0, total, 0) + rows.cumsum(0)
-            means.append(sums / (position + 1 + torch.arange(len(rows), device=x.device))[:, None])
-            total.copy_(sums[-1])
+        means = []
+        for part, sequences in batch.between_snapshots(x, cache[self]):
+            for run in sequences.runs(len(part)):  # on a card, a kernel would read this table
+                total = run.state(cache[self].states[0])
+                sums = (total if run.start else 0) + part[run.rows].cumsum(0)
+                means.append(sums / torch.arange(run.start + 1, run.end + 1)[:, None])
+                total.copy_(sums[-1])
         return concatenated(means)
 
 
@@ -62,8 +64,10 @@ def test_it_is_planned_captured_and_checkpointed_like_any_other(options, tiny, c
 
     monkeypatch.setitem(models.ARCHITECTURES, "averaging", Averaging)
     pretend_graphs(monkeypatch)
-    with st.load(contents.write(tmp_path / "m.gguf"), precision="exact", prefill=40, draft=None, **options) as llm:
-        assert plan_of(llm).needs.state_bytes == 4 * 96
+    with st.load(
+        contents.write(tmp_path / "m.gguf"), device="cpu", precision="exact", prefill=40, draft=None, **options
+    ) as llm:
+        assert plan_of(llm).needs.layout.state_bytes == 4 * 96
         assert (prefill_then_decode(llm, IDS, 5) - expected).abs().max() < 5e-5
         stepper = Stepper(llm)
         stepper.prefill(IDS[:20] + [1] * 10, 20)

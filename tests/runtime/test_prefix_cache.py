@@ -4,9 +4,8 @@ import torch
 
 import strata_triton as st
 from strata_triton.runtime import kv_cache
-from strata_triton.runtime.checkpoints import CHECKPOINTS
 from tests.support.files import Contents
-from tests.support.internals import Stepper, checkpoints_of, plan_of, runner_of
+from tests.support.internals import Stepper, plan_of, prefix_cache_of, runner_of
 
 # As Qwen's: the reply is opened with the start of its thinking, and earlier turns lose theirs.
 THINKING = (
@@ -49,7 +48,7 @@ def test_a_continued_reply_and_a_repeated_prompt(model):
 def test_a_conversation_survives_dropped_thinking_and_side_requests(thinks, model):
     options, messages, settled = {"chat_template_kwargs": {"enable_thinking": thinks}}, [], 0
     with loaded(model) as llm:
-        for turn in range(CHECKPOINTS):  # each leaves several, so most are given up on the way
+        for turn in range(12):
             messages.append({"role": "user", "content": f"the quick brown fox {turn}"})
             out = greedy(llm, messages, **options)
             assert out.stats.cached_tokens >= settled
@@ -65,7 +64,7 @@ def test_an_edit_goes_on_from_an_interval_and_a_shared_start_is_learned(model):
     prompts = [IDS[:250] + [token] * 90 for token in (1, 2, 3)]
     with loaded(model) as llm:
         outs = [greedy(llm, prompt) for prompt in prompts]
-        is_recurrent = plan_of(llm).needs.state_bytes > 0
+        is_recurrent = plan_of(llm).needs.layout.state_bytes > 0
     assert [out.stats.cached_tokens for out in outs] == [0, 200 if is_recurrent else 250, 250]
     assert [out.tokens for out in outs[1:]] == [fresh(model, prompt) for prompt in prompts[1:]]
 
@@ -80,9 +79,11 @@ def test_a_repeated_prompt_gives_the_same_bits_in_fast_precision(model):
 @pytest.mark.parametrize("kv", ["f16", "int8"])
 def test_random_requests_with_little_room_match_a_fresh_start(kv, model, monkeypatch):
     monkeypatch.setattr(kv_cache, "PAGE", 16)
-    monkeypatch.setattr(kv_cache, "SWAP_BYTES", 40_000)
     rng, seen, saved = np.random.default_rng(0), [IDS[:30]], 0
-    with loaded(model, context=160, prefill=40, kv=kv) as llm, loaded(model, context=160, kv=kv) as oracle:
+    with (
+        loaded(model, context=160, prefill=40, kv=kv, prefix_cache=600_000) as llm,
+        loaded(model, context=160, kv=kv) as oracle,
+    ):
         stepper, tolerance = Stepper(llm), 5e-5 if kv == "f16" else 2e-2  # a code may round the other way
         for _ in range(60):
             base = seen[-rng.integers(1, min(len(seen), 6) + 1)]
@@ -93,7 +94,7 @@ def test_random_requests_with_little_room_match_a_fresh_start(kv, model, monkeyp
             for token in rng.integers(300, size=rng.integers(4)).tolist():
                 logits, seen[-1] = stepper.decode(token), [*seen[-1], token]
             assert np.abs(logits - Stepper(oracle).prefill(seen[-1])).max() < tolerance
-            assert len(checkpoints_of(llm)) <= CHECKPOINTS
+            assert prefix_cache_of(llm).pager.swap.size <= 600_000
     assert saved > sum(map(len, seen)) / 3  # or the above would say little about reuse
 
 

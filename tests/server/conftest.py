@@ -22,8 +22,8 @@ def served(servers):
 @pytest.fixture
 def prompts(monkeypatch):
     """The ids of each prompt that reaches an engine, in order."""
-    seen, begin = [], PrefixCache.begin
+    seen, start = [], PrefixCache.start
     monkeypatch.setattr(
-        PrefixCache, "begin", lambda self, ids, turn: seen.append(ids.tolist()) or begin(self, ids, turn)
+        PrefixCache, "start", lambda self, ids, *rest: seen.append(ids.tolist()) or start(self, ids, *rest)
     )
     return seen

@@ -12,10 +12,10 @@ class Oracle:
     def __init__(self, sequence, wrong=0.0):
         self._sequence, self._wrong, self._rng = sequence, wrong, np.random.default_rng(0)
 
-    def propose(self, ids, position):
+    def propose(self, last):
         def write(count):
-            for at in range(position + 1, position + 1 + count):
-                ids[at] = (self._sequence[at % len(self._sequence)] + (self._rng.random() < self._wrong)) % 300
+            for at in range(last.end, last.end + count):
+                last.ids[at] = (self._sequence[at % len(self._sequence)] + (self._rng.random() < self._wrong)) % 300
 
         return Proposal("oracle", int(self._rng.integers(1, 9)) if self._wrong else 8, write)
 

@@ -15,12 +15,22 @@ class Stepper:
 
     def prefill(self, ids, turn=None):
         """Without a `turn` it starts afresh. Otherwise it uses the prefix cache, and `cached` says how far."""
+        return self._begin(ids, turn).prefill().copy()
+
+    def _begin(self, ids, turn=None):
+        self.close()
         self.sequence = ForcedSequence(self._llm.engine, list(ids), turn)
-        return self.sequence.prefill().copy()
+        return self.sequence
+
+    def close(self):
+        if self.sequence:
+            self.sequence.close()
+
+    __del__ = close
 
     def all_logits(self, ids):
-        self.sequence, rows = ForcedSequence(self._llm.engine, list(ids)), []
-        self.sequence.prefill(lambda first, logits: rows.append(logits.copy()))
+        rows = []
+        self._begin(ids).prefill(lambda first, logits: rows.append(logits.copy()))
         return torch.from_numpy(np.concatenate(rows))
 
     def decode(self, token):
@@ -64,7 +74,7 @@ def set_drafters(llm, drafters):
 
 def decode_pieces(llm):
     """The number of graphs that a decode step of one token is."""
-    return runner_of(llm).decode_steps[0].graph.pieces
+    return runner_of(llm).decode_steps[1].graph.pieces
 
 
 def experts_of(llm):

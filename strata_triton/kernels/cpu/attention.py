@@ -15,8 +15,8 @@ from numba.extending import intrinsic
 
 from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, RopeTable
 from ..hybrids import Selection
-from ..matrices import DECODE_ROWS
 from ..reference.indexer import positions_read
+from ..sequences import Run, Sequences
 from . import workers
 from .compiling import at, bits_of_float, exp, kernel
 from .simd import F32, I8, I16, I64, Simd, Vector
@@ -40,14 +40,14 @@ def _half_bits(value: np.float32) -> int:
 @kernel()
 def _rotate_and_cache(
     projected: int, tokens: int, heads: int, kv_heads: int, size: int, norms: int, epsilon: float, cos_sin: int,
-    pairs: int, interleaved: bool, start: int, queries: int, keys: int, values: int, context: int, item_bytes: int,
-    origin: int,
+    pairs: int, interleaved: bool, start: int, queries: int, keys: int, to_values: int, head_bytes: int,
+    item_bytes: int,
 ) -> None:  # fmt: skip
-    """The cache's first row is for position `origin`."""
+    """`keys` lists the address of each token's first key head. Its values lie `to_values` bytes further on."""
     source = numba.carray(at(projected, np.float32), (tokens, heads + 2 * kv_heads, size))
     vector = np.empty(size, np.float32)
     for token in range(tokens):
-        position = at(start, np.int32)[0] + token
+        position = start + token
         cos_sin_row = at(cos_sin + 8 * position * pairs, np.float32)
         for head in range(heads + 2 * kv_heads):
             for i in range(size):
@@ -62,8 +62,8 @@ def _rotate_and_cache(
             if head < heads:
                 target, stored_bytes = queries + 4 * (token * heads + head) * size, 4
             else:
-                cache = keys if head < heads + kv_heads else values
-                target = cache + item_bytes * ((head - heads) % kv_heads * context + position - origin) * size
+                target = at(keys, np.intp)[token] + (head - heads) % kv_heads * head_bytes
+                target += to_values if head >= heads + kv_heads else 0
                 stored_bytes = item_bytes
             for i in range(size):
                 if stored_bytes == 4:
@@ -77,31 +77,38 @@ def rotate_and_cache(
     norms: HeadNorms | None,
     rope_table: RopeTable,
     cache: KeyValueCache,
-    start: torch.Tensor,
+    sequences: Sequences,
     gated: bool = False,
 ) -> torch.Tensor:
-    """Cache the keys and values of `projected` [tokens, q | k | v] from position `start`; return the queries."""
+    """Cache the keys and values of `projected` [tokens, q | k | v], and return the queries."""
     tokens, (kv_heads, _, size) = len(projected), cache.keys.shape
     if gated:
         every = projected.unflatten(1, (-1, size))
         projected = torch.cat([every[:, : -2 * kv_heads : 2], every[:, -2 * kv_heads :]], 1).flatten(1)
     projected, heads = projected.contiguous(), projected.shape[1] // size - 2 * kv_heads
-    queries, coded = projected.new_empty(tokens, heads, size), cache.is_coded
-    keys, values = projected.new_empty(2, kv_heads, tokens, size) if coded else (cache.keys, cache.values)
-    _rotate_and_cache(
-        projected.data_ptr(), tokens, heads, kv_heads, size,
-        norms.weights.data_ptr() if norms else 0, norms.epsilon if norms else 0.0,
-        rope_table.cos_sin.data_ptr(), rope_table.cos_sin.shape[2], rope_table.interleaved, start.data_ptr(),
-        queries.data_ptr(), keys.data_ptr(), values.data_ptr(), keys.shape[1], keys.element_size(),
-        int(start) if coded else 0,
-    )  # fmt: skip
-    if coded:
-        cache.write(int(start), keys, values)
+    queries = projected.new_empty(tokens, heads, size)
+    for run in sequences.runs(tokens):
+        count = run.end - run.start
+        if cache.is_coded:  # torch makes the codes
+            floats = projected.new_empty(2, kv_heads, count, size)
+            keys, layout = floats.data_ptr() + 4 * size * np.arange(count), (floats[0].nbytes, 4 * count * size, 4)
+        else:
+            keys = run.row_addresses(cache.keys, np.arange(run.start, run.end))
+            layout = cache.operands[1], cache.keys.size // kv_heads, cache.dtype.itemsize
+        _rotate_and_cache(
+            projected[run.rows].data_ptr(), count, heads, kv_heads, size,
+            norms.weights.data_ptr() if norms else 0, norms.epsilon if norms else 0.0,
+            rope_table.cos_sin.data_ptr(), rope_table.cos_sin.shape[2], rope_table.interleaved, run.start,
+            queries[run.rows].data_ptr(), keys.ctypes.data, *layout,
+        )  # fmt: skip
+        if cache.is_coded:
+            cache.write(run, run.start, *floats)
     return queries
 
 
-def _floats(simd: Simd, count: int, item_bytes: int, address: ir.Value, row: ir.Value) -> Vector:
-    pointer, offset = simd.pointer(address), simd.builder.mul(row, I64(count * item_bytes))
+def _floats(simd: Simd, count: int, item_bytes: int, addresses: ir.Value, index: ir.Value, offset: ir.Value) -> Vector:
+    """Load a row from `offset` bytes after entry `index` of a list of addresses."""
+    pointer = simd.pointer(simd.load(I64, 1, simd.pointer(addresses), simd.builder.mul(index, I64(8))).lane(0))
     if item_bytes == 1:
         return simd.load(I8, count, pointer, offset).floats()
     if item_bytes == 2:
@@ -109,54 +116,54 @@ def _floats(simd: Simd, count: int, item_bytes: int, address: ir.Value, row: ir.
     return simd.load(F32, count, pointer, offset)
 
 
-def _cached_row(simd: Simd, form: int, cached: ir.Value, scales: ir.Value, rows: ir.Value, index: ir.Value) -> Vector:
-    """The row whose number is entry `index` of an int64 list. `form` is as `_token_kernel` packs it."""
+def _cached_row(simd: Simd, form: int, cached: list[ir.Value], index: ir.Value) -> Vector:
+    """Load a listed key or value. `form` and `cached` are as `_token_kernel` gives them."""
     size, item_bytes, scale_bytes = form >> 8, form >> 4 & 15, form & 15
-    row = simd.load(I64, 1, simd.pointer(rows), simd.builder.mul(index, I64(8))).lane(0)
-    values = _floats(simd, size, item_bytes, cached, row)
+    rows, offset, scales, scale_offset = cached
+    values = _floats(simd, size, item_bytes, rows, index, offset)
     if not scale_bytes:
         return values
-    return values * _floats(simd, size // CACHE_GROUP, scale_bytes, scales, row).repeat(CACHE_GROUP)
+    return values * _floats(simd, size // CACHE_GROUP, scale_bytes, scales, index, scale_offset).repeat(CACHE_GROUP)
 
 
 @intrinsic(prefer_literal=True)
-def _score(typing_context: Any, form: Any, keys: Any, scales: Any, rows: Any, length: Any, query: Any, out: Any) -> Any:
+def _score(typing_context: Any, form: Any, keys: Any, length: Any, query: Any, out: Any) -> Any:
     """Dot a query with each of the `length` listed keys."""
     if not isinstance(form, types.Literal):
         return None
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         simd, count = Simd(context, builder), form.literal_value >> 8
-        _, keys, scales, rows, length, query, out = arguments
+        _, keys, length, query, out = arguments
+        cached = cgutils.unpack_tuple(builder, keys)
         query_vector, padding = simd.load(F32, count, simd.pointer(query)), simd.constant(F32, [0] * count)
         lanes = [min(lane, count) for lane in range(1 << (count - 1).bit_length())]
         with cgutils.for_range(builder, length) as loop:
-            terms = query_vector * _cached_row(simd, form.literal_value, keys, scales, rows, loop.index)
+            terms = query_vector * _cached_row(simd, form.literal_value, cached, loop.index)
             score = simd.from_scalars([terms.pick(lanes, padding).total()])
             simd.store(score, simd.pointer(out), builder.mul(loop.index, I64(4)))
 
-    return types.void(form, *[types.intp] * 6), emit
+    return types.void(form, types.UniTuple(types.intp, 4), *[types.intp] * 3), emit
 
 
 @intrinsic(prefer_literal=True)
-def _mix(
-    typing_context: Any, form: Any, values: Any, scales: Any, rows: Any, length: Any, weights: Any, out: Any
-) -> Any:
+def _mix(typing_context: Any, form: Any, values: Any, length: Any, weights: Any, out: Any) -> Any:
     """Sum the `length` listed values, each times its softmax weight."""
     if not isinstance(form, types.Literal):
         return None
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         simd, count = Simd(context, builder), form.literal_value >> 8
-        _, values, scales, rows, length, weights, out = arguments
+        _, values, length, weights, out = arguments
+        cached = cgutils.unpack_tuple(builder, values)
         total = cgutils.alloca_once_value(builder, simd.constant(F32, [0] * count).value)
         with cgutils.for_range(builder, length) as loop:
             weight = simd.load(F32, 1, simd.pointer(weights), builder.mul(loop.index, I64(4))).repeat(count)
-            term = weight * _cached_row(simd, form.literal_value, values, scales, rows, loop.index)
+            term = weight * _cached_row(simd, form.literal_value, cached, loop.index)
             builder.store((term + Vector(simd, builder.load(total))).value, total)
         simd.store(Vector(simd, builder.load(total)), simd.pointer(out))
 
-    return types.void(form, *[types.intp] * 6), emit
+    return types.void(form, types.UniTuple(types.intp, 4), *[types.intp] * 3), emit
 
 
 @kernel()
@@ -177,23 +184,25 @@ def _token_kernel(size: int, item_bytes: int, scale_bytes: int) -> Any:
 
     @kernel(f"_{form}", parallel=True)
     def attend_token(
-        query: int, heads: int, sharing: int, keys: int, values: int, key_scales: int, value_scales: int, context: int,
-        rows: int, length: int, scale: float, scratch: int, out: int,
+        query: int, heads: int, sharing: int, page: int, rows: int, to_values: int, scales: int, to_value_scales: int,
+        length: int, scale: float, scratch: int, out: int,
     ) -> None:  # fmt: skip
+        """`rows` and `scales` list the addresses of the first head's keys, and of their scales."""
         for task in numba.prange(heads):
             head = np.intp(task)
-            scores, first = scratch + 4 * head * length, head // sharing * context * size
+            scores, first = scratch + 4 * head * length, head // sharing * page * size
             offset, scale_offset = first * item_bytes, first // CACHE_GROUP * scale_bytes
-            _score(form, keys + offset, key_scales + scale_offset, rows, length, query + 4 * head * size, scores)
+            _score(form, (rows, offset, scales, scale_offset), length, query + 4 * head * size, scores)
             _softmax(scores, length, scale)
-            _mix(form, values + offset, value_scales + scale_offset, rows, length, scores, out + 4 * head * size)
+            values = rows, offset + to_values, scales, scale_offset + to_value_scales
+            _mix(form, values, length, scores, out + 4 * head * size)
 
     return attend_token
 
 
-def _attend_together(queries: torch.Tensor, cache: KeyValueCache, first: int, scale: float, out: torch.Tensor) -> None:
+def _attend_together(queries: torch.Tensor, cache: KeyValueCache, run: Run, scale: float, out: torch.Tensor) -> None:
     """torch scores hidden keys too, so each block of queries is given only the keys up to its own end."""
-    (keys, values), begin = cache.read(slice(first + len(queries))), 0
+    (keys, values), first, begin = cache.read(run, run.start + len(queries)), run.start, 0
     while begin < len(queries):
         # Large blocks are more efficient, and waste little once most keys lie before them.
         end = min(begin + _QUERY_BLOCK * max((first + begin) // (4 * _QUERY_BLOCK), 1), len(queries))
@@ -208,29 +217,38 @@ def _attend_together(queries: torch.Tensor, cache: KeyValueCache, first: int, sc
 def attend(
     queries: torch.Tensor,
     cache: KeyValueCache,
-    start: torch.Tensor,
+    sequences: Sequences,
     scale: float,
     gates: torch.Tensor | None = None,
     selection: Selection | None = None,
 ) -> torch.Tensor:
-    """float32 [tokens, heads * size] for queries [tokens, heads, size], the first of them at position `start`."""
-    (tokens, heads, size), (kv_heads, context, _), first = queries.shape, cache.keys.shape, int(start)
-    together = 0 if tokens <= DECODE_ROWS else tokens - (len(selection.blocks) if selection else 0)
-    out = torch.empty_like(queries)
+    """float32 [tokens, heads * size] for queries [tokens, heads, size]."""
+    (tokens, heads, size), runs, is_decode = (
+        queries.shape,
+        sequences.runs(len(queries)),
+        sequences.is_decode(len(queries)),
+    )
+    together = 0 if is_decode else tokens - (len(selection.blocks) if selection else 0)
+    out, (_, to_values, to_key_scales, to_value_scales) = torch.empty_like(queries), cache.operands
     if together:
-        _attend_together(queries[:together], cache, first, scale, out[:together])
-    scale_bytes = 0 if cache.key_scales is None else cache.key_scales.element_size()
-    addresses = [0 if part is None else part.data_ptr() for part in cache]
-    for token in range(together, tokens):
+        _attend_together(queries[:together], cache, runs[0], scale, out[:together])
+    attend_token = _token_kernel(size, cache.keys.dtype.itemsize, cache.dtype.itemsize * cache.is_coded)
+    alone = [token for whole in runs for token in whole.tokens()][together:] if together < tokens else []
+    for token, run in enumerate(alone, together):
         if selection:
-            rows = positions_read(selection.blocks[token - together], selection.ratio, first + token)
+            positions = positions_read(selection.blocks[token - together], selection.ratio, run.start).numpy()
         else:
-            rows = torch.arange(first + token + 1)
-        scores, offset = queries.new_empty(heads, rows.shape[0]), 4 * token * heads * size
+            positions = np.arange(run.start + 1)
+        rows = run.row_addresses(cache.keys, positions)
+        scales = run.row_addresses(cache.key_scales, positions) if cache.key_scales else rows
+        scores, offset = queries.new_empty(heads, len(rows)), 4 * token * heads * size
         with workers.turn:
             workers.count()  # sets this thread's count, if nothing has yet
-            _token_kernel(size, cache.keys.element_size(), scale_bytes)(
-                queries.data_ptr() + offset, heads, heads // kv_heads, *addresses, context,
-                rows.data_ptr(), rows.shape[0], scale, scores.data_ptr(), out.data_ptr() + offset,
+            attend_token(
+                queries.data_ptr() + offset, heads, heads // cache.keys.shape[0], run.page,
+                rows.ctypes.data, to_values, scales.ctypes.data, to_value_scales - to_key_scales,
+                len(rows), scale, scores.data_ptr(), out.data_ptr() + offset,
             )  # fmt: skip
-    return (out if gates is None else out.mul_(each_token(lambda picked: gates[picked].sigmoid(), tokens))).flatten(1)
+    if gates is not None:
+        out *= each_token(lambda rows: gates[rows].sigmoid(), tokens, int(is_decode))
+    return out.flatten(1)

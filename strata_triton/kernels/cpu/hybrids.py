@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numba
 import numpy as np
 import torch
@@ -17,10 +15,11 @@ from ..reference import hyper as hyper_reference
 from ..reference import indexer as indexer_reference
 from ..reference import recurrent
 from ..reference.shared_expert import shared_hidden
+from ..sequences import Run, Sequences
 from . import workers
 from .compiling import kernel, multiply_add
 from .matmul import linear
-from .tokenwise import each_token, token_ranges
+from .tokenwise import each_run, each_token
 
 Floats = NDArray[np.float32]
 
@@ -58,31 +57,30 @@ def _recur(
             updates[head, 2 * size] = fade
 
 
-def delta_rule(
-    projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool, drafts: int = 0
-) -> torch.Tensor:
+def delta_rule(projected: torch.Tensor, rule: DeltaRule, sequences: Sequences, exact: bool) -> torch.Tensor:
     """Go token by token, in prefill too: without a matrix unit, chunks would only add arithmetic."""
     results = []
-    for rows in token_ranges(len(projected)):
-        if (draft := rows.start + drafts - len(projected)) == 0:
-            rule = replace(rule, state=rule.state.clone())
-        updates = recurrent.updates_of(projected[rows], rule, start + rows.start)
-        read = projected.new_empty(updates.values.shape)
-        with workers.turn:
-            workers.count()  # sets this thread's count, if nothing has yet
-            parts = (part.contiguous().numpy() for part in (rule.state, *updates, read, rule.updates[max(draft, 0)]))
-            _recur(*parts)
-        results.append(recurrent.gated_norm(read, projected[rows], rule))
+    for whole in sequences.runs(len(projected)):
+        state, log = whole.state(rule.state), torch.empty_like(rule.updates[0])
+        for place, run in enumerate(whole.tokens() if sequences.is_decode(len(projected)) else [whole]):
+            if sequences.is_step and place:  # this is a draft
+                state, log = state.clone() if place == 1 else state, rule.updates[run.rows.start - 1]
+            updates = recurrent.updates_of(projected[run.rows], rule, run)
+            read = projected.new_empty(updates.values.shape)
+            with workers.turn:
+                workers.count()  # sets this thread's count, if nothing has yet
+                _recur(*(part.contiguous().numpy() for part in (state, *updates, read, log)))
+            results.append(recurrent.gated_norm(read, projected[run.rows], rule))
     return torch.cat(results)
 
 
 @kernel(parallel=True)
-def _accept(states: Floats, offsets: NDArray[np.int64], updates: Floats, count: int) -> None:
+def _accept(states: Floats, offsets: NDArray[np.int64], updates: Floats, first: int, count: int) -> None:
     layers, _, heads, columns = updates.shape
     size = columns // 2 - 2
     for task in numba.prange(layers * heads):
         layer, head = divmod(np.intp(task), heads)
-        for draft in range(count):
+        for draft in range(first, first + count):
             update = updates[layer, draft, head]
             correction, fade = update[size : 2 * size], update[2 * size]
             for k in range(size):
@@ -91,28 +89,30 @@ def _accept(states: Floats, offsets: NDArray[np.int64], updates: Floats, count: 
                     row[v] = multiply_add(update[k], correction[v], row[v] * fade)
 
 
-def accept_drafts(drafted: DraftUpdates, count: int) -> None:
+def accept_drafts(state: torch.Tensor, drafted: DraftUpdates, row: int, count: int) -> None:
     with workers.turn:
         workers.count()
-        _accept(drafted.states.numpy(), drafted.offsets.numpy(), drafted.updates.numpy(), count)
+        _accept(state.numpy(), drafted.offsets.numpy(), drafted.updates.numpy(), row, count)
 
 
-def convolve(x: torch.Tensor, convolution: Convolution, start: torch.Tensor) -> torch.Tensor:
-    return each_token(lambda rows: recurrent.convolve(x[rows], convolution, start + rows.start), len(x))
+def convolve(x: torch.Tensor, convolution: Convolution, sequences: Sequences) -> torch.Tensor:
+    return each_run(lambda run: recurrent.convolve_run(x[run.rows], convolution, run), sequences, len(x))
 
 
-def index_tokens(projected: torch.Tensor, indexer: Indexer, rope_table: RopeTable, start: torch.Tensor) -> torch.Tensor:
-    return each_token(
-        lambda rows: indexer_reference.index_tokens(projected[rows], indexer, rope_table, start + rows.start),
-        len(projected),
-    )
+def index_tokens(
+    projected: torch.Tensor, indexer: Indexer, rope_table: RopeTable, sequences: Sequences
+) -> torch.Tensor:
+    def queries(run: Run) -> torch.Tensor:
+        return indexer_reference.index_run(projected[run.rows], indexer, rope_table, run)
+
+    return each_run(queries, sequences, len(projected))
 
 
-def choose_blocks(queries: torch.Tensor, indexer: Indexer, start: torch.Tensor, skipped: int, end: int) -> Selection:
-    def blocks(rows: slice) -> torch.Tensor:
-        return indexer_reference.choose_blocks(queries[rows], indexer, start + rows.start, skipped, end).blocks
+def choose_blocks(queries: torch.Tensor, indexer: Indexer, sequences: Sequences, dense: int, end: int) -> Selection:
+    def blocks(run: Run) -> torch.Tensor:
+        return indexer_reference.blocks_of(queries[run.rows], indexer, run, dense)
 
-    return Selection(each_token(blocks, len(queries)), indexer.ratio)
+    return Selection(each_run(blocks, sequences, len(queries)), indexer.ratio)
 
 
 def _part_of(streams: HyperState, rows: slice) -> HyperState:
@@ -120,13 +120,19 @@ def _part_of(streams: HyperState, rows: slice) -> HyperState:
 
 
 def gate_ngrams(
-    streams: HyperState, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
+    streams: HyperState,
+    branch: torch.Tensor,
+    projected: torch.Tensor,
+    norms: torch.Tensor,
+    epsilon: float,
+    chunk: int = 0,
 ) -> torch.Tensor:
     return each_token(
         lambda rows: hyper_reference.gate_ngrams(
             _part_of(streams, rows), branch[rows], projected[rows], norms, epsilon
         ),
         len(branch),
+        chunk,
     )
 
 
@@ -134,18 +140,21 @@ def hyper_connection(
     streams: HyperState, branch: torch.Tensor, connection: Connection, exact: bool, chunk: int = 0
 ) -> tuple[HyperState, torch.Tensor]:
     tokens, norm, rank = len(branch), connection.norm, connection.up.columns
-    values = each_token(lambda rows: hyper_reference.written(_part_of(streams, rows), branch[rows]), tokens)
-    normed = each_token(lambda rows: hyper_reference.normalize(values[rows], norm, connection.epsilon), tokens)
-    low = linear(normed.flatten(1), connection.down, exact)
+    values = each_token(lambda rows: hyper_reference.written(_part_of(streams, rows), branch[rows]), tokens, chunk)
+    normed = each_token(lambda rows: hyper_reference.normalize(values[rows], norm, connection.epsilon), tokens, chunk)
+    low = linear(normed.flatten(1), connection.down, exact, chunk)
     gates = linear(
-        each_token(lambda rows: functional.silu(low[rows, :rank] / len(norm)), tokens), [connection.up], exact
+        each_token(lambda rows: functional.silu(low[rows, :rank] / len(norm)), tokens, chunk),
+        [connection.up],
+        exact,
+        chunk,
     )
-    mixed = each_token(lambda rows: hyper_reference.mix(gates[rows], normed[rows]), tokens)
+    mixed = each_token(lambda rows: hyper_reference.mix(gates[rows], normed[rows]), tokens, chunk)
     return HyperState(values, low[:, None, rank:]), mixed
 
 
 def add_shared_expert(
     routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool, chunk: int = 0
 ) -> torch.Tensor:
-    hidden = each_token(lambda rows: shared_hidden(projected[rows], down.columns), len(routed))
-    return linear(hidden, [down], exact).add_(routed)
+    hidden = each_token(lambda rows: shared_hidden(projected[rows], down.columns), len(routed), chunk)
+    return linear(hidden, [down], exact, chunk).add_(routed)

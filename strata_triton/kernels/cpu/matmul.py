@@ -11,7 +11,7 @@ import torch
 from ...device import phases
 from ...support.ggml_types import GgmlType
 from ..expert_shape import ExpertPass
-from ..matrices import DECODE_ROWS, LONGEST_GRAPH, Bytes, Matrices, pad_to_groups, padded_columns
+from ..matrices import DECODE_ROWS, LONGEST_GRAPH, STEP_ROWS, Bytes, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
 from ..scaled import CastRows, Results
 from . import prefill, workers
@@ -116,7 +116,7 @@ def linear(x: torch.Tensor, parts: Sequence[Matrices], exact: bool, chunk: int =
     """`x` times the transpose of the parts, which are stacked along their rows."""
     x, tokens, rows = pad_to_groups(x), x.shape[0], sum(part.rows for part in parts)
     out = x.new_empty(tokens, rows)
-    if tokens > DECODE_ROWS:
+    if (chunk or tokens) > DECODE_ROWS:
         inputs = prefill.prepare(x, np.array([[0, 0, tokens]], np.intp), np.arange(tokens), parts, exact)
         for part, columns in zip(parts, out.split([part.rows for part in parts], 1), strict=True):
             prefill.multiply(inputs, [part], exact, columns)
@@ -235,11 +235,11 @@ def expert_rows(
     x = x.values if isinstance(x, CastRows) else x
     (tokens, width), top_k = x.shape, ids.shape[1]
     # The CPU or a peer may compute some of a decode step's experts, whose rows must be zeros.
-    results = (x.new_zeros if tokens <= DECODE_ROWS else x.new_empty)(tokens * top_k, width)
+    results = (x.new_zeros if chunk <= DECODE_ROWS else x.new_empty)(tokens * top_k, width)
     x, ids = pad_to_groups(x), ids.int()
     for gate, up, down in passes:
         phases.begin("experts")
-        if max(tokens, chunk) > DECODE_ROWS:
+        if chunk > DECODE_ROWS:
             _prefill_experts(x, (gate, up, down), ids, exact, chunk, results)
             continue
         with workers.turn:
@@ -253,7 +253,7 @@ def expert_rows(
 def combine(results: Results, ids: torch.Tensor, routing_weights: torch.Tensor, experts: int) -> torch.Tensor:
     out = results.values.new_empty(len(ids), results.values.shape[1])
     arguments = results.values.data_ptr(), routing_weights.data_ptr(), *ids.shape, out.shape[1], out.data_ptr()
-    if len(ids) <= DECODE_ROWS:
+    if len(ids) <= STEP_ROWS:
         _combine(*arguments)
     else:
         with workers.turn:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ..expert_shape import ExpertPass
 from ..mailbox import COPY_LIST_ROWS, HEAD_WORDS, MailboxShape
-from ..matrices import DECODE_ROWS, padded_columns
+from ..matrices import STEP_ROWS, padded_columns
 from ..slot_table import Integers
 from .compiling import at, exp, float_from_bits, kernel
 from .matmul import Indices, operand_of, sort_routes
@@ -108,7 +108,7 @@ def _gate_and_up(bench: _Bench, busy: int, part: int, lists: Indices) -> None:
             for i in range(inner):
                 up[i] *= gate[i] / (np.float32(1) + exp(-gate[i]))
             if operands[2, 1]:
-                quantize_row(np.intp(up.ctypes.data), len(up), np.intp(bench.planes[DECODE_ROWS + route].ctypes.data))
+                quantize_row(np.intp(up.ctypes.data), len(up), np.intp(bench.planes[STEP_ROWS + route].ctypes.data))
         add(progress, 1)
 
 
@@ -120,7 +120,7 @@ def _down(bench: _Bench, part: int, lists: Indices) -> None:
     for busy in range(bench.job[1]):
         routes = bench.order[bench.spans[busy, 1] : bench.spans[busy, 2]]
         for i, route in enumerate(routes):
-            source = bench.planes[DECODE_ROWS + route].ctypes.data if operand[1] else bench.hidden[1, route].ctypes.data
+            source = bench.planes[STEP_ROWS + route].ctypes.data if operand[1] else bench.hidden[1, route].ctypes.data
             lists[0, i], lists[1, i] = np.intp(source), np.intp(bench.results[route, first:].ctypes.data)
         wait_for(bench.counters + _PROGRESS + _LINE * busy, bench.parts + 1, FOR_EVER, bench.give_way)
         _multiply(bench, 2, busy, first, end, lists)
@@ -136,7 +136,7 @@ def _down(bench: _Bench, part: int, lists: Indices) -> None:
 @kernel()
 def _work(bench: _Bench, patience: int) -> None:
     """Take tasks, until there has been no sign of life for `patience` spins."""
-    counters, lists, pulse, spins = bench.counters, np.empty((2, DECODE_ROWS), np.intp), 0, 0
+    counters, lists, pulse, spins = bench.counters, np.empty((2, STEP_ROWS), np.intp), 0, 0
     while spins <= patience:
         task = read(counters + _TAKEN)
         if task >= read(counters + _POSTED):
@@ -207,7 +207,7 @@ class ExpertPool:
         threads: int,
     ) -> None:
         """`rows` is the mailbox."""
-        routes, inner = DECODE_ROWS * shape.used, padded_columns(layers[0][0].rows)
+        routes, inner = STEP_ROWS * shape.used, padded_columns(layers[0][0].rows)
         self._layers, self._words, self._counters = (
             layers,
             shape.token_words,
@@ -219,7 +219,7 @@ class ExpertPool:
             len(layers[0][0].table) - 1,
             np.zeros(3, np.intp), np.zeros((routes, 3), np.intp), np.zeros(routes, np.intp), rows, shape.used,
             _aligned_zeros(2 * routes, 4 * inner).view(np.float32).reshape(2, routes, inner),
-            _aligned_zeros(DECODE_ROWS + routes, PLANES * max(inner, padded_columns(shape.width))),
+            _aligned_zeros(STEP_ROWS + routes, PLANES * max(inner, padded_columns(shape.width))),
             _aligned_zeros(routes, 4 * shape.width).view(np.float32), sums,
         )  # fmt: skip
         _work(self._bench, 0)  # compiled here, where a failure is seen

@@ -10,17 +10,23 @@ import torch
 from numpy.typing import NDArray
 
 from ..matrices import DECODE_ROWS
+from ..sequences import Run, Sequences
 from .compiling import at, exp, kernel
 
 
-def token_ranges(tokens: int) -> list[slice]:
+def each_token(function: Callable[[slice], torch.Tensor], tokens: int, chunk: int = 0) -> torch.Tensor:
     """A decode step's tokens go one by one: how torch rounds an element depends on its place in a tensor."""
-    return [slice(token, token + 1) for token in range(tokens)] if tokens <= DECODE_ROWS else [slice(0, tokens)]
+    if tokens == 1 or (chunk or tokens) > DECODE_ROWS:
+        return function(slice(0, tokens))
+    return torch.cat([function(slice(token, token + 1)) for token in range(tokens)])
 
 
-def each_token(function: Callable[[slice], torch.Tensor], tokens: int) -> torch.Tensor:
-    results = list(map(function, token_ranges(tokens)))
-    return torch.cat(results) if len(results) > 1 else results[0]
+def each_run(function: Callable[[Run], torch.Tensor], sequences: Sequences, tokens: int) -> torch.Tensor:
+    """As `each_token`, for a function that needs to know the tokens' sequence."""
+    runs = sequences.runs(tokens)
+    if tokens == 1 or not sequences.is_decode(tokens):
+        return function(runs[0])
+    return torch.cat([function(token) for run in runs for token in run.tokens()])
 
 
 @kernel()

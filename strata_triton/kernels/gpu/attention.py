@@ -1,4 +1,4 @@
-"""Causal attention over the cache. The position is read on the device, so a captured step can be replayed."""
+"""Causal attention over the paged KV cache. Positions are read on the device, so a captured step can be replayed."""
 
 from __future__ import annotations
 
@@ -11,27 +11,30 @@ import triton.language as tl
 from ..formats.intrinsics import await_inputs
 from ..heads import KeyValueCache
 from ..hybrids import Selection
-from ..matrices import DECODE_ROWS
 from ..reference.indexer import positions_read
+from ..sequences import Sequences
 from ..tiles import attention_splits, attention_tile, ceil_div, decode_tile, power_of_two, sparse_tile
 from .launching import launch, note_call
 from .pieces import bound, store_piece
+from .sequences import UNSPECIALIZED, page_of, token_of
 from .softmax import absorb, begin, conclude, head_of
 
 
-@triton.jit(do_not_specialize=["tokens", "context"])
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "region", "tokens"])
 def _prompt_kernel(
     queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    key_scales: tl.tensor,
-    value_scales: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    skipped: tl.tensor,
+    region: tl.tensor,
+    VALUES: tl.constexpr,
+    KEY_SCALES: tl.constexpr,
+    VALUE_SCALES: tl.constexpr,
+    PAGE: tl.constexpr,
     gates: tl.tensor,
-    start: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
     tokens: tl.tensor,
-    context: tl.tensor,
     GATE_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     SHARING: tl.constexpr,
@@ -41,48 +44,68 @@ def _prompt_kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """A program gives OWNED columns of one head's results, for a tile of tokens."""
+    """A program gives OWNED columns of one head's results, for a tile of tokens. KEYS divides PAGE."""
+    KIND: tl.constexpr = queries.dtype.element_ty
     head, column = tl.program_id(0), tl.program_id(2) * OWNED
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # the longest rows go first
     token = first + tl.arange(0, QUERIES)
     at = (token.to(tl.int64) * HEADS + head) * SIZE
     query_pieces, peak, mass, totals = begin(queries + at, token < tokens, WIDTH, SIZE, OWNED)
-    place = (head // SHARING).to(tl.int64) * context * SIZE
-    head_keys, head_values = head_of(keys, key_scales, place), head_of(values, value_scales, place + column)
-    offset = tl.load(start)
+    place, (entry, offset) = head // SHARING * (PAGE * SIZE), token_of(table, stride, skipped, 0)
     last, length = offset + token, offset + tl.minimum(first + QUERIES, tokens)
-    seen_by_all = (offset + first + 1) // KEYS * KEYS
+    seen_by_all, lane = (offset + first + 1) // KEYS * KEYS, tl.arange(0, KEYS)
     for block in range(0, bound(seen_by_all), KEYS):
-        key = block + tl.arange(0, KEYS)
+        page = page_of(entry, block, PAGE) + region
+        keys, values = (
+            head_of(page, 0, KEY_SCALES, place, KIND),
+            head_of(page, VALUES, VALUE_SCALES, place + column, KIND),
+        )
         peak, mass, totals = absorb(
-            peak, mass, totals, query_pieces, head_keys, head_values, key, None, None, scale, SIZE, OWNED
+            peak, mass, totals, query_pieces, keys, values, block % PAGE + lane, None, None, scale, SIZE, OWNED
         )
     for block in range(bound(seen_by_all), bound(length), KEYS):
-        key = block + tl.arange(0, KEYS)
+        page, key = page_of(entry, block, PAGE) + region, block + lane
+        keys, values = (
+            head_of(page, 0, KEY_SCALES, place, KIND),
+            head_of(page, VALUES, VALUE_SCALES, place + column, KIND),
+        )
         visible = key[None, :] <= last[:, None]
         peak, mass, totals = absorb(
-            peak, mass, totals, query_pieces, head_keys, head_values, key, key < length, visible, scale, SIZE, OWNED
+            peak,
+            mass,
+            totals,
+            query_pieces,
+            keys,
+            values,
+            block % PAGE + lane,
+            key < length,
+            visible,
+            scale,
+            SIZE,
+            OWNED,
         )
     if gates is not None:
         gates += token.to(tl.int64) * GATE_STRIDE + 2 * head * SIZE + column
     conclude(out + at + column, totals, mass, gates, token < tokens, OWNED)
 
 
-@triton.jit(do_not_specialize=["skipped", "context"])
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "region", "dense"])
 def _decode_kernel(
     queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    key_scales: tl.tensor,
-    value_scales: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    skipped: tl.tensor,
+    region: tl.tensor,
+    VALUES: tl.constexpr,
+    KEY_SCALES: tl.constexpr,
+    VALUE_SCALES: tl.constexpr,
+    PAGE: tl.constexpr,
     gates: tl.tensor,
-    start: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
     weights: tl.tensor,
     chosen: tl.tensor,
-    skipped: tl.tensor,
-    context: tl.tensor,
+    dense: tl.tensor,
     RATIO: tl.constexpr,
     BUDGET: tl.constexpr,
     GATE_STRIDE: tl.constexpr,
@@ -101,16 +124,16 @@ def _decode_kernel(
     It takes every SPLITS-th tile of the keys that the token reads.
     With one split `out` gets the result, and otherwise it and `weights` get what `_merge_kernel` needs.
     """
+    KIND: tl.constexpr = queries.dtype.element_ty
+    split, token, kv_head = tl.program_id(0) % SPLITS, dense + tl.program_id(0) // SPLITS, tl.program_id(1)
+    entry, position = token_of(table, stride, skipped, token)
     await_inputs(OVERLAP)
-    split, token, kv_head = tl.program_id(0) % SPLITS, skipped + tl.program_id(0) // SPLITS, tl.program_id(1)
     row, column = tl.arange(0, ROWS), tl.program_id(2) * OWNED if OWNED < SIZE else 0
     head = token.to(tl.int64) * HEADS + kv_head * SHARING + row
     query_pieces, peak, mass, totals = begin(queries + head * SIZE, row < SHARING, WIDTH, SIZE, OWNED)
-    place = kv_head.to(tl.int64) * context * SIZE
-    head_keys, head_values = head_of(keys, key_scales, place), head_of(values, value_scales, place + column)
-    length = tl.load(start) + token + 1
+    place, length = kv_head * (PAGE * SIZE), position + 1
     if chosen is not None:
-        chosen += (token - skipped).to(tl.int64) * BUDGET
+        chosen += (token - dense).to(tl.int64) * BUDGET
         dropped = tl.maximum(length // RATIO - BUDGET, 0)  # blocks; the unfinished one follows the chosen ones
         listed = tl.where(dropped > 0, BUDGET, 0)
         length -= dropped * RATIO
@@ -122,8 +145,15 @@ def _decode_kernel(
             key = (
                 tl.where(block < listed, tl.load(chosen + block, block < listed), block + dropped) * RATIO + key % RATIO
             )
+            page = page_of(entry, tl.minimum(key, position), PAGE) + region
+        else:
+            page = page_of(entry, first, PAGE) + region
+        keys, values = (
+            head_of(page, 0, KEY_SCALES, place, KIND),
+            head_of(page, VALUES, VALUE_SCALES, place + column, KIND),
+        )
         peak, mass, totals = absorb(
-            peak, mass, totals, query_pieces, head_keys, head_values, key, live, live[None, :], scale, SIZE, OWNED
+            peak, mass, totals, query_pieces, keys, values, key & (PAGE - 1), live, live[None, :], scale, SIZE, OWNED
         )
     if SPLITS == 1:
         if gates is not None:
@@ -169,34 +199,36 @@ def _merge_kernel(
 def attend(
     queries: torch.Tensor,
     cache: KeyValueCache,
-    start: torch.Tensor,
+    sequences: Sequences,
     scale: float,
     gates: torch.Tensor | None = None,
     selection: Selection | None = None,
 ) -> torch.Tensor:
-    """float32 [tokens, heads * size] for queries [tokens, heads, size], the first of them at position `start`.
+    """float32 [tokens, heads * size] for queries [tokens, heads, size].
 
     `gates` are shaped like the queries, with a head's worth of columns between them. Their sigmoid scales the result.
     """
-    note_call(attend, queries, cache, start, scale, gates, selection)
-    (tokens, heads, size), (kv_heads, context, _), device = queries.shape, cache.keys.shape, queries.device
+    note_call(attend, queries, cache, sequences, scale, gates, selection)
+    (tokens, heads, size), (kv_heads, page, _), device = queries.shape, cache.keys.shape, queries.device
     sharing, block, exact = heads // kv_heads, max(power_of_two(size), 16), queries.dtype == torch.float32
     out = torch.empty(tokens, heads * size, dtype=torch.float32, device=device)
     scale, gate_stride = scale * math.log2(math.e), 0 if gates is None else gates.stride(0)
-    together = 0 if tokens <= DECODE_ROWS else tokens - (len(selection.blocks) if selection else 0)
+    is_decode, paged = sequences.is_decode(tokens), (*sequences.operands, *cache.operands, page)
+    together = 0 if is_decode else tokens - (len(selection.blocks) if selection else 0)
     if together:
         tile = attention_tile(device, size, exact, cache.is_coded)
         owned = tile.owned(size)
         launch(
             _prompt_kernel, (heads, ceil_div(together, tile.queries), size // owned),
-            queries, *cache, gates, start, out, scale, together, context, gate_stride,
-            heads, sharing, size, min(tile.columns or block, block), owned, tile.queries, tile.keys, **tile.options,
+            queries, *paged, gates, out, scale, together, gate_stride,
+            heads, sharing, size, min(tile.columns or block, block), owned, tile.queries, min(tile.keys, page),
+            **tile.options,
         )  # fmt: skip
     if together == tokens:
         return out
 
     tile, splits, totals, weights = sparse_tile(device, size, exact), 1, out, None
-    if tokens <= DECODE_ROWS:
+    if is_decode:
         tile, splits = decode_tile(device, size, exact), attention_splits(device)
         totals = torch.empty(tokens * heads, splits, size, dtype=torch.float32, device=device)
         weights = torch.empty(tokens * heads, splits, 2, dtype=torch.float32, device=device)
@@ -206,9 +238,9 @@ def attend(
     owned = tile.owned(size)
     launch(
         _decode_kernel, ((tokens - together) * splits, kv_heads, size // owned),
-        queries, *cache, gates, start, totals, scale, weights, chosen, together, context, ratio, budget, gate_stride,
+        queries, *paged, gates, totals, scale, weights, chosen, together, ratio, budget, gate_stride,
         heads, sharing, size, min(tile.columns or block, block), owned, max(power_of_two(sharing), tile.queries),
-        tile.keys, splits, **tile.options,
+        min(tile.keys, page), splits, **tile.options,
     )  # fmt: skip
     if splits > 1:
         block = min(block, 128)
@@ -222,18 +254,20 @@ def attend(
 def attend_reference(
     queries: torch.Tensor,
     cache: KeyValueCache,
-    start: torch.Tensor,
+    sequences: Sequences,
     scale: float,
     gates: torch.Tensor | None = None,
     selection: Selection | None = None,
 ) -> torch.Tensor:
-    length, sharing = int(start) + len(queries), queries.shape[1] // len(cache.keys)
-    keys, values = (part.double().repeat_interleave(sharing, 0) for part in cache.read(slice(length)))
-    scores = torch.einsum("thd,hkd->htk", queries.double(), keys) * scale
-    hidden = torch.arange(length) > torch.arange(int(start), length)[:, None]
-    if selection:
-        for token, blocks in enumerate(selection.blocks, -len(selection.blocks)):
-            hidden[token] = True
-            hidden[token, positions_read(blocks, selection.ratio, length + token)] = False
-    mixed = torch.einsum("htk,hkd->thd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values)
+    sharing, results = queries.shape[1] // cache.keys.shape[0], []
+    for run in sequences.runs(len(queries)):
+        keys, values = (part.double().repeat_interleave(sharing, 0) for part in cache.read(run, run.end))
+        scores = torch.einsum("thd,hkd->htk", queries[run.rows].double(), keys) * scale
+        hidden = torch.arange(run.end) > torch.arange(run.start, run.end)[:, None]
+        for place, token in enumerate(run.tokens()):
+            if selection and (from_end := token.rows.start - len(queries)) >= -len(selection.blocks):
+                hidden[place] = True
+                hidden[place, positions_read(selection.blocks[from_end], selection.ratio, token.start)] = False
+        results.append(torch.einsum("htk,hkd->thd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values))
+    mixed = torch.cat(results)
     return (mixed if gates is None else mixed * gates.sigmoid()).flatten(1).float()

@@ -10,9 +10,11 @@ import triton
 import triton.language as tl
 
 from ..hybrids import Convolution
+from ..sequences import Sequences
 from ..tiles import ceil_div, interpreted, power_of_two, warps_of
 from .barrier import barrier
 from .launching import launch, note_call
+from .sequences import UNSPECIALIZED, in_state, run_of
 
 
 @triton.jit
@@ -79,16 +81,18 @@ def convolved(
     return total * tl.sigmoid(total)
 
 
-@triton.jit(do_not_specialize=["tokens", "rows"])
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "region", "tokens", "padding"])
 def _convolve_kernel(
     x: tl.tensor,
     taps: tl.tensor,
-    ring: tl.tensor,
-    start: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    skipped: tl.tensor,
+    region: tl.tensor,
     out: tl.tensor,
     epsilon: tl.tensor,
     tokens: tl.tensor,
-    rows: tl.tensor,
+    padding: tl.tensor,
     STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -99,16 +103,19 @@ def _convolve_kernel(
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program takes one head. TOKENS is at least SLOTS, so only the first tile reads the ring."""
+    """A program takes one head of one run. TOKENS is at least SLOTS, so only the first tile reads the ring."""
+    row = tl.program_id(2)
+    entry, first, tokens = run_of(table, stride, skipped, row, tokens)
+    x, out, ring = x + row * STRIDE, out + row * CHANNELS, in_state(entry, region)
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     channel = tl.program_id(1) * SIZE + column
-    within, first = (column < SIZE) & (channel < CHANNELS), tl.load(start)
+    within = (column < SIZE) & (channel < CHANNELS)
     live = within & (token < tokens)
     result = convolved(x, taps, ring, first, token, channel, live, STRIDE, CHANNELS, SLOTS, TAPS, DILATION)
     if tl.program_id(1) < NORMED:
         result *= tl.rsqrt(tl.sum(result * result, 1) + epsilon)[:, None]
-    tl.store(out + token.to(tl.int64) * CHANNELS + channel, result, within & (token < rows))
+    tl.store(out + token.to(tl.int64) * CHANNELS + channel, result, within & (token < tokens + padding))
     if tl.program_id(0) == 0:
         remember(x, ring, first, tokens, channel, within, STRIDE, CHANNELS, SLOTS, TOKENS)
 
@@ -117,25 +124,26 @@ def convolve_into(
     out: torch.Tensor,
     x: torch.Tensor,
     convolution: Convolution,
-    start: torch.Tensor,
+    sequences: Sequences,
     size: int,
     normed: int,
     epsilon: float,
 ) -> None:
     """Rows of `out` past those of `x` become zeros. The first `normed` heads of `size` channels get unit length."""
-    (taps, channels), slots = convolution.taps.shape, len(convolution.ring)
+    (taps, channels), slots = convolution.taps.shape, convolution.ring.shape[0]
     together = max(power_of_two(slots), 64 if interpreted(x.device) else 16)
     launch(
-        _convolve_kernel, (ceil_div(len(out), together), ceil_div(channels, size)),
-        x, convolution.taps, convolution.ring, start, out, epsilon, len(x), len(out),
+        _convolve_kernel,
+        (ceil_div(sequences.longest_run(len(out)), together), ceil_div(channels, size), len(sequences.table)),
+        x, convolution.taps, *sequences.operands, convolution.ring.offset, out, epsilon, len(x), len(out) - len(x),
         x.stride(0), channels, slots, taps, convolution.dilation, size, normed, together, power_of_two(size),
         num_warps=warps_of(256, x.device),
     )  # fmt: skip
 
 
-def convolve(x: torch.Tensor, convolution: Convolution, start: torch.Tensor) -> torch.Tensor:
-    """silu of the convolution of `x` [tokens, channels], whose first row is at position `start`."""
-    note_call(convolve, x, convolution, start)
+def convolve(x: torch.Tensor, convolution: Convolution, sequences: Sequences) -> torch.Tensor:
+    """silu of the convolution of `x` [tokens, channels]."""
+    note_call(convolve, x, convolution, sequences)
     out = torch.empty(x.shape, dtype=torch.float32, device=x.device)
-    convolve_into(out, x, convolution, start, 512 if interpreted(x.device) else 64, 0, 0.0)
+    convolve_into(out, x, convolution, sequences, 512 if interpreted(x.device) else 64, 0, 0.0)
     return out

@@ -11,27 +11,29 @@ import triton.language as tl
 
 from ..formats.intrinsics import await_inputs, prefetch
 from ..hybrids import DeltaRule, DraftUpdates
-from ..matrices import DECODE_ROWS
+from ..sequences import Sequences
 from ..tiles import ceil_div, delta_decode_options, interpreted, power_of_two
 from .convolution import convolved
 from .delta_chunks import gated_norm, prefill_in_chunks, rates_of
 from .launching import launch, note_call
+from .sequences import UNSPECIALIZED, in_state, run_of
 
 
-@triton.jit(do_not_specialize=["tokens", "certain"])
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "ring_region", "state_region", "tokens"])
 def _delta_decode_kernel(
     projected: tl.tensor,
     taps: tl.tensor,
-    ring: tl.tensor,
     rates: tl.tensor,
     norm: tl.tensor,
-    states: tl.tensor,
     updates: tl.tensor,
-    start: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    skipped: tl.tensor,
+    ring_region: tl.tensor,
+    state_region: tl.tensor,
     out: tl.tensor,
     epsilon: tl.tensor,
     tokens: tl.tensor,
-    certain: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -41,10 +43,17 @@ def _delta_decode_kernel(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
-    """A program holds one value head's state."""
+    """A program holds one value head's state, of the sequence whose run begins at its row."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * SIZE
     STRIDE: tl.constexpr = CHANNELS + HEADS * (SIZE + 2)
-    head, column = tl.program_id(0), tl.arange(0, BLOCK)
+    head, base, column = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
+    entry, first, tokens = run_of(table, stride, skipped, base, tokens)
+    ring, states, certain = (
+        in_state(entry, ring_region),
+        in_state(entry, state_region),
+        tl.where(stride == 0, tokens, 1),
+    )
+    projected, out = projected + base * STRIDE, out + base * (HEADS * SIZE)
     prefetch(states + head * SIZE * SIZE, 4 * SIZE * SIZE, OVERLAP)
     prefetch(taps + head * (TAPS * CHANNELS // HEADS), 4 * TAPS * CHANNELS // HEADS, OVERLAP)  # a part each
     prefetch(ring + head * (SLOTS * CHANNELS // HEADS), 4 * SLOTS * CHANNELS // HEADS, OVERLAP)
@@ -52,7 +61,9 @@ def _delta_decode_kernel(
         prefetch(norm, 4 * SIZE, OVERLAP)
         prefetch(rates, 8 * HEADS, OVERLAP)
     await_inputs(OVERLAP)
-    within, first = column < SIZE, tl.load(start)
+    if tokens == 0:
+        return
+    within = column < SIZE
     at = states + (head * SIZE + column[:, None]) * SIZE + column[None, :]
     state = tl.load(at, within[:, None] & within[None, :], other=0.0)
     state = tl.where(first > 0, state, 0.0)
@@ -81,7 +92,7 @@ def _delta_decode_kernel(
         if token == certain - 1:
             tl.store(at, state, within[:, None] & within[None, :])
         if token >= certain:
-            update = updates + ((token - certain) * HEADS + head) * (2 * SIZE + 4)
+            update = updates + ((base + token - 1) * HEADS + head) * (2 * SIZE + 4)
             tl.store(update + column, key, within)
             tl.store(update + SIZE + column, correction, within)
             tl.store(update + 2 * SIZE, fade)
@@ -95,30 +106,29 @@ def _delta_decode_kernel(
         token += 1
 
 
-def delta_rule(
-    projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool, drafts: int = 0
-) -> torch.Tensor:
-    """[tokens, value heads * size] for tokens from position `start`. The state moves on, but not over the `drafts`."""
-    note_call(delta_rule, projected, rule, start, exact, drafts)
-    if len(projected) > DECODE_ROWS:
-        return prefill_in_chunks(projected, rule, start, exact)
+def delta_rule(projected: torch.Tensor, rule: DeltaRule, sequences: Sequences, exact: bool) -> torch.Tensor:
+    """[tokens, value heads * size]. The states move on, but not over a step's drafts."""
+    note_call(delta_rule, projected, rule, sequences, exact)
+    if not sequences.is_decode(len(projected)):
+        return prefill_in_chunks(projected, rule, sequences, exact)
     (heads, size, _), tokens, convolution = rule.state.shape, len(projected), rule.convolution
     out = torch.empty(tokens, heads * size, dtype=torch.float32, device=projected.device)
     launch(
-        _delta_decode_kernel, (heads,),
-        projected, convolution.taps, convolution.ring, rule.rates, rule.norm, rule.state, rule.updates, start, out,
-        rule.epsilon, tokens, tokens - drafts, rule.key_heads, heads, size, len(convolution.ring),
+        _delta_decode_kernel, (heads, len(sequences.table)),
+        projected, convolution.taps, rule.rates, rule.norm, rule.updates, *sequences.operands, convolution.ring.offset,
+        rule.state.offset, out, rule.epsilon, tokens, rule.key_heads, heads, size, convolution.ring.shape[0],
         len(convolution.taps), rule.silu_gate, power_of_two(size), **delta_decode_options(projected.device),
     )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["first", "end"])
 def _accept_kernel(
     states: tl.tensor,
     offsets: tl.tensor,
     updates: tl.tensor,
-    count: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
     DRAFTS: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -128,8 +138,8 @@ def _accept_kernel(
     head, layer = tl.program_id(1), tl.program_id(2)
     row, column = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, BLOCK)[None, :]
     at = states + tl.multiple_of(tl.load(offsets + layer), 16) + (head * SIZE + row) * SIZE + column
-    state, draft = tl.load(at, (row < SIZE) & (column < SIZE)), 0
-    while draft < count:
+    state, draft = tl.load(at, (row < SIZE) & (column < SIZE)), first
+    while draft < end:
         update = updates + ((layer * DRAFTS + draft) * HEADS + head) * (2 * SIZE + 4)
         key, correction = tl.load(update + row, row < SIZE), tl.load(update + SIZE + column, column < SIZE)
         state = tl.fma(key, correction, state * tl.load(update + 2 * SIZE))
@@ -137,13 +147,13 @@ def _accept_kernel(
     tl.store(at, state, (row < SIZE) & (column < SIZE))
 
 
-def accept_drafts(drafted: DraftUpdates, count: int) -> None:
-    """Move every state on over the first `count` drafts of the last verify batch."""
-    note_call(accept_drafts, drafted, count)
+def accept_drafts(state: torch.Tensor, drafted: DraftUpdates, row: int, count: int) -> None:
+    """Move a sequence's state on over the first `count` drafts after its `row` of the last step."""
+    note_call(accept_drafts, state, drafted, row, count)
     layers, drafts, heads, columns = drafted.updates.shape
     size = columns // 2 - 2
-    rows = power_of_two(size) if interpreted(drafted.states.device) else 16
+    rows = power_of_two(size) if interpreted(state.device) else 16
     launch(
         _accept_kernel, (ceil_div(size, rows), heads, layers),
-        drafted.states, drafted.offsets, drafted.updates, count, drafts, heads, size, rows, power_of_two(size),
+        state, drafted.offsets, drafted.updates, row, row + count, drafts, heads, size, rows, power_of_two(size),
     )  # fmt: skip

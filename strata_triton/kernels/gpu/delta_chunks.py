@@ -12,10 +12,12 @@ import triton
 import triton.language as tl
 
 from ..hybrids import DeltaRule
+from ..sequences import Sequences
 from ..tiles import ceil_div, delta_tiles, interpreted, power_of_two, warps_of
 from .convolution import convolve_into
 from .launching import launch
 from .pieces import bound, load_piece
+from .sequences import UNSPECIALIZED, in_state, token_of
 
 # Nothing of the state outlives such a token in float32, and the bound keeps sums of logarithms precise.
 LEAST_LOG_FADE = tl.constexpr(-30.0)
@@ -86,13 +88,15 @@ def _delta_solve_kernel(
     tl.store(square, inverse * strength[None, :])
 
 
-@triton.jit(do_not_specialize=["chunks"])
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "region", "chunks"])
 def _delta_scan_kernel(
     mixed: tl.tensor,
     squares: tl.tensor,
     log_fades: tl.tensor,
-    states: tl.tensor,
-    start: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    skipped: tl.tensor,
+    region: tl.tensor,
     out: tl.tensor,
     chunks: tl.tensor,
     KEY_HEADS: tl.constexpr,
@@ -111,11 +115,12 @@ def _delta_scan_kernel(
     PIECES: tl.constexpr = (SIZE + WIDTH - 1) // WIDTH
     head, place = tl.program_id(1), tl.arange(0, CHUNK)
     column, key = (tl.program_id(0) * VALUES + tl.arange(0, VALUES))[:, None], tl.arange(0, WIDTH)[None, :]
-    at = states + (head * SIZE + key) * SIZE + column
+    entry, start = token_of(table, stride, skipped, 0)
+    at = in_state(entry, region) + (head * SIZE + key) * SIZE + column
     state: tl.tuple = ()
     for piece in tl.static_range(PIECES):
         stored = tl.load(at + piece * WIDTH * SIZE, (column < SIZE) & (piece * WIDTH + key < SIZE), other=0.0)
-        state = state + (tl.where(tl.load(start) > 0, stored, 0.0),)
+        state = state + (tl.where(start > 0, stored, 0.0),)
 
     for chunk in range(0, bound(chunks)):
         token, index = (chunk * CHUNK + place).to(tl.int64), chunk * HEADS + head
@@ -175,7 +180,7 @@ def _delta_norm_kernel(
     tl.store(out + index * SIZE + column, gated_norm(values.to(tl.float32), z, gain, epsilon, SIZE, SILU), live)
 
 
-def prefill_in_chunks(projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool) -> torch.Tensor:
+def prefill_in_chunks(projected: torch.Tensor, rule: DeltaRule, sequences: Sequences, exact: bool) -> torch.Tensor:
     (heads, size, _), tokens, device = rule.state.shape, len(projected), projected.device
     solve, scan = delta_tiles(device, exact)
     chunk, block, channels = solve.keys, max(power_of_two(size), 16), rule.convolution.taps.shape[1]
@@ -183,7 +188,7 @@ def prefill_in_chunks(projected: torch.Tensor, rule: DeltaRule, start: torch.Ten
     sizes = rule.key_heads, heads, size, min(solve.columns or block, block), chunk
 
     mixed = torch.empty(chunks * chunk, channels, dtype=dtype, device=device)
-    convolve_into(mixed, projected, rule.convolution, start, size, 2 * rule.key_heads, rule.epsilon)
+    convolve_into(mixed, projected, rule.convolution, sequences, size, 2 * rule.key_heads, rule.epsilon)
     squares = torch.empty(chunks, heads, 2, chunk, chunk, dtype=dtype, device=device)
     log_fades = torch.empty(chunks, heads, chunk, dtype=torch.float32, device=device)
     launch(
@@ -193,7 +198,8 @@ def prefill_in_chunks(projected: torch.Tensor, rule: DeltaRule, start: torch.Ten
     read = torch.empty(chunks * chunk, heads * size, dtype=dtype, device=device)
     launch(
         _delta_scan_kernel, (ceil_div(size, values), heads),
-        mixed, squares, log_fades, rule.state, start, read, chunks, *sizes, values, **scan.options,
+        mixed, squares, log_fades, *sequences.operands, rule.state.offset, read, chunks, *sizes, values,
+        **scan.options,
     )  # fmt: skip
     del mixed, squares
     out, together = (

@@ -111,7 +111,7 @@ def hyper_connection(
 
     The old streams are used up.
     """
-    if len(branch) <= DECODE_ROWS:
+    if (chunk or len(branch)) <= DECODE_ROWS:
         return read_in_decode(streams, branch, connection)
     count, rank = len(connection.norm), connection.up.columns
     normed = write_streams(streams, branch, connection.norm, connection.epsilon, exact)
@@ -154,7 +154,12 @@ def _gate_ngrams_kernel(
 
 
 def gate_ngrams(
-    streams: HyperState, branch: torch.Tensor, projected: torch.Tensor, norms: torch.Tensor, epsilon: float
+    streams: HyperState,
+    branch: torch.Tensor,
+    projected: torch.Tensor,
+    norms: torch.Tensor,
+    epsilon: float,
+    chunk: int = 0,
 ) -> torch.Tensor:
     note_call(gate_ngrams, streams, branch, projected, norms, epsilon)
     (tokens, count, width), device = streams.values.shape, branch.device

@@ -31,7 +31,7 @@ def linear(x: torch.Tensor | CastRows, parts: Sequence[Matrices], exact: bool, c
     rows = x if isinstance(x, CastRows) else Activations(pad_to_groups(x))
     tokens = rows.values.shape[0]
     out = torch.empty(tokens, sum(part.rows for part in parts), dtype=torch.float32, device=rows.values.device)
-    start, together = 0, MOST_PARTS if tokens <= DECODE_ROWS else 1
+    start, together = 0, MOST_PARTS if (chunk or tokens) <= DECODE_ROWS else 1
     for first in range(0, len(parts), together):
         batch, columns = parts[first : first + together], out[:, start:] if start else out
         if len(batch) > 1:

@@ -9,8 +9,10 @@ import triton.language as tl
 from ..formats.intrinsics import await_inputs
 from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, RopeTable
 from ..reference.indexer import rotate
+from ..sequences import Sequences
 from ..tiles import ceil_div, interpreted, power_of_two
 from .launching import launch, note_call
+from .sequences import UNSPECIALIZED, in_page, page_of, token_of
 
 GROUP = tl.constexpr(CACHE_GROUP)
 
@@ -52,34 +54,46 @@ def norm_and_rope(
 
 @triton.jit
 def _cache(
-    cached: tl.tensor, scales: tl.tensor, slot: tl.tensor, heads: tl.tensor, live: tl.tensor, SIZE: tl.constexpr
+    page: tl.tensor,
+    CACHED: tl.constexpr,
+    SCALES: tl.constexpr,
+    KIND: tl.constexpr,
+    slot: tl.tensor,
+    heads: tl.tensor,
+    live: tl.tensor,
+    SIZE: tl.constexpr,
 ) -> None:
-    """Store heads in the KV cache: with `scales`, as 8-bit codes. NaN is kept in its group's scale."""
+    """Store heads in their pages: with SCALES, as 8-bit codes. NaN is kept in its group's scale."""
     ROWS: tl.constexpr = heads.shape[0]
     BLOCK: tl.constexpr = heads.shape[1]
-    if scales is not None:
+    if SCALES:
+        cached, scales = in_page(page, CACHED, tl.int8), in_page(page, SCALES, KIND)
         groups, group = tl.reshape(heads, (ROWS, BLOCK // GROUP, GROUP)), tl.arange(0, BLOCK // GROUP)[None, :]
         peak = tl.max(tl.where(groups == groups, tl.abs(groups), float("inf")), 2)
         tl.store(scales + slot * (SIZE // GROUP) + group, peak / 127, live & (group < SIZE // GROUP))
         heads = tl.reshape(tl.floor(groups * tl.where(peak > 1e-30, 127 / peak, 0.0)[:, :, None] + 0.5), (ROWS, BLOCK))
+    else:
+        cached = in_page(page, CACHED, KIND)
     column = tl.arange(0, BLOCK)[None, :]
     tl.store(cached + slot * SIZE + column, heads.to(cached.dtype.element_ty), live & (column < SIZE))
 
 
-@triton.jit(do_not_specialize=["total", "context"])
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "region", "total"])
 def _rope_kernel(
     projected: tl.tensor,
     norms: tl.tensor,
     cos_sin: tl.tensor,
-    start: tl.tensor,
     queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    key_scales: tl.tensor,
-    value_scales: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    skipped: tl.tensor,
+    region: tl.tensor,
+    VALUES: tl.constexpr,
+    KEY_SCALES: tl.constexpr,
+    VALUE_SCALES: tl.constexpr,
+    PAGE: tl.constexpr,
     epsilon: tl.tensor,
     total: tl.tensor,
-    context: tl.tensor,
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -92,11 +106,13 @@ def _rope_kernel(
     OVERLAP: tl.constexpr = False,
 ) -> None:
     """A program takes TOGETHER of the `total` heads: each token's query, key and value heads in turn."""
-    await_inputs(OVERLAP)
+    KIND: tl.constexpr = queries.dtype.element_ty
     index = (tl.program_id(0).to(tl.int64) * TOGETHER + tl.arange(0, TOGETHER))[:, None]
-    token, head = index // (HEADS + 2 * KV_HEADS), index % (HEADS + 2 * KV_HEADS)
+    token, head = tl.minimum(index, total - 1) // (HEADS + 2 * KV_HEADS), index % (HEADS + 2 * KV_HEADS)
     column = tl.arange(0, BLOCK)[None, :]
-    live, position = (index < total) & (column < SIZE), tl.load(start) + token
+    entry, position = token_of(table, stride, skipped, token)
+    live, page = (index < total) & (column < SIZE), page_of(entry, position, PAGE) + region
+    await_inputs(OVERLAP)
     source = projected + token * STRIDE + (head + GATED * tl.minimum(head, HEADS)) * SIZE
     raw = tl.load(source + column, live, other=0.0)
     other = tl.load(source + partners(column, PAIRS, INTERLEAVED), live & (column < 2 * PAIRS), other=0.0)
@@ -105,10 +121,10 @@ def _rope_kernel(
     result = norm_and_rope(raw, other, norms, epsilon, cos_sin, position, live, SIZE, PAIRS, INTERLEAVED)
 
     is_value = head >= HEADS + KV_HEADS
-    slot = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS) * context + position
+    slot = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS) * PAGE + position % PAGE
     tl.store(queries + (token * HEADS + head) * SIZE + column, result, live & (head < HEADS))
-    _cache(keys, key_scales, slot, result, (index < total) & (head >= HEADS) & (head < HEADS + KV_HEADS), SIZE)
-    _cache(values, value_scales, slot, raw, (index < total) & is_value, SIZE)
+    _cache(page, 0, KEY_SCALES, KIND, slot, result, (index < total) & (head >= HEADS) & (head < HEADS + KV_HEADS), SIZE)
+    _cache(page, VALUES, VALUE_SCALES, KIND, slot, raw, (index < total) & is_value, SIZE)
 
 
 def rotate_and_cache(
@@ -116,22 +132,22 @@ def rotate_and_cache(
     norms: HeadNorms | None,
     rope_table: RopeTable,
     cache: KeyValueCache,
-    start: torch.Tensor,
+    sequences: Sequences,
     gated: bool = False,
 ) -> torch.Tensor:
-    """Cache the keys and values of `projected` [tokens, q | k | v] from position `start`; return the queries.
+    """Cache the keys and values of `projected` [tokens, q | k | v], and return the queries.
 
     If `gated`, each query head is followed by as many columns that are passed over.
     """
-    note_call(rotate_and_cache, projected, norms, rope_table, cache, start, gated)
-    (kv_heads, context, size), (tokens, columns) = cache.keys.shape, projected.shape
+    note_call(rotate_and_cache, projected, norms, rope_table, cache, sequences, gated)
+    (kv_heads, page, size), (tokens, columns) = cache.keys.shape, projected.shape
     heads = (columns // size - 2 * kv_heads) // (1 + gated)
     queries = torch.empty(tokens, heads, size, dtype=cache.dtype, device=projected.device)
     total, together = tokens * (heads + 2 * kv_heads), 256 if interpreted(projected.device) else 4
     launch(
         _rope_kernel, (ceil_div(total, together),),
-        projected, norms.weights if norms else None, rope_table.cos_sin, start, queries, *cache,
-        norms.epsilon if norms else 0.0, total, context, projected.stride(0), heads, kv_heads, size,
+        projected, norms.weights if norms else None, rope_table.cos_sin, queries, *sequences.operands, *cache.operands,
+        page, norms.epsilon if norms else 0.0, total, projected.stride(0), heads, kv_heads, size,
         rope_table.cos_sin.shape[2], rope_table.interleaved, int(gated), together, power_of_two(size),
     )  # fmt: skip
     return queries
@@ -142,16 +158,20 @@ def rotate_and_cache_reference(
     norms: HeadNorms | None,
     rope_table: RopeTable,
     cache: KeyValueCache,
-    start: torch.Tensor,
+    sequences: Sequences,
     gated: bool = False,
 ) -> torch.Tensor:
     kv_heads, _, size = cache.keys.shape
     heads = projected.unflatten(1, (-1, size))
     queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    runs = sequences.runs(len(projected))
+    positions = torch.cat([torch.arange(run.start, run.end) for run in runs])
 
     def finish(x: torch.Tensor, which: int) -> torch.Tensor:
         x = torch.nn.functional.rms_norm(x, [size], norms.weights[which], norms.epsilon) if norms else x
-        return rotate(x, rope_table, int(start) + torch.arange(len(x)))
+        return rotate(x, rope_table, positions)
 
-    cache.write(int(start), finish(keys, 1).transpose(0, 1), values.transpose(0, 1))
+    keys = finish(keys, 1)
+    for run in runs:
+        cache.write(run, run.start, keys[run.rows].transpose(0, 1), values[run.rows].transpose(0, 1))
     return finish(queries[:, :: 1 + gated], 0)

@@ -1,7 +1,7 @@
 """A decode step's dense matmul for one tile, as a step that kernels build in. It has two forms.
 
 With float32 activations a program takes one token. With float16 ones it takes all on the matrix unit, so that weights
-are decoded once. Either way one binary serves 1 to 8 rows alike, and a token's sums cannot depend on their number.
+are decoded once. Either way one binary serves any rows alike, and a token's sums cannot depend on their number.
 """
 
 from __future__ import annotations

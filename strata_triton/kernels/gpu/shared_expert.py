@@ -77,6 +77,6 @@ def add_shared_expert(
     routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool, chunk: int = 0
 ) -> torch.Tensor:
     """Return `routed` plus the shared expert. `projected` starts with the columns gate | up | its weight's logit."""
-    if len(routed) <= DECODE_ROWS:
+    if (chunk or len(routed)) <= DECODE_ROWS:
         return add_in_decode(routed, projected, down)
     return linear(activate(projected, down.columns, 1.0, True, exact), [down], exact, chunk).add_(routed)

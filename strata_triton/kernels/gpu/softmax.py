@@ -7,6 +7,7 @@ import triton.language as tl
 
 from .pieces import load_piece, load_pieces, store_piece
 from .rope import GROUP
+from .sequences import in_page
 
 UNSEEN = tl.constexpr(-1e30)  # finite, so that a split with no keys yields zeros and not NaN
 
@@ -23,12 +24,14 @@ def begin(rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.conste
 
 
 @triton.jit
-def head_of(cached: tl.tensor, scales: tl.tensor, offset: tl.tensor) -> tl.tuple:
-    """Keys or values from an element on: with their scales if they are 8-bit codes, else alone."""
-    if scales is not None:
-        pointers: tl.tuple = (cached + offset, scales + offset // GROUP)
+def head_of(
+    page: tl.tensor, CACHED: tl.constexpr, SCALES: tl.constexpr, offset: tl.tensor, KIND: tl.constexpr
+) -> tl.tuple:
+    """Keys or values from an element on, in one page or in each key's: with their scales if they are 8-bit codes."""
+    if SCALES:
+        pointers: tl.tuple = (in_page(page, CACHED, tl.int8) + offset, in_page(page, SCALES, KIND) + offset // GROUP)
     else:
-        pointers = (cached + offset,)
+        pointers = (in_page(page, CACHED, KIND) + offset,)
     return pointers
 
 
@@ -65,7 +68,10 @@ def absorb(
     SIZE: tl.constexpr,
     OWNED: tl.constexpr,
 ) -> tl.tuple:
-    """Fold in the keys at positions `key`. `live` says which exist, and `visible` who sees them; None is all."""
+    """Fold in the keys at the places `key` of their pages.
+
+    `live` says which exist, and `visible` who sees them; None is all.
+    """
     WIDTH: tl.constexpr = queries[0].shape[1]
     scores = tl.zeros((peak.shape[0], key.shape[0]), tl.float32)
     for piece in tl.static_range(len(queries)):

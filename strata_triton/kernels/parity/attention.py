@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..gpu import attention, indexer, rope
-from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, RopeTable
+from ..heads import HeadNorms, KeyValueCache, RopeTable
 from ..hybrids import Indexer, Selection, ring_slots
 from ..matrices import DECODE_ROWS
 from ..reference import indexer as indexer_reference
+from ..sequences import PAGE, Region, Sequences
 from ..tiles import attention_splits, attention_tile, decode_tile
-from .check import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Case, Check, moved, normal, paired, position, strided
+from .check import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Case, Check, moved, normal, paired, strided
+from .memory import SampleSequences, sample_cache
 
-_TOKENS = 5
 _HOST = torch.device("cpu")
 
 
@@ -31,14 +34,13 @@ class _Heads(Check):
     def tolerance(self) -> float:
         return FLOAT32_TOLERANCE if self.dtype == torch.float32 else FLOAT16_TOLERANCE
 
-    def _cache(self, rng: np.random.Generator, context: int) -> KeyValueCache:
-        shape = (2, self.kv_heads, context, self.size)
-        parts = [*torch.empty(shape, dtype=torch.int8 if self.coded else self.dtype)]
-        if self.coded:
-            parts += torch.empty(*shape[:3], self.size // CACHE_GROUP, dtype=self.dtype)
-        cache = KeyValueCache(*parts)
-        cache.write(0, *normal(rng, *shape))
-        return cache
+    def _cache(self, rng: np.random.Generator, runs: list[tuple[int, int]]) -> tuple[KeyValueCache, SampleSequences]:
+        """Make a cache that is filled up to the runs' ends. Its other places hold NaN, as unwritten ones may."""
+        cache = sample_cache(self.kv_heads, self.size, self.dtype, self.coded)
+        sequences = SampleSequences.of(runs, page_bytes=(cache.value_scales or cache.values).end)
+        for run in sequences.all_runs():
+            cache.write(run, 0, *normal(rng, 2, self.kv_heads, run.end, self.size))
+        return cache, sequences
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Rope(_Heads):
         norms: HeadNorms | None,
         rope_table: RopeTable,
         cache: KeyValueCache,
-        start: object,
+        sequences: Sequences,
         gated: bool = False,
     ) -> Check:
         (kv_heads, _, size), columns = cache.keys.shape, projected.shape[1]
@@ -72,15 +74,18 @@ class Rope(_Heads):
         return FLOAT16_TOLERANCE if self.coded else super().tolerance  # a code near a tie may round either way
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        columns, context = ((1 + self.gated) * self.heads + 2 * self.kv_heads) * self.size, 16
-        projected = strided(rng, _TOKENS, columns, columns + self.spare_columns)
+        columns = ((1 + self.gated) * self.heads + 2 * self.kv_heads) * self.size
+        projected = strided(rng, 5, columns, columns + self.spare_columns)
         norms = HeadNorms(normal(rng, 2, self.size), 0.01) if self.normed else None
-        rope_table = RopeTable.build(context, 2 * self.pairs, 100.0, self.interleaved, _HOST)
-        arguments = projected, norms, rope_table, self._cache(rng, context), position(9), self.gated
-        return paired(
-            rope.rotate_and_cache, rope.rotate_and_cache_reference, device, arguments,
-            lambda queries, given: [queries, *moved(given[3], _HOST).read(slice(context))],
-        )  # fmt: skip
+        rope_table = RopeTable.build(PAGE + 1, 2 * self.pairs, 100.0, self.interleaved, _HOST)
+        cache, sequences = self._cache(rng, [(PAGE - 2, 3), (9, 2)])
+
+        def outcome(queries: torch.Tensor, given: Sequence[Any]) -> list[torch.Tensor]:
+            on_host = moved(given[4], _HOST)
+            return [queries, *(part[:, -9:] for run in on_host.all_runs() for part in cache.read(run, run.end))]
+
+        arguments = projected, norms, rope_table, cache, sequences, self.gated
+        return paired(rope.rotate_and_cache, rope.rotate_and_cache_reference, device, arguments, outcome)
 
 
 @dataclass(frozen=True)
@@ -95,14 +100,15 @@ class Attend(_Heads):
         cls,
         queries: torch.Tensor,
         cache: KeyValueCache,
-        start: object,
+        sequences: Sequences,
         scale: float,
         gates: torch.Tensor | None = None,
         selection: Selection | None = None,
     ) -> Check:
         (tokens, heads, size), stride = queries.shape, 0 if gates is None else gates.stride(0)
         sparse = (selection.ratio, selection.blocks.shape[1]) if selection else (0, 0)
-        return cls(heads, len(cache.keys), size, queries.dtype, cache.is_coded, tokens <= DECODE_ROWS, stride, *sparse)
+        is_decode = sequences.is_decode(tokens)
+        return cls(heads, cache.keys.shape[0], size, queries.dtype, cache.is_coded, is_decode, stride, *sparse)
 
     def __str__(self) -> str:
         kinds = "sparse " * bool(self.ratio) + "gated " * bool(self.gate_stride)
@@ -112,24 +118,19 @@ class Attend(_Heads):
         tile = (decode_tile if self.window else attention_tile)(device, self.size, self.dtype == torch.float32)
         # Enough for every loop to come round again.
         tokens, earlier = (
-            (2, attention_splits(device) * tile.keys) if self.window else (tile.queries + 3, 2 * tile.keys)
+            (3, attention_splits(device) * tile.keys) if self.window else (tile.queries + 3, PAGE - tile.keys)
         )
         selection, gates = None, None
         if self.ratio:
-            tokens, earlier = 2 if self.window else DECODE_ROWS + 1, (self.budget + 7) * self.ratio + 1
-            blocks = [np.sort(rng.permutation(self.budget + 7)[: self.budget]) for _ in range(2)]
+            tokens, earlier = 3 if self.window else DECODE_ROWS + 1, (self.budget + 7) * self.ratio + 1
+            blocks = [np.sort(rng.permutation(self.budget + 7)[: self.budget]) for _ in range(3)]
             selection = Selection(torch.from_numpy(np.array(blocks, np.int32)), self.ratio)
         if self.gate_stride:
             gates = strided(rng, tokens, 2 * self.heads * self.size, self.gate_stride).unflatten(1, (-1, self.size))
             gates = gates[:, 1::2]
-        queries, cache = (
-            normal(rng, tokens, self.heads, self.size).to(self.dtype),
-            self._cache(rng, earlier + tokens + 9),
-        )
-        for part in cache:
-            if part is not None and part.is_floating_point():
-                part[:, -4:] = torch.nan  # as unwritten places may be
-        arguments = queries, cache, position(earlier + 5), self.size**-0.5, gates, selection
+        queries = normal(rng, tokens, self.heads, self.size).to(self.dtype)
+        cache, sequences = self._cache(rng, [(earlier + 5, 2), (3, 1)] if self.window else [(earlier + 5, tokens)])
+        arguments = queries, cache, sequences, self.size**-0.5, gates, selection
         return paired(attention.attend, attention.attend_reference, device, arguments)
 
 
@@ -140,11 +141,16 @@ class _Indexing(Check):
     dtype: torch.dtype
     ratio: int
 
-    def _indexer(self, rng: np.random.Generator, blocks: int, budget: int) -> Indexer:
+    def _indexer(
+        self, rng: np.random.Generator, runs: list[tuple[int, int]], budget: int
+    ) -> tuple[Indexer, SampleSequences]:
         """Its keys are small integers, so scores are exact in any order of summing, and often equal."""
-        keys = normal(rng, 1, blocks, self.size).round().to(self.dtype)
-        ring = normal(rng, ring_slots(self.ratio - 1), self.size)
-        return Indexer(HeadNorms(normal(rng, 2, self.size), 0.01), keys, ring, self.ratio, budget)
+        keys = Region(64, (1, -(-PAGE // self.ratio), self.size), self.dtype)
+        ring = Region(128, (ring_slots(self.ratio - 1), self.size))
+        sequences = SampleSequences.of(runs, ring.end, keys.end).with_states(rng)
+        for run in sequences.all_runs():
+            run.write(keys, 0, normal(rng, 1, run.end // self.ratio, self.size).round(), self.ratio)
+        return Indexer(HeadNorms(normal(rng, 2, self.size), 0.01), keys, ring, self.ratio, budget), sequences
 
 
 @dataclass(frozen=True)
@@ -153,7 +159,7 @@ class IndexTokens(_Indexing):
     stride: int
 
     @classmethod
-    def of(cls, projected: torch.Tensor, layer_indexer: Indexer, rope_table: RopeTable, start: object) -> Check:
+    def of(cls, projected: torch.Tensor, layer_indexer: Indexer, rope_table: RopeTable, sequences: Sequences) -> Check:
         size, pairs = layer_indexer.keys.shape[2], rope_table.cos_sin.shape[2]
         return cls(
             projected.shape[1] // size - 1,
@@ -172,13 +178,17 @@ class IndexTokens(_Indexing):
         return FLOAT32_TOLERANCE if self.dtype == torch.float32 else FLOAT16_TOLERANCE
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        projected = strided(rng, 5 * self.ratio + 2, (self.heads + 1) * self.size, self.stride)
-        rope_table = RopeTable.build(10 * self.ratio, 2 * self.pairs, 100.0, False, _HOST)
-        arguments = projected, self._indexer(rng, 10, 1), rope_table, position(3 * self.ratio - 1)
-        return paired(
-            indexer.index_tokens, indexer_reference.index_tokens, device, arguments,
-            lambda queries, given: [queries, given[1].keys, given[1].ring],
-        )  # fmt: skip
+        projected = strided(rng, DECODE_ROWS + 3, (self.heads + 1) * self.size, self.stride)
+        rope_table = RopeTable.build(PAGE + DECODE_ROWS, 2 * self.pairs, 100.0, False, _HOST)
+        layer, sequences = self._indexer(rng, [(PAGE - 3, DECODE_ROWS), (3 * self.ratio - 1, 3)], 1)
+
+        def outcome(queries: torch.Tensor, given: Sequence[Any]) -> list[torch.Tensor]:
+            runs = (on_host := moved(given[3], _HOST)).all_runs()
+            keys = [run.read(layer.keys, run.end // self.ratio, self.ratio)[:, -4:] for run in runs]
+            return [queries, *keys, on_host.states(layer.ring)]
+
+        arguments = projected, layer, rope_table, sequences
+        return paired(indexer.index_tokens, indexer_reference.index_tokens, device, arguments, outcome)
 
 
 @dataclass(frozen=True)
@@ -187,17 +197,18 @@ class ChooseBlocks(_Indexing):
     window: bool
 
     @classmethod
-    def of(cls, queries: torch.Tensor, layer_indexer: Indexer, *rest: object) -> Check:
+    def of(cls, queries: torch.Tensor, layer_indexer: Indexer, sequences: Sequences, *rest: object) -> Check:
         tokens, heads, size = queries.shape
-        return cls(heads, size, queries.dtype, layer_indexer.ratio, layer_indexer.budget, tokens <= DECODE_ROWS)
+        return cls(heads, size, queries.dtype, layer_indexer.ratio, layer_indexer.budget, sequences.is_decode(tokens))
 
     def __str__(self) -> str:
         return f"the choice of blocks in a {'window' if self.window else 'prompt'}"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        (tokens, skipped), blocks = (2, 0) if self.window else (DECODE_ROWS + 1, 5), 9 * self.budget
-        queries, end = normal(rng, tokens, self.heads, self.size).round().to(self.dtype), (blocks + 9) * self.ratio
-        arguments = queries, self._indexer(rng, blocks + 9, self.budget), position(blocks * self.ratio), skipped, end
+        (tokens, dense), start = (3, 0) if self.window else (DECODE_ROWS + 1, 5), 9 * self.budget * self.ratio
+        runs = [(start, 2), (2 * self.budget * self.ratio, 1)] if self.window else [(start, tokens)]
+        queries = normal(rng, tokens, self.heads, self.size).round().to(self.dtype)
+        arguments = queries, *self._indexer(rng, runs, self.budget), dense, start + 9 * self.ratio
         return paired(
             indexer.choose_blocks, indexer_reference.choose_blocks, device, arguments, lambda chosen, _: [chosen.blocks]
         )

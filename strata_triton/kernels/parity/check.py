@@ -15,7 +15,7 @@ import torch
 from ... import device as devices
 from ...support.errors import reason_for
 from ..gpu.launching import Variant, dry_run
-from ..heads import KeyValueCache
+from .memory import SampleSequences
 
 FLOAT32_TOLERANCE, FLOAT16_TOLERANCE = 1e-5, 1e-3
 
@@ -92,17 +92,15 @@ def strided(rng: np.random.Generator, rows: int, columns: int, stride: int) -> t
     return normal(rng, rows, stride)[:, :columns]
 
 
-def position(start: int) -> torch.Tensor:
-    return torch.tensor([start], dtype=torch.int32)
-
-
 def moved(value: Any, device: torch.device) -> Any:
     """Return `value` with a copy of every tensor in it. Strides are kept, since kernels are compiled for them."""
     if isinstance(value, torch.Tensor):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device).copy_(value)
+    if isinstance(value, SampleSequences):
+        return value.copied_to(device)
     if is_dataclass(value) and not isinstance(value, type):
         return replace(value, **{name: moved(field, device) for name, field in vars(value).items()})
-    return type(value)(*(moved(field, device) for field in value)) if isinstance(value, KeyValueCache) else value
+    return value
 
 
 def paired(

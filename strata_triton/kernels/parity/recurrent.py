@@ -9,17 +9,19 @@ import torch
 
 from ..gpu import convolution, delta, joining
 from ..hybrids import Convolution, DeltaRule, DraftUpdates, Joining, ring_slots, updates_shape
-from ..matrices import DECODE_ROWS
 from ..reference import recurrent
+from ..sequences import Region, Sequences
 from ..tiles import delta_tiles
 from ..tuning.problems import TOLERANCE
-from .check import FLOAT32_TOLERANCE, Case, Check, normal, paired, position
+from .check import FLOAT32_TOLERANCE, Case, Check, normal, paired
+from .memory import SampleSequences
 
-_DECODE_TOKENS = 3
+_STEP = [(2, 3), (0, 1), (21, 2)]  # each sequence's position and rows
+_STEP_ROWS, _DRAFT_ROWS = 6, [1, 2, 5]
 
 
 def _convolution(rng: np.random.Generator, taps: int, channels: int, dilation: int = 1) -> Convolution:
-    ring = normal(rng, ring_slots((taps - 1) * dilation), channels)
+    ring = Region(64, (ring_slots((taps - 1) * dilation), channels))
     return Convolution(normal(rng, taps, channels) / taps**0.5, ring, dilation)
 
 
@@ -30,17 +32,19 @@ class Convolve(Check):
     dilation: int
 
     @classmethod
-    def of(cls, x: torch.Tensor, layer: Convolution, start: object) -> Check:
+    def of(cls, x: torch.Tensor, layer: Convolution, sequences: object) -> Check:
         return cls(x.shape[1], len(layer.taps), layer.dilation)
 
     def __str__(self) -> str:
         return "convolution"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        arguments = normal(rng, 35, self.channels), _convolution(rng, self.taps, self.channels, self.dilation)
+        layer = _convolution(rng, self.taps, self.channels, self.dilation)
+        sequences = SampleSequences.of(_STEP, layer.ring.end).with_states(rng)
+        arguments = normal(rng, _STEP_ROWS, self.channels), layer, sequences
         return paired(
-            convolution.convolve, recurrent.convolve, device, (*arguments, position(2)),
-            lambda out, given: [out, given[1].ring],
+            convolution.convolve, recurrent.convolve, device, arguments,
+            lambda out, given: [out, given[2].states(layer.ring)],
         )  # fmt: skip
 
 
@@ -55,8 +59,8 @@ class Delta(Check):
     exact: bool
 
     @classmethod
-    def of(cls, projected: torch.Tensor, rule: DeltaRule, start: object, exact: bool, drafts: int = 0) -> Check:
-        (heads, size, _), is_decode = rule.state.shape, len(projected) <= DECODE_ROWS
+    def of(cls, projected: torch.Tensor, rule: DeltaRule, sequences: Sequences, exact: bool) -> Check:
+        (heads, size, _), is_decode = rule.state.shape, sequences.is_decode(len(projected))
         return cls(
             rule.key_heads, heads, size, len(rule.convolution.taps), rule.silu_gate, is_decode, exact or is_decode
         )
@@ -70,11 +74,13 @@ class Delta(Check):
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         heads, size, channels = self.heads, self.size, (2 * self.key_heads + self.heads) * self.size
-        tokens = _DECODE_TOKENS if self.window else delta_tiles(device, self.exact)[0].keys + 11
+        tokens = _STEP_ROWS if self.window else delta_tiles(device, self.exact)[0].keys + 11
         rates = torch.stack([-torch.logspace(-3, 0, heads), normal(rng, heads)])
-        state = normal(rng, heads, size, size)
+        mixing = _convolution(rng, self.taps, channels)
+        state = Region(mixing.ring.end, (heads, size, size))
+        sequences = SampleSequences.of(_STEP if self.window else [(2, tokens)], state.end).with_states(rng)
         rule = DeltaRule(
-            _convolution(rng, self.taps, channels),
+            mixing,
             rates,
             normal(rng, size),
             1e-4,
@@ -82,10 +88,11 @@ class Delta(Check):
             state,
             normal(rng, *updates_shape(heads, size)),
         )
-        arguments = normal(rng, tokens, channels + heads * (size + 2)), rule, position(2), self.exact, int(self.window)
+        arguments = normal(rng, tokens, channels + heads * (size + 2)), rule, sequences, self.exact
+        logged = [row - 1 for row in _DRAFT_ROWS]
         return paired(
             delta.delta_rule, recurrent.delta_rule, device, arguments,
-            lambda out, given: [out, given[1].state, given[1].convolution.ring, given[1].updates[0]],
+            lambda out, given: [out, given[2].states(state), given[2].states(mixing.ring), given[1].updates[logged]],
         )  # fmt: skip
 
 
@@ -95,7 +102,7 @@ class AcceptDrafts(Check):
     size: int
 
     @classmethod
-    def of(cls, drafted: DraftUpdates, count: int) -> Check:
+    def of(cls, state: object, drafted: DraftUpdates, *rows: int) -> Check:
         return cls(drafted.updates.shape[2], drafted.updates.shape[3] // 2 - 2)
 
     def __str__(self) -> str:
@@ -104,10 +111,8 @@ class AcceptDrafts(Check):
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         stride = 16 * (self.heads * self.size**2 // 16 + 2)
         updates = normal(rng, 2, *updates_shape(self.heads, self.size))
-        arguments = DraftUpdates(normal(rng, 2 * stride), torch.tensor([16, stride]), updates), 3
-        return paired(
-            delta.accept_drafts, recurrent.accept_drafts, device, arguments, lambda _, given: [given[0].states]
-        )
+        arguments = normal(rng, 2 * stride), DraftUpdates(torch.tensor([16, stride]), updates), 2, 3
+        return paired(delta.accept_drafts, recurrent.accept_drafts, device, arguments, lambda _, given: [given[0]])
 
 
 @dataclass(frozen=True)
@@ -116,16 +121,21 @@ class JoinStates(Check):
     width: int
 
     @classmethod
-    def of(cls, embedded: torch.Tensor, states: object, layer: Joining, start: object) -> Check:
+    def of(cls, embedded: torch.Tensor, states: object, layer: Joining, sequences: object) -> Check:
         return cls(len(layer.norms) - 1, embedded.shape[1])
 
     def __str__(self) -> str:
         return "input of the draft head"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        wide, tokens = self.count * self.width, ring_slots(1) + 2
-        layer = Joining(normal(rng, 1 + self.count, self.width), 0.01, normal(rng, ring_slots(1), wide))
-        arguments = normal(rng, tokens, self.width), normal(rng, tokens, wide), layer, position(2)
+        wide = self.count * self.width
+        layer = Joining(normal(rng, 1 + self.count, self.width), 0.01, ring := Region(64, (ring_slots(1), wide)))
+        sequences = SampleSequences.of(_STEP, ring.end).with_states(rng)
+        arguments = normal(rng, _STEP_ROWS, self.width), normal(rng, _STEP_ROWS, wide), layer, sequences
         return paired(
-            joining.join_states, recurrent.join_states, device, arguments, lambda out, given: [out, given[2].ring]
+            joining.join_states,
+            recurrent.join_states,
+            device,
+            arguments,
+            lambda out, given: [out, given[3].states(ring)],
         )

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from ..hybrids import Convolution, DeltaRule, DraftUpdates, Joining
+from ..sequences import Run, Sequences
 
 
 def with_earlier(x: torch.Tensor, ring: torch.Tensor, start: int, reach: int) -> torch.Tensor:
@@ -18,10 +19,14 @@ def with_earlier(x: torch.Tensor, ring: torch.Tensor, start: int, reach: int) ->
     return rows
 
 
-def convolve(x: torch.Tensor, convolution: Convolution, start: torch.Tensor) -> torch.Tensor:
-    """silu of the convolution of `x` [tokens, channels], whose first row is at position `start`."""
+def convolve(x: torch.Tensor, convolution: Convolution, sequences: Sequences) -> torch.Tensor:
+    """silu of the convolution of `x` [tokens, channels]."""
+    return torch.cat([convolve_run(x[run.rows], convolution, run) for run in sequences.runs(len(x))])
+
+
+def convolve_run(x: torch.Tensor, convolution: Convolution, run: Run) -> torch.Tensor:
     taps, step = convolution.taps, convolution.dilation
-    rows = with_earlier(x, convolution.ring, int(start), (len(taps) - 1) * step)
+    rows = with_earlier(x, run.state(convolution.ring), run.start, (len(taps) - 1) * step)
     total = torch.zeros_like(x, memory_format=torch.contiguous_format)
     for index, tap in enumerate(taps):
         total.addcmul_(rows[index * step : index * step + len(x)], tap)
@@ -36,12 +41,12 @@ class Updates(NamedTuple):
     strengths: torch.Tensor
 
 
-def updates_of(projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor) -> Updates:
+def updates_of(projected: torch.Tensor, rule: DeltaRule, run: Run) -> Updates:
     """What each token brings to the state, which is cleared first at position 0."""
     (heads, size, _), channels = rule.state.shape, rule.convolution.taps.shape[1]
-    if int(start) == 0:
-        rule.state.zero_()
-    mixed = convolve(projected[:, :channels], rule.convolution, start).unflatten(1, (-1, size))
+    if run.start == 0:
+        run.state(rule.state).zero_()
+    mixed = convolve_run(projected[:, :channels], rule.convolution, run).unflatten(1, (-1, size))
     pairs, values = mixed.split([2 * rule.key_heads, heads], 1)
     queries, keys = (pairs * torch.rsqrt(pairs.square().sum(2, keepdim=True) + rule.epsilon)).chunk(2, 1)
     b, a = projected[:, -2 * heads :].chunk(2, 1)
@@ -56,40 +61,44 @@ def gated_norm(read: torch.Tensor, projected: torch.Tensor, rule: DeltaRule) -> 
     return normed * (functional.silu(z) if rule.silu_gate else z.sigmoid())
 
 
-def delta_rule(
-    projected: torch.Tensor, rule: DeltaRule, start: torch.Tensor, exact: bool, drafts: int = 0
-) -> torch.Tensor:
+def delta_rule(projected: torch.Tensor, rule: DeltaRule, sequences: Sequences, exact: bool) -> torch.Tensor:
     """[tokens, value heads * size], token by token."""
-    updates, shared, read = updates_of(projected, rule, start), torch.arange(len(rule.state)) % rule.key_heads, []
-    state = rule.state
-    for draft, (query, key, value, fade, strength) in enumerate(zip(*updates, strict=True), drafts - len(projected)):
-        state = state * fade[:, None, None]
-        correction = strength[:, None] * (value - torch.einsum("hkv,hk->hv", state, key[shared]))
-        state += key[shared, :, None] * correction[:, None]
-        read.append(torch.einsum("hkv,hk->hv", state, query[shared]))
-        if draft == -1:
-            rule.state.copy_(state)
-        elif draft >= 0:
-            rule.updates[draft, :, :-3] = torch.cat([key[shared], correction, fade[:, None]], 1)
+    shared, read = torch.arange(rule.state.shape[0]) % rule.key_heads, []
+    for run in sequences.runs(len(projected)):
+        updates, state = updates_of(projected[run.rows], rule, run), run.state(rule.state)
+        for row, (query, key, value, fade, strength) in enumerate(zip(*updates, strict=True), run.rows.start):
+            state = state * fade[:, None, None]
+            correction = strength[:, None] * (value - torch.einsum("hkv,hk->hv", state, key[shared]))
+            state += key[shared, :, None] * correction[:, None]
+            read.append(torch.einsum("hkv,hk->hv", state, query[shared]))
+            if sequences.is_step and row > run.rows.start:
+                rule.updates[row - 1, :, :-3] = torch.cat([key[shared], correction, fade[:, None]], 1)
+            else:
+                run.state(rule.state).copy_(state)
     return gated_norm(torch.stack(read), projected, rule)
 
 
-def accept_drafts(drafted: DraftUpdates, count: int) -> None:
+def accept_drafts(state: torch.Tensor, drafted: DraftUpdates, row: int, count: int) -> None:
     _, _, heads, columns = drafted.updates.shape
     size = columns // 2 - 2
     for offset, updates in zip(drafted.offsets.tolist(), drafted.updates, strict=True):
-        state = drafted.states[offset : offset + heads * size * size].view(heads, size, size)
-        for update in updates[:count]:
+        of_layer = state[offset : offset + heads * size * size].view(heads, size, size)
+        for update in updates[row : row + count]:
             key, correction, fade, _ = update.split([size, size, 1, 3], 1)
-            state.mul_(fade[:, :, None]).add_(key[:, :, None] * correction[:, None])
+            of_layer.mul_(fade[:, :, None]).add_(key[:, :, None] * correction[:, None])
 
 
 def join_states(
-    embedded: torch.Tensor, states: torch.Tensor | None, joining: Joining, start: torch.Tensor
+    embedded: torch.Tensor, states: torch.Tensor | None, joining: Joining, sequences: Sequences
 ) -> torch.Tensor:
     """[tokens * streams, 2 * width]. The `states` of these tokens go into the ring; a single one's may be unknown."""
-    latest = joining.ring.new_zeros(1, joining.ring.shape[1]) if states is None else states
-    earlier = with_earlier(latest, joining.ring.clone() if states is None else joining.ring, int(start), 1)[:-1]
+
+    def before(run: Run) -> torch.Tensor:
+        ring = run.state(joining.ring)
+        latest, ring = (ring.new_zeros(1, ring.shape[1]), ring.clone()) if states is None else (states[run.rows], ring)
+        return with_earlier(latest, ring, run.start, 1)[:-1]
+
+    earlier = torch.cat([before(run) for run in sequences.runs(len(embedded))])
     rows = torch.cat([embedded, earlier], 1).unflatten(1, joining.norms.shape)
     normed = functional.rms_norm(rows, rows.shape[2:], eps=joining.epsilon) * joining.norms
     return torch.cat([normed[:, :1].expand_as(normed[:, 1:]), normed[:, 1:]], 2).flatten(0, 1)

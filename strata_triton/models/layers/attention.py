@@ -76,7 +76,7 @@ class Attention(Layer):
     def _rotate_and_cache(self, qkv: torch.Tensor, batch: ForwardBatch, kv: KeyValueCache) -> torch.Tensor:
         """Apply the norms and RoPE, store the keys and values, and return the queries."""
         kernels = self.backend.kernels
-        return kernels.rotate_and_cache(qkv, self._norms, self._rope.values, kv, batch.inputs.position, self._gated)
+        return kernels.rotate_and_cache(qkv, self._norms, self._rope.values, kv, batch.inputs.sequences, self._gated)
 
     def _attend(self, projected: torch.Tensor, batch: ForwardBatch, cache: Cache) -> torch.Tensor:
         qkv, kv, gates, selection = projected, KeyValueCache(*cache[self].rows), None, None
@@ -88,4 +88,4 @@ class Attention(Layer):
         if self._gated:
             gates = qkv.unflatten(1, (-1, self._config.head_size))[:, 1 : 2 * self._config.heads : 2]
         queries = self._rotate_and_cache(qkv, batch, kv)
-        return self.backend.kernels.attend(queries, kv, batch.inputs.position, self._scale, gates, selection)
+        return self.backend.kernels.attend(queries, kv, batch.inputs.sequences, self._scale, gates, selection)

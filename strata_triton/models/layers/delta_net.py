@@ -8,7 +8,7 @@ import torch
 
 from ...device import phases
 from ...kernels.hybrids import Convolution, DeltaRule, ring_slots, updates_shape
-from ..batch import ForwardBatch, Mode, concatenated
+from ..batch import ForwardBatch, concatenated
 from ..cache import Cache, CacheFormat, CacheSpec
 from ..config import Config
 from ..finder import TensorFinder
@@ -70,9 +70,7 @@ class GatedDeltaNet(Layer):
         (recent_inputs, state), updates = cache[self].states, cache[self].draft_updates
         convolution = Convolution(self._taps, recent_inputs)
         rule = DeltaRule(convolution, self._rates, self._norm, self._epsilon, self._silu_gate, state, updates)
-        # Drafts may be rejected, so their updates are logged, and the state takes them only once they are accepted.
-        drafts = len(projected) - 1 if batch.mode is Mode.DECODE else 0
         outputs = []
-        for rows, position in batch.between_snapshots(projected, cache[self]):
-            outputs.append(self.backend.kernels.delta_rule(rows, rule, position, self.backend.exact, drafts))
+        for rows, sequences in batch.between_snapshots(projected, cache[self]):
+            outputs.append(self.backend.kernels.delta_rule(rows, rule, sequences, self.backend.exact))
         return concatenated(outputs)

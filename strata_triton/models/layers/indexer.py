@@ -51,8 +51,8 @@ class Indexer(Layer):
     def write_keys(self, projected: torch.Tensor, batch: ForwardBatch, cache: Cache) -> torch.Tensor:
         """Add the batch's keys to the cache, and return its queries."""
         operands, queries = self._operands(cache), []
-        for rows, position in batch.between_snapshots(projected, cache[self]):
-            queries.append(self.backend.kernels.index_tokens(rows, operands, self._rope.values, position))
+        for rows, sequences in batch.between_snapshots(projected, cache[self]):
+            queries.append(self.backend.kernels.index_tokens(rows, operands, self._rope.values, sequences))
         return concatenated(queries)
 
     def forward(self, projected: torch.Tensor, batch: ForwardBatch, cache: Cache) -> hybrids.Selection | None:
@@ -61,4 +61,4 @@ class Indexer(Layer):
         if batch.end <= operands.dense_positions:
             return None
         dense_tokens = max(operands.dense_positions - batch.first, 0) if batch.mode is Mode.PREFILL else 0
-        return self.backend.kernels.choose_blocks(queries, operands, batch.inputs.position, dense_tokens, batch.end)
+        return self.backend.kernels.choose_blocks(queries, operands, batch.inputs.sequences, dense_tokens, batch.end)

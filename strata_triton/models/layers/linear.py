@@ -21,7 +21,7 @@ class Linear(Layer):
         self._matrices = self.backend.load_matrices(*self.tensors)
 
     def forward(self, x: torch.Tensor, chunk: int = 0) -> torch.Tensor:
-        """`chunk` is the batch's, so that a micro-batch gets the bits of its whole chunk."""
+        """`chunk` is the batch's, so that a row's bits do not depend on how many others there are."""
         return self.backend.kernels.linear(x, self._matrices, self.backend.exact, chunk)
 
 

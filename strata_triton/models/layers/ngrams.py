@@ -86,11 +86,11 @@ class NgramEmbedding(Layer):
         if self._scale is not None:
             rows *= self._scale
         x = self.input.forward(rows, batch.chunk)
-        x = kernels.gate_ngrams(residual, branch, x, self._norms, self._config.epsilon)
+        x = kernels.gate_ngrams(residual, branch, x, self._norms, self._config.epsilon, batch.chunk)
         residual.values.flatten(1).add_(batch.unpadded(self._convolve, self._channels)(x, batch, cache))
 
     def _convolve(self, x: torch.Tensor, batch: ForwardBatch, cache: Cache) -> torch.Tensor:
         convolution, outputs = Convolution(self._taps, cache[self].states[0], len(self._sizes.multipliers)), []
-        for rows, position in batch.between_snapshots(x, cache[self]):
-            outputs.append(self.backend.kernels.convolve(rows, convolution, position))
+        for rows, sequences in batch.between_snapshots(x, cache[self]):
+            outputs.append(self.backend.kernels.convolve(rows, convolution, sequences))
         return concatenated(outputs)

@@ -7,6 +7,7 @@ evicted first. A copy list names the experts that a look-up has missed, and the 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from ... import device as devices
 from ...kernels.expert_shape import CopyList, address_of, addresses_in
 from ...kernels.slot_table import (
     ABSENT,
+    BUSY,
     COUNTERS,
     FIRST_TICK,
     ONLY_COPY,
@@ -27,11 +29,11 @@ from ...kernels.slot_table import (
     slot_keys,
 )
 from ...models.layers.base import Backend
-from ...support.sizes import GIB, MIB
-from ..planner.plan import Plan
+from ...support.sizes import GIB
+from ..planner.plan import LENT_SLAB_BYTES, Plan
 from .store import ExpertStore
 
-_KEPT_SLAB_BYTES, _LENT_SLAB_BYTES = GIB, 128 * MIB
+_KEPT_SLAB_BYTES = GIB
 _WARMEST_NEWCOMER = 1 << 16  # far colder than any expert that decode or a profile has asked for
 _ONLY_IN_SLOT, _UNPUBLISHED = ABSENT - 1, ABSENT - 2  # in place of an expert's buffer in RAM
 
@@ -51,7 +53,10 @@ def unpack_copy_list(copy_list: Integers, cold_only: bool = False) -> tuple[Inte
 
 
 class ExpertCache:
-    """The slots lie in a few large allocations, the slabs. The last are small, so that a prompt can borrow them."""
+    """The slots lie in a few large allocations, the slabs. The last are small, so that they can be lent.
+
+    The KV cache borrows the very last for as long as it needs them, and a prompt's buffers those before.
+    """
 
     def __init__(self, plan: Plan, backend: Backend, store: ExpertStore) -> None:
         self._kernels, device = backend.kernels, backend.device
@@ -68,9 +73,11 @@ class ExpertCache:
             )
         group_loan = plan.loan_for(plan.prefill, False, plan.group_size(all_logits=False))
         self._divide_into_slabs(
-            max(plan.borrowed_bytes, group_loan), min(devices.largest_allocation(device), _KEPT_SLAB_BYTES)
+            max(plan.borrowed_bytes, group_loan) + plan.kv_loan,
+            min(devices.largest_allocation(device), _KEPT_SLAB_BYTES),
         )
         self._slabs: list[torch.Tensor] = []
+        self._usable = len(self._slab_sizes)  # the slabs that the KV cache leaves
         self._spares = torch.empty(plan.spare_slots, plan.needs.largest_expert, dtype=torch.uint8, device=device)
 
         def zeros(*shape: int) -> torch.Tensor:
@@ -102,7 +109,7 @@ class ExpertCache:
         """Assign the slots to slabs, from the last backwards, and from each pool in proportion."""
         depths = np.concatenate([(np.arange(pool.slots) + 0.5) / max(pool.slots, 1) for pool in self._pools])
         self._slab_of, self._offsets = np.zeros((2, len(depths)), np.int64)
-        sizes, cut, small = [0], 0, min(_LENT_SLAB_BYTES, lendable // 8)
+        sizes, cut, small = [0], 0, min(LENT_SLAB_BYTES, lendable // 8)
         for slot in np.argsort(-depths, kind="stable").tolist():
             size = int(self._sizes[slot])
             if sizes[-1] and sizes[-1] + size > (small if cut < lendable else largest):
@@ -123,7 +130,7 @@ class ExpertCache:
         slots, heats = self.on_host
         heats.flat[ranking] = FIRST_TICK - 1 - np.arange(len(ranking))
         for index, pool in enumerate(self._pools):
-            best = ranking[np.isin(ranking // self._shape[1], pool.layers)][: pool.slots]
+            best = ranking[np.isin(ranking // self._shape[1], pool.layers)][: self.usable_slots(index)]
             slots.flat[best] = self._range(index)[0] + np.arange(len(best))
 
     @property
@@ -172,9 +179,32 @@ class ExpertCache:
             table.heats[layer, staying], _WARMEST_NEWCOMER * loads[staying] // tokens
         )
 
+    def usable_slots(self, pool: int) -> int:
+        """Count a pool's slots that the KV cache has not borrowed."""
+        return int(np.count_nonzero(self._slab_of[slice(*self._range(pool))] < self._usable))
+
+    @property
+    def withheld_bytes(self) -> int:
+        """The size of the slabs that the KV cache has borrowed."""
+        return sum(self._slab_sizes[self._usable :])
+
+    def loan_for(self, size: int) -> int:
+        """Return the bytes of the last slabs that hold so many, or of all."""
+        return next(
+            (total for total in itertools.accumulate([0, *self._slab_sizes[::-1]]) if total >= size),
+            sum(self._slab_sizes),
+        )
+
+    def withhold(self, size: int) -> None:
+        """Leave the KV cache the `loan_for` so many bytes. Slabs that it did not have yet must have been lent."""
+        self._on_host = self.snapshot()
+        self._usable = len(self._slab_sizes)
+        while self._usable and self.withheld_bytes < size:
+            self._usable -= 1
+
     def _slabs_left(self, size: int) -> int:
         slabs = len(self._slabs)
-        while slabs and sum(self._slab_sizes[slabs:]) < size:
+        while slabs and sum(self._slab_sizes[slabs : self._usable]) < size:
             slabs -= 1
         return slabs
 
@@ -210,9 +240,9 @@ class ExpertCache:
 
     def _allocate_slabs(self) -> None:
         """Allocate the slabs that are lent, or that have not been made yet. Their slots are empty."""
-        if len(self._slabs) < len(self._slab_sizes):
+        if len(self._slabs) < self._usable:
             devices.release_cached(self._device)
-        for size in self._slab_sizes[len(self._slabs) :]:
+        for size in self._slab_sizes[len(self._slabs) : self._usable]:
             self._slabs.append(torch.empty(size, dtype=torch.uint8, device=self._device))
 
     def bring_back(self, experts: Integers, deliver: Callable[[int, Integers, Integers], None]) -> None:
@@ -259,12 +289,10 @@ class ExpertCache:
         tables, (layers, experts) = np.zeros(self.table.tables.shape, np.int64), np.divmod(held, self._shape[1])
         tables[layers, :, experts] = addresses[slots[held], None] + self._offsets_in_slot[layers]
         self._renew_pointers(slots)
-        keys, table = (
-            slot_keys(
-                np.where(owners == ABSENT, ABSENT, heats[owners]), every, self._pointers[owners] * (owners != ABSENT)
-            ),
-            self.table,
+        keys = slot_keys(
+            np.where(owners == ABSENT, ABSENT, heats[owners]), every, self._pointers[owners] * (owners != ABSENT)
         )
+        keys[self._slab_of >= self._usable], table = BUSY, self.table
         for tensor, numbers in [
             (table.tables, tables), (table.slots, slots), (table.heats, heats), (table.keys, keys),
             (table.addresses, addresses), (table.owners, owners), (table.host_pointers, self._pointers),

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ... import device as devices
-from ...kernels.slot_table import ABSENT, CLOCK, FIRST_TICK, Serving
+from ...kernels.slot_table import ABSENT, CLOCK, FIRST_TICK, Integers, Serving
 from ...models.layers.base import Backend
 from ...models.layers.moe import MoE
 from ...options import LoadOptions
@@ -171,15 +171,30 @@ class CachedExperts:
         """Borrow slots for the buffers of chunks of up to so many tokens, unless a prompt is under way."""
         if self.prefill.ring:
             return
-        self.look()
-        self._steps = _LEARNING_STEPS  # the prompt changes the ranking
         size = self._plan.loan_for(tokens, all_logits, chunks)
-        leaving = self.cache.evicted_by(size)
-        if self.rebalancer and self.prefill.learns:
-            self.rebalancer.rebalance(self.cache.on_host, leaving)
+        leaving = self._make_way(size)
         if chunks > 1:
             self._evicted = leaving
         self.prefill.begin_prompt(tokens, all_logits, chunks, self.cache.lend(size))
+
+    def _make_way(self, size: int) -> Integers:
+        """Return the experts that a loan of so many bytes will evict, once RAM has those that it should keep."""
+        self.look()
+        self._steps = _LEARNING_STEPS  # the loan changes the ranking
+        leaving = self.cache.evicted_by(size)
+        if self.rebalancer and self.prefill.learns:
+            self.rebalancer.rebalance(self.cache.on_host, leaving)
+        return leaving
+
+    def lend_to_kv_cache(self, size: int) -> None:
+        """Leave so many bytes of the slots' room to the KV cache, which may be more or less than before."""
+        self.prefill.end_prompt()
+        if (more := self.cache.loan_for(size) - self.cache.withheld_bytes) > 0:
+            self._make_way(more)
+            self.cache.lend(more)
+        if more:
+            self.cache.withhold(size)
+        self.end_prompt()
 
     def end_prompt(self) -> None:
         """Free a prompt's buffers, if there are any, and give the cache back to the device."""

@@ -89,7 +89,7 @@ class CachedDecode:
         """Fetch the experts in the copy list, and compute the card's routes. Doing so again does no harm."""
         backend, matrices = self._backend, [self._cache.matrices[layer]]
         before_down = self._fetch_misses(layer) if self._store.kernels_read_ram else lambda: None
-        return backend.kernels.expert_rows(x, matrices, ids, backend.exact, backend.rules, len(x), before_down)
+        return backend.kernels.expert_rows(x, matrices, ids, backend.exact, backend.rules, 1, before_down)
 
     def _fetch_misses(self, layer: int) -> devices.Work:
         """Fetch gate and up. Down crosses the bus while those are computed, and the result waits for it."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ... import device as devices
+from ...kernels.matrices import STEP_ROWS
 from ...kernels.slot_table import MISSED, Serving
 from ...models.batch import Executor, ForwardBatch, Inputs, Mode, Snapshot
 from ...models.layers.base import Backend
@@ -39,13 +40,14 @@ class ExpertManager:
         profiles: ExpertProfiles,
         show: bool,
     ) -> None:
-        self._backend, self._plan, self._layers, self._options, self._show = backend, plan, layers, options, show
+        self._backend, self.plan, self._layers, self._options, self._show = backend, plan, layers, options, show
         learned = profiles.learned() if plan.pools else None
         usage = Usage(plan.needs, profiles.ranking, learned)
         placement = Placement.of(plan, profiles.ranking if learned is None else usage.ranking())
         # It also runs for a model that is never closed.
         self._save_usage = weakref.finalize(self, profiles.learn_from, usage)
         self.counters, self.splitter, self._has_failed = Counters(), ChunkSplitter(plan.splits_chunks), False
+        self._counted_misses = 0  # of those that the device has counted
         self._route_counter = RouteCounter(profiles, backend.device) if options.save_expert_profile else None
         self.peer = Peer(backend, plan, options, placement.peer, self.splitter, self.counters) if plan.peer else None
         self.cached: CachedExperts | None = None
@@ -53,7 +55,7 @@ class ExpertManager:
         if plan.pools:
             peer = self.peer.decode if self.peer else None
             self.cached = CachedExperts(backend, plan, layers, options, placement, usage, self.counters, peer)
-        devices.reserve(plan.weight_bytes + plan.cache_bytes + (0 if plan.pools else plan.expert_bytes), backend.device)
+        devices.reserve(plan.weight_bytes + (0 if plan.pools else plan.expert_bytes), backend.device)
         if self.peer and not self.cached:
             self.resident = HeldExperts(backend, plan.needs, placement.main)
             self.resident.submit_to_peer = self.peer.decode.submit
@@ -95,7 +97,11 @@ class ExpertManager:
         if padded and executor is not self.resident:
             executor = InGraphBreak(executor)
         on_routes = self._route_counter.count if self._route_counter else None
-        return ForwardBatch(mode, inputs, first, end, executor, snapshots, on_routes=on_routes)
+        # A large step takes the GEMMs, unless no graph could hold them.
+        is_small_step = mode is Mode.DECODE and (inputs.tokens <= STEP_ROWS or self.waits_for_host(inputs.tokens))
+        return ForwardBatch(
+            mode, inputs, first, end, executor, snapshots, chunk=int(is_small_step), on_routes=on_routes
+        )
 
     def group(self, batches: Sequence[ForwardBatch]) -> list[ForwardBatch]:
         """Give some chunks an executor that moves each layer's experts once for all of them."""
@@ -118,7 +124,7 @@ class ExpertManager:
         The answer is the same for every placement, so that the same chunks are padded and give the same bits.
         """
         layers = self.cached.cache.matrices if self.cached else self.resident.matrices if self.resident else []
-        backend, routes = self._backend, tokens * self._plan.needs.config.top_k
+        backend, routes = self._backend, tokens * self.plan.needs.config.top_k
         return any(
             backend.kernels.experts_wait_for_host(gate, up, down, routes, backend.exact, backend.rules)
             for gate, up, down in layers
@@ -159,6 +165,13 @@ class ExpertManager:
         if self.peer and self.peer.exchange and mode is Mode.PREFILL:
             self.peer.reserve_for_chunk()
 
+    def lend_to_kv_cache(self, size: int) -> None:
+        """Leave the KV cache so many bytes of the expert cache. That ends the buffers of a prompt under way."""
+        if self.cached and self.cached.cache.loan_for(size) != self.cached.cache.withheld_bytes:
+            with self.working(continues_prefill=True):
+                self.catch_up()
+                self.cached.lend_to_kv_cache(size)
+
     def catch_up(self) -> None:
         """Let the background copies land, before the device or the host next looks at the cache."""
         if self.cached and self.cached.decode.cpu:
@@ -188,10 +201,14 @@ class ExpertManager:
         if self._route_counter:
             self._route_counter.clear()
         self.counters.clear()
+        self._counted_misses = 0
 
-    def decode_misses(self) -> int:
-        """Read the misses that the device has counted, which `counters` lacks. This waits for the device."""
-        return int(self.cached.cache.table.counters[MISSED]) if self.cached else 0
+    def count_misses(self, total: int | None = None) -> None:
+        """Add the device's new misses to `counters`. Unless their `total` is given, this waits for the device."""
+        if self.cached:
+            total = int(self.cached.cache.table.counters[MISSED]) if total is None else total
+            self.counters.expert_misses += total - self._counted_misses
+            self._counted_misses = total
 
     def save_profile(self) -> None:
         if self._route_counter:

@@ -39,7 +39,7 @@ class Rebalancer:
     def __init__(
         self, backend: Backend, plan: Plan, cache: ExpertCache, store: ExpertStore, usage: Usage, counters: Counters
     ) -> None:
-        self._needs, self._pools, self._margins = plan.needs, plan.pools, plan.margins
+        self._needs, self._margins = plan.needs, plan.margins
         self._overlaps = plan.machine.on_gpu  # the CPU has no idle time to move experts in
         self._cache, self._store, self._usage, self._counters = cache, store, usage, counters
         self.margin = sum(self._margins)  # the slots that the device may evict before it needs another call
@@ -73,7 +73,9 @@ class Rebalancer:
         for pool, members in enumerate(self._members):
             cached, others = members[stays[members]], members[~stays[members]]
             cached = cached[np.argsort(heats[cached])]
-            in_margin = max(self._margins[pool] - (self._pools[pool].slots - len(cached)), 0)  # empty slots go first
+            in_margin = max(
+                self._margins[pool] - (self._cache.usable_slots(pool) - len(cached)), 0
+            )  # empty ones go first
             margin, hot = cached[:in_margin], cached[in_margin:][::-1]
             copies, wanted = hot[held[hot]], others[may_come[others]][::-1]
             if leaving is None:

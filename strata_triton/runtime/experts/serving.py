@@ -53,8 +53,8 @@ class ServingChooser:
         repeat = self._cold_odds * self._seconds.get(Serving.HOST, 0) if way is Serving.KERNELS else 0
         return self._seconds[way] + self._misses * self._costs[way is Serving.SHARED].each + repeat
 
-    def choose(self) -> Serving:
-        return min(self._seconds, key=self._expected)
+    def choose(self, barred: Serving | None = None) -> Serving:
+        return min((way for way in self._seconds if way is not barred), key=self._expected)
 
     @property
     def split(self) -> Split:

@@ -10,6 +10,7 @@ from ...models.base import CausalLM
 from ...options import DRAFTERS, LoadOptions
 from ...support.errors import DeviceError, ModelFileError
 from .cards import find_cards
+from .conversations import use_what_is_left
 from .machine import Machine
 from .more_cards import plan_with_cards
 from .needs import Needs
@@ -23,7 +24,8 @@ def lay_out(model: CausalLM, options: LoadOptions, machine: Machine) -> tuple[Ca
     cards = find_cards(options, machine)
 
     def planned(model: CausalLM, options: LoadOptions) -> tuple[CausalLM, Plan]:
-        return model, plan_with_cards(Needs.of(model, options, machine.repacked), options, machine, cards)
+        plan = plan_with_cards(Needs.of(model, options, machine.repacked), options, machine, cards)
+        return model, use_what_is_left(plan, options)
 
     if options.draft not in (None, "auto", "ngram"):
         head = model.read_draft_head(model.file if options.draft in DRAFTERS else open_model(options.draft))

@@ -9,10 +9,11 @@ from ...options import LoadOptions
 from ...support.errors import DeviceError
 from ...support.sizes import MIB, size_text
 from .cards import Card, Cards
+from .conversations import FIRST_CONTEXT
 from .machine import Machine
 from .needs import Needs
-from .one_card import fill_ram, fit, make_plan, place, spare_bytes, spread
-from .plan import CardPlan, Plan
+from .one_card import fill_ram, fit, make_plan, place, spread
+from .plan import CardPlan, Plan, spare_bytes
 
 _log = logging.getLogger(__name__)
 
@@ -124,11 +125,13 @@ def _with_peer(alone: Plan, options: LoadOptions, card: Card) -> tuple[Plan, lis
         return replace(plan, cards=(peer,)), peer.room if is_too_slow else 0
 
     if in_prompts:  # two cards that hold all the experts need no cache
-        bare = replace(plan, pools=(), borrowed_bytes=0, kept=(0,) * len(sizes))
-        room = min(spare_bytes(bare, options), options.expert_cache or alone.budget)
-        fixed, _ = shared(replace(bare, kept=spread([each] * len(sizes), sizes, room)))
-        if room >= 0 and fixed.main_experts == fixed.kept:
-            return fixed, []
+        shorter = [] if options.context else [FIRST_CONTEXT << doublings for doublings in (3, 2, 1, 0)]
+        for context in [plan.context, *(context for context in shorter if context < plan.context)]:
+            bare = replace(plan, context=context, pools=(), borrowed_bytes=0, kept=(0,) * len(sizes), cards=(held,))
+            room = min(spare_bytes(bare, options), options.expert_cache or alone.budget)
+            fixed, _ = shared(replace(bare, kept=spread([each] * len(sizes), sizes, room)))
+            if room >= 0 and fixed.main_experts == fixed.kept:
+                return fixed, []
     plan, unused = shared(replace(plan, kept=_lasting(plan)))
     lendable = unused >= sum(_overhead(needs, card.machine, True)) + needs.largest_expert
     return plan, [card._replace(size=unused)] if lendable else []

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ...kernels.expert_shape import ExpertShape
-from ...kernels.matrices import DECODE_ROWS, stored_bytes
+from ...kernels.matrices import stored_bytes
 from ...kernels.paths import SCORE_BYTES, STAGING_BYTES, route_bytes
 from ...kernels.scaled import LEAST_SPAN, LONGEST_STEP
 from ...models.base import CausalLM
@@ -16,16 +16,15 @@ from ...models.config import Config
 from ...models.layers.base import Layer, Scratch
 from ...options import LoadOptions
 from ...support.sizes import MIB
-from ..checkpoints import CHECKPOINTS
-from ..kv_cache import SWAP_BYTES, cache_specs
+from ..kv_cache import CacheLayout, cache_specs
 
 LOGIT_ROWS = 256  # computed at a time: a whole chunk's logits could take gigabytes
 RING_ENTRIES = 5
 PASS_TRANSFERS = RING_ENTRIES - 1  # that are multiplied together; each pass costs the host its launches
 TRANSFER_BYTES = 64 * MIB  # the most experts' bytes that cross the bus together, which is called a transfer
 _LEAST_TRANSFERS = 8  # in a layer, so that the first can be computed while the others are copied
+_ROW_BYTES = 4 * MIB  # for the activations of one row of a decode step
 _CPU_ROW_BYTES = 30 * MIB  # of the routes that the CPU computes in one layer of a chunk
-_GRAPH_BYTES = 32 * MIB  # for the activations and the nodes of one more decode graph
 
 
 def _weight_bytes(layers: Iterable[Layer], repacked: bool) -> int:
@@ -51,11 +50,13 @@ class Needs:
     shapes: tuple[ExpertShape, ...]  # of one expert, in each MoE layer
     model_layers: int  # how many of those are the model's; a draft head's follow
     cache_specs: tuple[CacheSpec, ...]
+    layout: CacheLayout
     scratch: Scratch
 
     @classmethod
     def of(cls, model: CausalLM, options: LoadOptions, repacked: bool) -> Needs:
         layers, moe_layers = model.walk(), model.moe_layers
+        specs = tuple(cache_specs(model, options).values())
         without_head = model.with_draft_head(None)
         dense_bytes = _weight_bytes(without_head.walk(), repacked)
         matrices = [[(part.kind, part.data.shape[1], part.columns) for part in moe.experts] for moe in moe_layers]
@@ -69,7 +70,8 @@ class Needs:
             position_bytes=sum(layer.position_bytes for layer in layers),
             shapes=tuple(ExpertShape.of(parts, repacked) for parts in matrices),
             model_layers=len(without_head.moe_layers),
-            cache_specs=tuple(cache_specs(model, options).values()),
+            cache_specs=specs,
+            layout=CacheLayout.of(specs),
             scratch=Scratch.largest(layer.scratch for layer in layers),
         )
 
@@ -82,11 +84,6 @@ class Needs:
     def largest_expert(self) -> int:
         return max(shape.largest_bytes for shape in self.shapes)
 
-    @property
-    def step_experts(self) -> int:
-        """The most experts that one layer needs at once in a decode step."""
-        return min(DECODE_ROWS * self.config.top_k, self.config.experts)
-
     def raw_bytes(self, counts: Sequence[int]) -> int:
         """Return the size of so many of each layer's experts, in the file's layout."""
         return sum(count * shape.raw_bytes for count, shape in zip(counts, self.shapes, strict=True))
@@ -95,25 +92,11 @@ class Needs:
         """Return the size of so many of each layer's experts, in the kernels' layout."""
         return sum(count * shape.slot_bytes for count, shape in zip(counts, self.shapes, strict=True))
 
-    @property
-    def state_bytes(self) -> int:
-        """The size of one sequence's recurrent state."""
-        return 4 * sum(sum(spec.state_floats) for spec in self.cache_specs)
-
-    def cache_bytes(self, context: int) -> int:
-        """Return the size of the KV cache, with the recurrent state and the constants for each position."""
-        rows = sum(context // row.ratio * row.row_bytes for spec in self.cache_specs for row in spec.rows)
-        return rows + self.state_bytes + context * self.position_bytes
-
-    def prefix_cache_bytes(self, context: int) -> int:
-        """Return the host memory that checkpoints and swapped pages take."""
-        return CHECKPOINTS * self.state_bytes + min(SWAP_BYTES, 4 * self.cache_bytes(context))
-
-    def verify_bytes(self, tokens: int) -> int:
-        """Return the size of the buffers for verify batches of up to so many tokens."""
+    def step_bytes(self, rows: int) -> int:
+        """Return the size of the buffers for decode steps of up to so many rows, which all share them."""
         updates = 4 * sum(math.prod(spec.draft_updates) for spec in self.cache_specs if spec.draft_updates)
-        logits = 4 * self.config.vocabulary * tokens * (tokens + 1)  # each length's output, and its graph's copy
-        return updates + logits + _GRAPH_BYTES * (tokens - 1)
+        logits = 2 * 4 * self.config.vocabulary * rows  # the output, and the graph's copy
+        return updates + logits + rows * _ROW_BYTES
 
     def chunk_bytes(self, tokens: int, context: int, on_gpu: bool, in_one_block: bool = False) -> int:
         """Return the size of a prefill chunk's activations.
@@ -186,8 +169,7 @@ class Needs:
 
     def longest_context(self, allocation: int) -> int:
         """Return the longest context at which no single tensor is larger than `allocation`."""
-        rows = [row.row_bytes // row.ratio for spec in self.cache_specs for row in spec.rows]
-        return allocation // max(self.position_bytes, *rows, 1)
+        return allocation // max(self.position_bytes, 1)
 
     def longest_chunk(self, allocation: int) -> int:
         """Return the longest prefill chunk in which no single buffer is larger than `allocation`."""

@@ -8,16 +8,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...options import LoadOptions
+from ...options import LEAST_PARALLEL, LoadOptions
 from ...support.errors import ArgumentError, DeviceError
 from ...support.sizes import GIB, MIB, size_text
+from .conversations import FIRST_CONTEXT, has_ram_for, least_prefix_cache, longest_context
 from .machine import Machine
 from .needs import Needs
-from .plan import Plan, Pool
+from .plan import Plan, Pool, spare_bytes
 
 _log = logging.getLogger(__name__)
 
-DEFAULT_CONTEXT = 8192
 SHORT_READ = 16  # tokens; on an H100 two batches through the decode kernels beat a chunk, and three lose to it
 _GPU_PREFILL, _CPU_PREFILL, _LEAST_PREFILL = 4096, 512, 64
 _LIBRARY_BYTES = 256 * MIB  # an allowance for the vendor's GEMM, with its code and workspace
@@ -31,12 +31,12 @@ def make_plan(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
 
 def fit(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
     """Fit the model into the card's budget, with shorter prefill chunks if it must."""
-    context = options.context or min(DEFAULT_CONTEXT, needs.config.trained_context)
+    context = options.context or min(FIRST_CONTEXT, needs.config.trained_context)
     if context > needs.config.trained_context:
         _log.warning("the model was trained on %d tokens, so text may be poor past that", needs.config.trained_context)
     if context > (longest := needs.longest_context(machine.largest_allocation)):
         raise DeviceError(
-            f"a layer's cache for {context} tokens passes the card's limit for one allocation; "
+            f"the RoPE table for {context} tokens passes the card's limit for one allocation; "
             f"lower context to {longest}"
         )
     prefill = min(options.prefill or (_GPU_PREFILL if machine.on_gpu else _CPU_PREFILL), context)
@@ -50,7 +50,8 @@ def fit(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
     wants_cpu = machine.on_gpu and not needs.exact if options.cpu_share == "auto" else options.cpu_share != 0
     plan = Plan(needs, machine, context, prefill, budget, reserve, _LIBRARY_BYTES if may_use_library else 0, spec=spec)
     plan = replace(plan, may_use_cpu=wants_cpu and options.verify_stepped, headroom=_headroom(options, machine))
-    plan = place(plan, options)
+    plan = replace(plan, parallel=options.parallel or LEAST_PARALLEL)
+    plan = place(replace(plan, prefix_cache=least_prefix_cache(plan, options)), options)
     if plan.pools and 0 < min(plan.spare_ram, _wanted_ram(plan, options)) < needs.raw_bytes(plan.main_experts):
         plan = place(replace(plan, swaps=True), options)
     while _shortfall(plan, options) and options.prefill is None and plan.prefill > _LEAST_PREFILL:
@@ -61,8 +62,24 @@ def fit(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
         _log.warning(
             "prefill is lowered to %d to fit, so prompts are slower; a shorter context leaves more", plan.prefill
         )
+    if plan.pools and options.context is None:
+        plan = _with_borrowed_context(plan, options)
     usual = SHORT_READ if plan.pools and machine.on_gpu else 0
     return replace(plan, short_read=usual if options.short_read is None else options.short_read)
+
+
+def _with_borrowed_context(plan: Plan, options: LoadOptions) -> Plan:
+    """Lengthen the context as far as the KV cache can borrow slots for it, or use what `expert_cache` leaves."""
+
+    def placed(context: int) -> Plan:
+        return place(replace(plan, context=context), options)
+
+    def fits(context: int) -> bool:
+        longer = placed(context)
+        takes_slots = options.expert_cache is None and longer.kv_bytes > plan.kv_bytes
+        return not (_shortfall(longer, options) or takes_slots) and has_ram_for(longer, plan)
+
+    return placed(longest_context(plan, fits))
 
 
 def _budget(options: LoadOptions, machine: Machine) -> tuple[int, int]:
@@ -93,11 +110,6 @@ def with_groups(plan: Plan, options: LoadOptions) -> Plan:
     wanted = plan.prompt_bytes(plan.prefill, chunks=plan.most_chunks) - plan.prompt_bytes(plan.prefill)
     spare = spare_bytes(plan, options)
     return replace(plan, group_bytes=min(wanted, spare, plan.spare_ram if plan.machine.shares_ram else spare))
-
-
-def spare_bytes(plan: Plan, options: LoadOptions) -> int:
-    """Return what is left of the budget. With `vram`, the CPU stands in for a card, and its mapped weights count."""
-    return plan.budget - plan.device_bytes + (plan.mapped_bytes if options.vram is None else 0)
 
 
 def _shortfall(plan: Plan, options: LoadOptions) -> int:
@@ -184,8 +196,8 @@ def fill_ram(plan: Plan, options: LoadOptions) -> Plan:
     if (taken := plan.taken_ram) > free and machine.present:
         raise DeviceError(
             f"the model needs {size_text(taken)} of RAM before any expert is pinned, but {size_text(free)} are free, "
-            f"which is {size_text(taken - free)} short; lower context, close other programs, or raise the "
-            "container's memory limit"
+            f"which is {size_text(taken - free)} short; lower {'prefix_cache' if options.prefix_cache else 'context'}, "
+            "close other programs, or raise the container's memory limit"
         )
     if not plan.pools:
         return plan
@@ -212,7 +224,7 @@ def fill_ram(plan: Plan, options: LoadOptions) -> Plan:
             "slower; STRATA_RESIDENT_HEADROOM_GIB leaves %.1f free",
             *(size_text(needs.raw_bytes(plan.file_counts)), size_text(whole), plan.headroom / GIB),
         )
-    if not machine.on_gpu or sum(plan.host_parts.values()) <= machine.ram.pinnable:
+    if not machine.on_gpu or sum(plan.host_parts.values()) - plan.prefix_cache <= machine.ram.pinnable:
         return plan
     pinned = spread(counts, sizes, machine.ram.pinnable - sum(replace(plan, ram_counts=()).host_buffers.values()))
     return replace(plan, pageable_counts=tuple(map(operator.sub, counts, pinned)))

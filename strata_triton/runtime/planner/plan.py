@@ -6,16 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...kernels.matrices import DECODE_ROWS, LONGEST_GRAPH
+from ...kernels.matrices import DECODE_ROWS, LONGEST_GRAPH, STEP_ROWS
 from ...kernels.slot_table import MOST_SAVED
 from ...modelfile.reading import DIRECT_BYTES
+from ...options import LEAST_PARALLEL, LoadOptions
 from ...support.copying import THREADS
 from ...support.sizes import MIB
 from .machine import Machine
 from .needs import RING_ENTRIES, Needs
 
 _DECODE_BYTES = 64 * MIB  # for decode's activations, and the rounding of torch's allocator
-_SERVING_BYTES = 16 * MIB  # for the nodes of a decode step's graph, in each further way of serving its misses
+_GRAPH_BYTES = 8 * MIB  # for the nodes of a decode step's graph, for each size and each way of serving its misses
+_SHORT_CHAT = 2048  # positions for which the KV cache never needs the experts' slots
+LENT_SLAB_BYTES = 128 * MIB  # the expert cache lends its slots in pieces of up to this size
 _MOST_CHUNKS = 8  # in a group
 _LARGEST_LOAN = 0.85  # of the slots, for a group of chunks
 
@@ -76,6 +79,10 @@ class Plan:
     lacks_ram: bool = False  # RAM is too small to hold as many as the options allow
     headroom: int = 0  # the RAM that stays free
     spec: int = 1  # tokens in the longest verify batch
+    parallel: int = LEAST_PARALLEL  # sequences that may run at once
+    kv_spare: int = 0  # bytes that nothing else needs, and that the KV cache may take
+    prefix_cache: int = 0  # the most host memory for checkpoints and swapped pages
+    pins_prefix_cache: bool = True
     may_use_cpu: bool = False  # the CPU may compute some of the misses
     cards: tuple[CardPlan, ...] = ()  # the peer, if any, and then the helpers
     kept: tuple[int, ...] = ()  # beside other cards, how many of each layer's experts the main one starts with
@@ -96,8 +103,56 @@ class Plan:
         return [card for card in self.cards if card.role == "helper"]
 
     @property
+    def kv_loan(self) -> int:
+        """The most of the slots that the KV cache may borrow. It leaves them the room of a prompt's buffers."""
+        return max(self.expert_bytes - self.prompt_bytes(self.prefill), 0) if self.pools else 0
+
+    @property
+    def least_pages(self) -> int:
+        return self.needs.layout.pages_for(min(self.context, _SHORT_CHAT)) + 1
+
+    @property
+    def least_kv_bytes(self) -> int:
+        """The size of the pages and the state that are allocated at the load."""
+        return self.needs.layout.bytes_for(self.least_pages, 1)
+
+    @property
+    def kv_bytes(self) -> int:
+        """What is set aside for pages and states. With the loan, that holds one sequence of the whole context."""
+        return max(self.needs.layout.bytes_for_context(self.context) - self.kv_loan, self.least_kv_bytes)
+
+    @property
+    def kv_limit(self) -> int:
+        return self.kv_bytes + self.kv_spare + self.kv_loan
+
+    def kv_loan_for(self, size: int) -> int:
+        """Return how much of a KV cache of this size must be borrowed from the slots."""
+        return max(size - self.kv_bytes - self.kv_spare, 0)
+
+    @property
     def cache_bytes(self) -> int:
-        return self.needs.cache_bytes(self.context)
+        """The same as `kv_bytes`, with the constants for each position."""
+        return self.kv_bytes + self.context * self.needs.position_bytes
+
+    @property
+    def step_rows(self) -> int:
+        """The most rows of a decode step. Drafts get only those that the decode kernels take."""
+        if self.pools or self.peer:  # each row may cost spare slots
+            return min(max(self.parallel, min(self.parallel * self.spec, DECODE_ROWS)), STEP_ROWS)
+        return max(self.parallel, min(self.parallel * self.spec, STEP_ROWS))
+
+    @property
+    def step_sizes(self) -> list[int]:
+        """The numbers of rows that a decode step may have. Each has a graph, so the large ones lie further apart."""
+        larger = [rows for rows in range(STEP_ROWS + 4, self.step_rows, 4) if rows <= 2 * STEP_ROWS or rows % 8 == 0]
+        return sorted(
+            {*range(1, min(self.step_rows, STEP_ROWS)), min(self.step_rows, STEP_ROWS), *larger, self.step_rows}
+        )
+
+    @property
+    def decode_rows(self) -> int:
+        """The most rows that the executor of decode steps gets, which also takes short prefills."""
+        return max(self.step_rows, DECODE_ROWS)
 
     @property
     def weight_bytes(self) -> int:
@@ -114,11 +169,14 @@ class Plan:
     @property
     def spare_slots(self) -> int:
         """Slots outside the pools, for the experts of a decode step that a very small pool has no room for."""
+        wanted = min(self.decode_rows * self.needs.config.top_k, self.needs.config.experts)
         if self.swaps and self.pools:  # all of a pool's slots may hold the only copies
-            return self.needs.step_experts
+            return wanted
+        lent = self.kv_loan and self.kv_loan + LENT_SLAB_BYTES  # the KV cache borrows whole slabs
+        left = 1 - lent / max(self.expert_bytes, 1)
         busy = MOST_SAVED if self.may_use_cpu else 0  # each other layer's background copies may hold so many slots
-        free = [max(pool.slots - busy * (len(pool.layers) - 1), 0) for pool in self.pools]
-        return max([0, *(self.needs.step_experts - slots for slots in free)])
+        free = [max(int(pool.slots * left) - busy * (len(pool.layers) - 1), 0) for pool in self.pools]
+        return max([0, *(wanted - slots for slots in free)])
 
     @property
     def prompts_use_cpu(self) -> bool:
@@ -142,15 +200,19 @@ class Plan:
         set_aside = self.prompt_bytes(self.prefill) - self.borrowed_bytes + self.group_bytes
         return max(self.prompt_bytes(tokens, all_logits, chunks) - set_aside, 0)
 
-    def group_size(self, all_logits: bool) -> int:
-        """Return the most chunks that go through each block together, so that its experts are moved once for all."""
+    def group_size(self, all_logits: bool, withheld: int = 0) -> int:
+        """Return the most chunks that go through each block together, so that its experts are moved once for all.
+
+        The KV cache has `withheld` so many bytes of the slots.
+        """
         if not self.pools or self.peer or self.prefill <= DECODE_ROWS:
             return 1
-        missing = self.needs.slot_bytes(self.main_experts) - self.expert_bytes
+        slots = self.expert_bytes - withheld
+        missing = self.needs.slot_bytes(self.main_experts) - slots
         for chunks in range(self.most_chunks, 1, -1):
             loan = self.loan_for(self.prefill, all_logits, chunks)
             evicted = loan - self.loan_for(self.prefill, all_logits)  # these cross twice more: for it, and after it
-            if loan <= _LARGEST_LOAN * self.expert_bytes and 2 * evicted < (chunks - 1) * missing:
+            if loan <= _LARGEST_LOAN * slots and 2 * evicted < (chunks - 1) * missing:
                 return chunks
         return 1
 
@@ -164,16 +226,16 @@ class Plan:
         """The size of the buffers, without what prefill borrows from the expert cache."""
         needs, size = self.needs, self.prompt_bytes(self.prefill) - self.borrowed_bytes + self.group_bytes
         if self.machine.on_gpu:
-            size += _DECODE_BYTES + needs.verify_bytes(self.spec)
+            size += _DECODE_BYTES + needs.step_bytes(self.step_rows) + len(self.step_sizes) * _GRAPH_BYTES
             size += needs.chunk_bytes(min(self.prefill, LONGEST_GRAPH), 0, on_gpu=False)
         if self.pools:
             size += self.spare_slots * needs.largest_expert + needs.staging_bytes
         if self.pools and self.may_use_cpu:
             size += needs.largest_expert  # the staging buffer of the background copies
         if self.pools and self.swaps:
-            size += needs.state_bytes + needs.staging_bytes  # to repeat a step, and to write experts back
+            size += needs.layout.state_bytes + needs.staging_bytes  # to repeat a step, and to write experts back
         if self.pools and self.machine.on_gpu:
-            size += (self.swaps + self.may_use_cpu) * self.spec * _SERVING_BYTES
+            size += (self.swaps * self.spec + self.may_use_cpu * self.step_rows) * _GRAPH_BYTES
         return size
 
     @property
@@ -276,9 +338,9 @@ class Plan:
 
     @property
     def host_buffers(self) -> dict[str, int]:
-        """The host's memory besides the experts. It is pinned before them."""
+        """The host's memory besides the experts and the prefix cache. It is pinned before them."""
         needs, read_buffers = self.needs, RING_ENTRIES * self.needs.read_buffer_bytes
-        parts = {"state checkpoints": needs.prefix_cache_bytes(self.context), "read buffers": 0}
+        parts = {"read buffers": 0}
         if any(self.unheld_counts) or any(self.pageable):
             parts["read buffers"] = read_buffers + THREADS * min(DIRECT_BYTES, needs.read_buffer_bytes)
         if self.prompts_use_cpu:  # the chunk's activations, and about five rows for each of the CPU's routes
@@ -290,7 +352,7 @@ class Plan:
 
     @property
     def host_parts(self) -> dict[str, int]:
-        parts, pageable = self.host_buffers, self.needs.raw_bytes(self.pageable)
+        parts, pageable = {"prefix cache": self.prefix_cache} | self.host_buffers, self.needs.raw_bytes(self.pageable)
         if self.cards:
             parts["lookup tables"] = self.needs.table_bytes if self.maps_tables else 0
         parts["pinned experts"] = self.needs.raw_bytes(self.in_ram) - pageable
@@ -305,3 +367,8 @@ class Plan:
     @property
     def spare_ram(self) -> int:
         return max(self.machine.ram.free - self.taken_ram - self.headroom, 0)
+
+
+def spare_bytes(plan: Plan, options: LoadOptions) -> int:
+    """Return what is left of the budget. With `vram`, the CPU stands in for a card, and its mapped weights count."""
+    return plan.budget - plan.device_bytes + (plan.mapped_bytes if options.vram is None else 0)

@@ -18,7 +18,7 @@ from .... import device as devices
 from ....kernels.cpu import pool, workers
 from ....kernels.expert_shape import address_of
 from ....kernels.mailbox import COPY_LIST_ROWS, HEAD_WORDS, MailboxShape, checksum
-from ....kernels.matrices import DECODE_ROWS
+from ....kernels.matrices import STEP_ROWS
 from ....kernels.slot_table import Integers, SlotTable
 from ....models.batch import ForwardBatch, Routes
 from ....models.layers.base import Backend
@@ -70,7 +70,7 @@ class CpuExecutor:
         self._deliver = deliver
         self._shape = shape = MailboxShape(config.top_k, config.width, len(table.missed))
         self._mailbox = _SharedBuffer(shape.rows, torch.int32, device, store.kernels_read_ram)
-        self._sums = _SharedBuffer((DECODE_ROWS, config.width), torch.float32, device, store.kernels_read_ram)
+        self._sums = _SharedBuffer((STEP_ROWS, config.width), torch.float32, device, store.kernels_read_ram)
         self._rows = self._mailbox.host.numpy()
         words = self._rows[:COPY_LIST_ROWS, HEAD_WORDS:][:, : 6 * shape.copy_list]
         self._needed_now, self._wanted_later = words.view(np.int64).reshape(2, 3, -1)  # the two copy lists

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from .... import device as devices
-from ....kernels.matrices import DECODE_ROWS
 from ....models.batch import ForwardBatch, Mode, Routes
 from ...counters import Counters
 from ...planner.plan import Plan
@@ -22,7 +21,7 @@ def _compute(
     """Compute on the peer, from and to the host's buffers. The routes that are not the peer's get zeros."""
     backend = experts.backend
     x, ids = (part.to(backend.device, non_blocking=True, copy=True) for part in (x, ids))
-    rows = backend.kernels.expert_rows(x, [experts.matrices[layer]], ids, backend.exact, backend.rules, len(x))
+    rows = backend.kernels.expert_rows(x, [experts.matrices[layer]], ids, backend.exact, backend.rules, 1)
     out.copy_(rows.values, non_blocking=True)
 
 
@@ -30,19 +29,19 @@ class PeerDecode:
     """The peer replays a graph of its own for each layer and length."""
 
     def __init__(self, device: torch.device, plan: Plan, link: Link, experts: HeldExperts, counters: Counters) -> None:
-        config = plan.needs.config
+        config, rows = plan.needs.config, plan.decode_rows
         self._device, self._plan, self._link, self._experts, self._counters = device, plan, link, experts, counters
-        self._x = link.host_buffer((DECODE_ROWS, config.width), torch.float32).zero_()
-        self._ids = link.host_buffer((DECODE_ROWS, config.top_k), torch.int32).zero_()
-        self._rows = link.host_buffer((DECODE_ROWS * config.top_k, config.width), torch.float32).zero_()
+        self._x = link.host_buffer((rows, config.width), torch.float32).zero_()
+        self._ids = link.host_buffer((rows, config.top_k), torch.int32).zero_()
+        self._rows = link.host_buffer((rows * config.top_k, config.width), torch.float32).zero_()
         self.held, self._sent, self._done = experts.held, devices.Fence(device), link.fence()
         self.graphs: dict[tuple[int, int], devices.PiecewiseGraph] = {}  # empty until `open`, as in a dry run
 
     def open(self) -> None:
-        """Get ready, once the peer's experts are loaded. A short prefill that is longer than `spec` runs eagerly."""
+        """Get ready, once the peer's experts are loaded. A short prefill that is longer than any step runs eagerly."""
         link, top_k = self._link, self._ids.shape[1]
         for layer in np.flatnonzero(self.held.any(1)).tolist():
-            for tokens in range(DECODE_ROWS, 0, -1):
+            for tokens in range(len(self._x), 0, -1):
                 buffers = self._x[:tokens], self._ids[:tokens], self._rows[: tokens * top_k]
                 work = functools.partial(_compute, self._experts, layer, *buffers)
                 self.graphs[layer, tokens] = devices.PiecewiseGraph(work, link.device, "the peer's decoding")
@@ -50,7 +49,7 @@ class PeerDecode:
         first = None
         with link.current():
             for (layer, tokens), graph in self.graphs.items():
-                if tokens <= self._plan.spec:
+                if tokens <= self._plan.step_rows:
                     self._ids.fill_(int(self.held[layer].argmax()))
                     if not graph.capture(self._trial, memory_of=first):
                         break
