@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import strata_triton as st
+from strata_triton.models.inputs import Tokens
 from tests.support.command import run_command
 from tests.support.files import Contents
 from tests.support.graphs import pretend_graphs
 from tests.support.hybrids import HYBRIDS, logits_and_states
-from tests.support.internals import Stepper, plan_of, prefill_then_decode, runner_of
+from tests.support.internals import Stepper, plan_of, prefill_then_decode, prefix_cache_of, runner_of
 
 IDS = np.random.default_rng(3).integers(300, size=60).tolist()
 EXACT = {"precision": "exact", "context": 64}
@@ -38,10 +39,12 @@ def expected_chain(headed, known, length, head=None):
 
 
 def chain(llm, known, length):
-    runner, rows = runner_of(llm), []
+    """Draft after the sequence that has run last, which must still have its memory."""
+    runner, rows, ids = runner_of(llm), [], np.array(IDS, np.int32)
+    addresses = prefix_cache_of(llm).pager.running[-1].addresses
     with runner.on_device(), runner.experts.working():
         for at in range(known, length):
-            with runner.draft_step.launching(np.array(IDS, np.int32), at):
+            with runner.draft_step.launching([Tokens(ids, at, at + 1, addresses)]):
                 runner.draft_step.graph.run()
             best = runner.draft_step.wait()[0, 0]
             rows.append(runner.draft_logits.cpu()[0].clone())

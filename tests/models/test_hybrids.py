@@ -60,9 +60,9 @@ def test_fast_logits_and_steps_are_close(kv, tolerance, hybrid):
 def test_an_8_bit_cache_takes_about_half_the_memory(tiny):
     def cache_bytes(kv):
         with st.load(tiny.gguf, kv=kv, context=1000) as llm:
-            return sum(tensor.nbytes for tensor, _ in runner_of(llm).kv_cache.rows)
+            return runner_of(llm).kv_cache.page(0).nbytes
 
-    assert (cache_bytes("f16"), cache_bytes("int8")) == (1000 * 2 * 2 * 2 * 64, 1000 * 2 * 2 * 2 * 34)
+    assert (cache_bytes("f16"), cache_bytes("int8")) == (256 * 2 * 2 * 2 * 64, 256 * 2 * 2 * 2 * 34)
 
 
 def test_the_plan_is_linear_in_the_context(flash):
@@ -70,7 +70,7 @@ def test_the_plan_is_linear_in_the_context(flash):
         with st.load(flash.gguf, context=context, prefill=64) as llm:
             return plan_of(llm).cache_bytes + plan_of(llm).buffer_bytes
 
-    first, second, third = map(planned, (600, 1200, 1800))
+    first, second, third = map(planned, (2048, 4096, 6144))
     assert third - second == second - first > 0
 
 
