@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .options import LoadOptions, Sampling, options_of, parse, refuse_unknown
@@ -62,7 +63,11 @@ class Model:
 
     def generate(self, prompt: Prompt, **sampling: Any) -> Completion:
         """Return the whole of what `stream` would yield."""
-        return self._complete([self.make_request(prompt, parse(Sampling, sampling))])[0]
+        request, listener = self.make_request(prompt, parse(Sampling, sampling)), Listener()
+        with self._queued(request, listener), self._driver.turn(listener.has_ended) as goes_on:
+            while goes_on():
+                self.engine.step()
+        return joined(listener.take())
 
     def generate_batch(self, prompts: Iterable[Prompt], **sampling: Any) -> list[Completion]:
         """Return what `generate` would for each prompt, in order. All are checked before any runs."""
@@ -74,28 +79,30 @@ class Model:
                 requests.append(self.make_request(prompt, options))
             except ArgumentError as error:
                 raise ArgumentError(f"prompt {index}: {error}") from error
-        return self._complete(requests)
+        listeners = [Listener() for _ in requests]
+        with contextlib.ExitStack() as queued:
+            for request, listener in zip(requests, listeners, strict=True):
+                queued.enter_context(self._queued(request, listener))
+            for listener in listeners:
+                self._driver.run_until(listener.has_ended)
+        return [joined(listener.take()) for listener in listeners]
 
     async def agenerate(self, prompt: Prompt, **sampling: Any) -> Completion:
         """As `generate`, for asyncio. Cancelling the task cancels the reply."""
-        reply = await self._submit_from_loop(prompt, sampling, listener := LoopListener(streams=False))
-        try:
+        request, listener = await self._make_request_on_a_thread(prompt, sampling), LoopListener(streams=False)
+        with self._queued(request, listener, in_background=True):
             await listener.wait()
-        finally:
-            reply.is_dropped = True
         return joined(listener.take())
 
     async def astream(self, prompt: Prompt, **sampling: Any) -> AsyncGenerator[Chunk, None]:
         """As `stream`, for asyncio. Cancelling the task, or closing the generator, cancels the reply."""
-        reply = await self._submit_from_loop(prompt, sampling, listener := LoopListener(streams=True))
-        try:
+        request, listener = await self._make_request_on_a_thread(prompt, sampling), LoopListener(streams=True)
+        with self._queued(request, listener, in_background=True):
             while True:
                 await listener.wait()
                 yield (chunk := listener.next_chunk())
                 if chunk.finish_reason:
                     return
-        finally:
-            reply.is_dropped = True
 
     def logits(self, ids: Sequence[int]) -> torch.Tensor:
         """Return float32 [len(ids), vocabulary] on the CPU, from an empty context."""
@@ -132,35 +139,27 @@ class Model:
 
     def stream_request(self, request: Request) -> Generator[Chunk, None, None]:
         """The engine steps only while this caller, or another, is waiting for it."""
-        self.engine.add(reply := self._reply(request, listener := Listener(_READ_AHEAD)))
-        try:
+        with self._queued(request, listener := Listener(_READ_AHEAD)):
             while True:
                 self._driver.run_until(listener.has_news)
                 yield (chunk := listener.next_chunk())
                 if chunk.finish_reason:
                     return
+
+    @contextlib.contextmanager
+    def _queued(self, request: Request, listener: Listener, in_background: bool = False) -> Iterator[None]:
+        """Keep a reply in the engine until the block ends, and drop what is left of it then."""
+        reply = self._reply(request, listener)
+        try:
+            (self._driver.submit if in_background else self.engine.add)(reply)
+            yield
         finally:
             reply.is_dropped = True  # the collector may close a stream at any moment, so this takes no lock
 
-    def _complete(self, requests: list[Request]) -> list[Completion]:
-        listeners = [Listener() for _ in requests]
-        replies = list(map(self._reply, requests, listeners))
-        try:
-            for reply in replies:
-                self.engine.add(reply)
-            for listener in listeners:
-                self._driver.run_until(listener.has_ended)
-        finally:
-            for reply in replies:
-                reply.is_dropped = True
-        return [joined(listener.take()) for listener in listeners]
-
-    async def _submit_from_loop(self, prompt: Prompt, sampling: dict[str, Any], listener: Listener) -> Reply:
+    async def _make_request_on_a_thread(self, prompt: Prompt, sampling: dict[str, Any]) -> Request:
         import asyncio  # late, since only its users need it
 
-        request = await asyncio.to_thread(self.make_request, prompt, parse(Sampling, sampling))
-        self._driver.submit(reply := self._reply(request, listener))
-        return reply
+        return await asyncio.to_thread(self.make_request, prompt, parse(Sampling, sampling))
 
     def submit(self, request: Request, listener: Listener) -> None:
         """Queue a request, for a background thread to run and to report to the listener."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from .. import device as devices
@@ -29,30 +30,34 @@ class Driver:
             raise ArgumentError(_CLOSED)
         return self._engine
 
-    def run_until(self, is_done: Callable[[], object]) -> None:
-        """Step the engine until a condition holds, or sleep while another thread does."""
-        woken = threading.Event()
+    @contextlib.contextmanager
+    def turn(self, is_done: Callable[[], object]) -> Iterator[Callable[[], bool]]:
+        """Sleep until a condition holds, or no other thread steps the engine. Yields whether to take another step."""
+
+        def goes_on() -> bool:
+            for other, has_arrived in self._waiters.copy().items():
+                if has_arrived():
+                    other.set()
+            return is_leader and not is_done()
+
+        woken, is_leader = threading.Event(), False
         try:
             self._waiters[woken] = is_done
-            while not is_done():
-                if self.lock.acquire(blocking=False):
-                    try:
-                        self._lead(is_done)
-                    finally:
-                        self.lock.release()
-                else:
-                    woken.wait()
-                    woken.clear()
+            while not (is_done() or (is_leader := self.lock.acquire(blocking=False))):
+                woken.wait()
+                woken.clear()
+            yield goes_on
         finally:
             self._waiters.pop(woken, None)
-            self._wake_all()  # one of them must step from now on
+            if is_leader:
+                self.lock.release()
+                self._wake_all()  # one of them must step from now on
 
-    def _lead(self, is_done: Callable[[], object]) -> None:
-        while not is_done():
-            self.engine.step()
-            for woken, has_arrived in self._waiters.copy().items():
-                if has_arrived():
-                    woken.set()
+    def run_until(self, is_done: Callable[[], object]) -> None:
+        """Step the engine until a condition holds, or sleep while another thread does."""
+        with self.turn(is_done) as goes_on:
+            while goes_on():
+                self.engine.step()
 
     def _wake_all(self) -> None:
         for woken in self._waiters.copy():

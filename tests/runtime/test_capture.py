@@ -52,7 +52,11 @@ def test_a_cached_decode_step_allocates_on_the_capture_stream_alone(
     graphs.pretend_graphs(monkeypatch)
     graphs.around_recording(monkeypatch, guarded)
     options = {"expert_cache": WHOLE // 2, "cpu_share": cpu_share, "context": 16, "prefill": 8, "draft": None}
-    options |= {"resident_experts": True, "verify_pipe": False}  # the interpreter cannot run on two threads
+    options |= {
+        "resident_experts": True,
+        "verify_pipe": False,
+        "parallel": 1,
+    }  # the interpreter cannot run on two threads
     with st.load(mixed, device=str(triton_device), **options) as llm:
         assert all(store_of(llm).fetched_by_kernel) and on_the_side
         assert decode_pieces(llm) == (1 + 2 * LAYERS if cpu_share else 1) and "eagerly" not in caplog.text
@@ -82,5 +86,5 @@ def test_background_copies_end_before_a_capture_begins(mixed, monkeypatch):
     monkeypatch.setattr(BackgroundCopies, "send", counting)
     monkeypatch.setattr(BackgroundCopies, "_deliver", slowly)
     options = {"expert_cache": WHOLE // 4, "ram": WHOLE, "cpu_share": 0.7, "context": 64, "prefill": 40, "draft": None}
-    st.load(mixed, **options).close()
+    st.load(mixed, parallel=1, **options).close()
     assert sent and unfinished == [0, 0, 0], "a decode step, and two lengths of a short prompt"

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import strata_triton as st
-from strata_triton.runtime.draft_length import DraftLengthPolicy
+from strata_triton.models.inputs import Tokens
+from strata_triton.runtime.draft_length import Acceptance, DraftLengthPolicy
 from strata_triton.runtime.drafters import NgramDrafter
 from tests.support.drafts import forced, rig
 from tests.support.hybrids import HYBRIDS
-from tests.support.internals import counters_of, prefix_cache_of, set_drafters
+from tests.support.internals import checkpoints_of, counters_of, set_drafters
 from tests.support.placement import WHOLE, tokens
 
 
@@ -68,7 +69,7 @@ def test_every_way_to_end_holds_inside_a_verify_batch(flash):
             assert [(c.text, c.tokens, c.finish_reason) for c in found] == [
                 (c.text, c.tokens, c.finish_reason) for c in expected
             ]
-            assert prefix_cache_of(llm).length == len(prompt) + len(found) - 1
+            assert len(prompt) + len(found) - 1 in [len(kept.ids) for kept in checkpoints_of(llm)]
             assert found[-1].stats.accepted == len(found) - 1 - -(-(len(found) - 1) // 8)
         llm.tokenizer.end_tokens = {whole.tokens[5]}
         found = llm.generate(prompt, **sampling)
@@ -120,7 +121,7 @@ def test_sampling_keeps_the_distribution(tiny):
 )
 def test_ngram_drafts(sequence, drafts):
     ids = np.array(sequence + [sequence[-1]] * 8, np.int32)
-    proposal = NgramDrafter().propose(ids, len(sequence) - 1)
+    proposal = NgramDrafter().propose(Tokens(ids, len(sequence) - 1, len(sequence), None))
     if proposal:
         proposal.write(proposal.most)
     assert (proposal and ids[len(sequence) :][: proposal.most].tolist()) == drafts
@@ -130,12 +131,12 @@ def test_ngram_drafts(sequence, drafts):
     ("chance", "growth", "best"), [(0.0, 0.1, {0}), (0.95, 0.1, {3}), (0.75, 1.0, {0}), (0.6, 0.33, {1, 2})]
 )
 def test_the_policy_finds_the_best_length(chance, growth, best):
-    policy, rng, chosen = DraftLengthPolicy(4), np.random.default_rng(0), []
+    policy, acceptance, rng, chosen = DraftLengthPolicy(4), Acceptance(), np.random.default_rng(0), []
     for step in range(600):
-        _, drafts = policy.choose({"head": 3})
+        _, drafts = policy.choose({"head": 3}, acceptance)
         pace = 100 if step == 0 else 1 + 2 * np.exp(-step / 60)  # a compiler, and then a cache that warms up
-        policy.note_step(drafts, pace * (1 + growth * drafts) * rng.uniform(0.85, 1.15))
-        policy.note_acceptance("head", max(drafts, 1), int(np.cumprod(rng.random(max(drafts, 1)) < chance).sum()))
+        policy.note_step(1 + drafts, pace * (1 + growth * drafts) * rng.uniform(0.85, 1.15))
+        acceptance.note("head", max(drafts, 1), int(np.cumprod(rng.random(max(drafts, 1)) < chance).sum()))
         chosen.append(drafts)
     assert np.isin(chosen[200:], list(best)).mean() > 0.75
 

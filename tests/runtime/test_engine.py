@@ -14,6 +14,7 @@ from strata_triton.runtime.experts.manager import ExpertManager
 from strata_triton.runtime.planner.plan import Plan
 from strata_triton.runtime.sampler import Sampler
 from tests.support.cards import CACHED, split_short_chunks
+from tests.support.internals import counters_of
 from tests.support.placement import tokens
 from tests.support.serving import wait_until
 from tests.support.talking import Gate
@@ -75,7 +76,7 @@ def test_closing_ends_the_replies_that_wait(mixed):
 @pytest.mark.parametrize("group", [1, 2])
 def test_a_prompt_that_is_cancelled_keeps_its_finished_batches(group, mixed, monkeypatch):
     """A single chunk runs to its end. A group stops at its next block, so here the second one is cancelled."""
-    monkeypatch.setattr(Plan, "group_size", lambda plan, all_logits: group)
+    monkeypatch.setattr(Plan, "group_size", lambda *_, **__: group)
     with st.load(mixed, **CACHED | {"prefill": 40 // group}) as llm:
         expected, cancel, prepare = llm.logits(tokens(60, 1)), threading.Event(), ExpertManager.prepare_chunk
         earlier = iter(range(1, group))
@@ -88,12 +89,15 @@ def test_a_prompt_that_is_cancelled_keeps_its_finished_batches(group, mixed, mon
         assert llm.logits(tokens(60, 1)).equal(expected)
 
 
-def test_statistics_are_read_from_the_device_only_at_a_replys_start_and_end(mixed, monkeypatch):
-    reads, read = [], ExpertManager.decode_misses
+def test_a_steps_statistics_cost_no_further_wait_for_the_device(mixed, monkeypatch):
+    totals, count = [], ExpertManager.count_misses
     with st.load(mixed, **CACHED, draft=None) as llm:
-        monkeypatch.setattr(ExpertManager, "decode_misses", lambda experts: reads.append(1) or read(experts))
-        *_, last = llm.stream(tokens(9), max_tokens=20, logit_bias={5: 100})
-    assert len(reads) == 2 and last.stats.completion_tokens == 20 and last.stats.expert_misses > 0
+        monkeypatch.setattr(
+            ExpertManager, "count_misses", lambda experts, total=None: count(experts, totals.append(total) or total)
+        )
+        replies = llm.generate_batch([tokens(9), tokens(9, 1)], max_tokens=20, logit_bias={5: 100})
+        assert sum(reply.stats.expert_misses for reply in replies) == counters_of(llm).expert_misses > 0
+    assert len(totals) >= 19 and None not in totals
 
 
 def our_frames(frame):
@@ -126,7 +130,7 @@ def test_a_kernel_launch_is_at_most_14_frames_deep(options, headed_models, trito
     monkeypatch.setattr(st.device.PiecewiseGraph, "capture", lambda *_, **__: False)
     if "peer" in options:
         options = options | {"peer": options["peer"].format(triton_device)}
-    usual = {"device": str(triton_device), "context": 64, "draft": "mtp", "spec": 2, "cpu_share": 0}
+    usual = {"device": str(triton_device), "context": 64, "draft": "mtp", "spec": 2, "cpu_share": 0, "parallel": 1}
     with st.load(headed_models("qwen4exp").gguf, **usual | options) as llm:
         sys.setprofile(watch)
         try:

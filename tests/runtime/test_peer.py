@@ -29,6 +29,7 @@ from tests.support.internals import (
     decode_pieces,
     experts_of,
     held_slots,
+    plan_of,
     prefill_then_decode,
     runner_of,
 )
@@ -114,8 +115,8 @@ def test_micro_batches_give_the_whole_chunks_bits(headed_models, triton_device, 
     model, results = headed_models("qwen4exp").gguf, []
     for options in ({}, {"peer": f"{triton_device}@1GiB"}):
         with st.load(model, device=str(triton_device), context=1024, expert_cache="30KiB", ram=0, **options) as llm:
-            logits = Stepper(llm).prefill(tokens(60), 11)
-            results.append([torch.tensor(logits), runner_of(llm).kv_cache.state.clone()])
+            logits = (stepper := Stepper(llm)).prefill(tokens(60), 11)
+            results.append([torch.tensor(logits), stepper.sequence.memory.state.clone()])
             assert bool(counters_of(llm).peer_rows) == bool(options)
     assert all(map(torch.equal, *results))
 
@@ -199,7 +200,7 @@ def test_graphs_break_around_the_exchange(mixed, monkeypatch, caplog):
         assert runner_of(llm).prefill_graphs.padded_length(20) == 32
         assert torch.equal(prefill_then_decode(llm, tokens(24), 4), expected)
         assert decode_pieces(llm) == 2 * LAYERS + 1
-        assert captured_on_the_peer(llm) == LAYERS
+        assert captured_on_the_peer(llm) == LAYERS * plan_of(llm).step_rows
     assert "eagerly" not in caplog.text
 
 

@@ -17,7 +17,7 @@ from strata_triton.kernels import startup
 from strata_triton.modelfile import open_model
 from strata_triton.modelfile.reading import OpenFile
 from strata_triton.models import read_model
-from strata_triton.models.inputs import InputReader
+from strata_triton.models.inputs import InputReader, Tokens
 from strata_triton.runtime.experts import prefill
 from strata_triton.runtime.experts.decode import CachedDecode
 from tests.support.cards import SMALL
@@ -243,11 +243,11 @@ def test_rows_that_leave_no_page_mapped_are_the_same_rows(count, tiny_models):
     model = read_model(open_model(tiny_models("qwen4exp").gguf))
     buffers = []
     for frugal in (False, True):
-        reader = InputReader(model, frugal)
+        reader = InputReader(model, frugal, 256, 256)
         buffers.append(torch.zeros(reader.buffer_bytes(count), dtype=torch.uint8))
-        for rows in reader.fill(reader.view(buffers[-1], count), np.array(tokens(count + 3), np.int32), 3):
-            rows.result()
-    assert torch.equal(*buffers) and buffers[0][16:].any()
+        run = Tokens(np.array(tokens(count + 3), np.int32), 3, count + 3, np.zeros(2, np.int64))
+        reader.fill(reader.view(buffers[-1], count), [run])
+    assert torch.equal(*buffers) and buffers[0][32:].any()
 
 
 def test_merged_and_padded_experts_come_from_the_file_too(contents, tmp_path):

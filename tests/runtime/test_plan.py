@@ -17,6 +17,7 @@ from strata_triton.models import read_model
 from strata_triton.models.batch import Mode, Snapshot
 from strata_triton.options import LoadOptions
 from strata_triton.runtime.experts.cache import ExpertCache
+from strata_triton.runtime.planner.conversations import use_what_is_left
 from strata_triton.runtime.planner.machine import Machine
 from strata_triton.runtime.planner.one_card import make_plan
 from strata_triton.runtime.prefill import prefill
@@ -97,12 +98,13 @@ def test_each_option_takes_its_share(needs, monkeypatch):
     def slots(needs=needs, **options):
         return planned(needs, **options).expert_bytes
 
+    slots = functools.partial(slots, context=32768)
     usual, near = slots(), functools.partial(pytest.approx, abs=3 * MIB)
     assert slots(vram="10GiB") == near(usual - 1.5 * GIB) and slots(vram="100GiB") == usual
     assert slots(vram_reserve_mib=1536) == near(usual - GIB)
     assert slots(vram="10GiB", vram_reserve_mib=512) == near(usual - 2 * GIB)
     assert slots(replace(needs, draft_bytes=GIB)) == near(usual - GIB)
-    assert slots(context=8192 + 4096) == near(usual - needs.cache_bytes(8192 + 4096) + needs.cache_bytes(8192))
+    assert slots(context=8192) > usual > slots(context=8192) - 40 * MIB, "only the RoPE table grows with the context"
     assert slots(expert_cache="2GiB") == near(2 * GIB) and planned(needs, expert_cache="2GiB").borrowed_bytes == 0
 
     def pinned(**options):
@@ -116,6 +118,35 @@ def test_each_option_takes_its_share(needs, monkeypatch):
         pinned()
 
 
+def finished(needs, free, ram_free=60 * GIB, **options):
+    return use_what_is_left(planned(needs, free, ram_free, **options), LoadOptions(**options))
+
+
+def test_the_default_context_is_as_long_as_costs_no_speed(needs, caplog):
+    large, cached = finished(needs, 80 * GIB), finished(needs, 12 * GIB)
+    assert [(plan.context, plan.parallel, bool(plan.pools)) for plan in (large, cached)] == [
+        (131072, 32, False),
+        (131072, 8, True),
+    ]
+    assert cached.kv_bytes < 200 * MIB < 3 * GIB < cached.kv_loan and not caplog.text
+    small = finished(needs, 9 * GIB)
+    assert 8192 < small.context < 131072 and small.kv_bytes == cached.kv_bytes and small.parallel >= 4
+
+    barely = finished(needs, planned(needs, 80 * GIB).device_bytes + 512 * MIB + 100 * MIB)
+    assert (barely.context, barely.parallel, barely.pools) == (11264, 4, ()) and "context is 11264" in caplog.text
+    for plan in (large, cached, small, barely):
+        assert needs.layout.bytes_for_context(plan.context) <= plan.kv_limit
+        assert plan.device_bytes + plan.kv_spare <= plan.budget
+    assert finished(needs, 12 * GIB, context="32k", parallel=2).context == 32768
+
+
+def test_the_prefix_cache_comes_out_of_the_ram(needs):
+    small, ample = (finished(needs, 12 * GIB, ram_free) for ram_free in (28 * GIB, 60 * GIB))
+    assert GIB < small.prefix_cache <= 1.5 * GIB < 4 * GIB < ample.prefix_cache < 5 * GIB
+    named = finished(needs, 12 * GIB, 28 * GIB, prefix_cache="8GiB")
+    assert named.prefix_cache == 8 * GIB and named.taken_ram == pytest.approx(small.taken_ram, abs=3 * MIB)
+
+
 def test_an_integrated_gpu_pins_what_its_cache_leaves(needs):
     machine = Machine("xpu:0", "xpu", 16 * GIB, host.Ram(30 * GIB, 32 * GIB), shares_ram=True)
     plan = make_plan(needs, LoadOptions(), machine)
@@ -125,7 +156,7 @@ def test_an_integrated_gpu_pins_what_its_cache_leaves(needs):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"vram": "4GiB"}, r"vram allows 4.00 GiB, which is 1.\d+ GiB short.*raise vram to \d+MiB.*smaller quant"),
+        ({"vram": "4GiB"}, r"vram allows 4.00 GiB, which is \d.\d+ GiB short.*raise vram to \d+MiB.*smaller quant"),
         ({"free": 4 * GIB}, r"3.50 GiB are free.*close what else uses the card"),
         ({"context": 262144, "free": 10 * GIB}, "short.*lower context"),
         ({"prefill": 32768, "context": 32768}, "short.*lower prefill"),
@@ -134,7 +165,7 @@ def test_an_integrated_gpu_pins_what_its_cache_leaves(needs):
         ({"vram_reserve_mib": 8000}, r"lower vram_reserve_mib to \d+"),
         ({"resident_experts": True, "ram": "30GiB"}, "pins 39.97 GiB, but ram allows 30.00 GiB.*9.97 GiB short"),
         ({"resident_experts": True, "ram_free": 40 * GIB}, "RAM has room for.*STRATA_RESIDENT_HEADROOM_GIB"),
-        ({"ram_free": GIB}, "of RAM before any expert is pinned.*short.*container"),
+        ({"ram_free": GIB, "prefix_cache": "2GiB"}, "of RAM before any expert is pinned.*short.*container"),
     ],
 )
 def test_what_cannot_fit_is_refused_with_the_shortfall(options, message, needs):
@@ -182,7 +213,7 @@ def test_a_chunks_buffers_fit_the_block_that_it_borrows(name, precision, hollow,
         runner = Runner(read_model(hollow(name, 4)), options, show_progress=False)
         tokens, context = 2048, runner.plan.context
         inputs = runner.reader.view(torch.empty(runner.reader.buffer_bytes(tokens), dtype=torch.uint8), tokens)
-        snapshot = Snapshot(700, inputs.position, torch.empty_like(runner.kv_cache.state))
+        snapshot = Snapshot(700, state := runner.kv_cache.states[0], torch.empty_like(state))
         batch = runner.experts.batch(Mode.PREFILL, inputs, context - tokens, context, [snapshot])
         with BestFit() as allocator:
             prefill(runner.model, batch, runner.kv_cache.layers)

@@ -109,10 +109,10 @@ def test_a_step_is_one_graph_and_is_repeated_if_it_meets_a_cold_expert(architect
     model, ids = tiny_models(architecture).gguf, tokens(60)
     with st.load(model, **SMALL) as llm:
         expected, whole = forced(llm, ids, 10), plan_of(llm).expert_bytes
-    monkeypatch.setattr(ServingChooser, "choose", lambda chooser: Serving.KERNELS)
+    monkeypatch.setattr(ServingChooser, "choose", lambda chooser, barred: Serving.KERNELS)
     with st.load(model, expert_cache=whole // 2, ram=whole // 2, **SMALL) as llm:
         repeats = []
-        for step in runner_of(llm).decode_steps:
+        for step in [runner_of(llm).decode_steps[rows] for rows in (1, 2, 3, 4)]:
             graph = step.graphs[Serving.HOST]
             assert step.graphs[Serving.KERNELS].pieces == 1 < graph.pieces
             graph.run = lambda run=graph.run: repeats.append(run())
@@ -127,7 +127,7 @@ def test_a_layer_is_launched_before_its_cold_misses_are_known(fits_a_buffer, mix
     ids = tokens(40)
     with st.load(mixed, **SMALL) as llm:
         expected = forced(llm, ids, 10)
-    monkeypatch.setattr(ServingChooser, "choose", lambda chooser: Serving.HOST)
+    monkeypatch.setattr(ServingChooser, "choose", lambda chooser, barred: Serving.HOST)
     if not fits_a_buffer:
         monkeypatch.setattr(ReadBuffers, "fill", lambda *arguments: None)
     with st.load(mixed, expert_cache=WHOLE // 8, ram=WHOLE // 2, **SMALL) as llm:
@@ -184,7 +184,7 @@ def test_the_plan_knows_the_cap_on_pinning_and_puts_buffers_first(system, releas
     parts = report["ram"]
     assert (free["pin_limit"], free["pageable_experts"], report["pin_limit"]) == (None, 0, cap)
     assert parts["pinned_experts"] + parts["pageable_experts"] == free["ram"]["pinned_experts"]
-    buffers = report["ram_bytes"] - free["ram"]["pinned_experts"]
+    buffers = report["ram_bytes"] - free["ram"]["pinned_experts"] - parts["prefix_cache"]
     assert parts["pinned_experts"] == pytest.approx(max(cap - buffers, 0), abs=3 << 20) and not report["file_experts"]
     assert "pageable experts" in call(*flags)[1]
 

@@ -10,22 +10,24 @@ TEXT = "/v1/completions"
 ENDLESS = {"temperature": 0, "max_tokens": 1000, "logit_bias": {"5": 100}}
 
 
-def test_requests_wait_in_order_up_to_the_limit(served, monkeypatch, prompts):
-    gate, jobs, connections = Gate(monkeypatch, runner_of(served.llm), "run"), served.server.app.jobs, []
-    for token in range(33):
-        connections.append(served.send(TEXT, {"prompt": [token], "max_tokens": 1, "stream": token % 2 == 0}))
-        wait_until(lambda: jobs.running + jobs.waiting == len(connections))
-    gate.wait_for_arrival()
-    assert (served.metric("requests_running"), served.metric("requests_waiting")) == (1, 32)
-    status, body, headers = served.ask("/v1/messages", {"messages": HELLO, "max_tokens": 1, "stream": True})
-    assert (status, body["error"]["type"], headers["Retry-After"]) == (429, "rate_limit_error", "1")
-    for gone in (8, 7):
-        connections.pop(gone).close()
-    wait_until(lambda: jobs.waiting == 30)
-    connections.append(served.send(TEXT, {"prompt": [33], "max_tokens": 1}))
-    wait_until(lambda: jobs.waiting == 31)
-    gate.let_through()
-    assert [connection.getresponse().status for connection in connections] == [200] * 32
+def test_requests_wait_in_order_up_to_the_limit(talkers, monkeypatch, prompts):
+    llm, connections = talkers("granite"), []
+    with serving(llm, max_queue=32 - llm.parallel + 1) as served:
+        gate, jobs = Gate(monkeypatch, runner_of(llm), "run"), served.server.app.jobs
+        for token in range(33):
+            connections.append(served.send(TEXT, {"prompt": [token], "max_tokens": 1, "stream": token % 2 == 0}))
+            wait_until(lambda: jobs.running + jobs.waiting == len(connections) and jobs.running)
+        gate.wait_for_arrival()
+        assert (served.metric("requests_running"), served.metric("requests_waiting")) == (1, 32)
+        status, body, headers = served.ask("/v1/messages", {"messages": HELLO, "max_tokens": 1, "stream": True})
+        assert (status, body["error"]["type"], headers["Retry-After"]) == (429, "rate_limit_error", "1")
+        for gone in (8, 7):
+            connections.pop(gone).close()
+        wait_until(lambda: jobs.waiting == 30)
+        connections.append(served.send(TEXT, {"prompt": [33], "max_tokens": 1}))
+        wait_until(lambda: jobs.waiting == 31)
+        gate.let_through()
+        assert [connection.getresponse().status for connection in connections] == [200] * 32
     assert prompts == [[token] for token in range(34) if token not in (7, 8)]
 
 

@@ -19,7 +19,7 @@ from .convolution import look_back, remember
 from .launching import launch, note_call
 from .pieces import load_piece, load_pieces
 from .rope import norm_and_rope, partners
-from .sequences import UNSPECIALIZED, in_page, in_state, page_of, run_of, token_of
+from .sequences import UNSPECIALIZED, in_state, page_of, region_at, run_of, token_of
 
 _SPAN = tl.constexpr(128)  # a row of scores is a whole number of these, so that it is aligned
 
@@ -37,7 +37,7 @@ def _keys_of(
 ) -> tl.tensor:
     """Point to the keys of blocks. Each lies in the page of its block's last position."""
     last = tl.where(live, block * RATIO + (RATIO - 1), 0)
-    return in_page(page_of(entry, last, PAGE), region, KIND) + last % PAGE // RATIO * SIZE
+    return region_at(page_of(entry, last, PAGE) + region, 0, KIND) + last % PAGE // RATIO * SIZE
 
 
 @triton.jit(do_not_specialize=[*UNSPECIALIZED, "ring_region", "key_region", "tokens", "key_programs"])

@@ -12,7 +12,7 @@ from ..reference.indexer import rotate
 from ..sequences import Sequences
 from ..tiles import ceil_div, interpreted, power_of_two
 from .launching import launch, note_call
-from .sequences import UNSPECIALIZED, in_page, page_of, token_of
+from .sequences import UNSPECIALIZED, page_of, region_at, token_of
 
 GROUP = tl.constexpr(CACHE_GROUP)
 
@@ -67,13 +67,13 @@ def _cache(
     ROWS: tl.constexpr = heads.shape[0]
     BLOCK: tl.constexpr = heads.shape[1]
     if SCALES:
-        cached, scales = in_page(page, CACHED, tl.int8), in_page(page, SCALES, KIND)
+        cached, scales = region_at(page, CACHED, tl.int8), region_at(page, SCALES, KIND)
         groups, group = tl.reshape(heads, (ROWS, BLOCK // GROUP, GROUP)), tl.arange(0, BLOCK // GROUP)[None, :]
         peak = tl.max(tl.where(groups == groups, tl.abs(groups), float("inf")), 2)
         tl.store(scales + slot * (SIZE // GROUP) + group, peak / 127, live & (group < SIZE // GROUP))
         heads = tl.reshape(tl.floor(groups * tl.where(peak > 1e-30, 127 / peak, 0.0)[:, :, None] + 0.5), (ROWS, BLOCK))
     else:
-        cached = in_page(page, CACHED, KIND)
+        cached = region_at(page, CACHED, KIND)
     column = tl.arange(0, BLOCK)[None, :]
     tl.store(cached + slot * SIZE + column, heads.to(cached.dtype.element_ty), live & (column < SIZE))
 

@@ -28,19 +28,23 @@ def run_of(table: tl.tensor, stride: tl.tensor, skipped: tl.tensor, row: tl.tens
 
 
 @triton.jit
+def region_at(address: tl.tensor, BYTES: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
+    """Point so many bytes past an address, or past a vector or a column of them.
+
+    They are added last: the compiler would move a constant out of the address, and drop the hint on the way.
+    """
+    region = address.to(tl.pointer_type(KIND))
+    region = tl.multiple_of(region, [16, 16]) if len(region.shape) == 2 else tl.multiple_of(region, 16)
+    return region + BYTES * 8 // KIND.primitive_bitwidth
+
+
+@triton.jit
 def in_state(entry: tl.tensor, offset: tl.tensor) -> tl.tensor:
     """Point to a region of a sequence's recurrent state."""
-    return tl.multiple_of((tl.load(entry + STATE) + offset).to(tl.pointer_type(tl.float32)), 16)
+    return region_at(tl.load(entry + STATE) + offset, 0, tl.float32)
 
 
 @triton.jit
 def page_of(entry: tl.tensor, position: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
     """Return the address of each position's page. The position must be inside the context."""
     return tl.load(entry + PAGES + position // PAGE)
-
-
-@triton.jit
-def in_page(page: tl.tensor, offset: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Point to a region of one page, or of a vector or a column of them."""
-    region = (page + offset).to(tl.pointer_type(KIND))
-    return tl.multiple_of(region, [16, 16]) if len(region.shape) == 2 else tl.multiple_of(region, 16)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from .pieces import load_piece, load_pieces, store_piece
 from .rope import GROUP
-from .sequences import in_page
+from .sequences import region_at
 
 UNSEEN = tl.constexpr(-1e30)  # finite, so that a split with no keys yields zeros and not NaN
 
@@ -29,9 +29,12 @@ def head_of(
 ) -> tl.tuple:
     """Keys or values from an element on, in one page or in each key's: with their scales if they are 8-bit codes."""
     if SCALES:
-        pointers: tl.tuple = (in_page(page, CACHED, tl.int8) + offset, in_page(page, SCALES, KIND) + offset // GROUP)
+        pointers: tl.tuple = (
+            region_at(page, CACHED, tl.int8) + offset,
+            region_at(page, SCALES, KIND) + offset // GROUP,
+        )
     else:
-        pointers = (in_page(page, CACHED, KIND) + offset,)
+        pointers = (region_at(page, CACHED, KIND) + offset,)
     return pointers
 
 

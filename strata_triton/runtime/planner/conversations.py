@@ -88,7 +88,7 @@ def use_what_is_left(plan: Plan, options: LoadOptions) -> Plan:
             break
         plan = wider
 
-    if options.prefix_cache is None:
+    if options.prefix_cache is None and plan.machine.present:
         unused = _unused_ram(plan) - plan.kv_spare * plan.machine.shares_ram
         plan = replace(plan, prefix_cache=plan.prefix_cache + unused // _SHARE_OF_THE_REST)
     return replace(plan, pins_prefix_cache=sum(plan.host_parts.values()) <= plan.machine.ram.pinnable)

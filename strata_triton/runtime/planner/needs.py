@@ -23,7 +23,7 @@ RING_ENTRIES = 5
 PASS_TRANSFERS = RING_ENTRIES - 1  # that are multiplied together; each pass costs the host its launches
 TRANSFER_BYTES = 64 * MIB  # the most experts' bytes that cross the bus together, which is called a transfer
 _LEAST_TRANSFERS = 8  # in a layer, so that the first can be computed while the others are copied
-_ROW_BYTES = 4 * MIB  # for the activations of one row of a decode step
+_ROW_BYTES = 2 * MIB  # for the activations of one row of a decode step
 _CPU_ROW_BYTES = 30 * MIB  # of the routes that the CPU computes in one layer of a chunk
 
 

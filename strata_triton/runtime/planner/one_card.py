@@ -76,7 +76,10 @@ def _with_borrowed_context(plan: Plan, options: LoadOptions) -> Plan:
 
     def fits(context: int) -> bool:
         longer = placed(context)
-        takes_slots = options.expert_cache is None and longer.kv_bytes > plan.kv_bytes
+        if options.expert_cache is None:
+            takes_slots = longer.kv_bytes > plan.kv_bytes
+        else:
+            takes_slots = longer.borrowed_bytes > 0 and not plan.borrowed_bytes
         return not (_shortfall(longer, options) or takes_slots) and has_ram_for(longer, plan)
 
     return placed(longest_context(plan, fits))
