@@ -128,7 +128,7 @@ def test_a_buffer_that_cannot_be_pinned_is_pageable_with_a_warning(monkeypatch, 
         return empty(*shape, **options)
 
     monkeypatch.setattr(torch, "empty", refusing)
-    pinning._warn_of_pageable_buffers.cache_clear()
+    pinning.warn_of_pageable_buffers.cache_clear()
     assert devices.host_buffer((3,), torch.uint8, torch.device("cuda:0")).shape == (3,)
     assert "no more memory can be pinned" in caplog.text
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +11,7 @@ from ..options import LoadOptions
 from ..support.errors import ArgumentError
 from .arguments import ModelName, read_text, with_loading_flags
 
-_WINDOW = 8192  # tokens, by default; figures of different lengths cannot be compared
+_WINDOW = 8192  # tokens, unless --context is given; figures for different lengths cannot be compared
 
 
 @with_loading_flags
@@ -23,15 +22,11 @@ def perplexity(
 ) -> None:
     """Measure how well the model predicts a text, in windows of the context's length."""
     text = read_text(file)
-    options = LoadOptions(**loading)
-    from ..modelfile import open_model
-    from ..models import read_model
-
-    window = options.context or min(_WINDOW, read_model(open_model(model)).config.trained_context)
-    with Model(model, replace(options, context=window)) as llm:
+    with Model(model, LoadOptions(**loading)) as llm:
         from ..tools import benchmark
 
         ids = llm.tokenizer.with_bos(llm.tokenizer.encode(text))
         if len(ids) < 2:
             raise ArgumentError(f"{file} has {len(ids)} tokens; perplexity needs a text of at least 2")
-        print(f"perplexity {benchmark.perplexity(llm.engine, ids):.4f} over {len(ids) - 1} tokens")
+        window = llm.context if loading["context"] else min(llm.context, _WINDOW)
+        print(f"perplexity {benchmark.perplexity(llm.engine, ids, window):.4f} over {len(ids) - 1} tokens")

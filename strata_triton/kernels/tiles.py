@@ -38,6 +38,7 @@ class Tile(NamedTuple):
 
 
 FRAGMENT_ROWS = 8192
+FEW_TOKENS, SOME_TOKENS = 32, 128  # up to these, a dense GEMM takes a lower tile, and more splits
 _INTEL_LANE_ROWS = 4
 INTEL_WITHOUT_DPAS = Tile(16, 32, 1, 32, 1, 256)  # one sum a thread: each holds a whole step of both its operands
 NO_MATRIX_UNIT = Tile(32, 32, 1, 4)  # elsewhere: for float32, and on Turing, whose unit Triton leaves idle
@@ -191,13 +192,21 @@ def gemm_tile(device: torch.device, exact: bool, outputs: int = 0) -> Tile:
 
 def dense_splits(device: torch.device, tile: Tile, rows: int, groups: int, tokens: int) -> int:
     """Count the programs that share a row of the fused GEMM. Few long rows would leave most of a card idle."""
-    is_small = rows <= 1024 and tokens <= 1024 and groups >= 64 and groups % (4 * tile.groups) == 0
-    return 4 if is_small and not devices.is_intel(device) else 1
+    is_small = (rows <= 1024 and tokens <= 1024) or (rows <= 4096 and tokens <= SOME_TOKENS)
+    if not is_small or groups < 64 or devices.is_intel(device):
+        return 1
+    return next(
+        splits
+        for splits in (8 if tokens <= FEW_TOKENS else 4, 4, 1)
+        if splits == 1 or groups % (splits * tile.groups) == 0
+    )
 
 
 def dense_tile(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Tile:
     if tokens <= DECODE_ROWS:
         return decode_dense_tile(device, rows, ceil_div(columns, GROUP), exact, kind.is_float)
+    if tokens <= FEW_TOKENS and not exact and devices.family(device) in ("hopper", "cuda"):
+        return Tile(32, 64, 4, 4, 3)
     stays_small = kind.is_float and devices.is_intel(device)  # their cells take many registers
     return gemm_tile(device, exact, 0 if stays_small else tokens * rows)
 

@@ -118,11 +118,11 @@ def benchmark(
     }
 
 
-def perplexity(engine: Engine, ids: list[int]) -> float:
-    """Every token but the first is scored once, in windows of the context that each start afresh."""
-    context, losses = engine.plan.context, []
+def perplexity(engine: Engine, ids: list[int], window: int) -> float:
+    """Every token but the first is scored once, in windows that each start afresh."""
+    losses = []
     with progress("Scoring", len(ids) - 1) as advance:
-        for start in range(0, len(ids) - 1, context):
+        for start in range(0, len(ids) - 1, window):
 
             def score(first: int, logits: Logits, start: int = start) -> None:
                 following = torch.tensor(ids[start + first + 1 : start + first + 1 + len(logits)])
@@ -131,5 +131,5 @@ def perplexity(engine: Engine, ids: list[int]) -> float:
                 )
                 advance(len(logits))
 
-            prefill_afresh(engine, ids[start : min(start + context, len(ids) - 1)], score)
+            prefill_afresh(engine, ids[start : min(start + window, len(ids) - 1)], score)
     return float(np.exp(math.fsum(losses) / (len(ids) - 1)))

@@ -51,5 +51,5 @@ def test_wrong_choices(body, message, served):
 
 
 def test_256_calls_at_once_are_all_answered(served):
-    connections = [served.send(TEXT, {"prompt": [token], "max_tokens": 3}) for token in range(256)]
+    connections = [served.send(TEXT, {"prompt": [3, token], "max_tokens": 3}) for token in range(256)]
     assert [connection.getresponse().status for connection in connections] == [200] * 256

@@ -51,7 +51,8 @@ def _prompt_kernel(
     token = first + tl.arange(0, QUERIES)
     at = (token.to(tl.int64) * HEADS + head) * SIZE
     query_pieces, peak, mass, totals = begin(queries + at, token < tokens, WIDTH, SIZE, OWNED)
-    place, (entry, offset) = head // SHARING * (PAGE * SIZE), token_of(table, stride, skipped, 0)
+    entry, offset = token_of(table, stride, skipped, 0)
+    place = head // SHARING * (PAGE * SIZE)
     last, length = offset + token, offset + tl.minimum(first + QUERIES, tokens)
     seen_by_all, lane = (offset + first + 1) // KEYS * KEYS, tl.arange(0, KEYS)
     for block in range(0, bound(seen_by_all), KEYS):
