@@ -98,7 +98,7 @@ def reshare(engine: Engine, **options: Any) -> None:
 
 def redraft(engine: Engine, draft: str, chance: float, spec: int = 4) -> None:
     head = MtpDrafter(engine.runner.draft_step)
-    engine.speculator = Speculator([Replaced(head, chance)], spec, spec, draft == "auto")
+    engine.speculator = Speculator([Replaced(head, chance)], spec, engine.plan.step_sizes, draft == "auto")
 
 
 def without_drafts(model: Path, **options: Any) -> Iterator[tuple[str, Results]]:

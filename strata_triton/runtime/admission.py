@@ -8,6 +8,7 @@ from collections import deque
 import numpy as np
 
 from ..models.layers.base import Ids
+from ..support.errors import NumericalError
 from .checkpoints import Role, shared_length
 from .prefix_cache import PrefixCache
 from .sequence import Prefill, Sequence
@@ -46,8 +47,7 @@ class Admission:
                 if not self._start_or_follow(sequence):
                     refused = sequence.service
             except Exception as error:
-                self.remove(sequence, keep=False)
-                sequence.fail(error)
+                self.fail(sequence, error)
 
     def _start_or_follow(self, sequence: Sequence) -> bool:
         """Start a sequence, unless it should wait for another's prefill. Return False if there is no room for it."""
@@ -105,8 +105,11 @@ class Admission:
 
     def make_room(self, sequence: Sequence, end: int) -> None:
         """Give a running sequence its pages up to `end`. If there are too few, it or others are swapped out."""
-        while sequence.table and not self._cache.make_room(sequence.table, end):
-            self.swap_out(max(self.running, key=lambda other: (other.is_paused, other.service)))
+        try:
+            while sequence.table and not self._cache.make_room(sequence.table, end):
+                self.swap_out(max(self.running, key=lambda other: (other.is_paused, other.service)))
+        except Exception as error:
+            self.fail(sequence, error)
 
     def swap_out(self, sequence: Sequence) -> None:
         """Take a sequence's memory. It goes on from a checkpoint, or from an earlier one if that has been evicted."""
@@ -118,6 +121,11 @@ class Admission:
         self._stop(sequence, keep=False)
         if sequence not in self.waiting:
             self.waiting.append(sequence)
+
+    def fail(self, sequence: Sequence, error: Exception) -> None:
+        """End a sequence with an error, and keep nothing that it has run since its last checkpoint."""
+        self.remove(sequence, keep=False, poisoned=isinstance(error, NumericalError))
+        sequence.fail(error)
 
     def remove(self, sequence: Sequence, keep: bool = True, poisoned: bool = False) -> None:
         """Forget a sequence. If its memory is sound, the prefix cache may `keep` it."""

@@ -7,14 +7,13 @@ import contextlib
 import logging
 import time
 import traceback
-from collections.abc import Iterator
 from dataclasses import replace
 
 from .. import device as devices
 from ..models.base import CausalLM
 from ..options import LoadOptions
 from ..support import copying
-from ..support.errors import ArgumentError, NumericalError, PromptTooLongError
+from ..support.errors import ArgumentError, PromptTooLongError
 from ..support.progress import progress
 from .counters import Counters
 from .drafters import Drafter, MtpDrafter, NgramDrafter
@@ -54,7 +53,7 @@ class Engine:
         drafters: list[Drafter] = [MtpDrafter(runner.draft_step)] if runner.draft_step else []
         if options.draft in ("auto", "ngram") and self.plan.spec > 1:
             drafters.append(NgramDrafter())
-        self.speculator = Speculator(drafters, self.plan.spec, self.plan.step_rows, adaptive=options.draft == "auto")
+        self.speculator = Speculator(drafters, self.plan.spec, self.plan.step_sizes, adaptive=options.draft == "auto")
         self._progress = contextlib.ExitStack()  # it holds a progress bar from a prompt's first chunk to its last
         self._progress_of: Sequence | None = None
 
@@ -70,36 +69,35 @@ class Engine:
 
     def step(self) -> None:
         """Run a decode step, a prefill chunk or a group of them. An error ends only the sequence that it belongs to."""
-        with self.runner.on_device():
-            if self._remove_ended():
-                return  # their callers should not wait for another's batch
-            began, before = time.perf_counter(), self.counters()
-            if (batch := self.scheduler.schedule()) is None:
-                return
-            with self._recovering(batch), devices.using(self.device), self.runner.working(batch):
-                if isinstance(batch, PrefillBatch):
-                    self._show_progress(batch)
-                    self._finish_chunk(batch, self.runner.run(batch), began)
-                else:
-                    for proposal, count in self.speculator.propose(batch):
-                        proposal.write(count)
-                    launched = time.perf_counter()
-                    self._verify(batch, self.runner.run(batch), began, launched)
-            self._charge(batch, self.counters() - before)
-            for sequence in batch.sequences:
-                if sequence.is_finished:
-                    self.admission.remove(sequence)
-            seconds = time.perf_counter() - began
-            for sequence in batch.sequences:
-                sequence.on_step_end(seconds)
+        began, before, batch = time.perf_counter(), self.counters(), None
+        try:
+            with self.runner.on_device():
+                # The callers of those that have ended should not wait for another's batch.
+                if self._remove_ended() or (batch := self.scheduler.schedule()) is None:
+                    return
+                with self.runner.working(batch):
+                    if isinstance(batch, PrefillBatch):
+                        self._show_progress(batch)
+                        self._finish_chunk(batch, self.runner.run(batch), began)
+                    else:
+                        for proposal, count in self.speculator.propose(batch):
+                            proposal.write(count)
+                        launched = time.perf_counter()
+                        self._verify(batch, self.runner.run(batch), began, launched)
+                self._report(batch, self.counters() - before, time.perf_counter() - began)
+        except BaseException as error:
+            with self.runner.on_device():
+                self._recover(batch.sequences if batch else self.admission.running, error)
+            if not isinstance(error, Exception):
+                raise
 
     def _remove_ended(self) -> bool:
         """Remove the sequences that were cancelled or dropped, and return whether there were any."""
         ended = [sequence for sequence in self.admission.sequences() if sequence.stop_if_cancelled()]
         for sequence in ended:
-            self.admission.remove(sequence)
             self._end_progress(sequence)
             sequence.on_step_end(0.0)
+            self.admission.remove(sequence)
         return bool(ended)
 
     def _verify(self, batch: DecodeBatch, output: Output, began: float, launched: float) -> None:
@@ -140,7 +138,7 @@ class Engine:
         self.scheduler.after_step(batch, list(map(len, drawn)), time.perf_counter() - began)
         for sequence, result in zip(batch.sequences, results, strict=True):
             if isinstance(result, Exception):
-                self._fail(sequence, result)
+                self.admission.fail(sequence, result)
 
     def _draw(self, batch: DecodeBatch, index: int, rows: Logits) -> Drawn:
         """Draw a token from each of a sequence's rows, for as long as the token drawn is the next row's draft.
@@ -186,38 +184,35 @@ class Engine:
             self._progress_of = None
             self._progress.close()
 
-    @contextlib.contextmanager
-    def _recovering(self, batch: Batch) -> Iterator[None]:
-        """Keep the engine usable whatever a batch raises. Its sequences' recurrent states may then be half written."""
-        try:
-            yield
-        except BaseException as error:
-            if self.plan.borrowed_bytes:  # the buffers in those frames stand where the cache's slots must go again
-                traceback.clear_frames(error.__traceback__)
-            self.scheduler.interrupt()
-            sequences = [sequence for sequence in batch.sequences if sequence.table]
-            for sequence in sequences:
-                self._end_progress(sequence)
-                if isinstance(error, CancelledError):  # it has written only later rows, so the earlier ones stay
-                    self.admission.remove(sequence, keep=not self.plan.needs.layout.state_bytes)
-                elif isinstance(error, Exception) and len(sequences) == 1:
-                    self._fail(sequence, error)
-                else:  # each goes on from its last checkpoint, and the one at fault then fails alone
-                    self.admission.restart(sequence)
-                    sequence.runs_alone = isinstance(error, Exception)
-            if not isinstance(error, Exception):
-                raise
+    def _recover(self, affected: list[Sequence], error: BaseException) -> None:
+        """Keep the engine usable whatever a step has raised. The recurrent states of some may be half written."""
+        if self.plan.borrowed_bytes:  # the buffers in those frames stand where the cache's slots must go again
+            traceback.clear_frames(error.__traceback__)
+        self.scheduler.interrupt()
+        sequences = [sequence for sequence in affected if sequence.table]
+        if not sequences and isinstance(error, Exception):  # none could be told, and the next step may fail alike
+            sequences = self.admission.sequences()[:1]
+        for sequence in sequences:
+            self._end_progress(sequence)
+            if isinstance(error, CancelledError):  # it has written only later rows, so the earlier ones stay
+                sequence.on_step_end(0.0)
+                self.admission.remove(sequence, keep=not self.plan.needs.layout.state_bytes)
+            elif isinstance(error, Exception) and (len(sequences) == 1 or sequence.runs_alone):
+                self.admission.fail(sequence, error)
+            else:  # each goes on from its last checkpoint, and the one at fault then fails alone
+                self.admission.restart(sequence)
+                sequence.runs_alone = isinstance(error, Exception)
 
-    def _fail(self, sequence: Sequence, error: Exception) -> None:
-        self.admission.remove(sequence, keep=False, poisoned=isinstance(error, NumericalError))
-        sequence.fail(error)
-
-    def _charge(self, batch: Batch, counts: Counters) -> None:
-        """Divide a batch's counts among its sequences by their rows, since the device counts no misses by row."""
+    def _report(self, batch: Batch, counts: Counters, seconds: float) -> None:
+        """Tell a batch's sequences how it went. They share its counts by their rows, since the device keeps one sum."""
         counts.drafted = counts.accepted = 0  # each has counted its own
         rows = [1] if isinstance(batch, PrefillBatch) else [run.end - run.start for run in batch.runs]
         for sequence, part in zip(batch.sequences, counts.divided(rows), strict=True):
             sequence.counters += part
+            sequence.on_step_end(seconds)
+        for sequence in batch.sequences:
+            if sequence.is_finished:
+                self.admission.remove(sequence)
 
     def counters(self) -> Counters:
         """Return the counts since the load."""

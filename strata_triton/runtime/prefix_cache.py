@@ -19,7 +19,7 @@ from .prefix_folder import PrefixFolder
 
 LEAST_GAP = 16  # tokens that a checkpoint must save, unless it is at a turn
 _INTERVALS, _LONGEST_INTERVAL = 8, 4096  # in a full context, and the most tokens in one
-_SPARE_STATES = 3  # that a request needs at its turn, at its prompt's end and at its own
+_SPARE_STATES = 2  # host buffers for the next request, beside one for the end of each that runs
 
 
 class Marks(NamedTuple):
@@ -86,7 +86,7 @@ class PrefixCache:
         hidden = origin.hidden if origin and position == len(ids) else None
         wanted = self._wanted(marks, position, branch, len(ids)) if marks and self._is_recurrent else {}
         if marks and self._kv.device.type != "cpu":
-            pager.prepare(layout.state_bytes, len(wanted) + _SPARE_STATES)
+            pager.prepare(layout.state_bytes, len(wanted) + _SPARE_STATES + len(pager.running))
         return Start(table, hidden, wanted)
 
     def _restore(self, table: BlockTable, origin: Checkpoint | None, position: int) -> None:

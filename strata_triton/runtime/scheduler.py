@@ -128,11 +128,7 @@ class Scheduler:
         chosen = [sequence for sequence in decoding if sequence.runs_alone][:1] or decoding[:width]
         for sequence in chosen:
             if table := sequence.table:  # an earlier one may have needed its pages
-                try:
-                    self.admission.make_room(sequence, min(table.length + min(sequence.room, plan.spec), plan.context))
-                except Exception as error:
-                    self.admission.remove(sequence, keep=False)
-                    sequence.fail(error)
+                self.admission.make_room(sequence, min(table.length + min(sequence.room, plan.spec), plan.context))
         if not (chosen := [sequence for sequence in chosen if sequence.table]):
             return None
         chosen = chosen[: self._sizes[bisect.bisect(self._sizes, len(chosen)) - 1]]
@@ -141,8 +137,9 @@ class Scheduler:
         return DecodeBatch(chosen, [sequence.memory.tokens(1) for sequence in chosen])
 
     def interrupt(self) -> None:
-        """Note that the last batch has not run to its end."""
+        """Note that a step has not run to its end. A sequence that was just starting loses its memory."""
         self._announced = None
+        self.prefix_cache.pager.running = [sequence.table for sequence in self.admission.running if sequence.table]
 
     def after_chunk(self, batch: PrefillBatch, last_hidden: torch.Tensor | None, seconds: float) -> None:
         """Note that a prefill chunk has run, and keep its checkpoints."""

@@ -26,9 +26,13 @@ class _Choice(NamedTuple):
 class Speculator:
     """For each decode step, the engine calls `propose` before it and `update` after it."""
 
-    def __init__(self, drafters: Sequence[Drafter], longest: int, rows: int, adaptive: bool) -> None:
-        """A sequence has at most `longest` of a step's `rows`. Unless `adaptive`, the first drafter gives its most."""
-        self.drafters, self._longest, self._rows, self._steps = list(drafters), longest, min(rows, STEP_ROWS), 0
+    def __init__(self, drafters: Sequence[Drafter], longest: int, sizes: Sequence[int], adaptive: bool) -> None:
+        """A step has one of the `sizes`, and a sequence at most `longest` of its rows.
+
+        Unless `adaptive`, the first drafter gives all that it can.
+        """
+        self.drafters, self._longest, self._sizes = list(drafters), longest, sizes
+        self._rows, self._steps = max(rows for rows in sizes if rows <= STEP_ROWS), 0
         self._policy = DraftLengthPolicy(self._rows) if adaptive and drafters else None
         self._latest = Acceptance()  # a new sequence starts from that of the last one
         self._choices: dict[int, _Choice] = {}  # by the sequence's place in the batch
@@ -67,6 +71,10 @@ class Speculator:
             if drafts:
                 batch.runs[index] = run._replace(end=run.end + drafts)
                 rows, tokens = rows + drafts, tokens + acceptance.expected(kind, drafts)
+        while rows not in self._sizes:
+            index, choice = max(self._choices.items(), key=lambda item: item[1].drafts)
+            self._choices[index], rows = choice._replace(drafts=choice.drafts - 1), rows - 1
+            batch.runs[index] = batch.runs[index]._replace(end=batch.runs[index].end - 1)
 
     def update(self, batch: DecodeBatch, drawn: Sequence[Sequence[int | None]], seconds: float) -> None:
         """Learn from the tokens that each sequence has drawn, and from the step's time. None has ended a reply."""

@@ -22,7 +22,8 @@ class Turns:
 
     def width(self, sequences: int) -> int:
         """Return how many of so many sequences should be in the next step: all, or one."""
-        if sequences != self._sequences or self._steps == _PERIOD_STEPS:
+        is_a_turn = self._width == 1 < self._sequences  # it lasts whoever comes or goes, or the others would get none
+        if self._steps == _PERIOD_STEPS or (sequences != self._sequences and not is_a_turn):
             self._sequences, self._width = sequences, self._choose(sequences)
             self._steps, self._tokens, self._seconds = 0, 0, 0.0
         return self._width

@@ -200,7 +200,7 @@ def test_graphs_break_around_the_exchange(mixed, monkeypatch, caplog):
         assert runner_of(llm).prefill_graphs.padded_length(20) == 32
         assert torch.equal(prefill_then_decode(llm, tokens(24), 4), expected)
         assert decode_pieces(llm) == 2 * LAYERS + 1
-        assert captured_on_the_peer(llm) == LAYERS * plan_of(llm).step_rows
+        assert captured_on_the_peer(llm) == LAYERS * len(plan_of(llm).step_sizes)
     assert "eagerly" not in caplog.text
 
 

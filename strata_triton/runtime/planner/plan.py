@@ -16,7 +16,8 @@ from .machine import Machine
 from .needs import RING_ENTRIES, Needs
 
 _DECODE_BYTES = 64 * MIB  # for decode's activations, and the rounding of torch's allocator
-_GRAPH_BYTES = 8 * MIB  # for the nodes of a decode step's graph, for each size and each way of serving its misses
+# The driver's memory for a decode step's graph, in one piece and with graph breaks. An H100 takes 5 and 18 MiB.
+_GRAPH_BYTES, _BROKEN_GRAPH_BYTES = 6 * MIB, 20 * MIB
 _SHORT_CHAT = 2048  # positions for which the KV cache never needs the experts' slots
 LENT_SLAB_BYTES = 128 * MIB  # the expert cache lends its slots in pieces of up to this size
 _MOST_CHUNKS = 8  # in a group
@@ -105,7 +106,7 @@ class Plan:
     @property
     def kv_loan(self) -> int:
         """The most of the slots that the KV cache may borrow. It leaves them the room of a prompt's buffers."""
-        return max(self.expert_bytes - self.prompt_bytes(self.prefill), 0) if self.pools else 0
+        return max(self.expert_bytes - self.prompt_bytes(self.prefill) - LENT_SLAB_BYTES, 0) if self.pools else 0
 
     @property
     def least_pages(self) -> int:
@@ -144,10 +145,9 @@ class Plan:
     @property
     def step_sizes(self) -> list[int]:
         """The numbers of rows that a decode step may have. Each has a graph, so the large ones lie further apart."""
-        larger = [rows for rows in range(STEP_ROWS + 4, self.step_rows, 4) if rows <= 2 * STEP_ROWS or rows % 8 == 0]
-        return sorted(
-            {*range(1, min(self.step_rows, STEP_ROWS)), min(self.step_rows, STEP_ROWS), *larger, self.step_rows}
-        )
+        every, stride = (max(self.spec, LEAST_PARALLEL), 2) if self.pools else (STEP_ROWS, 4)  # graphs cost slots
+        strides = {rows: 1 if rows <= every else stride if rows <= 32 else 8 for rows in range(1, self.step_rows)}
+        return [*(rows for rows, apart in strides.items() if rows % apart == 0), self.step_rows]
 
     @property
     def decode_rows(self) -> int:
@@ -226,7 +226,7 @@ class Plan:
         """The size of the buffers, without what prefill borrows from the expert cache."""
         needs, size = self.needs, self.prompt_bytes(self.prefill) - self.borrowed_bytes + self.group_bytes
         if self.machine.on_gpu:
-            size += _DECODE_BYTES + needs.step_bytes(self.step_rows) + len(self.step_sizes) * _GRAPH_BYTES
+            size += _DECODE_BYTES + needs.step_bytes(self.step_rows)
             size += needs.chunk_bytes(min(self.prefill, LONGEST_GRAPH), 0, on_gpu=False)
         if self.pools:
             size += self.spare_slots * needs.largest_expert + needs.staging_bytes
@@ -234,8 +234,9 @@ class Plan:
             size += needs.largest_expert  # the staging buffer of the background copies
         if self.pools and self.swaps:
             size += needs.layout.state_bytes + needs.staging_bytes  # to repeat a step, and to write experts back
-        if self.pools and self.machine.on_gpu:
-            size += (self.swaps * self.spec + self.may_use_cpu * self.step_rows) * _GRAPH_BYTES
+        if self.machine.on_gpu:
+            sizes, broken = len(self.step_sizes), self.swaps + self.may_use_cpu if self.pools else bool(self.peer)
+            size += sizes * (_GRAPH_BYTES + broken * _BROKEN_GRAPH_BYTES)
         return size
 
     @property

@@ -38,7 +38,7 @@ class PeerDecode:
         self.graphs: dict[tuple[int, int], devices.PiecewiseGraph] = {}  # empty until `open`, as in a dry run
 
     def open(self) -> None:
-        """Get ready, once the peer's experts are loaded. A short prefill that is longer than any step runs eagerly."""
+        """Get ready, once the peer's experts are loaded. A short prefill of a size that no step has runs eagerly."""
         link, top_k = self._link, self._ids.shape[1]
         for layer in np.flatnonzero(self.held.any(1)).tolist():
             for tokens in range(len(self._x), 0, -1):
@@ -49,7 +49,7 @@ class PeerDecode:
         first = None
         with link.current():
             for (layer, tokens), graph in self.graphs.items():
-                if tokens <= self._plan.step_rows:
+                if tokens in self._plan.step_sizes:
                     self._ids.fill_(int(self.held[layer].argmax()))
                     if not graph.capture(self._trial, memory_of=first):
                         break
