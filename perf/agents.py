@@ -105,7 +105,7 @@ def drop_from_page_cache(folder: Path) -> None:
 
 
 def restart(model: str, scratch: Path | None, tokens: int = 32000, **options: Any) -> Iterator[Results]:
-    """Read a conversation, and ask for it again after a new load: from the page cache, and then from the disk."""
+    """Read a conversation, and ask for it again after a new load: with its files in the page cache, and without."""
     prompt = text(tokens)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         for source in ("its tokens", "the page cache", "the disk"):

@@ -35,6 +35,7 @@ MISTAKES = [
     {"messages": [{"role": "user", "content": "? " * 20_000}]},
     {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}},
 ]
+TIGHT = ["--precision", "exact", "--parallel", "3", "--prefix-cache", "64MiB"]  # later flags replace these
 SAMPLES = 10  # of the memory
 MOST_GROWTH_MIB = 16  # between the two halves' peaks: VRAM goes up and down as prompts borrow slots
 
@@ -80,14 +81,14 @@ def make_requests(count: int, rng: random.Random) -> list[Request]:
         body: dict[str, Any] = {"max_tokens": rng.randint(1, 24), "seed": rng.randrange(99), "top_k": 20}
         body |= {"temperature": rng.choice([0, 0.8]), "presence_penalty": rng.choice([0, 1])}
         body |= {"chat_template_kwargs": {"enable_thinking": (kind := rng.randrange(6)) == 0}, "messages": messages}
-        request = [
+        request = [  # the fourth repeats itself, so drafts are accepted, and may be long enough to be swapped out
             Request(CHAT, {"stop": ["e", "o"], "logprobs": True}),
             Request(CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}),
             Request(
                 CHAT, {"tools": [{"name": "f", "parameters": SCHEMA}], "tool_choice": "required", "max_tokens": 99}
             ),
-            Request(CHAT, {"logit_bias": {"70": 100, "71": 100}}),  # repeats itself, so drafts are accepted
-            Request(MESSAGES, {}),
+            Request(CHAT, {"logit_bias": {"70": 100, "71": 100}, "max_tokens": rng.choice([20, 250])}),
+            Request(MESSAGES, {"max_tokens": rng.choice([body["max_tokens"], 120])}),
             Request(TEXT, {"prompt": words(100), "chat_template_kwargs": None}),
         ][kind]
         requests.append(Request(request.path, body | request.body))
@@ -151,7 +152,7 @@ def memory(process: psutil.Process) -> dict[str, int]:
 
 def soak(flags: Sequence[object], total: int, distinct: int, clients: int = 8) -> dict[str, Any]:
     requests, outcomes, samples = make_requests(distinct, random.Random(0)), Counter[str](), []
-    with server([sys.executable, "-m", "strata_triton", "serve", "--precision", "exact", *flags]) as (process, port):
+    with server([sys.executable, "-m", "strata_triton", "serve", *TIGHT, *flags]) as (process, port):
         alone = [answer(port, request, stream=False) for request in requests]
         if failed := [result for result in alone if "error" in result]:
             raise RuntimeError(failed[0]["error"])

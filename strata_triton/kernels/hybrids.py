@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from .heads import HeadNorms
-from .matrices import DECODE_ROWS, STEP_ROWS, Matrices
+from .matrices import DECODE_ROWS, Matrices
 from .sequences import Region
 
 DELTA_CHUNK = 32  # tokens; a multiple of those that the delta rule takes together in a prompt, on any card
@@ -18,12 +18,9 @@ def ring_slots(reach: int) -> int:
     return reach + DECODE_ROWS
 
 
-def updates_shape(heads: int, size: int) -> tuple[int, int, int]:
-    """Return the shape of the log of a step's drafts, which has a place for each of its rows but the first.
-
-    A head's update is key | correction | fade, and turns its state into state * fade + outer(key, correction).
-    """
-    return STEP_ROWS - 1, heads, 2 * size + 4
+def update_shape(heads: int, size: int) -> tuple[int, int]:
+    """A head's update is key | correction | fade, and turns its state into state * fade + outer(key, correction)."""
+    return heads, 2 * size + 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +42,7 @@ class DeltaRule:
     epsilon: float
     silu_gate: bool  # otherwise a sigmoid
     state: Region  # [value heads, key size, value size]; it counts as zeros at position 0
-    updates: torch.Tensor  # of `updates_shape`: what the last step's drafts would do to their states
+    updates: torch.Tensor  # [rows, *update_shape]: what a step's drafts would do, at their rows less one
 
     @property
     def key_heads(self) -> int:
@@ -58,7 +55,7 @@ class DraftUpdates:
     """The pending updates of all a model's delta nets, for the drafts that turn out to be accepted."""
 
     offsets: torch.Tensor  # int64 [layers]: the floats before each one's region of a sequence's state
-    updates: torch.Tensor  # [layers, *updates_shape]
+    updates: torch.Tensor  # [layers, rows, *update_shape]
 
 
 @dataclass(frozen=True, eq=False)

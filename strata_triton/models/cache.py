@@ -33,7 +33,7 @@ class CacheSpec(NamedTuple):
 
     rows: Sequence[RowSpec] = ()
     states: Sequence[Shape] = ()  # of float32 recurrent state
-    draft_updates: Shape | None = None  # of the log of what a step's drafts would do to the last state
+    draft_updates: Shape | None = None  # of the log of what one draft would do to the last state
 
 
 class LayerCache(NamedTuple):

@@ -7,7 +7,6 @@ import contextlib
 import logging
 import time
 import traceback
-from dataclasses import replace
 
 from .. import device as devices
 from ..models.base import CausalLM
@@ -46,6 +45,8 @@ class Engine:
             if options.prefix_cache_dir:
                 identity = identity_of(runner.files, options, layout)
                 folder = PrefixFolder(options.prefix_cache_dir, identity, layout, self.device)
+                on_failure.callback(folder.close)
+                folder.read_ahead(self.plan.prefix_cache)
             runner.warm_up()
             on_failure.pop_all()
         self.scheduler = Scheduler(self.plan, PrefixCache(runner.kv_cache, self.plan, folder))
@@ -216,7 +217,7 @@ class Engine:
 
     def counters(self) -> Counters:
         """Return the counts since the load."""
-        return replace(self.runner.counters)
+        return Counters(**vars(self.runner.counters))
 
     def close(self) -> None:
         """Fail the sequences that have not ended, and finish writing the conversations."""

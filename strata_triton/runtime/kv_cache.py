@@ -76,16 +76,21 @@ class KVCache:
     """No memory needs clearing for the next sequence, since kernels ignore what lies before position 0."""
 
     def __init__(
-        self, specs: Mapping[Layer, CacheSpec], layout: CacheLayout, backend: Backend, on_resize: Callable[[int], None]
+        self,
+        specs: Mapping[Layer, CacheSpec],
+        layout: CacheLayout,
+        drafts: int,
+        backend: Backend,
+        on_resize: Callable[[int], None],
     ) -> None:
-        """`on_resize` is told the cache's bytes before it grows to them, and after it has shrunk to them."""
+        """A step has up to so many `drafts`. `on_resize` is told the size before it grows, and after it has shrunk."""
         self.layout, self._backend, self.device, self._on_resize = layout, backend, backend.device, on_resize
         self._extents: list[torch.Tensor] = []  # each [pages, bytes]
         self.states: list[torch.Tensor] = []  # as bytes
         self.layers: dict[object, LayerCache] = {}  # what a forward pass is given
 
         logs = [spec.draft_updates for spec in specs.values() if spec.draft_updates]
-        updates, offsets = torch.zeros((len(logs), *logs[0]) if logs else (0,), device=self.device), list[int]()
+        updates, offsets = torch.zeros((len(logs), drafts, *logs[0]) if logs else (0,), device=self.device), list[int]()
         for (layer, spec), rows, states in zip(specs.items(), layout.rows, layout.states, strict=True):
             self.layers[layer] = LayerCache(rows, states, updates[len(offsets)] if spec.draft_updates else updates[:0])
             if spec.draft_updates:

@@ -39,6 +39,7 @@ _log = logging.getLogger(__name__)
 
 FORMAT, VERSION = "strata_triton conversation", 1
 MOST_BYTES = 16 * GIB  # and at most half of what the disk would have free without the folder
+_READ_AHEAD_BYTES = 2 * GIB
 _PIECE_BYTES, _LONGEST_HEADER, _SAMPLE_BYTES = 4 * MIB, 1024, 256
 _NAME = re.compile(r"[0-9a-f]{32}\.(entry|page)")  # no other file is ever touched
 
@@ -89,6 +90,14 @@ def _read_piece(path: Path, offset: int, target: torch.Tensor) -> None:
         if file.readinto(staging.numpy().data) != len(target) or file.read(4) != _checksum(staging.numpy(), path):
             raise ValueError(f"{path.name} is damaged")
         target.copy_(staging)
+
+
+def _read_and_discard(paths: Sequence[Path], most: int) -> None:
+    buffer = bytearray(_PIECE_BYTES)
+    for path in paths:
+        with contextlib.suppress(OSError), path.open("rb") as file:  # a fault is reported when the file is needed
+            while most > 0 and (size := file.readinto(buffer)):
+                most -= size
 
 
 def _write(path: Path, head: bytes, tensors: Sequence[torch.Tensor]) -> None:
@@ -183,6 +192,11 @@ class PrefixFolder:
         for path in files.keys() - kept:
             path.unlink(missing_ok=True)
         return True
+
+    def read_ahead(self, most: int) -> None:
+        """Start bringing the latest conversations into the system's page cache, up to so many bytes of them."""
+        paths = dict.fromkeys(path for entry in self._entries.values() for path in (entry.path, *entry.pages))
+        self._writer.submit(_read_and_discard, list(paths), min(most, _READ_AHEAD_BYTES))
 
     def find(self, ids: Ids) -> Entry | None:
         """Return the entry that saves a prompt the most tokens, with that `position`."""

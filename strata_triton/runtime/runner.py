@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -84,7 +85,7 @@ class Runner:
             on_failure.callback(self.experts.close)
             model.load_all(self.backend, plan.context)
             layout, borrow = plan.needs.layout, functools.partial(_borrow, self.experts)
-            self.kv_cache = KVCache(cache_specs(model, options), layout, self.backend, borrow)
+            self.kv_cache = KVCache(cache_specs(model, options), layout, plan.most_drafts, self.backend, borrow)
             self.kv_cache.grow(plan.least_pages, 1)
             on_failure.pop_all()
         self.counters = self.experts.counters
@@ -205,7 +206,7 @@ class Runner:
             self._longest_chunk = tokens
             devices.release_cached(self.backend.device)  # or the buffers of ever longer prompts would pile up
         self._chunk_inputs.start(batch)
-        self.experts.prepare_chunk(batch.mode, tokens, all_logits, -(-(end - start) // tokens))
+        self.experts.prepare_chunk(batch.mode, tokens, all_logits, -(-(end - start) // tokens), len(batch.sequence.ids))
         inputs, state = self._chunk_inputs.upload(batch), batch.sequence.memory.state
         snapshots = [Snapshot(position - start, state, copy) for position, copy in batch.snapshots]
         return self.experts.batch(batch.mode, inputs, start, end, snapshots)
@@ -224,7 +225,8 @@ class Runner:
 
     def checked(self, row: Logits) -> Logits:
         """Return the logits in a row of a step. Those after a rejected draft may be anything, and are not checked."""
-        self._check_finite(row[-1])
+        if not math.isfinite(row[-1]):
+            self._check_finite(row)
         return row[:-1]
 
     def _check_finite(self, values: Logits) -> None:

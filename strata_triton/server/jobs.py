@@ -32,10 +32,11 @@ class _Choice(Listener):
 
     def __init__(self, job: Job, index: int) -> None:
         super().__init__()
-        self._job, self._index = job, index
+        self._job, self._index, self._has_started = job, index, False
 
     def on_start(self) -> None:
-        self._job.is_running = True
+        self._job.swaps += self._has_started
+        self._job.is_running = self._has_started = True
 
     def on_device_busy(self) -> None:
         self._job.on_device_busy()
@@ -57,6 +58,7 @@ class Job:
         self.refusal: RefusalError | None = None
         self.last_chunks: list[Chunk] = []
         self._error: Exception | None = None
+        self.swaps = 0
         self.outcome = concurrent.futures.Future[Exception | None]()  # the first error, if a choice had one
         self.is_running, self._loop = False, asyncio.get_running_loop()
         self._news, self._woken = asyncio.Event(), 0.0
@@ -185,6 +187,7 @@ class Jobs:
     def _finish(self, job: Job) -> None:
         del self._open[job]
         job.end()
+        self._metrics.swaps.inc(job.swaps)
         reasons, stats = [last.finish_reason for last in job.last_chunks], [last.stats for last in job.last_chunks]
         outcome = "error" if job.refusal else (reasons[-1] if reasons else None) or "cancelled"
         self._metrics.note_reply(outcome, list(filter(None, stats)), job.arrival, job.first_token)

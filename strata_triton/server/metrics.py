@@ -35,6 +35,7 @@ class Metrics:
             f"{_PREFIX}_requests", "Queued requests, by their end.", ["outcome"], registry=registry
         )
         self._refusals = Counter(f"{_PREFIX}_refusals", "Error responses, by status.", ["status"], registry=registry)
+        self.swaps = Counter(f"{_PREFIX}_swaps", "Replies that went on after they made way.", registry=registry)
         self.running = Gauge(f"{_PREFIX}_requests_running", "Requests that the model has begun.", registry=registry)
         self.waiting = Gauge(f"{_PREFIX}_requests_waiting", "Requests in the queue.", registry=registry)
         self._wait = Histogram(f"{_PREFIX}_first_token_seconds", "From arrival.", buckets=_SECONDS, registry=registry)

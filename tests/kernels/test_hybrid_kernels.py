@@ -10,7 +10,7 @@ from strata_triton.kernels import tiles
 from strata_triton.kernels.backend import kernels_for
 from strata_triton.kernels.gpu import attention, indexer
 from strata_triton.kernels.heads import HeadNorms, RopeTable
-from strata_triton.kernels.hybrids import Convolution, DeltaRule, Indexer, Selection, ring_slots, updates_shape
+from strata_triton.kernels.hybrids import Convolution, DeltaRule, Indexer, Selection, ring_slots, update_shape
 from strata_triton.kernels.parity.check import moved
 from strata_triton.kernels.parity.memory import SampleSequences, sample_cache
 from strata_triton.kernels.parity.weights import Dense, Stacked
@@ -51,7 +51,7 @@ def test_delta_rule_from_the_start_over_stale_state(rate, repeated, exact, toler
         1e-6,
         True,
         stale,
-        torch.zeros(updates_shape(1, size)),
+        torch.zeros(1, *update_shape(1, size)),
     )
     given = on(device, projected, rule, sequences, exact)
     found = kernels_for(device).delta_rule(*given)

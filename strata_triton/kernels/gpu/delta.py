@@ -122,14 +122,14 @@ def delta_rule(projected: torch.Tensor, rule: DeltaRule, sequences: Sequences, e
     return out
 
 
-@triton.jit(do_not_specialize=["first", "end"])
+@triton.jit(do_not_specialize=["first", "end", "drafts"])
 def _accept_kernel(
     states: tl.tensor,
     offsets: tl.tensor,
     updates: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
-    DRAFTS: tl.constexpr,
+    drafts: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -140,7 +140,7 @@ def _accept_kernel(
     at = states + tl.multiple_of(tl.load(offsets + layer), 16) + (head * SIZE + row) * SIZE + column
     state, draft = tl.load(at, (row < SIZE) & (column < SIZE)), first
     while draft < end:
-        update = updates + ((layer * DRAFTS + draft) * HEADS + head) * (2 * SIZE + 4)
+        update = updates + ((layer * drafts + draft) * HEADS + head) * (2 * SIZE + 4)
         key, correction = tl.load(update + row, row < SIZE), tl.load(update + SIZE + column, column < SIZE)
         state = tl.fma(key, correction, state * tl.load(update + 2 * SIZE))
         draft += 1

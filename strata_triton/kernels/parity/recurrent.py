@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..gpu import convolution, delta, joining
-from ..hybrids import Convolution, DeltaRule, DraftUpdates, Joining, ring_slots, updates_shape
+from ..hybrids import Convolution, DeltaRule, DraftUpdates, Joining, ring_slots, update_shape
 from ..reference import recurrent
 from ..sequences import Region, Sequences
 from ..tiles import delta_tiles
@@ -86,7 +86,7 @@ class Delta(Check):
             1e-4,
             self.silu_gate,
             state,
-            normal(rng, *updates_shape(heads, size)),
+            normal(rng, _STEP_ROWS, *update_shape(heads, size)),
         )
         arguments = normal(rng, tokens, channels + heads * (size + 2)), rule, sequences, self.exact
         logged = [row - 1 for row in _DRAFT_ROWS]
@@ -110,7 +110,7 @@ class AcceptDrafts(Check):
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         stride = 16 * (self.heads * self.size**2 // 16 + 2)
-        updates = normal(rng, 2, *updates_shape(self.heads, self.size))
+        updates = normal(rng, 2, _STEP_ROWS, *update_shape(self.heads, self.size))
         arguments = normal(rng, 2 * stride), DraftUpdates(torch.tensor([16, stride]), updates), 2, 3
         return paired(delta.accept_drafts, recurrent.accept_drafts, device, arguments, lambda _, given: [given[0]])
 

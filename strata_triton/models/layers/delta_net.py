@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ...device import phases
-from ...kernels.hybrids import Convolution, DeltaRule, ring_slots, updates_shape
+from ...kernels.hybrids import Convolution, DeltaRule, ring_slots, update_shape
 from ..batch import ForwardBatch, concatenated
 from ..cache import Cache, CacheFormat, CacheSpec
 from ..config import Config
@@ -53,7 +53,7 @@ class GatedDeltaNet(Layer):
     def cache_spec(self, form: CacheFormat) -> CacheSpec:
         _, heads, size, taps = self._sizes
         recent_inputs = ring_slots(taps - 1), self._sizes.channels
-        return CacheSpec(states=[recent_inputs, (heads, size, size)], draft_updates=updates_shape(heads, size))
+        return CacheSpec(states=[recent_inputs, (heads, size, size)], draft_updates=update_shape(heads, size))
 
     def load(self, context: int) -> None:
         taps, *rates, norm = self.tensors

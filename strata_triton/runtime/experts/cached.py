@@ -167,15 +167,15 @@ class CachedExperts:
                 self.rebalancer.rank()
         return table
 
-    def begin_prompt(self, tokens: int, all_logits: bool, chunks: int) -> None:
+    def begin_prompt(self, tokens: int, all_logits: bool, chunks: int, end: int) -> None:
         """Borrow slots for the buffers of chunks of up to so many tokens, unless a prompt is under way."""
         if self.prefill.ring:
             return
-        size = self._plan.loan_for(tokens, all_logits, chunks)
+        size = self._plan.loan_for(tokens, all_logits, chunks, end)
         leaving = self._make_way(size)
         if chunks > 1:
             self._evicted = leaving
-        self.prefill.begin_prompt(tokens, all_logits, chunks, self.cache.lend(size))
+        self.prefill.begin_prompt(tokens, all_logits, chunks, end, self.cache.lend(size))
 
     def _make_way(self, size: int) -> Integers:
         """Return the experts that a loan of so many bytes will evict, once RAM has those that it should keep."""

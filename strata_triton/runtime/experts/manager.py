@@ -152,13 +152,13 @@ class ExpertManager:
         if self.cached:
             self.cached.recover()
 
-    def prepare_chunk(self, mode: Mode, tokens: int, all_logits: bool, chunks: int = 1) -> None:
-        """Make room for the buffers of a prefill chunk, or a group. No later one of the prompt may be larger."""
+    def prepare_chunk(self, mode: Mode, tokens: int, all_logits: bool, chunks: int = 1, end: int = 0) -> None:
+        """Make room for the buffers of a prefill chunk, or a group. No later one up to `end` may be larger."""
         self.catch_up()
         if self.cached:
             self.cached.mover.uses_helpers = self._options.prefill_helper_source
             if mode is Mode.PREFILL:
-                self.cached.begin_prompt(tokens, all_logits, chunks)
+                self.cached.begin_prompt(tokens, all_logits, chunks, end)
             else:
                 self.cached.end_prompt()
                 self.cached.upkeep(is_due=True)

@@ -67,11 +67,11 @@ class CachedPrefill:
         self._prefetched = defaultdict[int, float](lambda: _FIRST_PREFETCH)  # by the bits of a chunk's length
         self._read_ahead: list[Integers] = []  # the next layer's staged transfer, if it has one
 
-    def begin_prompt(self, tokens: int, all_logits: bool, chunks: int, lent: int) -> None:
+    def begin_prompt(self, tokens: int, all_logits: bool, chunks: int, end: int, lent: int) -> None:
         """Make the buffers for groups of so many `chunks` of up to so many tokens. The cache has `lent` some bytes."""
         device = self.backend.device
         stuck = max(lent - devices.release_cached(device), 0)  # in a block that torch shares with something else
-        devices.reserve(max(self._plan.prompt_bytes(tokens, all_logits, chunks) - stuck, 0), device)
+        devices.reserve(max(self._plan.prompt_bytes(tokens, all_logits, chunks, end) - stuck, 0), device)
         ring = Ring(self.backend, self.needs, self.mover, self.stream, tokens, self._store.kernels_read_ram)
         self.repacked = torch.empty(self.needs.repacked_bytes(tokens, chunks), dtype=torch.uint8, device=device)
         self._uses_cpu, self._read_ahead = self.learns and not all_logits, []

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ...kernels.expert_shape import ExpertShape
-from ...kernels.matrices import stored_bytes
+from ...kernels.matrices import DECODE_ROWS, stored_bytes
 from ...kernels.paths import SCORE_BYTES, STAGING_BYTES, route_bytes
 from ...kernels.scaled import LEAST_SPAN, LONGEST_STEP
 from ...models.base import CausalLM
@@ -23,7 +23,7 @@ RING_ENTRIES = 5
 PASS_TRANSFERS = RING_ENTRIES - 1  # that are multiplied together; each pass costs the host its launches
 TRANSFER_BYTES = 64 * MIB  # the most experts' bytes that cross the bus together, which is called a transfer
 _LEAST_TRANSFERS = 8  # in a layer, so that the first can be computed while the others are copied
-_ROW_BYTES = 2 * MIB  # for the activations of one row of a decode step
+_ROW_BYTES = 4 * MIB  # for the activations of each row of a decode step after the first DECODE_ROWS
 _CPU_ROW_BYTES = 30 * MIB  # of the routes that the CPU computes in one layer of a chunk
 
 
@@ -92,11 +92,11 @@ class Needs:
         """Return the size of so many of each layer's experts, in the kernels' layout."""
         return sum(count * shape.slot_bytes for count, shape in zip(counts, self.shapes, strict=True))
 
-    def step_bytes(self, rows: int) -> int:
+    def step_bytes(self, rows: int, drafts: int) -> int:
         """Return the size of the buffers for decode steps of up to so many rows, which all share them."""
-        updates = 4 * sum(math.prod(spec.draft_updates) for spec in self.cache_specs if spec.draft_updates)
+        updates = 4 * drafts * sum(math.prod(spec.draft_updates) for spec in self.cache_specs if spec.draft_updates)
         logits = 2 * 4 * self.config.vocabulary * rows  # the output, and the graph's copy
-        return updates + logits + rows * _ROW_BYTES
+        return updates + logits + max(rows - DECODE_ROWS, 0) * _ROW_BYTES
 
     def chunk_bytes(self, tokens: int, context: int, on_gpu: bool, in_one_block: bool = False) -> int:
         """Return the size of a prefill chunk's activations.

@@ -150,6 +150,11 @@ class Plan:
         return [*(rows for rows, apart in strides.items() if rows % apart == 0), self.step_rows]
 
     @property
+    def most_drafts(self) -> int:
+        """The most drafts in a step, and at least one."""
+        return max(min(self.step_rows, STEP_ROWS) - 1, 1)
+
+    @property
     def decode_rows(self) -> int:
         """The most rows that the executor of decode steps gets, which also takes short prefills."""
         return max(self.step_rows, DECODE_ROWS)
@@ -182,10 +187,10 @@ class Plan:
     def prompts_use_cpu(self) -> bool:
         return self.may_use_cpu and bool(self.pools) and not (self.needs.exact or self.peer_prefills)
 
-    def prompt_bytes(self, tokens: int, all_logits: bool = True, chunks: int = 1) -> int:
-        """Return the size of all the buffers of a prefill chunk, or of a group of so many `chunks`."""
+    def prompt_bytes(self, tokens: int, all_logits: bool = True, chunks: int = 1, end: int = 0) -> int:
+        """Return the size of all the buffers of a prefill chunk, or of a group of `chunks`, in a prompt up to `end`."""
         needs = self.needs
-        size = needs.chunk_bytes(tokens, self.context, self.machine.on_gpu, in_one_block=bool(self.pools))
+        size = needs.chunk_bytes(tokens, end or self.context, self.machine.on_gpu, in_one_block=bool(self.pools))
         size += (chunks - 1) * needs.waiting_chunk_bytes(tokens)
         if self.peer_prefills:
             size += 2 * sum(needs.exchange_bytes(tokens))  # micro-batches are joined in a second copy
@@ -195,10 +200,10 @@ class Plan:
             size += needs.logit_bytes(tokens)
         return size + (needs.ring_bytes(tokens, chunks) if self.pools else 0)
 
-    def loan_for(self, tokens: int, all_logits: bool, chunks: int = 1) -> int:
+    def loan_for(self, tokens: int, all_logits: bool, chunks: int = 1, end: int = 0) -> int:
         """Return the bytes of the expert cache that a prefill chunk, or a group, borrows for its buffers."""
         set_aside = self.prompt_bytes(self.prefill) - self.borrowed_bytes + self.group_bytes
-        return max(self.prompt_bytes(tokens, all_logits, chunks) - set_aside, 0)
+        return max(self.prompt_bytes(tokens, all_logits, chunks, end) - set_aside, 0)
 
     def group_size(self, all_logits: bool, withheld: int = 0) -> int:
         """Return the most chunks that go through each block together, so that its experts are moved once for all.
@@ -226,7 +231,7 @@ class Plan:
         """The size of the buffers, without what prefill borrows from the expert cache."""
         needs, size = self.needs, self.prompt_bytes(self.prefill) - self.borrowed_bytes + self.group_bytes
         if self.machine.on_gpu:
-            size += _DECODE_BYTES + needs.step_bytes(self.step_rows)
+            size += _DECODE_BYTES + needs.step_bytes(self.step_rows, self.most_drafts)
             size += needs.chunk_bytes(min(self.prefill, LONGEST_GRAPH), 0, on_gpu=False)
         if self.pools:
             size += self.spare_slots * needs.largest_expert + needs.staging_bytes
