@@ -81,7 +81,7 @@ class InputReader:
         reads: list[Future[Any]] = []
         for tensor, _, hashed_rows in self.tables:
             found = [hashed_rows(ids, start, end) if hashed_rows else ids[start:end] for ids, start, end, _ in runs]
-            rows = np.concatenate(found)
+            rows = np.concatenate(found) if len(found) > 1 else found[0]
             # These are too few for threads, yet each may be a read from the disk.
             if hashed_rows and (inputs.sequences.is_step or inputs.tokens <= DECODE_ROWS):
                 tensor.mapped.prefetch(rows.tolist())

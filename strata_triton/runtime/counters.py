@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from dataclasses import dataclass
 
 
@@ -23,10 +24,10 @@ class Counters:
         return self.routes - self.expert_misses
 
     def __add__(self, other: Counters) -> Counters:
-        return Counters(**{name: count + getattr(other, name) for name, count in vars(self).items()})
+        return Counters(*map(operator.add, vars(self).values(), vars(other).values()))
 
     def __sub__(self, other: Counters) -> Counters:
-        return Counters(**{name: count - getattr(other, name) for name, count in vars(self).items()})
+        return Counters(*map(operator.sub, vars(self).values(), vars(other).values()))
 
     def divided(self, weights: list[int]) -> list[Counters]:
         """Divide the counts in these proportions, into whole numbers that add up to them."""

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import functools
+import itertools
 import logging
 import time
 import traceback
+from collections.abc import Callable
 
 from .. import device as devices
 from ..models.base import CausalLM
+from ..models.inputs import Tokens
 from ..options import LoadOptions
 from ..support import copying
 from ..support.errors import ArgumentError, PromptTooLongError
@@ -29,6 +33,21 @@ _WORTH_A_THREAD = 150e-6  # seconds that one sequence takes to draw
 _DRAWING_THREADS = 8
 
 Drawn = list[int | None] | Exception  # a sequence's tokens of one step, of which a last None has ended it
+
+
+def _call_all(draws: list[Callable[[], Drawn]]) -> list[Drawn]:
+    """Return each call's result. If the first is slow, threads make the others: NumPy frees the interpreter lock."""
+    began = time.perf_counter()
+    results, rest = [draws[0]()], draws[1:]
+    if len(rest) < 2 or time.perf_counter() - began < _WORTH_A_THREAD:
+        return results + [draw() for draw in rest]
+    size = -(-len(rest) // _DRAWING_THREADS)
+    parts = [(draw() for draw in rest[first : first + size]) for first in range(0, len(rest), size)]
+    tasks = [copying.start(list[Drawn], part) for part in parts]
+    try:
+        return results + [result for task in tasks for result in task.result()]
+    finally:
+        concurrent.futures.wait(tasks)  # after an interrupt too, since they change their sequences
 
 
 class Engine:
@@ -85,7 +104,7 @@ class Engine:
                             proposal.write(count)
                         launched = time.perf_counter()
                         self._verify(batch, self.runner.run(batch), began, launched)
-                self._report(batch, self.counters() - before, time.perf_counter() - began)
+                self._report(batch, self.runner.counters - before, time.perf_counter() - began)
         except BaseException as error:
             with self.runner.on_device():
                 self._recover(batch.sequences if batch else self.admission.running, error)
@@ -105,53 +124,35 @@ class Engine:
         """Draw each sequence's tokens from a decode step's logits, and keep the drafts that they confirm."""
         for sequence in batch.sequences:
             sequence.on_device_busy()
+        edges = list(itertools.accumulate([run.end - run.start for run in batch.runs], initial=0))
         logits, seconds = next(output.logits), time.perf_counter() - launched
-        rows = [0]
-        for run in batch.runs:
-            rows.append(rows[-1] + run.end - run.start)
-        results: list[Drawn] = [[] for _ in batch.runs]
-
-        def draw(part: slice) -> None:
-            for index in range(len(results))[part]:
-                results[index] = self._draw(batch, index, logits[rows[index] : rows[index + 1]])
-
-        drawing = time.perf_counter()
-        draw(slice(1))
-        if len(results) > 2 and time.perf_counter() - drawing > _WORTH_A_THREAD:  # NumPy releases the interpreter lock
-            parts = [
-                slice(first, None, _DRAWING_THREADS) for first in range(1, min(1 + _DRAWING_THREADS, len(results)))
-            ]
-            tasks = [copying.start(draw, part) for part in parts]
-            try:
-                copying.wait_for(tasks)
-            finally:
-                concurrent.futures.wait(tasks)
-        else:
-            draw(slice(1, None))
-
+        draws: list[Callable[[], Drawn]] = [
+            functools.partial(self._draw, sequence, run, logits[first:end])
+            for sequence, run, first, end in zip(batch.sequences, batch.runs, edges, edges[1:], strict=False)
+        ]
+        results = _call_all(draws)
         drawn = [[] if isinstance(result, Exception) else result for result in results]
         self.speculator.update(batch, drawn, seconds)
-        for sequence, tokens, row, end in zip(batch.sequences, drawn, rows, rows[1:], strict=False):
-            accepted = max(len(tokens) - 1, 0)
-            self.runner.kv_cache.accept_drafts(sequence.memory.state, row, accepted)
-            for counters in (self.runner.counters, sequence.counters):
-                counters.drafted, counters.accepted = counters.drafted + end - row - 1, counters.accepted + accepted
+        for sequence, tokens, first, end in zip(batch.sequences, drawn, edges, edges[1:], strict=False):
+            if drafts := end - first - 1:
+                accepted = max(len(tokens) - 1, 0)
+                self.runner.kv_cache.accept_drafts(sequence.memory.state, first, accepted)
+                for counters in (self.runner.counters, sequence.counters):
+                    counters.drafted, counters.accepted = counters.drafted + drafts, counters.accepted + accepted
         self.scheduler.after_step(batch, list(map(len, drawn)), time.perf_counter() - began)
         for sequence, result in zip(batch.sequences, results, strict=True):
             if isinstance(result, Exception):
                 self.admission.fail(sequence, result)
 
-    def _draw(self, batch: DecodeBatch, index: int, rows: Logits) -> Drawn:
+    def _draw(self, sequence: Sequence, run: Tokens, rows: Logits) -> Drawn:
         """Draw a token from each of a sequence's rows, for as long as the token drawn is the next row's draft.
 
         Every token comes from the model's own logits, in order, so drafts change neither its odds nor a seed's reply.
         """
-        (ids, start, end, _), drawn = batch.runs[index], list[int | None]()
         try:
-            for row, draft in zip(rows, [*ids[start + 1 : end].tolist(), -1], strict=True):
-                drawn.append(batch.sequences[index].draw(self.runner.checked(row)))
-                if drawn[-1] != draft:
-                    break
+            drawn = [sequence.draw(self.runner.checked(rows[0]))]
+            while len(drawn) < len(rows) and drawn[-1] == run.ids[run.start + len(drawn)]:
+                drawn.append(sequence.draw(self.runner.checked(rows[len(drawn)])))
         except Exception as error:
             return error
         return drawn
@@ -217,7 +218,7 @@ class Engine:
 
     def counters(self) -> Counters:
         """Return the counts since the load."""
-        return Counters(**vars(self.runner.counters))
+        return Counters(*vars(self.runner.counters).values())
 
     def close(self) -> None:
         """Fail the sequences that have not ended, and finish writing the conversations."""

@@ -167,5 +167,6 @@ class Scheduler:
             sequence.service, sequence.runs_alone = sequence.service + 1, False
         self._owed -= seconds
         ends_period = self.turns is None or self.turns.note(sum(tokens), seconds)
-        if ends_period or len(batch.sequences) > 1:  # any that were left out come first next time
-            self.admission.running.sort(key=set(batch.sequences).__contains__)
+        running = self.admission.running
+        if len(batch.sequences) < len(running) and (ends_period or len(batch.sequences) > 1):  # the others come first
+            running.sort(key=set(batch.sequences).__contains__)

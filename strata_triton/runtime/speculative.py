@@ -44,7 +44,7 @@ class Speculator:
         """
         policy, count, self._choices, self._steps = self._policy, len(batch.runs), {}, self._steps + 1
         rows, tokens = count, float(count)  # that the step has so far, and is expected to give
-        for turn in range(count):
+        for turn in range(count if self.drafters and count < self._rows else 0):
             index = (self._steps // _PROBE_INTERVAL + turn) % count  # each gets the first pick in its turn
             sequence, run = batch.sequences[index], batch.runs[index]
             if (most := min(self._longest, sequence.room, len(run.ids) - run.start, self._rows - rows + 1) - 1) <= 0:

@@ -8,7 +8,7 @@ import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ THREADS = 16  # more than the cores do no harm, since they mostly wait
 _LEAST_BYTES, _LEAST_ROWS = 4 << 20, 128  # of a task; less is not worth waking a thread
 
 Bytes = NDArray[np.uint8]
+Result = TypeVar("Result")
 
 
 @functools.cache
@@ -27,7 +28,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(THREADS, "strata_triton-copy", host.confine, (set(),))
 
 
-def start(read: Callable[..., None], *arguments: Any) -> Future[None]:
+def start(read: Callable[..., Result], *arguments: Any) -> Future[Result]:
     return _pool(os.getpid()).submit(read, *arguments)
 
 

@@ -158,7 +158,7 @@ def test_a_group_can_be_cancelled_between_two_blocks(mixed, monkeypatch):
 
 
 def test_a_group_gives_back_the_slots_that_it_borrows_whatever_happens(mixed, monkeypatch):
-    monkeypatch.setattr(Plan, "loan_for", lambda plan, tokens, all_logits, chunks=1: WHOLE // 4 * (chunks > 1))
+    monkeypatch.setattr(Plan, "loan_for", lambda plan, tokens, all_logits, chunks=1, end=0: WHOLE // 4 * (chunks > 1))
     with st.load(mixed, expert_cache=WHOLE // 2, ram=WHOLE * 9 // 10, **LONG) as llm:
         prefill_then_decode(llm, tokens(60), 59)
         before, expected = resident(llm), llm.logits(tokens(128))
