@@ -35,7 +35,7 @@ def region_at(address: tl.tensor, BYTES: tl.constexpr, KIND: tl.constexpr) -> tl
     """
     region = address.to(tl.pointer_type(KIND))
     region = tl.multiple_of(region, [16, 16]) if len(region.shape) == 2 else tl.multiple_of(region, 16)
-    return region + BYTES * 8 // KIND.primitive_bitwidth
+    return region + BYTES * 8 // region.dtype.element_ty.primitive_bitwidth
 
 
 @triton.jit
