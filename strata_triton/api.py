@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from .runtime.engine import Engine
     from .runtime.output import Reply
-    from .runtime.request import Request
+    from .runtime.request import Request as Request
 
 __all__ = ["Chunk", "Completion", "Listener", "Model", "Prompt", "Stats", "generate", "joined", "load"]
 

@@ -19,7 +19,7 @@ from .metrics import Metrics
 from .refusals import RefusalError, refusal_of
 
 if TYPE_CHECKING:
-    from ..runtime.request import Request
+    from ..api import Request
 
 # Between two steps the event loop would take the interpreter from the model, while the device stands idle. So the
 # model's thread wakes it during a step, once for each batch. Where steps are too long for that, a timer does.

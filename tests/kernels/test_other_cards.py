@@ -20,4 +20,7 @@ def test_the_defaults_fit_the_card(card, form):
     assert prompt_attention
     if card.startswith("sm_"):
         assert [binary for binary in prompt_attention if binary["spilled"]] == []
+        # If the compiler loses sight of a page's alignment, it reads the keys one by one.
+        without_scales = [binary for binary in prompt_attention if "8 bits" not in binary["check"]]
+        assert [binary for binary in without_scales if binary["loads_single_halves"]] == []
     assert any(binary["assembly"] for binary in binaries) == card.startswith("sm_")

@@ -238,12 +238,12 @@ def test_asyncio(talkers):
 
     async def cancelled(coroutine):
         task = asyncio.create_task(coroutine)
-        while not prefix_cache_of(llm).pager.running:
+        while not llm.engine.admission.running:
             await asyncio.sleep(0.001)
         (sequence,) = llm.engine.admission.running
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
-        wait_until(lambda: not prefix_cache_of(llm).pager.running)
+        wait_until(lambda: not (llm.engine.admission.running or prefix_cache_of(llm).pager.running))
         return task.cancelled() and sequence.room > 0
 
     async def read_on():

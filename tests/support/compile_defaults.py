@@ -68,6 +68,7 @@ def describe(checks):
             "shared": binary.metadata.shared,
             "spilled": targets.spilled_bytes(binary),
             "assembly": "inline_asm" in binary.asm["ttir"],
+            "loads_single_halves": "ld.global.b16" in binary.asm.get("ptx", ""),
             "float32_dot": "xf32> * tensor" in binary.asm["ttir"],
         }
 
