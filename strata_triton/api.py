@@ -65,7 +65,7 @@ class Model:
         """Return the whole of what `stream` would yield."""
         request, listener = self.make_request(prompt, parse(Sampling, sampling)), Listener()
         with self._queued(request, listener), self._driver.turn(listener.has_ended) as goes_on:
-            while goes_on():
+            while goes_on():  # `run_until` would put one more frame above every kernel launch
                 self.engine.step()
         return joined(listener.take())
 

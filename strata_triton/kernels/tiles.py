@@ -195,11 +195,9 @@ def dense_splits(device: torch.device, tile: Tile, rows: int, groups: int, token
     is_small = (rows <= 1024 and tokens <= 1024) or (rows <= 4096 and tokens <= SOME_TOKENS)
     if not is_small or groups < 64 or devices.is_intel(device):
         return 1
-    return next(
-        splits
-        for splits in (8 if tokens <= FEW_TOKENS else 4, 4, 1)
-        if splits == 1 or groups % (splits * tile.groups) == 0
-    )
+    if tokens <= FEW_TOKENS and groups % (8 * tile.groups) == 0:
+        return 8
+    return 4 if groups % (4 * tile.groups) == 0 else 1
 
 
 def dense_tile(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Tile:

@@ -223,11 +223,8 @@ def attend(
     selection: Selection | None = None,
 ) -> torch.Tensor:
     """float32 [tokens, heads * size] for queries [tokens, heads, size]."""
-    (tokens, heads, size), runs, is_decode = (
-        queries.shape,
-        sequences.runs(len(queries)),
-        sequences.is_decode(len(queries)),
-    )
+    tokens, heads, size = queries.shape
+    runs, is_decode = sequences.runs(tokens), sequences.is_decode(tokens)
     together = 0 if is_decode else tokens - (len(selection.blocks) if selection else 0)
     out, (_, to_values, to_key_scales, to_value_scales) = torch.empty_like(queries), cache.operands
     if together:

@@ -192,8 +192,7 @@ class CachedExperts:
         if (more := self.cache.loan_for(size) - self.cache.withheld_bytes) > 0:
             self._make_way(more)
             self.cache.lend(more)
-        if more:
-            self.cache.withhold(size)
+        self.cache.withhold(size)
         self.end_prompt()
 
     def end_prompt(self) -> None:

@@ -73,9 +73,8 @@ class Rebalancer:
         for pool, members in enumerate(self._members):
             cached, others = members[stays[members]], members[~stays[members]]
             cached = cached[np.argsort(heats[cached])]
-            in_margin = max(
-                self._margins[pool] - (self._cache.usable_slots(pool) - len(cached)), 0
-            )  # empty ones go first
+            empty = self._cache.usable_slots(pool) - len(cached)  # these go first
+            in_margin = max(self._margins[pool] - empty, 0)
             margin, hot = cached[:in_margin], cached[in_margin:][::-1]
             copies, wanted = hot[held[hot]], others[may_come[others]][::-1]
             if leaving is None:
