@@ -127,12 +127,15 @@ class Model:
         """The engine, for benchmarks that have the model to themselves. It raises once the model is closed."""
         return self._driver.engine
 
-    def make_request(self, prompt: Prompt, options: Sampling, reply_start: str = "") -> Request:
-        """Render, tokenize and check a prompt. The reply will go on from `reply_start`."""
+    def make_request(self, prompt: Prompt, options: Sampling) -> Request:
+        return self.make_choices(prompt, options)[0]
+
+    def make_choices(self, prompt: Prompt, options: Sampling, reply_start: str = "", n: int = 1) -> list[Request]:
+        """Render, tokenize and check a prompt, once for `n` replies. They will go on from `reply_start`."""
         check_length = self.engine.check_length
-        request = self._requests.make(prompt, options, reply_start)
-        check_length(len(request.ids))
-        return request
+        requests = self._requests.make(prompt, options, reply_start, n)
+        check_length(len(requests[0].ids))
+        return requests
 
     def count_tokens(self, prompt: Prompt, options: Sampling, reply_start: str = "") -> int:
         return len(self._requests.encode(prompt, options, reply_start).ids)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..options import Sampling
@@ -36,13 +37,16 @@ class RequestMaker:
     def encode(self, prompt: Any, options: Sampling, reply_start: str = "") -> EncodedPrompt:
         return self._encode(prompt, options.chat_template_kwargs, _offered(options), options.parse_special, reply_start)
 
-    def make(self, prompt: Any, options: Sampling, reply_start: str = "") -> Request:
+    def make(self, prompt: Any, options: Sampling, reply_start: str = "", choices: int = 1) -> list[Request]:
+        """Make a request for each of a prompt's choices. They take consecutive seeds, or they would all be alike."""
         check_ids(list(options.logit_bias), self._vocabulary)
-        encoded = self.encode(prompt, options, reply_start)
-        parser = ReplyParser(_offered(options), encoded.thinking) if encoded.is_chat else None
-        return Request(
-            encoded.ids, Marks(encoded.turn, encoded.system), options, parser, self._matcher(encoded, options)
-        )
+        encoded, requests = self.encode(prompt, options, reply_start), []
+        marks = Marks(encoded.turn, encoded.system)
+        for choice in range(choices):
+            seeded = replace(options, seed=options.seed + choice) if choice and options.seed is not None else options
+            parser = ReplyParser(_offered(options), encoded.thinking) if encoded.is_chat else None
+            requests.append(Request(encoded.ids, marks, seeded, parser, self._matcher(encoded, options)))
+        return requests
 
     def _matcher(self, prompt: EncodedPrompt, options: Sampling) -> GrammarMatcher | None:
         """Compile the reply's grammar. A forced call overrides a schema; beside a schema, a call is allowed too."""

@@ -167,10 +167,8 @@ class Jobs:
         return dataclasses.replace(self._defaults, **given, cancel=cancel)
 
     def _make_requests(self, ask: Ask, options: Sampling) -> list[Request]:
-        """A prompt's choices take consecutive seeds, or they would all be alike."""
-        seeds = [None if options.seed is None else options.seed + number for number in range(ask.n)]
-        each = [options, *(dataclasses.replace(options, seed=seed) for seed in seeds[1:])]
-        return [self._llm.make_request(prompt, seeded, ask.reply_start) for prompt in ask.prompts for seeded in each]
+        make = self._llm.make_choices
+        return [request for prompt in ask.prompts for request in make(prompt, options, ask.reply_start, ask.n)]
 
     async def _serve(self, job: Job, ask: Ask, options: Sampling) -> None:
         try:

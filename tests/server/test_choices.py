@@ -2,6 +2,7 @@
 
 import pytest
 
+from strata_triton.runtime.request import RequestMaker
 from tests.support.talking import HELLO
 
 TEXT = "/v1/completions"
@@ -20,6 +21,13 @@ def test_n_choices_take_consecutive_seeds_and_count_their_prompt_once(served):
     assert ["".join(part.delta.content or "" for part in choice) for choice in parts] == expected
     assert all(choice[0].delta.role and choice[-1].finish_reason for choice in parts)
     assert last.usage.completion_tokens == whole.usage.completion_tokens
+
+
+def test_the_choices_of_a_prompt_render_it_once(served, monkeypatch):
+    encode, prompts = RequestMaker.encode, []
+    monkeypatch.setattr(RequestMaker, "encode", lambda *given: prompts.append(given[1]) or encode(*given))
+    reply = served.openai.chat.completions.create(model="any", messages=HELLO, max_tokens=2, n=5)
+    assert (len(reply.choices), len(prompts)) == (5, 1)
 
 
 @pytest.mark.parametrize("prompts", [["the fox", "a dog"], [[5, 6], [7]]])

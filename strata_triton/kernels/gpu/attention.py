@@ -57,33 +57,16 @@ def _prompt_kernel(
     seen_by_all, lane = (offset + first + 1) // KEYS * KEYS, tl.arange(0, KEYS)
     for block in range(0, bound(seen_by_all), KEYS):
         page = page_of(entry, block, PAGE) + region
-        keys, values = (
-            head_of(page, 0, KEY_SCALES, place, KIND),
-            head_of(page, VALUES, VALUE_SCALES, place + column, KIND),
-        )
+        cached = head_of(page, VALUES, KEY_SCALES, VALUE_SCALES, place, column, KIND)
         peak, mass, totals = absorb(
-            peak, mass, totals, query_pieces, keys, values, block % PAGE + lane, None, None, scale, SIZE, OWNED
+            peak, mass, totals, query_pieces, cached, block % PAGE + lane, None, None, scale, SIZE, OWNED
         )
     for block in range(bound(seen_by_all), bound(length), KEYS):
         page, key = page_of(entry, block, PAGE) + region, block + lane
-        keys, values = (
-            head_of(page, 0, KEY_SCALES, place, KIND),
-            head_of(page, VALUES, VALUE_SCALES, place + column, KIND),
-        )
+        cached = head_of(page, VALUES, KEY_SCALES, VALUE_SCALES, place, column, KIND)
         visible = key[None, :] <= last[:, None]
         peak, mass, totals = absorb(
-            peak,
-            mass,
-            totals,
-            query_pieces,
-            keys,
-            values,
-            block % PAGE + lane,
-            key < length,
-            visible,
-            scale,
-            SIZE,
-            OWNED,
+            peak, mass, totals, query_pieces, cached, block % PAGE + lane, key < length, visible, scale, SIZE, OWNED
         )
     if gates is not None:
         gates += token.to(tl.int64) * GATE_STRIDE + 2 * head * SIZE + column
@@ -149,12 +132,9 @@ def _decode_kernel(
             page = page_of(entry, tl.minimum(key, position), PAGE) + region
         else:
             page = page_of(entry, first, PAGE) + region
-        keys, values = (
-            head_of(page, 0, KEY_SCALES, place, KIND),
-            head_of(page, VALUES, VALUE_SCALES, place + column, KIND),
-        )
+        cached = head_of(page, VALUES, KEY_SCALES, VALUE_SCALES, place, column, KIND)
         peak, mass, totals = absorb(
-            peak, mass, totals, query_pieces, keys, values, key & (PAGE - 1), live, live[None, :], scale, SIZE, OWNED
+            peak, mass, totals, query_pieces, cached, key & (PAGE - 1), live, live[None, :], scale, SIZE, OWNED
         )
     if SPLITS == 1:
         if gates is not None:

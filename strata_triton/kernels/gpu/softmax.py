@@ -24,7 +24,7 @@ def begin(rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.conste
 
 
 @triton.jit
-def head_of(
+def _pointers(
     page: tl.tensor, CACHED: tl.constexpr, SCALES: tl.constexpr, offset: tl.tensor, KIND: tl.constexpr
 ) -> tl.tuple:
     """Keys or values from an element on, in one page or in each key's: with their scales if they are 8-bit codes."""
@@ -36,6 +36,20 @@ def head_of(
     else:
         pointers = (region_at(page, CACHED, KIND) + offset,)
     return pointers
+
+
+@triton.jit
+def head_of(
+    page: tl.tensor,
+    VALUES: tl.constexpr,
+    KEY_SCALES: tl.constexpr,
+    VALUE_SCALES: tl.constexpr,
+    place: tl.tensor,
+    column: tl.tensor,
+    KIND: tl.constexpr,
+) -> tl.tuple:
+    """Point to the keys of the KV head at `place`, and to its values from a column on."""
+    return _pointers(page, 0, KEY_SCALES, place, KIND), _pointers(page, VALUES, VALUE_SCALES, place + column, KIND)
 
 
 @triton.jit
@@ -62,8 +76,7 @@ def absorb(
     mass: tl.tensor,
     totals: tl.tuple,
     queries: tl.tuple,
-    keys: tl.tuple,
-    values: tl.tuple,
+    head: tl.tuple,
     key: tl.tensor,
     live: tl.tensor,
     visible: tl.tensor,
@@ -71,14 +84,14 @@ def absorb(
     SIZE: tl.constexpr,
     OWNED: tl.constexpr,
 ) -> tl.tuple:
-    """Fold in the keys at the places `key` of their pages.
+    """Fold in a head's keys and values at the places `key` of their pages.
 
     `live` says which exist, and `visible` who sees them; None is all.
     """
     WIDTH: tl.constexpr = queries[0].shape[1]
     scores = tl.zeros((peak.shape[0], key.shape[0]), tl.float32)
     for piece in tl.static_range(len(queries)):
-        block = _load_cached(keys, key, live, piece, WIDTH, SIZE, SIZE)
+        block = _load_cached(head[0], key, live, piece, WIDTH, SIZE, SIZE)
         scores = tl.dot(queries[piece], tl.trans(block), scores, input_precision="ieee")
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
@@ -88,7 +101,7 @@ def absorb(
     fade = tl.exp2((peak - new_peak) * scale)
     sums: tl.tuple = ()
     for piece in tl.static_range(len(totals)):
-        block = _load_cached(values, key, live, piece, WIDTH, OWNED, SIZE)
+        block = _load_cached(head[1], key, live, piece, WIDTH, OWNED, SIZE)
         sums = sums + (tl.dot(odds.to(block.dtype), block, totals[piece] * fade[:, None], input_precision="ieee"),)
     return new_peak, mass * fade + tl.sum(odds, 1), sums
 
