@@ -58,7 +58,7 @@ class Job:
         self.refusal: RefusalError | None = None
         self.last_chunks: list[Chunk] = []
         self._error: Exception | None = None
-        self.swaps = 0
+        self.swaps, self.is_abandoned = 0, False  # `cancel` cannot tell, since a failure sets it too
         self.outcome = concurrent.futures.Future[Exception | None]()  # the first error, if a choice had one
         self.is_running, self._loop = False, asyncio.get_running_loop()
         self._news, self._woken = asyncio.Event(), 0.0
@@ -85,8 +85,14 @@ class Job:
             self.is_running = False
             self.outcome.set_result(self._error)
 
+    def abandon(self) -> None:
+        self.is_abandoned = True
+        self.cancel.set()
+
     def take(self) -> list[tuple[int, Chunk]]:
-        return [self.chunks.popleft() for _ in range(len(self.chunks))]
+        """Return the new chunks. No protocol has a word for the end of a choice that was cancelled."""
+        taken = [self.chunks.popleft() for _ in range(len(self.chunks))]
+        return [(index, chunk) for index, chunk in taken if chunk.finish_reason != "cancelled"]
 
     def completions(self) -> list[Completion]:
         """Join the chunks of a job that has ended well."""
@@ -192,7 +198,7 @@ class Jobs:
 
     def leave(self, job: Job) -> None:
         """Its place in the queue is free at once, and the model after its chunk or step."""
-        job.cancel.set()
+        job.abandon()
         if job in self._open and not job.is_running:
             self._open[job].cancel()
 
@@ -204,7 +210,7 @@ class Jobs:
 
     def close(self) -> None:
         for job in self._open:
-            job.cancel.set()
+            job.abandon()
         self._checker.shutdown(cancel_futures=True)
 
 

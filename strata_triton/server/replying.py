@@ -31,7 +31,7 @@ class Reply(Response):
             await (job.accepted if self._ask.streams else job.ended).wait()
             if job.refusal:
                 await job.refusal.response(scope)(scope, receive, send)
-            elif job.cancel.is_set():
+            elif job.is_abandoned:
                 await Response(status_code=499)(scope, receive, send)
             elif self._ask.streams:
                 await self._stream(job, send)
@@ -52,7 +52,7 @@ class Reply(Response):
         events = list(writer.opening(job.prompt_tokens))
         while not has_ended:
             has_ended = job.ended.is_set()
-            events += [event for news in job.take() if not job.cancel.is_set() for event in writer.events(*news)]
+            events += [event for news in job.take() if not job.is_abandoned for event in writer.events(*news)]
             if has_ended and job.refusal:
                 events.append(writer.failure(job.refusal))
             # Also while tokens come, since a tool call is held back until it is whole.

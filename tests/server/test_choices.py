@@ -1,8 +1,11 @@
 """Several choices in one request, and many requests at once."""
 
+import openai
 import pytest
 
 from strata_triton.runtime.request import RequestMaker
+from strata_triton.runtime.results import Chunk
+from strata_triton.support.errors import NumericalError
 from tests.support.talking import HELLO
 
 TEXT = "/v1/completions"
@@ -28,6 +31,19 @@ def test_the_choices_of_a_prompt_render_it_once(served, monkeypatch):
     monkeypatch.setattr(RequestMaker, "encode", lambda *given: prompts.append(given[1]) or encode(*given))
     reply = served.openai.chat.completions.create(model="any", messages=HELLO, max_tokens=2, n=5)
     assert (len(reply.choices), len(prompts)) == (5, 1)
+
+
+def test_a_failure_before_the_stream_opens_follows_the_text_made_until_then(served, monkeypatch):
+    def submit(request, choice):  # all before the event loop's next turn
+        choice.on_chunk(Chunk("so far", [5]))
+        choice.on_error(NumericalError("NaN"))
+
+    monkeypatch.setattr(served.llm, "submit", submit)
+    texts = []
+    with pytest.raises(openai.APIError, match="NumericalError"):
+        for chunk in served.openai.completions.create(model="any", prompt="a", n=2, stream=True):
+            texts.append(chunk.choices[0].text)
+    assert texts == ["so far"] * 2
 
 
 @pytest.mark.parametrize("prompts", [["the fox", "a dog"], [[5, 6], [7]]])
