@@ -72,6 +72,8 @@ class PrefixCache:
         table.ids[: len(ids)] = ids
         pager.running.append(table)
         try:
+            if stored:  # the buffers of its checkpoints are pinned while the folder is read
+                self._prepare_states(1)
             self._restore(table, origin, position)
             if self._folder and stored:
                 pages = [self._kv.page(page.slot) for page in table.pages[shared : layout.pages_for(stored.position)]]
@@ -85,9 +87,13 @@ class PrefixCache:
             raise
         hidden = origin.hidden if origin and position == len(ids) else None
         wanted = self._wanted(marks, position, branch, len(ids)) if marks and self._is_recurrent else {}
-        if marks and self._kv.device.type != "cpu":
-            pager.prepare(layout.state_bytes, len(wanted) + _SPARE_STATES + len(pager.running))
+        if marks:
+            self._prepare_states(len(wanted))
         return Start(table, hidden, wanted)
+
+    def _prepare_states(self, checkpoints: int) -> None:
+        if self._kv.device.type != "cpu":
+            self.pager.prepare(self._layout.state_bytes, checkpoints + _SPARE_STATES + len(self.pager.running))
 
     def _restore(self, table: BlockTable, origin: Checkpoint | None, position: int) -> None:
         """Bring in a table's pages, among which is still the one that it must copy, and then its state."""

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import strata_triton as st
-from strata_triton.runtime import admission, engine, kv_cache
+from strata_triton.runtime import admission, engine, kv_cache, scheduler
 from strata_triton.runtime.drafters import Proposal
 from strata_triton.runtime.sampler import Sampler
 from strata_triton.runtime.turns import Turns
@@ -164,6 +164,7 @@ def test_a_stream_that_nobody_reads_pauses_and_makes_way(flash):
 
 @pytest.mark.parametrize("options", [{}, {"expert_cache": "40KiB", "cpu_share": 0}], ids=["resident", "cached"])
 def test_decoding_goes_on_between_chunks_and_a_short_prompt_passes_a_long_one(options, flash, monkeypatch):
+    monkeypatch.setattr(scheduler, "_DECODE_SHARE", 1e-9)  # one step after each chunk, however long that has taken
     with st.load(flash, draft=None, **EXACT, **options) as llm:
         stream, batches = llm.stream([7], max_tokens=30, **ENDLESS), watch_batches(llm, monkeypatch)
         next(stream)

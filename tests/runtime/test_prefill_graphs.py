@@ -41,8 +41,11 @@ def test_if_the_graph_of_any_length_fails_all_are_left_out_with_a_warning(fault,
         return [lambda: None] * len(pieces), breaks
 
     around_recording(monkeypatch, broken)
-    with st.load(flash.gguf, precision="exact", prefill=70, draft=None) as llm:
+    expected = flash.reference(torch.tensor([IDS[:20]])).logits[0]
+    caplog.clear()  # of what transformers has logged
+    with st.load(flash.gguf, precision="exact", prefill=70, draft=None, parallel=4) as llm:  # no step has 32 rows
         assert not runner_of(llm).prefill_graphs.graphs
-        assert (llm.logits(IDS[:20]) - flash.reference(torch.tensor([IDS[:20]])).logits[0]).abs().max() < 5e-5
-    (warning,) = caplog.messages
+        assert (llm.logits(IDS[:20]) - expected).abs().max() < 5e-5
+    warning, *others = caplog.messages
+    assert not others
     assert "short prompts" in warning and "runs eagerly" in warning and fault in warning
