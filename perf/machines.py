@@ -29,6 +29,7 @@ class Machine(NamedTuple):
     is_small: bool = False
     is_narrow: bool = False
     prompts: str = "512,4096"
+    sequences: int = 1
 
 
 def _pinned(cache_mib: int, cpu_layers: int, share: float = 0) -> list[str]:
@@ -43,6 +44,8 @@ MACHINES = {
     "ample-22": Machine("22.5GiB", _pinned(16700, 29)),
     "ample-11": Machine("11GiB", _pinned(4900, 43)),
     "long-11": Machine("11GiB", [], prompts="32768"),
+    "small-11-four": Machine("11GiB", [], is_small=True, prompts="64", sequences=4),
+    "narrow-four": Machine("11GiB", [], is_narrow=True, prompts="64", sequences=4),
 }
 
 
@@ -87,7 +90,8 @@ def run(machine: Machine, model: Path, words: list[object]) -> Results:
 
 def ours(machine: Machine, args: argparse.Namespace) -> Results:
     start = [HERE / "slow_bus.py", 3] if machine.is_narrow else ["-m", "strata_triton"]
-    flags = ["--ids", args.ids, "--vram", machine.vram, "--prompt", machine.prompts, "--json"]
+    flags = ["--ids", args.ids, "--vram", machine.vram, "--prompt", machine.prompts]
+    flags += ["--sequences", machine.sequences, "--json"]
     return run(machine, args.model, [*start, "bench", args.model, *flags])
 
 

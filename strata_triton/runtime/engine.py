@@ -64,11 +64,12 @@ class Engine:
             if options.prefix_cache_dir:
                 identity = identity_of(runner.files, options, layout)
                 folder = PrefixFolder(options.prefix_cache_dir, identity, layout, self.device)
-                on_failure.callback(folder.close)
                 folder.read_ahead(self.plan.prefix_cache)
+            prefix_cache = PrefixCache(runner.kv_cache, self.plan, folder)  # now, so that its threads work meanwhile
+            on_failure.callback(prefix_cache.close)
             runner.warm_up()
             on_failure.pop_all()
-        self.scheduler = Scheduler(self.plan, PrefixCache(runner.kv_cache, self.plan, folder))
+        self.scheduler = Scheduler(self.plan, prefix_cache)
         self.admission = self.scheduler.admission
         drafters: list[Drafter] = [MtpDrafter(runner.draft_step)] if runner.draft_step else []
         if options.draft in ("auto", "ngram") and self.plan.spec > 1:

@@ -47,6 +47,8 @@ class PrefixCache:
         self._checkpoints = Checkpoints(self._is_recurrent)
         swap = HostSwap(plan.prefix_cache, kv_cache.device, plan.pins_prefix_cache)
         self.pager = Pager(kv_cache, plan.kv_limit, swap, self._checkpoints, folder)
+        if folder:  # a stored conversation comes back too fast to hide the pinning for its checkpoints
+            self._prepare_states(2)
 
     def start(self, ids: Ids, marks: Marks | None, swapped: Checkpoint | None) -> Start | None:
         """Give memory to a sequence of these tokens, or return None if the running ones leave too little.
@@ -72,8 +74,6 @@ class PrefixCache:
         table.ids[: len(ids)] = ids
         pager.running.append(table)
         try:
-            if stored:  # the buffers of its checkpoints are pinned while the folder is read
-                self._prepare_states(1)
             self._restore(table, origin, position)
             if self._folder and stored:
                 pages = [self._kv.page(page.slot) for page in table.pages[shared : layout.pages_for(stored.position)]]

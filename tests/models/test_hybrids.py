@@ -5,6 +5,7 @@ import torch
 import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.kernels import startup
+from strata_triton.models.layers.ngrams import NgramHasher, NgramSizes
 from tests.support.blocks import relative_error
 from tests.support.checkpoints import VOCABULARY
 from tests.support.files import Contents
@@ -108,6 +109,14 @@ def test_a_scaled_ngram_table_in_a_shard_of_its_own(flash, tmp_path):
     contents.tensors["per_layer_token_embd.weight"] = 4 * contents.tensors.pop("per_layer_token_embd.weight")
     contents.write(tmp_path / "m.gguf", per_shard=len(contents.tensors) - 1)
     assert exact_error(tmp_path / "m-00001-of-00002.gguf", flash) < TOLERANCE
+
+
+def test_a_step_reads_the_same_ngram_rows_as_a_prompt():
+    multipliers = [2**63 + 12345, 23703573157769, 2**64 - 59]  # two of them overflow
+    hasher = NgramHasher(NgramSizes(1, multipliers, [97, 101, 103, 107], [0, 97, 198, 301], NGRAM_END, 8, 4))
+    ids = np.array(IDS, np.int32)
+    steps = [hasher.rows(ids, position, position + 1) for position in range(len(ids))]
+    assert np.array_equal(np.concatenate(steps), hasher.rows(ids, 0, len(ids)))
 
 
 def test_the_tables_stay_in_the_file(flash, triton_device, monkeypatch):

@@ -38,14 +38,27 @@ class NgramHasher:
         shape = len(sizes.multipliers) - 1, -1  # the heads of each length of n-gram
         self._rows = np.array(sizes.head_rows, np.uint64).reshape(shape)
         self._offsets = np.array(sizes.head_offsets, np.uint64).reshape(shape)
+        self._factors, self._heads = sizes.multipliers, np.dstack([self._rows, self._offsets]).tolist()
 
     def rows(self, ids: Ids, first: int, end: int) -> NDArray[np.int64]:
         """Return each head's row of the table for the tokens ids[first:end], token by token."""
+        if end - first == 1:
+            return self._rows_of_one(ids, first)
         positions = np.arange(first, end)[:, None] - np.arange(len(self._multipliers))
         grams = np.where(positions < 0, self._end, ids.take(positions, mode="clip"))
         grams[:, 1:][np.logical_or.accumulate(grams[:, 1:] == self._end, 1)] = self._end
         hashes = np.bitwise_xor.accumulate(grams.astype(np.uint64) * self._multipliers, 1)[:, 1:, None]
         return (hashes % self._rows + self._offsets).astype(np.int64).reshape(-1)
+
+    def _rows_of_one(self, ids: Ids, position: int) -> NDArray[np.int64]:
+        """As `rows`, in Python's integers. The device waits for a decode step's rows, and NumPy's calls are slow."""
+        *before, token = ids[max(position - len(self._heads), 0) : position + 1].tolist()
+        mixed, earlier, rows = token * self._factors[0] % 2**64, None, []
+        for factor, heads in zip(self._factors[1:], self._heads, strict=True):
+            earlier = before.pop() if before and earlier != self._end else self._end
+            mixed ^= earlier * factor % 2**64
+            rows += [mixed % count + offset for count, offset in heads]
+        return np.array(rows, np.int64)
 
 
 class NgramEmbedding(Layer):
