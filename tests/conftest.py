@@ -31,9 +31,15 @@ if BEST.type == "cpu":
     interpreter.speed_up()
 
 
+@functools.lru_cache(2)
+def _settings(interpret, environment):
+    """They follow the environment, which a test may change at any time. Reading all of it takes too long."""
+    return dataclasses.replace(settings.read(), interpret=interpret)
+
+
 def _choose_backend(monkeypatch, name):
     interpret = name == "triton" and BEST.type == "cpu"
-    monkeypatch.setattr(settings, "current", lambda: dataclasses.replace(settings.read(), interpret=interpret))
+    monkeypatch.setattr(settings, "current", lambda: _settings(interpret, tuple(os.environ._data.items())))
     return BEST if name == "triton" else torch.device("cpu")
 
 

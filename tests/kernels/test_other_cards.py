@@ -7,10 +7,17 @@ import pytest
 from tests.support.command import run_python
 from tests.support.targets import CARDS, has_compilers
 
+_OLDER, _NEWER = ["sm_75", "sm_86", "gfx1100"], ["sm_120", "gfx1201"]  # the newer have the same shared memory
+
 
 @pytest.mark.skipif(not has_compilers(), reason="this Triton has no NVIDIA compiler")
-@pytest.mark.parametrize("form", ["short", pytest.param("full", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("card", ["sm_75", "sm_86", "sm_120", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize(
+    ("card", "form"),
+    [
+        *((card, "short") for card in _OLDER),
+        *(pytest.param(card, "full", marks=pytest.mark.slow) for card in _OLDER + _NEWER),
+    ],
+)
 def test_the_defaults_fit_the_card(card, form):
     done = run_python("-m", "tests.support.compile_defaults", card, form)
     assert done.returncode == 0, done.stderr[-4000:]

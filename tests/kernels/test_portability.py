@@ -21,7 +21,11 @@ def run(arguments, **environment):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not psutil.LINUX, reason="names x86 instruction sets")
-@pytest.mark.parametrize(("name", "features"), [("haswell", _AVX2), ("x86-64", "+sse2")], ids=["avx2", "portable"])
+@pytest.mark.parametrize(
+    ("name", "features"),
+    [("haswell", _AVX2), pytest.param("x86-64", "+sse2", marks=pytest.mark.slow)],
+    ids=["avx2", "portable"],
+)
 def test_cpu_kernels_on_other_instruction_sets(name, features):
     if "avx2" in features and "avx2" not in Path("/proc/cpuinfo").read_text():
         pytest.skip("this CPU has no AVX2")
