@@ -92,6 +92,11 @@ def test_only_timing_and_dry_runs_have_context_variables():
     assert files_with("ContextVar(") == ["device/phases.py", "kernels/gpu/launching.py"]
 
 
+def test_every_thread_is_started_where_ctrl_c_cannot_lose_it():
+    assert files_with("ThreadPoolExecutor") == ["support/threads.py"]
+    assert set(files_with("threading.Thread(")) <= set(files_with("with deferred_interrupt():"))
+
+
 def test_only_the_device_module_names_a_vendor():
     naming = {
         room_of(path)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
 from gguf import quants
 from numpy.typing import NDArray
+
+from ..support.threads import ThreadPool
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
@@ -81,5 +82,5 @@ def quantize(weights: Floats, name: str) -> Bytes:
     rows = np.ascontiguousarray(weights).reshape(-1, weights.shape[-1])
     encode = {"IQ4_NL": _iq4_nl, "IQ4_XS": _iq4_xs}[name]
     pieces = [rows[first : first + 256].reshape(-1, 32) for first in range(0, len(rows), 256)]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPool(os.cpu_count() or 1, "quantize") as pool:
         return np.concatenate(list(pool.map(encode, pieces))).reshape(-1)

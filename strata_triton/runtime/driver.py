@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from .. import device as devices
 from ..support.errors import ArgumentError, DeviceError
+from ..support.threads import ThreadPool
 from .engine import Engine
 from .sequence import Sequence
 
@@ -22,7 +22,7 @@ class Driver:
         self._engine: Engine | None = engine
         self.lock = threading.RLock()  # the thread that steps the engine has it
         self._waiters: dict[threading.Event, Callable[[], object]] = {}  # each with what its thread is waiting for
-        self._background = ThreadPoolExecutor(1, "model")  # its thread starts with the first `submit`
+        self._background = ThreadPool(1, "model")  # its thread starts with the first `submit`
 
     @property
     def engine(self) -> Engine:

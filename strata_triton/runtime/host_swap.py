@@ -5,12 +5,12 @@ from __future__ import annotations
 import concurrent.futures
 import mmap
 from collections import defaultdict
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import torch
 
 from .. import device as devices
-from ..support import host
+from ..support.threads import ThreadPool
 
 _THREADS = 4
 
@@ -34,7 +34,7 @@ class HostSwap:
         self.size = 0  # of all the blocks that are allocated
         self.taken: set[devices.HostPages] = set()
         self._free = defaultdict[int, list[Future[devices.HostPages]]](list)  # by their size
-        self._threads = ThreadPoolExecutor(_THREADS, "strata_triton-swap", host.confine, (set(),))
+        self._threads = ThreadPool(_THREADS, "swap")
 
     def cost(self, size: int) -> int:
         """Return what a block of this size takes of the limit."""

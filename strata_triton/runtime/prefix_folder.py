@@ -17,7 +17,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,10 +28,11 @@ from .. import device as devices
 from ..modelfile import ModelFile
 from ..models.layers.base import Ids
 from ..options import LoadOptions
-from ..support import copying, host
+from ..support import copying
 from ..support.errors import ArgumentError
 from ..support.files import replacing, taking_turns, user_path
 from ..support.sizes import GIB, MIB
+from ..support.threads import ThreadPool
 from .checkpoints import Checkpoint, Role, resumable_length, shared_length
 from .kv_cache import CacheLayout, Page
 
@@ -126,7 +127,7 @@ class PrefixFolder:
                 f"cannot keep conversations in {self._folder.parent}: {error.strerror}; "
                 "give prefix_cache_dir a folder of your own"
             ) from error
-        self._writer = ThreadPoolExecutor(1, "strata_triton-folder", host.confine, (set(),))
+        self._writer = ThreadPool(1, "folder")
 
     def _paths(self, ids: Ids) -> tuple[Path, list[Path]]:
         """Name the entry of these tokens, and their full pages."""

@@ -9,11 +9,11 @@ import dataclasses
 import threading
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from ..api import Chunk, Completion, Listener, Model, joined
 from ..options import Sampling
+from ..support.threads import ThreadPool
 from .exchange import Ask
 from .metrics import Metrics
 from .refusals import RefusalError, refusal_of
@@ -137,7 +137,7 @@ class Jobs:
 
     def __init__(self, llm: Model, defaults: Sampling, most_waiting: int, metrics: Metrics) -> None:
         self._llm, self._defaults, self._most_waiting, self._metrics = llm, defaults, most_waiting, metrics
-        self._checker, self._open = ThreadPoolExecutor(1, "checker"), dict[Job, asyncio.Task[None]]()
+        self._checker, self._open = ThreadPool(1, "checker"), dict[Job, asyncio.Task[None]]()
         self._is_closed = False
 
     @property

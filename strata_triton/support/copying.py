@@ -7,13 +7,13 @@ import itertools
 import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import host
+from .threads import ThreadPool
 
 THREADS = 16  # more than the cores do no harm, since they mostly wait
 _LEAST_BYTES, _LEAST_ROWS = 4 << 20, 128  # of a task; less is not worth waking a thread
@@ -23,9 +23,9 @@ Result = TypeVar("Result")
 
 
 @functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """Return this process's pool: a forked child has none of its parent's threads. A pinned thread may start them."""
-    return ThreadPoolExecutor(THREADS, "strata_triton-copy", host.confine, (set(),))
+def _pool(process: int) -> ThreadPool:
+    """Return this process's pool: a forked child has none of its parent's threads."""
+    return ThreadPool(THREADS, "copy")
 
 
 def start(read: Callable[..., Result], *arguments: Any) -> Future[Result]:

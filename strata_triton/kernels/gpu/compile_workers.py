@@ -16,7 +16,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,6 +23,7 @@ import torch
 import triton
 
 from ...support.errors import reason_for
+from ...support.threads import ThreadPool
 from .launching import Variant, default_options, hash_sources
 
 _log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ def _main() -> None:
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
     )
-    with ThreadPoolExecutor(_CORES_EACH) as pool:
+    with ThreadPool(_CORES_EACH, "compile") as pool:
         for variant, defaults in jobs:
             pool.submit(variant.binary, defaults)
 

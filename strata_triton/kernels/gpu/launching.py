@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from ... import device as devices
 from ...support import installation
 from ...support.errors import DeviceError, reason_for
 from ...support.progress import Advance
+from ...support.threads import ThreadPool
 from ..tiles import compiler_options
 
 _MOST_THREADS = 16  # Triton's front end holds the GIL, so more only take memory
@@ -167,7 +168,7 @@ def _build_all(variants: Collection[Variant], device: torch.device, advance: Adv
             if time.monotonic() < deadline:
                 variant.build(device)
 
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    pool = ThreadPool(min(os.cpu_count() or 1, _MOST_THREADS), "compile")
     try:
         for _ in as_completed([pool.submit(attempt, variant) for variant in variants]):
             advance(1)

@@ -7,14 +7,14 @@ back to RAM, into the buffers of those that have been fetched meanwhile. No step
 from __future__ import annotations
 
 import concurrent.futures
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
 
 from ...kernels.slot_table import ABSENT, Integers
 from ...models.layers.base import Backend
-from ...support import host
+from ...support.threads import ThreadPool
 from ..counters import Counters
 from ..planner.plan import Plan
 from .cache import ExpertCache, HostTable
@@ -44,7 +44,7 @@ class Rebalancer:
         self._cache, self._store, self._usage, self._counters = cache, store, usage, counters
         self.margin = sum(self._margins)  # the slots that the device may evict before it needs another call
         self.write_back = WriteBack(backend, store)
-        self._reader = ThreadPoolExecutor(1, "strata_triton-reader", host.confine, (set(),))
+        self._reader = ThreadPool(1, "reader")
         self._writes = self._reads = _Moves()
         self._reading: Future[None] | None = None
         numbers = np.arange(plan.all_experts).reshape(plan.needs.layers, -1)

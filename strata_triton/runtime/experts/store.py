@@ -6,7 +6,7 @@ import concurrent.futures
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from ...kernels.slot_table import ABSENT, IN_FILE, LENT, PAGEABLE, Integers
 from ...models.layers.moe import MoE
 from ...support import copying
 from ...support.progress import progress
+from ...support.threads import ThreadPool
 from ..planner.placement import Mask, Placement
 from ..planner.plan import Plan
 from .file import FileSource
@@ -55,7 +56,7 @@ class ExpertStore:
     def load(self, meanwhile: Callable[[], None], show: bool) -> None:
         """Fill the tiers. RAM is filled on another thread, while this one calls `meanwhile` and loads the helpers."""
         placement, stop = self._placement, threading.Event()
-        with ThreadPoolExecutor(1, "strata_triton-pin") as loader:
+        with ThreadPool(1, "pin") as loader:
             try:
                 loading = loader.submit(self.ram.load, placement.ram, placement.pinned, self.file, stop)
                 meanwhile()

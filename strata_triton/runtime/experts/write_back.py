@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from ... import device as devices
 from ...kernels.expert_shape import CopyList, ExpertShape, address_of, addresses_in
 from ...kernels.slot_table import Integers
 from ...models.layers.base import Backend
-from ...support import host
+from ...support.threads import ThreadPool
 from .store import ExpertStore
 
 _LISTED = 256  # experts of one shape, in one replay
@@ -41,7 +41,7 @@ class WriteBack:
         self._lists = torch.zeros(len(self._shapes), 3, _LISTED, dtype=torch.int64, device=device)
         work = functools.partial(_unpack_all, backend, self._shapes, self._lists)
         self.graph = devices.PiecewiseGraph(work, device, "the writing back of experts")
-        self._thread = ThreadPoolExecutor(1, "strata_triton-writer", host.confine, (set(),))
+        self._thread = ThreadPool(1, "writer")
         self._staged: list[Future[None]] = []
 
     def capture(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from .... import device as devices
 from ....kernels.expert_shape import CopyList, ExpertShape, address_of
 from ....kernels.slot_table import Integers, SlotTable
 from ....models.layers.base import Backend
-from ....support import copying, host
+from ....support import copying
+from ....support.threads import ThreadPool
 from ...counters import Counters
 from ..cache import unpack_copy_list
 from ..mover import Mover, StagingBuffer
@@ -33,7 +34,7 @@ class BackgroundCopies:
         mover = Mover(backend, store, counters, needs.largest_expert)
         self._staging = StagingBuffer(backend, needs, mover.send, needs.largest_expert)
         self._stream = devices.SideStream(backend.device)
-        self._copier = ThreadPoolExecutor(1, "strata_triton-background", host.confine, (set(),))
+        self._copier = ThreadPool(1, "background")
         self._noted: tuple[int, Integers] | None = None  # a layer, and its copy list
         self._copies: list[Future[None]] = []
         self._is_busy = False  # the stream has work that the main one has not waited for

@@ -12,6 +12,7 @@ from ....device import Work
 from ....kernels.cpu.pool import Handover
 from ....kernels.cpu.spinning import FOR_EVER, PATIENCE, raise_and_wait, raise_to, yielder
 from ....support import host
+from ....support.threads import deferred_interrupt
 
 _Jobs = queue.SimpleQueue[tuple[int, Work | None, Work, Work] | None]
 
@@ -52,8 +53,9 @@ class Launcher:
         self._thread = threading.Thread(
             None, _serve, "strata_triton-launcher", (self._jobs, self._counters, self._errors), daemon=True
         )
-        self.close = weakref.finalize(self, _stop, self._jobs, self._thread)  # at exit too
-        self._thread.start()
+        with deferred_interrupt():
+            self._thread.start()
+            self.close = weakref.finalize(self, _stop, self._jobs, self._thread)  # at exit too
 
     def follow(self, adopt_stream: Work) -> None:
         """Take up the calling thread's stream, and move to its SMT sibling. That thread, the user's, is not pinned."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import functools
 from collections import defaultdict
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from ....kernels.expert_shape import CopyList, addresses_in
 from ....kernels.scaled import Results
 from ....kernels.slot_table import ABSENT, Integers
 from ....models.layers.base import Backend
-from ....support import host
+from ....support.threads import ThreadPool
 from ...planner.plan import Plan
 from ..rates import Rates, sample_layer, seconds_each
 from ..ring import Ring
@@ -54,7 +54,7 @@ class CpuPrefill:
         needs, width = plan.needs, plan.needs.config.width
         self._backend, self._needs, self._store, self._share = backend, needs, store, share
         self._stream = devices.SideStream(backend.device)
-        self._thread = ThreadPoolExecutor(1, "strata_triton-prefill", host.confine, (set(),))
+        self._thread = ThreadPool(1, "prefill")
         self._x = devices.host_buffer((plan.prefill, width), torch.float32, backend.device)
         self._rows = devices.host_buffer((needs.cpu_rows(plan.prefill), width), torch.float32, backend.device)
         self._work = ExpertWork(self._x, self._rows, needs.config.expert_width, threads)

@@ -10,6 +10,7 @@ import threading
 import weakref
 
 from ....device import Work
+from ....support.threads import deferred_interrupt
 
 
 def _stand_by(assist: Work, calls: queue.SimpleQueue[bool], asleep: list[None]) -> None:
@@ -38,8 +39,9 @@ class WorkerThreads:
             thread = threading.Thread(
                 None, _stand_by, "strata_triton-worker", (assist, self._calls, self._asleep), daemon=True
             )
-            thread.start()
-            threads.append(thread)
+            with deferred_interrupt():
+                thread.start()
+                threads.append(thread)
 
     def wake(self) -> None:
         for _ in range(len(self._asleep)):
