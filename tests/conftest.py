@@ -1,12 +1,14 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 
@@ -66,6 +68,13 @@ def _each_load_starts_afresh(request, monkeypatch):
     """A test's loads share a cache folder. Only those that ask for `learning` find a profile there."""
     if "learning" not in request.fixturenames:
         monkeypatch.setattr(ExpertProfiles, "learned", lambda profiles: None)
+
+
+@pytest.fixture(autouse=True)
+def _unseeded_replies_repeat(monkeypatch):
+    """They differ from each other, but not from run to run. Else one would now and then draw the end token too soon."""
+    seeds, default_rng = itertools.count(1 << 32), np.random.default_rng
+    monkeypatch.setattr(np.random, "default_rng", lambda seed=None: default_rng(next(seeds) if seed is None else seed))
 
 
 @pytest.fixture

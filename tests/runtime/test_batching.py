@@ -168,7 +168,7 @@ def test_decoding_goes_on_between_chunks_and_a_short_prompt_passes_a_long_one(op
     with st.load(flash, draft=None, **EXACT, **options) as llm:
         stream, batches = llm.stream([7], max_tokens=30, **ENDLESS), watch_batches(llm, monkeypatch)
         next(stream)
-        long, short = llm.generate_batch([tokens(200), tokens(5, 1)], max_tokens=1)
+        long, short = llm.generate_batch([tokens(200), tokens(5, 1)], max_tokens=1, **ENDLESS)
     assert batches.index(5) <= 4 and (len(long.tokens), len(short.tokens)) == (1, 1)
     assert not any(isinstance(one, int) and isinstance(other, int) for one, other in itertools.pairwise(batches[1:9]))
 
