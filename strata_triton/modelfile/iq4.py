@@ -82,5 +82,5 @@ def quantize(weights: Floats, name: str) -> Bytes:
     rows = np.ascontiguousarray(weights).reshape(-1, weights.shape[-1])
     encode = {"IQ4_NL": _iq4_nl, "IQ4_XS": _iq4_xs}[name]
     pieces = [rows[first : first + 256].reshape(-1, 32) for first in range(0, len(rows), 256)]
-    with ThreadPool(os.cpu_count() or 1, "quantize") as pool:
+    with ThreadPool(min(os.cpu_count() or 1, len(pieces)), "quantize") as pool:
         return np.concatenate(list(pool.map(encode, pieces))).reshape(-1)
