@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from strata_triton.runtime.experts.cpu.threads import WorkerThreads
-from strata_triton.support.threads import ThreadPool, deferred_interrupt
+from strata_triton.support.signals import deferred_interrupt
+from strata_triton.support.threads import ThreadPool
 from tests.support.processes import exit_code, running
 
 

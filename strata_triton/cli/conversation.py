@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import signal
 import sys
@@ -13,6 +12,7 @@ from typing import Any
 from ..api import Chunk, Model, joined
 from ..options import Sampling
 from ..support.errors import PromptTooLongError, StrataError
+from ..support.signals import handling
 from .terminal import lines_typed, showing
 
 _HELP = "/clear starts afresh, /undo takes back a turn, /exit or Ctrl-D leaves. Ctrl-C stops a reply."
@@ -20,16 +20,6 @@ _HELP = "/clear starts afresh, /undo takes back a turn, /exit or Ctrl-D leaves. 
 
 def _note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
-
-
-@contextlib.contextmanager
-def _interrupt_sets(cancel: threading.Event) -> Iterator[None]:
-    """An exception in the middle of a step would cost the conversation its cache."""
-    previous = signal.signal(signal.SIGINT, lambda *_: cancel.set())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
 
 
 class Conversation:
@@ -55,7 +45,8 @@ class Conversation:
 
     def _answer(self, question: dict[str, Any]) -> None:
         chunks, cancel = [], threading.Event()
-        with _interrupt_sets(cancel):
+        # An exception in the middle of a step would cost the conversation its cache.
+        with handling(signal.SIGINT, lambda *_: cancel.set()):
             stream = self._start(question, dataclasses.replace(self._sampling, cancel=cancel))
             with showing() as show:
                 for chunk in stream:

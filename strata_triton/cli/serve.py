@@ -13,6 +13,7 @@ from ..api import Model
 from ..options import LoadOptions, Sampling
 from ..server.options import ServerOptions
 from ..support.errors import ArgumentError
+from ..support.signals import handling
 from .arguments import ModelName, with_loading_flags, with_sampling_flags
 
 _log = logging.getLogger(__name__)
@@ -45,10 +46,10 @@ def serve(
             _log.warning(
                 "warning: anyone who can reach %s may use the model; set --api-key", listening.url_of(listener)
             )
-        with Model(model, load_options) as llm, contextlib.suppress(KeyboardInterrupt):
+        with (
+            Model(model, load_options) as llm,
+            contextlib.suppress(KeyboardInterrupt),
             # Uvicorn raises the signal again when it is done. The model must still be closed, to save its profile.
-            previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            try:
-                Server(llm, sampling, options, listener).serve_until_stopped()
-            finally:
-                signal.signal(signal.SIGTERM, previous)
+            handling(signal.SIGTERM, signal.default_int_handler),
+        ):
+            Server(llm, sampling, options, listener).serve_until_stopped()

@@ -1,4 +1,4 @@
-"""Threads whose start Ctrl-C cannot cut in two.
+"""A pool of threads whose start Ctrl-C cannot cut in two.
 
 `Thread.start` waits for the new thread. An interrupt there leaves a thread running that its owner has not listed.
 Nobody tells it to stop, so the process never exits.
@@ -6,31 +6,10 @@ Nobody tells it to stop, so the process never exits.
 
 from __future__ import annotations
 
-import contextlib
-import signal
-import threading
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from types import FrameType
 
 from . import host
-
-
-@contextlib.contextmanager
-def deferred_interrupt() -> Iterator[None]:
-    """Hold back Ctrl-C until the end of a short block."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield  # nothing can raise here
-        return
-    interrupted: list[FrameType | None] = []
-    signal.signal(signal.SIGINT, lambda _, frame: interrupted.append(frame))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if interrupted:
-            handler(signal.SIGINT, interrupted.pop())
+from .signals import deferred_interrupt
 
 
 class ThreadPool(ThreadPoolExecutor):

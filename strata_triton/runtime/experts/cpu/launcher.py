@@ -12,7 +12,7 @@ from ....device import Work
 from ....kernels.cpu.pool import Handover
 from ....kernels.cpu.spinning import FOR_EVER, PATIENCE, raise_and_wait, raise_to, yielder
 from ....support import host
-from ....support.threads import deferred_interrupt
+from ....support.signals import deferred_interrupt
 
 _Jobs = queue.SimpleQueue[tuple[int, Work | None, Work, Work] | None]
 

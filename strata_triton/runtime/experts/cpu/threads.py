@@ -10,7 +10,7 @@ import threading
 import weakref
 
 from ....device import Work
-from ....support.threads import deferred_interrupt
+from ....support.signals import deferred_interrupt
 
 
 def _stand_by(assist: Work, calls: queue.SimpleQueue[bool], asleep: list[None]) -> None:
