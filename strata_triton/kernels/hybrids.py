@@ -96,7 +96,7 @@ class HyperState:
     """The residual streams of a hyper-connection. The next read writes the last branch in, which saves a pass."""
 
     values: torch.Tensor  # [tokens, streams, width]
-    injections: torch.Tensor  # [tokens, terms, streams], strided: the terms' sum is the logit of that write
+    injections: torch.Tensor  # [tokens, streams], strided: the logits of that write
 
 
 @dataclass(frozen=True, eq=False)

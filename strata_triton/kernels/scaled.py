@@ -76,6 +76,18 @@ class Results(NamedTuple):
         return target
 
 
+class WeightedRows(NamedTuple):
+    """The routed experts' result before its weighted sum, which the kernel that reads it can make on the way."""
+
+    results: Results
+    ids: torch.Tensor
+    routing_weights: torch.Tensor
+    experts: int
+
+
+Branch = torch.Tensor | WeightedRows
+
+
 def as_words(rows: torch.Tensor) -> torch.Tensor:
     """The same bytes in elements of eight if they allow it, since torch moves indexed rows an element at a time."""
     return rows if rows.shape[1] * rows.element_size() % 8 else rows.view(torch.int64)

@@ -16,18 +16,23 @@ import triton
 from .. import device as devices
 from ..support.ggml_types import GgmlType
 from .formats.layouts import GROUP
-from .matrices import DECODE_ROWS
+from .matrices import DECODE_ROWS, STEP_ROWS
 
 
 class Tile(NamedTuple):
     """What one program of a matmul computes, and with what."""
 
-    tokens: int  # a power of two, which the fused GEMM lets grow by half; 1 for the mat-vec
+    tokens: int  # a power of two, which the fused GEMM lets grow by half; 1 for a mat-vec without the matrix unit
     rows: int
     groups: int  # per step along a row
     warps: int
     stages: int = 1
     registers: int = 0  # per thread; 0 leaves it to the compiler
+
+    @property
+    def takes_fragments(self) -> bool:
+        """Whether this tile of a decode step is one for the matrix unit."""
+        return self.tokens > 1
 
     def config(self, device: torch.device) -> triton.Config:
         values: dict[str, Any] = {"TILE_TOKENS": self.tokens, "TILE_ROWS": self.rows, "STEP": self.groups}
@@ -37,7 +42,9 @@ class Tile(NamedTuple):
         return triton.Config(values, num_warps=self.warps, num_stages=self.stages, maxnreg=limit)
 
 
-FRAGMENT_ROWS = 8192
+FRAGMENT_TRITON = 3, 6  # the first release whose layouts keep a lane's fragments in that lane
+LANE_TOKENS = 4  # that share a decoded weight in a mat-vec without the matrix unit
+_HELD_REGISTERS = 72  # of a thread, for weights that it loads while the kernel before it runs
 FEW_TOKENS, SOME_TOKENS = 32, 128  # up to these, a dense GEMM takes a lower tile, and more splits
 _INTEL_LANE_ROWS = 4
 INTEL_WITHOUT_DPAS = Tile(16, 32, 1, 32, 1, 256)  # one sum a thread: each holds a whole step of both its operands
@@ -118,14 +125,39 @@ def interpreted(device: torch.device) -> bool:
 
 
 @functools.cache
+def uses_fragments(device: torch.device) -> bool:
+    """Return whether decode steps take the matrix unit, unless they are exact."""
+    return devices.has_warp_products(device) and triton_version() >= FRAGMENT_TRITON
+
+
+def routes_per_program(tile: Tile) -> int:
+    return tile.tokens if tile.takes_fragments else LANE_TOKENS
+
+
+@functools.cache
 def matvec_options(tile: Tile, device: torch.device) -> dict[str, Any]:
     """A mat-vec's launch options, with the threads that it deals its cells to, and the rows that each loads at once."""
+    if tile.takes_fragments:
+        return launch_options(tile, device)
     threads, cells = warp_lanes(device) * tile.warps, tile.rows * tile.groups
     if devices.is_intel(device) and cells == _INTEL_LANE_ROWS * threads:
         lanes = {"LANES": threads, "LANE_ROWS": _INTEL_LANE_ROWS}
     else:
         lanes = {"LANES": max(min(threads, cells), 8 * tile.groups), "LANE_ROWS": 1}
-    return launch_options(tile, device) | lanes
+    return launch_options(tile, device) | lanes | {"TILE_TOKENS": LANE_TOKENS}
+
+
+@functools.cache
+def dense_options(tile: Tile, device: torch.device) -> dict[str, Any]:
+    """The launch options of a kernel that builds `row_sums` in."""
+    if tile.takes_fragments:
+        return launch_options(tile, device) | {"LANES": 32 * tile.warps, "LANE_ROWS": 1, "HELD": _HELD_REGISTERS}
+    return matvec_options(tile, device) | {"HELD": 0}
+
+
+def fragment_tile(tokens: int, rows: int, groups: int, registers: int = 0) -> Tile:
+    """Make a tile for the matrix unit, on which a warp takes 16 rows and 4 groups."""
+    return Tile(tokens, rows, groups, rows // 16 * groups // 4, 1, registers)
 
 
 def intel_matvec_tile(step: int, registers: int = 0, rows: int = 8) -> Tile:
@@ -150,27 +182,29 @@ def matvec_tile(device: torch.device, rows: int, groups: int, roomy: bool = Fals
 
 
 def decode_dense_tile(device: torch.device, rows: int, groups: int, exact: bool, roomy: bool = False) -> Tile:
-    """A tall matrix goes to the matrix unit with all of a decode step's tokens, in warps of 16 rows and 4 groups.
-
-    On an H100, one token would lose 2 to 4 microseconds there on a shorter one. It needs the layouts of Triton 3.6 on.
-    """
-    if rows >= FRAGMENT_ROWS and not exact and devices.has_warp_products(device) and triton_version() >= (3, 6):
-        return Tile(DECODE_ROWS, 16, 8, 2)
-    return matvec_tile(device, rows, groups, roomy)
+    """Choose a dense matrix's tile in a decode step. The shorter the matrix, the more warps share each row."""
+    if exact or not uses_fragments(device):
+        return matvec_tile(device, rows, groups, roomy)
+    step = 8 if rows > 32768 else 16 if rows > 4096 else 64 if groups >= 128 else 32
+    return fragment_tile(STEP_ROWS, 16, min(step, max(power_of_two(groups), 4)))
 
 
 @functools.cache
-def stream_tiles(device: torch.device, count: int, width: int, rank: int) -> tuple[Tile, Tile]:
-    """Choose a hyper-connection's decode tiles: down takes one residual stream at a time, up a strip of each."""
-    down, up = (max(min(power_of_two(ceil_div(size, GROUP)), most), 4) for size, most in ((width, 32), (rank, 8)))
-    strips = power_of_two(count)
+def stream_tiles(device: torch.device, count: int, width: int, rank: int, exact: bool) -> tuple[Tile, int, Tile]:
+    """Choose a hyper-connection's decode tiles: down's, the programs that share its rows, and up's.
+
+    Up takes at least a strip of each residual stream.
+    """
+    groups, strips = count * width // GROUP, power_of_two(count)
+    down, up = (max(min(power_of_two(size), most), 4) for size, most in ((groups, 32), (ceil_div(rank, GROUP), 8)))
+    if uses_fragments(device) and not exact:
+        return fragment_tile(STEP_ROWS, 16, down), min(ceil_div(groups, 2 * down), 8), fragment_tile(STEP_ROWS, max(8 * strips, 16), 2 * up)
+    splits = min(ceil_div(groups, 2 * down), 8)
     if interpreted(device):
-        return Tile(1, 64, down, 4), Tile(1, 32 * strips, up, 4)
+        return Tile(1, 64, down, 4), splits, Tile(1, 32 * strips, up, 4)
     if devices.is_intel(device):
-        one_row = Tile(1, 8, 32, 16, 1, 256)  # on Alchemist, fewer threads would spill the stream that they norm
-        down_tile = one_row if devices.family(device) == "alchemist" else intel_matvec_tile(32, 256)
-        return down_tile, intel_matvec_tile(max(16 // strips, 2), 256, 8 * strips)
-    return Tile(1, 8, down, down // 4), Tile(1, 8 * strips, up, max(strips * up // 8, up // 4))
+        return matvec_tile(device, rank, groups, True), splits, intel_matvec_tile(max(16 // strips, 2), 256, 8 * strips)
+    return Tile(1, 8, down, down // 4), splits, Tile(1, 8 * strips, up, max(strips * up // 8, up // 4))
 
 
 def gemm_tile(device: torch.device, exact: bool, outputs: int = 0) -> Tile:

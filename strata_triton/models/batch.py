@@ -11,6 +11,7 @@ import torch
 
 from ..device import EAGER, GraphBreaks
 from ..kernels.matrices import DECODE_ROWS
+from ..kernels.scaled import Branch
 from ..kernels.sequences import Sequences
 from ..kernels.slot_table import Serving
 from .cache import LayerCache
@@ -64,6 +65,12 @@ class Pending(Protocol):
 
     def wait(self) -> torch.Tensor:
         """Return the result, which later work on the device may read. It is called once."""
+
+
+def wait_for_branch(pending: Pending) -> Branch:
+    """As `wait`, for a reader that can sum the experts' rows itself. An executor offers them as `wait_for_rows`."""
+    branch: Branch = getattr(pending, "wait_for_rows", pending.wait)()
+    return branch
 
 
 class Ready(NamedTuple):

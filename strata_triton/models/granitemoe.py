@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from .base import Block, CausalLM
-from .batch import ForwardBatch, State
+from .batch import ForwardBatch, State, wait_for_branch
 from .cache import Cache
 from .config import Config, read_config
 from .finder import TensorFinder
@@ -36,7 +36,7 @@ class GraniteBlock(Block):
         self.moe = MoE(finder, config, layer)
 
     def forward(self, state: State[torch.Tensor], batch: ForwardBatch, cache: Cache) -> None:
-        x = self.attention_norm.forward(state, state.take_pending().wait(), batch)
+        x = self.attention_norm.forward(state, wait_for_branch(state.take_pending()), batch)
         x = self.attention.forward(x, batch, cache)
         x = self.moe_norm.forward(state, x, batch)
         state.pending = self.moe.submit(x, batch)
@@ -62,7 +62,7 @@ class GraniteMoe(CausalLM):
         return start_residual(self.embedding.forward(batch))
 
     def norm(self, state: State[torch.Tensor], batch: ForwardBatch, cache: Cache) -> torch.Tensor:
-        return self.final_norm.forward(state, state.take_pending().wait(), batch)
+        return self.final_norm.forward(state, wait_for_branch(state.take_pending()), batch)
 
     def head(self, hidden: torch.Tensor, chunk: int = 0) -> torch.Tensor:
         return self.output.forward(hidden, chunk).div_(self._scales.logits)

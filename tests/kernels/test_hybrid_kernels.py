@@ -5,15 +5,13 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType, quants
 
-from strata_triton import device as devices
-from strata_triton.kernels import tiles
 from strata_triton.kernels.backend import kernels_for
 from strata_triton.kernels.gpu import attention, indexer
 from strata_triton.kernels.heads import HeadNorms, RopeTable
 from strata_triton.kernels.hybrids import Convolution, DeltaRule, Indexer, Selection, ring_slots, update_shape
 from strata_triton.kernels.parity.check import moved
 from strata_triton.kernels.parity.memory import SampleSequences, sample_cache
-from strata_triton.kernels.parity.weights import Dense, Stacked
+from strata_triton.kernels.parity.weights import Dense
 from strata_triton.kernels.reference import indexer as indexer_reference
 from strata_triton.kernels.reference import recurrent
 from strata_triton.kernels.sequences import PAGE, Region, regions_of
@@ -121,19 +119,3 @@ def test_a_dense_matmul_split_along_its_columns(cast, triton_device):
     choice = Choice("xmx", gemm_tile(triton_device, exact=False), splits=4)
     verdict = Dense(Product(("BF16",), 20, 1024), choice, False, 28, 4, cast).run(triton_device)
     assert verdict.error < 6e-4
-
-
-@pytest.mark.parametrize(
-    "check",
-    [
-        Stacked((("Q4_K", 20), ("F32", 1), ("IQ2_XS", 8)), 256, 32, exact=False),
-        Stacked((("IQ4_NL", 17), ("BF16", 3)), 32 * 37, 20, exact=False),  # the last step is short, and the last warp
-    ],
-    ids=str,
-)
-def test_a_decode_step_on_the_matrix_unit(check, triton_device, monkeypatch):
-    """Without an NVIDIA card, this runs the portable form."""
-    monkeypatch.setattr(devices, "has_warp_products", lambda device: True)
-    monkeypatch.setattr(tiles, "FRAGMENT_ROWS", 1)
-    verdict = check.run(triton_device)
-    assert not verdict.fault and 1e-5 < verdict.error < 6e-4

@@ -15,11 +15,12 @@ from ..reference import hyper as hyper_reference
 from ..reference import indexer as indexer_reference
 from ..reference import recurrent
 from ..reference.shared_expert import shared_hidden
+from ..scaled import Branch, CastRows
 from ..sequences import Run, Sequences
 from . import workers
 from .compiling import kernel, multiply_add
 from .matmul import linear
-from .tokenwise import each_run, each_token
+from .tokenwise import choose_experts, each_run, each_token, summed
 
 Floats = NDArray[np.float32]
 
@@ -150,11 +151,18 @@ def hyper_connection(
         chunk,
     )
     mixed = each_token(lambda rows: hyper_reference.mix(gates[rows], normed[rows]), tokens, chunk)
-    return HyperState(values, low[:, None, rank:]), mixed
+    return HyperState(values, low[:, rank:]), mixed
+
+
+def route_with_shared(
+    projected: torch.Tensor, experts: int, top_k: int, inner: int, exact: bool, chunk: int = 0
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    hidden = each_token(lambda rows: shared_hidden(projected[rows], inner), len(projected), chunk)
+    return *choose_experts(projected[:, -experts:], top_k), hidden
 
 
 def add_shared_expert(
-    routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool, chunk: int = 0
+    routed: Branch, hidden: torch.Tensor | CastRows, down: Matrices, exact: bool, chunk: int = 0
 ) -> torch.Tensor:
-    hidden = each_token(lambda rows: shared_hidden(projected[rows], down.columns), len(routed), chunk)
-    return linear(hidden, [down], exact, chunk).add_(routed)
+    assert isinstance(hidden, torch.Tensor)
+    return linear(hidden, [down], exact, chunk).add_(summed(routed))

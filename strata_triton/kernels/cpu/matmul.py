@@ -18,7 +18,7 @@ from . import prefill, workers
 from .compiling import at, keep_alive, kernel, take_ticket
 from .prefill import Indices
 from .rows import PLANES, TASK_ROWS, Operand, call_multiplier, expander, geometry, operand_of, quantize_row
-from .tokenwise import swiglu
+from .tokenwise import combine, swiglu
 
 
 def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.device) -> list[Matrices]:
@@ -184,25 +184,6 @@ def _prefill_experts(
         prefill.multiply(prefill.prepare(hidden, spans, order, [down], exact, load), [down], exact, out)
 
 
-@kernel()
-def _combine(results: int, routing_weights: int, tokens: int, top_k: int, width: int, out: int) -> None:
-    rows = numba.carray(at(results, np.float32), (tokens * top_k, width))
-    totals = numba.carray(at(out, np.float32), (tokens, width))
-    totals[:] = 0
-    for route in range(tokens * top_k):
-        weight, total, result = at(routing_weights, np.float32)[route], totals[route // top_k], rows[route]
-        for column in range(width):
-            total[column] += weight * result[column]
-
-
-@kernel(parallel=True)
-def _combine_together(results: int, routing_weights: int, tokens: int, top_k: int, width: int, out: int) -> None:
-    for task in numba.prange(tokens):
-        token = np.intp(task)
-        routes = 4 * token * top_k
-        _combine(results + routes * width, routing_weights + routes, 1, top_k, width, out + 4 * token * width)
-
-
 def expert_ffn(
     x: torch.Tensor,
     gate: Matrices,
@@ -248,18 +229,6 @@ def expert_rows(
                 gate.table.shape[0], x.data_ptr(), ids.data_ptr(), tokens, top_k, results.data_ptr(),
             )  # fmt: skip
     return Results(results)
-
-
-def combine(results: Results, ids: torch.Tensor, routing_weights: torch.Tensor, experts: int) -> torch.Tensor:
-    out = results.values.new_empty(len(ids), results.values.shape[1])
-    arguments = results.values.data_ptr(), routing_weights.data_ptr(), *ids.shape, out.shape[1], out.data_ptr()
-    if len(ids) <= STEP_ROWS:
-        _combine(*arguments)
-    else:
-        with workers.turn:
-            workers.count()  # sets this thread's count, if nothing has yet
-            _combine_together(*arguments)
-    return out
 
 
 def experts_wait_for_host(

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..matrices import DECODE_ROWS
+from ..matrices import DECODE_ROWS, STEP_ROWS
+from ..scaled import Branch, Results, WeightedRows
 from ..sequences import Run, Sequences
+from . import workers
 from .compiling import at, exp, kernel
 
 
@@ -48,6 +50,41 @@ def swiglu(gate: int, up: int, count: int) -> None:
 
 
 @kernel()
+def _combine(results: int, routing_weights: int, tokens: int, top_k: int, width: int, out: int) -> None:
+    rows = numba.carray(at(results, np.float32), (tokens * top_k, width))
+    totals = numba.carray(at(out, np.float32), (tokens, width))
+    totals[:] = 0
+    for route in range(tokens * top_k):
+        weight, total, result = at(routing_weights, np.float32)[route], totals[route // top_k], rows[route]
+        for column in range(width):
+            total[column] += weight * result[column]
+
+
+@kernel(parallel=True)
+def _combine_together(results: int, routing_weights: int, tokens: int, top_k: int, width: int, out: int) -> None:
+    for task in numba.prange(tokens):
+        token = np.intp(task)
+        routes = 4 * token * top_k
+        _combine(results + routes * width, routing_weights + routes, 1, top_k, width, out + 4 * token * width)
+
+
+def combine(results: Results, ids: torch.Tensor, routing_weights: torch.Tensor, experts: int) -> torch.Tensor:
+    out = results.values.new_empty(len(ids), results.values.shape[1])
+    arguments = results.values.data_ptr(), routing_weights.data_ptr(), *ids.shape, out.shape[1], out.data_ptr()
+    if len(ids) <= STEP_ROWS:
+        _combine(*arguments)
+    else:
+        with workers.turn:
+            workers.count()  # sets this thread's count, if nothing has yet
+            _combine_together(*arguments)
+    return out
+
+
+def summed(branch: Branch) -> torch.Tensor:
+    return combine(*branch) if isinstance(branch, WeightedRows) else branch
+
+
+@kernel()
 def _add_norm(
     residual: int, branch: int, scale: float, weight: int, epsilon: float, tokens: int, width: int, out: int
 ) -> None:
@@ -61,11 +98,11 @@ def _add_norm(
 
 
 def add_norm(
-    residual: torch.Tensor, branch: torch.Tensor, scale: float, weight: torch.Tensor, epsilon: float
+    residual: torch.Tensor, branch: Branch, scale: float, weight: torch.Tensor, epsilon: float
 ) -> torch.Tensor:
     """Add scale * branch to `residual` in place, and return its RMS norm."""
-    out = torch.empty_like(residual)
-    _add_norm(residual.data_ptr(), branch.data_ptr(), scale, weight.data_ptr(), epsilon, *out.shape, out.data_ptr())
+    out, added = torch.empty_like(residual), summed(branch)
+    _add_norm(residual.data_ptr(), added.data_ptr(), scale, weight.data_ptr(), epsilon, *out.shape, out.data_ptr())
     return out
 
 

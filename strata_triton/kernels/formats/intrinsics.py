@@ -183,12 +183,25 @@ def permute_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.te
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr) -> None:
-    """With OVERLAP a kernel starts early, and may only prefetch until this has waited for the one before it."""
-    if OVERLAP:
+def await_inputs(OVERLAP: tl.constexpr, HOLDS_BACK: tl.constexpr = False) -> None:
+    """With OVERLAP a kernel starts early, and may read only constants until this has waited for the one before it.
+
+    The next kernel may start at once too. If this one HOLDS_BACK, it starts only when all earlier ones have ended.
+    """
+    if OVERLAP and HOLDS_BACK:
         tl.inline_asm_elementwise(
             "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
         )
+    elif OVERLAP:
+        tl.inline_asm_elementwise(
+            "griddepcontrol.launch_dependents; griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1
+        )
+
+
+@triton.jit
+def load_constants(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Load weights, with zeros where not `live`. No kernel writes them, so this may come before `await_inputs`."""
+    return tl.load(pointers, live, other=0.0)
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from ..hybrids import Selection
 from ..reference.indexer import positions_read
 from ..sequences import Sequences
 from ..tiles import attention_splits, attention_tile, ceil_div, decode_tile, power_of_two, sparse_tile
+from .fragments import room_for_fragments, store_fragments
 from .launching import launch, note_call
 from .pieces import bound, store_piece
 from .sequences import UNSPECIALIZED, page_of, token_of
@@ -155,6 +156,8 @@ def _merge_kernel(
     weights: tl.tensor,
     gates: tl.tensor,
     out: tl.tensor,
+    fragments: tl.tensor,
+    scales: tl.tensor,
     GATE_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -174,7 +177,10 @@ def _merge_kernel(
     peaks, masses = tl.load(weights + 2 * part), tl.load(weights + 2 * part + 1)
     fade = tl.exp2(peaks - tl.max(peaks, 0))
     result = tl.sum(parts * fade[:, None], 0) / tl.sum(masses * fade, 0)
-    tl.store(out + head * SIZE + column, result * gate, column < SIZE)
+    result *= gate
+    tl.store(out + head * SIZE + column, result, column < SIZE)
+    token, channel = tl.zeros((1,), tl.int32) + head // HEADS, head % HEADS * SIZE + column
+    store_fragments(fragments, scales, token, token >= 0, channel, column < SIZE, result, HEADS * SIZE)
 
 
 def attend(
@@ -227,7 +233,7 @@ def attend(
         block = min(block, 128)
         launch(
             _merge_kernel, (tokens * heads, ceil_div(size, block)),
-            totals, weights, gates, out, gate_stride, heads, size, block, splits,
+            totals, weights, gates, out, *room_for_fragments(out), gate_stride, heads, size, block, splits,
         )  # fmt: skip
     return out
 

@@ -1,4 +1,4 @@
-"""Cast activations to float16 for a matmul. Each row is divided by its largest value, so any magnitude is safe."""
+"""Cast activations to float16 for a matmul. A row is divided by its largest value, so any magnitude is safe."""
 
 from __future__ import annotations
 
@@ -12,13 +12,21 @@ from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
 from .launching import launch
 
 SMALLEST_SCALE = tl.constexpr(1e-37)
+# Fragments of this size keep a scale of 1, and so are the ones that the kernel which made the row would have stored.
+_LEAST_UNSCALED, _MOST_UNSCALED = tl.constexpr(2.0**-6), tl.constexpr(2.0**14)
+_FRAGMENT_RUN = tl.constexpr(8)
 
 
 class Activations:
     """float32 rows, with the casts that have been made of them, so that several matmuls can share one."""
 
     def __init__(self, values: torch.Tensor) -> None:
-        self.values, self.casts = values, dict[tuple[torch.dtype, int, int], CastRows]()
+        self.values, self.casts = values, dict[tuple[torch.dtype, int, int], CastRows](getattr(values, "casts", {}))
+
+
+def attach_cast(x: torch.Tensor, cast: CastRows, step: int) -> None:
+    """Let a cast travel with a tensor that will not be changed. Views and copies of the tensor do not have it."""
+    vars(x)["casts"] = {(cast.values.dtype, step, cast.run): cast}
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -41,6 +49,8 @@ def _cast_kernel(
     column = tl.arange(0, BLOCK)[None, :]
     values = tl.load(x + row * WIDTH + column, (row < rows) & (column < WIDTH), other=0.0)
     scale = tl.maximum(tl.max(tl.abs(values), 1), SMALLEST_SCALE)[:, None]
+    if RUN == _FRAGMENT_RUN:
+        scale = tl.where((scale >= _LEAST_UNSCALED) & (scale <= _MOST_UNSCALED), 1.0, scale)
     values *= 1.0 / scale
     if totals is not None:
         part = tl.arange(0, BLOCK // 16)[None, :]
@@ -79,5 +89,7 @@ def cast_rows(
 
 def cast_rows_reference(x: torch.Tensor, dtype: torch.dtype, step: int, run: int) -> tuple[torch.Tensor, torch.Tensor]:
     scales = x.abs().amax(1).clamp_min(SMALLEST_SCALE.value)
+    if run == _FRAGMENT_RUN.value:
+        scales[(scales >= _LEAST_UNSCALED.value) & (scales <= _MOST_UNSCALED.value)] = 1
     padded = torch.nn.functional.pad(x / scales[:, None], (0, -x.shape[1] % (32 * step)))
     return padded.unflatten(1, (-1, step, 32 // run, run)).transpose(2, 3).flatten(1).to(dtype), scales

@@ -15,6 +15,7 @@ from ..sequences import Sequences
 from ..tiles import ceil_div, delta_decode_options, interpreted, power_of_two
 from .convolution import convolved
 from .delta_chunks import gated_norm, prefill_in_chunks, rates_of
+from .fragments import room_for_fragments, store_fragments
 from .launching import launch, note_call
 from .sequences import UNSPECIALIZED, in_state, run_of
 
@@ -32,6 +33,8 @@ def _delta_decode_kernel(
     ring_region: tl.tensor,
     state_region: tl.tensor,
     out: tl.tensor,
+    fragments: tl.tensor,
+    scales: tl.tensor,
     epsilon: tl.tensor,
     tokens: tl.tensor,
     KEY_HEADS: tl.constexpr,
@@ -97,7 +100,10 @@ def _delta_decode_kernel(
             tl.store(update + SIZE + column, correction, within)
             tl.store(update + 2 * SIZE, fade)
         read = tl.sum(state * query[:, None], 0)
-        tl.store(out + (token * HEADS + head) * SIZE + column, gated_norm(read, z, gain, epsilon, SIZE, SILU), within)
+        result = gated_norm(read, z, gain, epsilon, SIZE, SILU)
+        tl.store(out + (token * HEADS + head) * SIZE + column, result, within)
+        in_step = tl.zeros((1,), tl.int32) + base + token
+        store_fragments(fragments, scales, in_step, in_step >= 0, head * SIZE + column, within, result, HEADS * SIZE)
         tl.store(
             ring + (first + token) % SLOTS * CHANNELS + channel,
             raw,
@@ -116,8 +122,9 @@ def delta_rule(projected: torch.Tensor, rule: DeltaRule, sequences: Sequences, e
     launch(
         _delta_decode_kernel, (heads, len(sequences.table)),
         projected, convolution.taps, rule.rates, rule.norm, rule.updates, *sequences.operands, convolution.ring.offset,
-        rule.state.offset, out, rule.epsilon, tokens, rule.key_heads, heads, size, convolution.ring.shape[0],
-        len(convolution.taps), rule.silu_gate, power_of_two(size), **delta_decode_options(projected.device),
+        rule.state.offset, out, *room_for_fragments(out), rule.epsilon, tokens, rule.key_heads, heads, size,
+        convolution.ring.shape[0], len(convolution.taps), rule.silu_gate, power_of_two(size),
+        **delta_decode_options(projected.device),
     )  # fmt: skip
     return out
 

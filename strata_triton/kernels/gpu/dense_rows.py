@@ -12,11 +12,12 @@ from ..formats.intrinsics import await_inputs
 from ..formats.planes import prefetch_rows
 from ..matrices import Matrices
 from ..scaled import CastRows
-from ..tiles import Tile, ceil_div, decode_dense_tile, matvec_options
-from .cast import Activations, cast_rows
+from ..tiles import Tile, ceil_div, decode_dense_tile, dense_options
+from .cast import Activations
+from .fragments import fragments_of
 from .launching import launch, note_call
 from .operands import operand, uses_ptx
-from .row_sums import FRAGMENT_ORDER, row_sums, tile_cells
+from .row_sums import first_cells, row_sums, tile_cells
 
 MOST_PARTS = 3
 
@@ -36,14 +37,23 @@ def _fill_tile(
     tile: tl.tensor,
     GROUPS: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
+    SPLITS: tl.constexpr,
     LANES: tl.constexpr,
     LANE_ROWS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    HELD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    prefetch_rows(matrix, tile * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, LAYOUT, OVERLAP)
+    COUNT: tl.constexpr = GROUPS if SPLITS == 1 else (GROUPS + SPLITS * STEP - 1) // (SPLITS * STEP) * STEP
+    split = tl.program_id(2) if SPLITS > 1 else 0
+    line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP, LANE_ROWS)
+    row, group = tl.minimum(tile * TILE_ROWS + line, ROWS - 1), split * COUNT + group
+    cells = first_cells(matrix, LAYOUT, row, group, COUNT, GROUPS, LANE_ROWS, STEP, HELD)
+    if len(cells) * STEP < COUNT:  # noqa: SIM102 - the first test is the compiler's
+        if split == 0:
+            prefetch_rows(matrix, tile * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, LAYOUT, OVERLAP)
     await_inputs(OVERLAP)
     first, column = tl.program_id(0) * TILE_TOKENS, (tile * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
     token, scale = (first + tl.arange(0, TILE_TOKENS))[None, :], 1.0
@@ -52,12 +62,11 @@ def _fill_tile(
         x += first * ((GROUPS + 3) // 4 * 128)
     else:
         x += first * (32 * GROUPS)
-    line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP, LANE_ROWS)
-    row = tl.minimum(tile * TILE_ROWS + line, ROWS - 1)
     sums = row_sums(
-        matrix, codebook, DECODE, LAYOUT, PTX, row, group, 0, x, tokens - first, GROUPS, GROUPS, LANES, LANE_ROWS, STEP
-    )
-    tl.store(out + token * OUT_STRIDE + column, sums * scale, (column < ROWS) & (token < tokens))
+        cells, matrix, codebook, DECODE, LAYOUT, PTX, row, group, x, tl.minimum(tokens - first, TILE_TOKENS),
+        split * COUNT, COUNT, GROUPS, LANES, LANE_ROWS, TILE_TOKENS, STEP,
+    )  # fmt: skip
+    tl.store(out + (token * SPLITS + split) * OUT_STRIDE + column, sums * scale, (column < ROWS) & (token < tokens))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -72,16 +81,18 @@ def _stacked_kernel(
     tokens: tl.tensor,
     GROUPS: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
+    SPLITS: tl.constexpr,
     LANES: tl.constexpr,
     LANE_ROWS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    HELD: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:  # fmt: skip
     """The last matrices start first: they tend to be small and in floats, which take longest.
 
-    A tile's programs for several tokens start together, so all but one find the weights in the cache.
+    A tile's programs for several tiles of tokens start together, so all but one find the weights in the cache.
     """
     A_TILES: tl.constexpr = (A_ROWS + TILE_ROWS - 1) // TILE_ROWS
     B_TILES: tl.constexpr = (B_ROWS + TILE_ROWS - 1) // TILE_ROWS
@@ -89,33 +100,43 @@ def _stacked_kernel(
     if B_ROWS == 0 or tile < A_TILES:
         _fill_tile(
             a, a_codebook, A_DECODE, A_LAYOUT, A_ROWS, PTX, x, scales, out, tokens, tile,
-            GROUPS, OUT_STRIDE, LANES, LANE_ROWS, TILE_TOKENS, TILE_ROWS, STEP, OVERLAP,
+            GROUPS, OUT_STRIDE, SPLITS, LANES, LANE_ROWS, TILE_TOKENS, TILE_ROWS, STEP, HELD, OVERLAP,
         )  # fmt: skip
     elif C_ROWS == 0 or tile < A_TILES + B_TILES:
         _fill_tile(
             b, b_codebook, B_DECODE, B_LAYOUT, B_ROWS, PTX, x, scales, out + A_ROWS, tokens, tile - A_TILES,
-            GROUPS, OUT_STRIDE, LANES, LANE_ROWS, TILE_TOKENS, TILE_ROWS, STEP, OVERLAP,
+            GROUPS, OUT_STRIDE, SPLITS, LANES, LANE_ROWS, TILE_TOKENS, TILE_ROWS, STEP, HELD, OVERLAP,
         )  # fmt: skip
     else:
         _fill_tile(
             c, c_codebook, C_DECODE, C_LAYOUT, C_ROWS, PTX, x, scales, out + A_ROWS + B_ROWS, tokens,
-            tile - A_TILES - B_TILES, GROUPS, OUT_STRIDE, LANES, LANE_ROWS, TILE_TOKENS, TILE_ROWS, STEP, OVERLAP,
+            tile - A_TILES - B_TILES, GROUPS, OUT_STRIDE, SPLITS, LANES, LANE_ROWS, TILE_TOKENS, TILE_ROWS, STEP, HELD,
+            OVERLAP,
         )  # fmt: skip
 
 
-def multiply_rows(x: Activations | CastRows, parts: Sequence[Matrices], out: torch.Tensor, tile: Tile) -> None:
-    """Multiply into the first columns of `out`. The reference is `matmul.linear_reference`."""
-    values, scales = cast_rows(x, torch.float16, *FRAGMENT_ORDER)[:2] if tile.tokens > 1 else (x.values, None)
+def multiply_rows(
+    x: Activations | CastRows, parts: Sequence[Matrices], out: torch.Tensor, tile: Tile, splits: int = 1
+) -> None:
+    """Multiply into the first columns of `out`. The reference is `matmul.linear_reference`.
+
+    With `splits`, `out` has so many rows for each token, which get the terms of as many ranges of columns.
+    """
+    values, scales = fragments_of(x)[:2] if tile.takes_fragments else (x.values, None)
     operands, device = [value for part in parts for value in (*operand(part, False), part.rows)], out.device
     operands += [*operand(parts[0], False), 0] * (MOST_PARTS - len(parts))
+    options, tiles = dense_options(tile, device), sum(ceil_div(part.rows, tile.rows) for part in parts)
     launch(
-        _stacked_kernel, (ceil_div(len(out), tile.tokens), sum(ceil_div(part.rows, tile.rows) for part in parts)),
-        *operands, uses_ptx(device), values, scales, out, len(out), parts[0].groups, out.stride(0),
-        **matvec_options(tile, device),
+        _stacked_kernel, (ceil_div(len(values), options["TILE_TOKENS"]), tiles, splits),
+        *operands, uses_ptx(device), values, scales, out, len(values), parts[0].groups, out.stride(0), splits, **options,
     )  # fmt: skip
+
+
+def stacked_tile(parts: Sequence[Matrices], exact: bool) -> Tile:
+    rows, floats = sum(part.rows for part in parts), any(part.kind.is_float for part in parts)
+    return decode_dense_tile(parts[0].table.device, rows, parts[0].groups, exact, floats)
 
 
 def project_stacked(x: Activations | CastRows, parts: Sequence[Matrices], out: torch.Tensor, exact: bool) -> None:
     note_call(project_stacked, x, parts, out, exact)
-    rows, floats = sum(part.rows for part in parts), any(part.kind.is_float for part in parts)
-    multiply_rows(x, parts, out, decode_dense_tile(out.device, rows, parts[0].groups, exact, floats))
+    multiply_rows(x, parts, out, stacked_tile(parts, exact))

@@ -1,4 +1,4 @@
-"""Hyper-connections in prefill: the steps around two GEMMs. Also the n-grams' gate.
+"""Hyper-connections: the write to the residual streams, and in prefill the steps around two GEMMs. Also the n-grams' gate.
 
 The references are in `reference/hyper.py`.
 """
@@ -9,11 +9,13 @@ import torch
 import triton
 import triton.language as tl
 
+from ..formats.intrinsics import await_inputs, load_constants
 from ..hybrids import Connection, HyperState
 from ..matrices import DECODE_ROWS
 from ..scaled import CastRows
 from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
-from .hyper_decode import injections_of, read_in_decode, strength_of
+from .fragments import room_for_fragments, store_fragments
+from .hyper_decode import read_in_decode
 from .launching import launch, note_call
 from .matmul import linear
 from .swiglu import activate
@@ -27,15 +29,23 @@ def _normalize(values: tl.tensor, norm: tl.tensor, epsilon: tl.tensor, WIDTH: tl
     return values * tl.rsqrt(tl.sum(values * values, 1) / WIDTH + epsilon)[:, None] * gain
 
 
-@triton.jit(do_not_specialize=["stride", "terms", "total"])
+@triton.jit
+def _strength_of(
+    injections: tl.tensor, stride: tl.tensor, token: tl.tensor, stream: tl.tensor, COUNT: tl.constexpr
+) -> tl.tensor:
+    """Return how much of the branch a residual stream gets."""
+    return 2 * tl.sigmoid(tl.load(injections + token * stride + stream) / COUNT)
+
+
+@triton.jit(do_not_specialize=["stride", "total"])
 def _write_streams_kernel(
     streams: tl.tensor,
     branch: tl.tensor,
     injections: tl.tensor,
     stride: tl.tensor,
-    terms: tl.tensor,
     norm: tl.tensor,
     normed: tl.tensor,
+    fragments: tl.tensor,
     scales: tl.tensor,
     epsilon: tl.tensor,
     total: tl.tensor,
@@ -44,30 +54,44 @@ def _write_streams_kernel(
     OUT_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ) -> None:
     """A row is one residual stream of one token. A norm's result fits float16 as it is, so its scale is 1."""
     index = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     token, stream, column = tl.minimum(index, total - 1) // COUNT, index % COUNT, tl.arange(0, BLOCK)[None, :]
     at, live = streams + index * WIDTH + column, (index < total) & (column < WIDTH)
+    gain = load_constants(norm + stream * WIDTH + column, live)
+    await_inputs(OVERLAP)
     added = tl.load(branch + token * WIDTH + column, live, other=0.0)
-    values = tl.load(at, live, other=0.0) + strength_of(injections, stride, terms, token, stream, COUNT) * added
-    result = _normalize(values, norm + stream * WIDTH, epsilon, WIDTH)
-    tl.store(normed + token * OUT_STRIDE + stream * WIDTH + column, result, live)
-    tl.store(scales + token, 1.0)
+    values = tl.load(at, live, other=0.0) + _strength_of(injections, stride, token, stream, COUNT) * added
+    result = values * tl.rsqrt(tl.sum(values * values, 1) / WIDTH + epsilon)[:, None] * gain
+    channel = (stream * WIDTH).to(tl.int32) + column
+    store_fragments(fragments, scales, token, index < total, channel, column < WIDTH, result, OUT_STRIDE)
+    tl.store(normed + token * OUT_STRIDE + channel, result, live)
+    if fragments is None and scales is not None:
+        tl.store(scales + token, 1.0)
     tl.store(at, values, live)  # after the sum's barrier: on a short row, several warps read each value
 
 
 def write_streams(
-    streams: HyperState, branch: torch.Tensor, norm: torch.Tensor, epsilon: float, exact: bool
-) -> CastRows:
-    """Write `branch` into the residual streams in place, and return their norm."""
-    note_call(write_streams, streams, branch, norm, epsilon, exact)
+    streams: HyperState, branch: torch.Tensor, norm: torch.Tensor, epsilon: float, exact: bool, is_decode: bool
+) -> CastRows | torch.Tensor:
+    """Write `branch` into the residual streams in place, and return their norm: for a GEMM, as cast rows."""
+    note_call(write_streams, streams, branch, norm, epsilon, exact, is_decode)
     (tokens, count, width), device = streams.values.shape, branch.device
-    normed, together = CastRows.empty(tokens, count * width, exact, device, zeros=True), rows_per_program(device)
+    normed: CastRows | torch.Tensor
+    if is_decode:
+        normed = values = branch.new_empty(tokens, count * width)
+        fragments, scales = room_for_fragments(values)
+    else:
+        normed = CastRows.empty(tokens, count * width, exact, device, zeros=True)
+        values, fragments, scales = normed.values, None, normed.scales
+    together = rows_per_program(device)
     launch(
         _write_streams_kernel, (ceil_div(tokens * count, together),),
-        streams.values, branch, *injections_of(streams), norm, normed.values, normed.scales, epsilon, tokens * count,
-        count, width, normed.values.stride(0), together, power_of_two(width), num_warps=warps_of(256, device),
+        streams.values, branch, streams.injections, streams.injections.stride(0), norm, values, fragments, scales,
+        epsilon, tokens * count, count, width, values.stride(0), together, power_of_two(width),
+        num_warps=warps_of(256, device),
     )  # fmt: skip
     return normed
 
@@ -111,22 +135,22 @@ def hyper_connection(
 
     The old streams are used up.
     """
-    if (chunk or len(branch)) <= DECODE_ROWS:
-        return read_in_decode(streams, branch, connection)
-    count, rank = len(connection.norm), connection.up.columns
-    normed = write_streams(streams, branch, connection.norm, connection.epsilon, exact)
+    count, rank, is_decode = len(connection.norm), connection.up.columns, (chunk or len(branch)) <= DECODE_ROWS
+    normed = write_streams(streams, branch, connection.norm, connection.epsilon, exact, is_decode)
+    if isinstance(normed, torch.Tensor):
+        injections, x = read_in_decode(normed, connection, exact)
+        return HyperState(streams.values, injections), x
     low = linear(normed, connection.down, exact, chunk)
-    gates = linear(activate(low, rank, 1 / count, False, exact), [connection.up], exact, chunk)
-    return HyperState(streams.values, low[:, None, rank:]), mix_streams(gates, normed.values, count)
+    gates = linear(activate(low, rank, 1 / count, exact), [connection.up], exact, chunk)
+    return HyperState(streams.values, low[:, rank:]), mix_streams(gates, normed.values, count)
 
 
-@triton.jit(do_not_specialize=["stride", "terms", "total"])
+@triton.jit(do_not_specialize=["stride", "total"])
 def _gate_ngrams_kernel(
     streams: tl.tensor,
     branch: tl.tensor,
     injections: tl.tensor,
     stride: tl.tensor,
-    terms: tl.tensor,
     projected: tl.tensor,
     norms: tl.tensor,
     out: tl.tensor,
@@ -143,7 +167,7 @@ def _gate_ngrams_kernel(
     row, norms = projected + token * ((COUNT + 1) * WIDTH) + column, norms + stream * WIDTH
     values = tl.load(streams + at, live, other=0.0)
     added = tl.load(branch + token * WIDTH + column, live, other=0.0)
-    query = values + strength_of(injections, stride, terms, token, stream, COUNT) * added
+    query = values + _strength_of(injections, stride, token, stream, COUNT) * added
     key = _normalize(tl.load(row + stream * WIDTH, live, other=0.0), norms, epsilon, WIDTH)
     score = tl.sum(key * _normalize(query, norms + COUNT * WIDTH, epsilon, WIDTH), 1)[:, None] * WIDTH**-0.5
     root = tl.sqrt(tl.maximum(tl.abs(score), 1e-6))
@@ -166,7 +190,7 @@ def gate_ngrams(
     out, together = torch.empty(tokens, count * width, dtype=torch.float32, device=device), rows_per_program(device)
     launch(
         _gate_ngrams_kernel, (ceil_div(tokens * count, together),),
-        streams.values, branch, *injections_of(streams), projected, norms, out, epsilon, tokens * count,
-        count, width, together, power_of_two(width), num_warps=warps_of(512, device),
+        streams.values, branch, streams.injections, streams.injections.stride(0), projected, norms, out, epsilon,
+        tokens * count, count, width, together, power_of_two(width), num_warps=warps_of(512, device),
     )  # fmt: skip
     return out

@@ -10,8 +10,8 @@ from ...device import phases
 from ..expert_shape import ExpertPass
 from ..matrices import DECODE_ROWS, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
-from ..scaled import CastRows, Results
-from ..tiles import fragment_run
+from ..scaled import LEAST_SPAN, CastRows, Results
+from ..tiles import fragment_run, routes_per_program
 from ..tuning.choosing import choose, choose_dense
 from ..tuning.problems import MATVEC, Choice
 from .cast import Activations, cast_rows
@@ -20,7 +20,7 @@ from .gemm import gemm
 from .launching import note_call
 from .library import library_gemm, library_linear
 from .matvec import matvec
-from .routing import SortedRoutes, combine, combine_reference, sort_routes
+from .routing import SharedRoutes, SortedRoutes, combine, combine_reference, share_routes, sort_routes
 from .staged import staged_gemm
 
 _GEMMS = {"xmx": gemm, "xmx-staged": staged_gemm, "onemkl": library_gemm}
@@ -64,28 +64,39 @@ def linear_reference(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
 def empty_results(routes: int, weights: Matrices, gated: bool, choice: Choice, exact: bool) -> Results:
     """Allocate what `multiply` writes. SwiGLU's rows are padded with zeros, ready for the next matmul."""
     device, width = weights.table.device, padded_columns(weights.rows) if gated else weights.rows
+    if gated and choice.path == MATVEC and choice.tile.takes_fragments:
+        values = CastRows.empty(routes, width, False, device).values
+        return Results(values, torch.empty(routes, width // LEAST_SPAN, device=device, dtype=torch.float32), LEAST_SPAN)
     if width != weights.rows:
         return Results(torch.zeros(routes, width, dtype=torch.float32, device=device))
     return Results.empty(routes, width, 0 if gated or exact or choice.path == MATVEC else choice.tile.rows, device)
 
 
 def multiply(
-    x: torch.Tensor | CastRows,
+    x: torch.Tensor | CastRows | Results,
     weights: Matrices,
     up: Matrices | None,
-    routes: torch.Tensor | SortedRoutes,
+    routes: SharedRoutes | SortedRoutes,
     out: Results,
     choice: Choice,
     exact: bool,
 ) -> None:
-    """One matmul of the expert layer. The mat-vec takes the ids as its routes, and the GEMMs their sorted form."""
+    """One matmul of the expert layer. Down's `x` is what gate and up have written."""
     note_call(multiply, x, weights, up, routes, out, choice, exact)
     if isinstance(routes, SortedRoutes):
-        rows = x if isinstance(x, CastRows) else Activations(x)
+        rows = x if isinstance(x, CastRows) else Activations(x.values if isinstance(x, Results) else x)
         _GEMMS[choice.path](rows, weights, out, choice.tile, exact, routes, up)
     else:
-        assert isinstance(x, torch.Tensor)
-        matvec(x, weights, out.values, choice.tile, exact, routes, up)
+        assert not isinstance(x, CastRows)
+        matvec(x, weights, out, choice.tile, exact, routes, up)
+
+
+def routes_for(ids: torch.Tensor, experts: int, first: Choice, second: Choice) -> SharedRoutes | SortedRoutes:
+    """Group the routes by expert, as the layer's two matmuls take them."""
+    if first.path == MATVEC:
+        return share_routes(ids, routes_per_program(first.tile))
+    phases.begin("sort")
+    return sort_routes(ids, experts, (first.tile.tokens, second.tile.tokens))
 
 
 def multiply_reference(
@@ -130,22 +141,19 @@ def expert_rows(
     before_down: Callable[[], None] = lambda: None,
 ) -> Results:
     x, count, results = x if isinstance(x, CastRows) else pad_to_groups(x), ids.numel(), None
-    routes: torch.Tensor | SortedRoutes = ids
     for gate, up, down in passes:
         if results is None:
             experts = len(gate.table)
             load = None if chunk <= DECODE_ROWS and not rules.decode_too else chunk * ids.shape[1] / experts
             first, second = choose((gate, up), load, exact, rules), choose((down,), load, exact, rules)
-            if load is not None:
-                phases.begin("sort")
-                routes = sort_routes(ids, experts, (first.tile.tokens, second.tile.tokens))
+            routes = routes_for(ids, experts, first, second)
             hidden = empty_results(count, gate, True, first, exact)
             results = empty_results(count, down, False, second, exact)
         phases.begin("gate/up", first.path)
         multiply(x, gate, up, routes, hidden, first, exact)
         before_down()
         phases.begin("down", second.path)
-        multiply(hidden.values, down, None, routes, results, second, exact)
+        multiply(hidden, down, None, routes, results, second, exact)
     assert results
     phases.begin("sum")
     return results

@@ -12,13 +12,18 @@ import triton
 import triton.language as tl
 
 from ..formats.intrinsics import await_inputs
-from ..scaled import Results
+from ..matrices import DECODE_ROWS
+from ..scaled import Branch, CastRows, Results, WeightedRows
 from ..tiles import ceil_div, interpreted, power_of_two, rows_per_program, warps_of
 from .launching import launch, note_call
+from .swiglu import activate_rows, room_for_hidden
+
+SHARING = tl.constexpr(8)  # the most routes that one program of a decode step takes
+_SHARING_RUN = 256  # routes, among which they are looked for
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _choose_kernel(
+@triton.jit
+def _choose(
     logits: tl.tensor,
     ids: tl.tensor,
     routing_weights: tl.tensor,
@@ -29,9 +34,7 @@ def _choose_kernel(
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
     SLOTS: tl.constexpr,
-    OVERLAP: tl.constexpr = False,
 ) -> None:
-    await_inputs(OVERLAP)
     TAKEN: tl.constexpr = -0x7FFFFFFF
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
     expert = tl.arange(0, BLOCK)[None, :]
@@ -56,24 +59,137 @@ def _choose_kernel(
     tl.store(routing_weights + token * TOP_K + slot, odds / tl.sum(odds, 1)[:, None], live)
 
 
-def choose_experts(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each token's `top_k` best experts, best first, and the softmax over them."""
-    note_call(choose_experts, logits, top_k)
-    tokens, experts = logits.shape
-    ids = torch.empty(tokens, top_k, dtype=torch.int32, device=logits.device)
-    routing_weights = torch.empty(tokens, top_k, dtype=torch.float32, device=logits.device)
-    together = rows_per_program(logits.device)
+@triton.jit(do_not_specialize=["tokens"])
+def _choose_kernel(
+    projected: tl.tensor,
+    ids: tl.tensor,
+    routing_weights: tl.tensor,
+    hidden: tl.tensor,
+    scales: tl.tensor,
+    tokens: tl.tensor,
+    STRIDE: tl.constexpr,
+    FIRST_LOGIT: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    INNER: tl.constexpr,
+    HIDDEN_WIDTH: tl.constexpr,
+    AS_FRAGMENTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HIDDEN_BLOCK: tl.constexpr,
+    SLOTS: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
+) -> None:
+    """One program chooses a token's experts, and another beside it applies the shared expert's SwiGLU."""
+    await_inputs(OVERLAP)
+    if INNER == 0 or tl.program_id(1) == 0:
+        _choose(projected + FIRST_LOGIT, ids, routing_weights, tokens, STRIDE, EXPERTS, TOP_K, TOKENS, BLOCK, SLOTS)
+    else:
+        activate_rows(
+            projected, hidden, scales, 1.0, tokens, STRIDE, INNER, HIDDEN_WIDTH, True, AS_FRAGMENTS, TOKENS, HIDDEN_BLOCK
+        )
+
+
+def route(
+    projected: torch.Tensor, experts: int, top_k: int, inner: int, hidden: CastRows | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Choose among the experts whose logits are the last columns, and fill `hidden` from the first."""
+    note_call(route, projected, experts, top_k, inner, hidden)
+    (tokens, columns), device = projected.shape, projected.device
+    ids = torch.empty(tokens, top_k, dtype=torch.int32, device=device)
+    routing_weights = torch.empty(tokens, top_k, dtype=torch.float32, device=device)
+    values, scales, run = hidden or (None, None, 32)
+    together, width = rows_per_program(device), 1 if values is None else values.shape[1]
     launch(
-        _choose_kernel, (ceil_div(tokens, together),),
-        logits, ids, routing_weights, tokens, logits.stride(0), experts, top_k,
-        together, power_of_two(experts), power_of_two(top_k), num_warps=warps_of(32, logits.device),
+        _choose_kernel, (ceil_div(tokens, together), 2 if hidden else 1),
+        projected, ids, routing_weights, values, scales, tokens, projected.stride(0), columns - experts, experts, top_k,
+        inner, width, run != 32, together, power_of_two(experts), power_of_two(width), power_of_two(top_k),
+        num_warps=warps_of(32, device),
     )  # fmt: skip
     return ids, routing_weights
+
+
+def choose_experts(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's `top_k` best experts, best first, and the softmax over them."""
+    return route(logits, logits.shape[1], top_k, 0, None)
+
+
+def route_with_shared(
+    projected: torch.Tensor, experts: int, top_k: int, inner: int, exact: bool, chunk: int = 0
+) -> tuple[torch.Tensor, torch.Tensor, CastRows]:
+    """Return what `choose_experts` does, and the shared expert's activations."""
+    is_decode = (chunk or len(projected)) <= DECODE_ROWS
+    hidden = room_for_hidden(len(projected), inner, is_decode, exact, projected.device)
+    return *route(projected, experts, top_k, inner, hidden), hidden
 
 
 def choose_experts_reference(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
     best, ids = logits.sort(dim=1, descending=True, stable=True)
     return ids[:, :top_k].int(), best[:, :top_k].softmax(1)
+
+
+class SharedRoutes(NamedTuple):
+    """A decode step's routes. The first of those that share an expert lists them all, and the others list none."""
+
+    ids: torch.Tensor
+    members: torch.Tensor | None  # [routes, SHARING], ending in -1; without it, each route is by itself
+
+    @property
+    def operands(self) -> tuple[torch.Tensor, torch.Tensor, int]:
+        return self.ids, self.ids if self.members is None else self.members, int(self.members is not None)
+
+
+@triton.jit
+def member_of(members: tl.tensor, is_shared: tl.tensor, slot: tl.tensor) -> tl.tensor:
+    """Return the routes in these slots of the list of the route that is the program's second index."""
+    own = tl.program_id(1)
+    listed = tl.load(members + own * SHARING + slot, is_shared * SHARING > slot, other=-1)
+    return tl.where(is_shared + slot == 0, own, listed)
+
+
+@triton.jit(do_not_specialize=["routes", "most"])
+def _share_kernel(
+    ids: tl.tensor,
+    members: tl.tensor,
+    routes: tl.tensor,
+    most: tl.tensor,
+    ROUTES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
+) -> None:
+    """Routes share a list only within one run of BLOCK."""
+    await_inputs(OVERLAP)
+    own = (tl.program_id(0) * ROUTES + tl.arange(0, ROUTES))[:, None]
+    other = (tl.program_id(0) * ROUTES // BLOCK * BLOCK + tl.arange(0, BLOCK))[None, :]
+    is_alike = (tl.load(ids + other, other < routes) == tl.load(ids + own, own < routes)) & (other < routes)
+    leads = tl.sum((is_alike & (other < own)).to(tl.int32), 1)[:, None] % most == 0
+    follows = is_alike & (other >= own) & leads & (own < routes)
+    place, slot = tl.cumsum(follows.to(tl.int32), 1) - 1, tl.arange(0, SHARING)[None, :]
+    tl.store(members + own * SHARING + place, other, follows & (place < most))
+    count = tl.minimum(tl.max(place, 1)[:, None] + 1, most)
+    tl.store(members + own * SHARING + slot, -1, (slot >= count) & (own < routes))
+
+
+def share_routes(ids: torch.Tensor, most: int) -> SharedRoutes:
+    """List the routes that share an expert, `most` at a time. A single token's share none."""
+    if len(ids) == 1:
+        return SharedRoutes(ids, None)
+    note_call(share_routes, ids, most)
+    members, together = ids.new_empty(ids.numel(), SHARING.value), rows_per_program(ids.device)
+    launch(
+        _share_kernel, (ceil_div(ids.numel(), together),),
+        ids, members, ids.numel(), most, together, _SHARING_RUN,
+    )  # fmt: skip
+    return SharedRoutes(ids, members)
+
+
+def share_routes_reference(ids: torch.Tensor, most: int) -> torch.Tensor:
+    members = torch.full((ids.numel(), SHARING.value), -1, dtype=torch.int32)
+    for run in torch.arange(ids.numel()).split(_SHARING_RUN):
+        for expert in ids.flatten()[run].unique():
+            for routes in run[ids.flatten()[run] == expert].split(most):
+                members[routes[0], : len(routes)] = routes
+    return members
 
 
 class SortedRoutes(NamedTuple):
@@ -165,7 +281,44 @@ def sort_routes_reference(ids: torch.Tensor, experts: int) -> list[torch.Tensor]
     return [(ids.flatten() == expert).nonzero().flatten() for expert in range(experts)]
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
+def load_branch(
+    values: tl.tensor,
+    scales: tl.tensor,
+    ids: tl.tensor,
+    routing_weights: tl.tensor,
+    token: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+) -> tl.tensor:
+    """Load the tokens' rows, or with TOP_K the weighted sums of their routes' rows. All kernels round these alike."""
+    if TOP_K == 0:
+        total = tl.load(values + token * WIDTH + column, column < WIDTH, other=0.0)
+    else:
+        total = tl.zeros((token + column).shape, tl.float32)
+        for slot in tl.static_range(TOP_K):
+            route = token * TOP_K + slot
+            expert = tl.load(ids + route)
+            weight = tl.where((expert >= 0) & (expert < EXPERTS), tl.load(routing_weights + route), float("nan"))
+            if SPAN > 0:
+                at = route * ((WIDTH + SPAN - 1) // SPAN) + column // SPAN
+                weight *= tl.load(scales + at, column < WIDTH, other=0.0)
+            row = tl.load(values + route * WIDTH + column, column < WIDTH, other=0.0).to(tl.float32)
+            total = tl.fma(tl.broadcast_to(weight, total.shape), row, total)
+    return total
+
+
+def branch_operands(branch: Branch) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int, int]:
+    """Return what `load_branch` needs of a branch in float32."""
+    if isinstance(branch, WeightedRows):
+        return branch.results.values, branch.ids, branch.routing_weights, branch.experts, branch.ids.shape[1]
+    return branch, None, None, 0, 0
+
+
+@triton.jit(do_not_specialize=["tokens", "adds"])
 def _combine_kernel(
     results: tl.tensor,
     scales: tl.tensor,
@@ -173,6 +326,7 @@ def _combine_kernel(
     routing_weights: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
+    adds: tl.tensor,
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -182,31 +336,36 @@ def _combine_kernel(
     OVERLAP: tl.constexpr = False,
 ) -> None:
     await_inputs(OVERLAP)
-    token = tl.minimum(tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS), tokens - 1)[:, None]
+    token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
     column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
-    total = tl.zeros((TOKENS, BLOCK), tl.float32)
-    for slot in tl.static_range(TOP_K):
-        route = token * TOP_K + slot
-        expert = tl.load(ids + route)
-        weight = tl.where((expert >= 0) & (expert < EXPERTS), tl.load(routing_weights + route), float("nan"))
-        if SPAN > 0:
-            weight *= tl.load(scales + route * ((WIDTH + SPAN - 1) // SPAN) + column // SPAN, column < WIDTH, other=0.0)
-        total += weight * tl.load(results + route * WIDTH + column, column < WIDTH, other=0.0)
-    tl.store(out + token * WIDTH + column, total, column < WIDTH)
+    at, live = out + token * WIDTH + column, (token < tokens) & (column < WIDTH)
+    known = tl.minimum(token, tokens - 1)
+    total = load_branch(results, scales, ids, routing_weights, known, column, WIDTH, SPAN, EXPERTS, TOP_K)
+    if adds != 0:
+        total += tl.load(at, live)
+    tl.store(at, total, live)
 
 
-def combine(results: Results, ids: torch.Tensor, routing_weights: torch.Tensor, experts: int) -> torch.Tensor:
-    """Sum each token's routes in slot order. A token with an id out of range becomes NaN."""
+def combine(
+    results: Results, ids: torch.Tensor, routing_weights: torch.Tensor, experts: int, onto: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Sum each token's routes in slot order, and add that `onto` its row. A token with an id out of range is NaN."""
     note_call(combine, results, ids, routing_weights, experts)
     (tokens, top_k), width = ids.shape, results.values.shape[1]
-    out = torch.empty(tokens, width, dtype=torch.float32, device=ids.device)
+    out = torch.empty(tokens, width, dtype=torch.float32, device=ids.device) if onto is None else onto
     together, block = rows_per_program(ids.device), 1024 if results.span else 512
     launch(
         _combine_kernel, (ceil_div(tokens, together), ceil_div(width, block)),
-        results.values, results.scales, ids, routing_weights, out, tokens,
+        results.values, results.scales, ids, routing_weights, out, tokens, int(onto is not None),
         width, results.span, experts, top_k, together, block,
     )  # fmt: skip
     return out
+
+
+def branch_reference(branch: Branch) -> torch.Tensor:
+    if isinstance(branch, WeightedRows):
+        return combine_reference(branch.results.values, *branch[1:])
+    return branch
 
 
 def combine_reference(

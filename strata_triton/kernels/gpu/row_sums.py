@@ -1,7 +1,7 @@
-"""A decode step's dense matmul for one tile, as a step that kernels build in. It has two forms.
+"""A decode step's dense matmul for one tile, as steps that kernels build in: `first_cells`, and then `row_sums`.
 
-With float32 activations a program takes one token. With float16 ones it takes all on the matrix unit, so that weights
-are decoded once. Either way one binary serves any rows alike, and a token's sums cannot depend on their number.
+It has two forms. A tile of 16 tokens takes the matrix unit (`fragments.py`), and a tile of 4 takes float32 activations
+(`lanes.py`). Both decode a weight once for the tile, and one binary serves any number of tokens alike.
 """
 
 from __future__ import annotations
@@ -11,11 +11,8 @@ import triton.language as tl
 
 from ..formats.intrinsics import dot_fragments
 from ..formats.planes import load_cells
-from .dequantize import scaled
-from .matvec import deal, dot_cells, load_groups, sum_groups
-from .results import GAIN
-
-FRAGMENT_ORDER = 4, 8  # the step and the run that `cast_rows` must give float16 activations
+from .fragments import as_weights, fragment_cells, fragment_lanes, fragment_totals, load_fragments, no_fragment_sums
+from .lanes import add_products, deal, lane_totals, no_sums
 
 
 @triton.jit
@@ -23,18 +20,64 @@ def tile_cells(
     TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, STEP: tl.constexpr, LANE_ROWS: tl.constexpr
 ) -> tl.tuple:
     """The row in the tile, and the group in a step, of each cell or of each run of LANE_ROWS cells."""
-    cell = tl.arange(0, TILE_ROWS * STEP // LANE_ROWS)
-    if TILE_TOKENS == 1:
-        line, group = deal(cell, STEP, LANE_ROWS)
+    if TILE_TOKENS == 16:
+        line, group = fragment_cells(TILE_ROWS, STEP)
     else:
-        LANES: tl.constexpr = TILE_ROWS * STEP // 2
-        line = cell % LANES // (8 * STEP) * 16 + cell // LANES * 8 + cell // 4 % 8
-        group = cell // 32 % (STEP // 4) * 4 + cell % 4
+        line, group = deal(tl.arange(0, TILE_ROWS * STEP // LANE_ROWS), STEP, LANE_ROWS)
     return line, group
 
 
 @triton.jit
+def first_cells(
+    matrix: tl.tensor,
+    LAYOUT: tl.constexpr,
+    row: tl.tensor,
+    group: tl.tensor,
+    COUNT: tl.constexpr,
+    GROUPS: tl.constexpr,
+    LANE_ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    HELD: tl.constexpr,
+) -> tl.tuple:
+    """Load the cells of the first step, or those of all COUNT groups if a lane's take at most HELD registers.
+
+    Weights never change, so a kernel may do this before `await_inputs`.
+    """
+    STEPS: tl.constexpr = (COUNT + STEP - 1) // STEP
+    cells: tl.tuple = ()
+    for step in tl.static_range(STEPS if STEPS * 2 * ((LAYOUT & 255) // 4 + 2) <= HELD else 1):
+        wanted = tl.minimum(group + step * STEP, GROUPS - 1)
+        cells = cells + (load_cells(matrix, row, wanted, GROUPS, LAYOUT, LANE_ROWS),)
+    return cells
+
+
+@triton.jit
+def _add_step(
+    low: tl.tuple,
+    high: tl.tuple,
+    decoded: tl.tuple,
+    x: tl.tensor,
+    tokens: tl.tensor,
+    start: tl.tensor,
+    GROUPS: tl.constexpr,
+    STEP: tl.constexpr,
+    WHOLE: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tuple:
+    """Multiply one step's cells with the tokens 0 to 7, and if there are more with the tokens 8 to 15."""
+    token, group = fragment_lanes(low[0].shape[0], STEP)
+    inputs = load_fragments(x, tl.minimum(token, tokens - 1), group, start, GROUPS, WHOLE)
+    weights = as_weights(decoded)
+    low = dot_fragments(weights, inputs, low, PTX)
+    if tokens > 8:
+        more = load_fragments(x, tl.minimum(token + 8, tokens - 1), group, start, GROUPS, WHOLE)
+        high = dot_fragments(weights, more, high, PTX)
+    return low, high
+
+
+@triton.jit
 def row_sums(
+    cells: tl.tuple,
     matrix: tl.tensor,
     codebook: tl.tensor,
     DECODE: tl.constexpr,
@@ -42,51 +85,52 @@ def row_sums(
     PTX: tl.constexpr,
     row: tl.tensor,
     group: tl.tensor,
-    first: tl.tensor,
     x: tl.tensor,
     tokens: tl.tensor,
+    first: tl.tensor,
     COUNT: tl.constexpr,
     GROUPS: tl.constexpr,
     LANES: tl.constexpr,
     LANE_ROWS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, tokens] sums over COUNT of the GROUPS groups of each row, from `first` on, times those of `x`.
+    """[rows, TILE_TOKENS] sums over COUNT of the GROUPS groups of each row, from `first` on, times those of `x`.
 
-    Rows of float16 lie a whole number of 128 columns apart.
+    `group` counts `first` in. A COUNT that is not all the groups must be a whole number of steps. Only the first
+    `tokens` columns mean anything. Rows of float16 lie a whole number of 128 columns apart.
     """
-    CELLS: tl.constexpr = row.shape[0] * LANE_ROWS
-    lane = tl.arange(0, LANES)
-    record, head = load_cells(matrix, row, first + tl.minimum(group, COUNT - 1), GROUPS, LAYOUT, LANE_ROWS)
-    if x.dtype.element_ty == tl.float32:
-        AHEAD: tl.constexpr = STEP if LANE_ROWS == 1 else 0  # as in the experts' mat-vec
-        sums = tl.zeros((CELLS // LANES, LANES), tl.float32)
+    WHOLE: tl.constexpr = GROUPS % COUNT == 0 and COUNT % STEP == 0
+    record, head = cells[0]
+    if TILE_TOKENS == 16:
+        low, high = no_fragment_sums(LANES), no_fragment_sums(LANES)
+        if len(cells) * STEP >= COUNT:
+            for step in tl.static_range(len(cells)):
+                decoded = DECODE(cells[step][0], cells[step][1], codebook, PTX)
+                low, high = _add_step(low, high, decoded, x, tokens, first + step * STEP, GROUPS, STEP, WHOLE, PTX)
+        else:
+            IS_WIDE: tl.constexpr = (LAYOUT & 255) >= 128  # the registers would not hold two steps of float32
+            for start in range(0, COUNT, STEP):
+                wanted = tl.minimum(group + tl.minimum(start + STEP, (COUNT - 1) // STEP * STEP), GROUPS - 1)
+                if not IS_WIDE:
+                    ahead = load_cells(matrix, row, wanted, GROUPS, LAYOUT)
+                decoded = DECODE(record, head, codebook, PTX)
+                low, high = _add_step(low, high, decoded, x, tokens, first + start, GROUPS, STEP, WHOLE, PTX)
+                if IS_WIDE:
+                    ahead = load_cells(matrix, row, wanted, GROUPS, LAYOUT)
+                record, head = ahead
+        halves = fragment_totals(low, high, STEP)
+        result = tl.reshape(tl.permute(halves, (0, 2, 1)), (halves.shape[0], 16))
+    else:
+        AHEAD: tl.constexpr = STEP if LANE_ROWS == 1 else 0  # the registers would not hold two steps of several rows
+        sums = no_sums(row.shape[0] * LANE_ROWS // LANES, LANES, TILE_TOKENS)
         for start in range(0, COUNT, STEP):
-            wanted = first + tl.minimum(start + AHEAD + group, COUNT - 1)
-            ahead = load_cells(matrix, row, wanted, GROUPS, LAYOUT, LANE_ROWS)
+            ahead = load_cells(matrix, row, tl.minimum(group + start + AHEAD, GROUPS - 1), GROUPS, LAYOUT, LANE_ROWS)
             if AHEAD == 0:
                 record, head = ahead
-            lane_group = start + deal(lane, STEP, LANE_ROWS)[1]
-            inputs = load_groups(x, lane_group, COUNT, COUNT % STEP == 0)
-            sums += dot_cells(DECODE(record, head, codebook, PTX), inputs, None, lane_group, COUNT, PTX)
+            lane_group = first + start + deal(tl.arange(0, LANES), STEP, LANE_ROWS)[1]
+            decoded = DECODE(record, head, codebook, PTX)
+            sums = add_products(sums, decoded, x, None, (0, 1, 2, 3), tokens, lane_group, GROUPS, WHOLE, PTX)
             record, head = ahead
-        result = tl.reshape(sum_groups(sums[:, :, None], STEP, LANE_ROWS), (CELLS // STEP, 1))
-    else:
-        zeros, token, warp = tl.zeros((LANES,), tl.float32), lane // 4 % 8, lane // 32 % (STEP // 4)
-        parts = (zeros, zeros, zeros, zeros)
-        x += (token * ((COUNT + 3) // 4 * 128) + warp * 128 + lane % 4 * 8)[:, None] + tl.arange(0, 8)[None, :]
-        for start in range(0, COUNT, STEP):
-            ahead = (record, head)
-            if COUNT > STEP:
-                ahead = load_cells(matrix, row, first + tl.minimum(start + STEP + group, COUNT - 1), GROUPS, LAYOUT)
-            live = ((token < tokens) & (start + 4 * warp + lane % 4 < COUNT))[:, None]
-            runs: tl.tuple = ()
-            for run in tl.static_range(4):
-                runs = runs + (tl.load(x + (start + run) * 32, live, other=0.0),)
-            weights = tl.reshape(scaled(DECODE(record, head, codebook, PTX), GAIN, tl.float16), (2, LANES, 32))
-            parts = dot_fragments(weights, runs, parts, PTX)
-            record, head = ahead
-        joined = tl.join(tl.join(parts[0], parts[2]), tl.join(parts[1], parts[3]))
-        summed = tl.sum(tl.reshape(joined, (LANES // (8 * STEP), STEP // 4, 8, 4, 2, 2)), 1)
-        result = tl.reshape(tl.permute(summed, (0, 3, 1, 2, 4)), (CELLS // STEP, 8)) * (1 / GAIN)
+        result = lane_totals(sums, STEP, LANE_ROWS)
     return result

@@ -9,74 +9,82 @@ import triton.language as tl
 from ..formats.intrinsics import await_inputs
 from ..formats.planes import prefetch_rows
 from ..matrices import DECODE_ROWS, Matrices
-from ..tiles import ceil_div, matvec_options, matvec_tile, power_of_two
-from .barrier import barrier
+from ..scaled import Branch, CastRows, WeightedRows
+from ..tiles import ceil_div, decode_dense_tile, dense_options
 from .launching import launch, note_call
 from .matmul import linear
 from .operands import operand, uses_ptx
-from .row_sums import row_sums, tile_cells
-from .swiglu import activate
+from .routing import branch_operands, combine, load_branch
+from .row_sums import first_cells, row_sums, tile_cells
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _shared_expert_kernel(
     down: tl.tensor,
     codebook: tl.tensor,
     DECODE: tl.constexpr,
     LAYOUT: tl.constexpr,
     PTX: tl.constexpr,
-    projected: tl.tensor,
+    hidden: tl.tensor,
+    scales: tl.tensor,
     routed: tl.tensor,
-    scratch: tl.tensor,
+    ids: tl.tensor,
+    routing_weights: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
     out: tl.tensor,
-    STRIDE: tl.constexpr,
+    tokens: tl.tensor,
     ROWS: tl.constexpr,
-    INNER: tl.constexpr,
-    BLOCK: tl.constexpr,
+    GROUPS: tl.constexpr,
+    HIDDEN_STRIDE: tl.constexpr,
     LANES: tl.constexpr,
     LANE_ROWS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    HELD: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
-    prefetch_rows(down, tl.program_id(0) * TILE_ROWS, TILE_ROWS, ROWS, (INNER + 31) // 32, LAYOUT, OVERLAP)
-    await_inputs(OVERLAP)
-    projected += tl.program_id(1) * STRIDE
     line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP, LANE_ROWS)
-    row = tl.minimum(tl.program_id(0) * TILE_ROWS + line, ROWS - 1)
-    column = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
-    at = tl.program_id(1) * ROWS + column
-    others, weight = tl.load(routed + at, column < ROWS), tl.sigmoid(tl.load(projected + 2 * INNER))
-    inner = tl.arange(0, BLOCK)[None, :]
-    gate = tl.load(projected + inner, inner < INNER, other=0.0)
-    scratch += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * BLOCK  # cheaper than each lane's own SwiGLU
-    tl.store(scratch + inner, gate * tl.sigmoid(gate) * tl.load(projected + INNER + inner, inner < INNER, other=0.0))
-    barrier()
-    GROUPS: tl.constexpr = (INNER + 31) // 32
+    row = tl.minimum(tl.program_id(1) * TILE_ROWS + line, ROWS - 1)
+    cells = first_cells(down, LAYOUT, row, group, GROUPS, GROUPS, LANE_ROWS, STEP, HELD)
+    if len(cells) * STEP < GROUPS:
+        prefetch_rows(down, tl.program_id(1) * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, LAYOUT, OVERLAP)
+    await_inputs(OVERLAP)
+    first, column = tl.program_id(0) * TILE_TOKENS, (tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+    token = (first + tl.arange(0, TILE_TOKENS))[None, :]
+    known = tl.minimum(token, tokens - 1)
+    scale = tl.load(scales + known)
+    others = load_branch(routed, None, ids, routing_weights, known, column, ROWS, 0, EXPERTS, TOP_K)
     sums = row_sums(
-        down, codebook, DECODE, LAYOUT, PTX, row, group, 0, scratch, 1, GROUPS, GROUPS, LANES, LANE_ROWS, STEP
-    )
-    tl.store(out + at, others + weight * sums, column < ROWS)
+        cells, down, codebook, DECODE, LAYOUT, PTX, row, group, hidden + first * HIDDEN_STRIDE,
+        tl.minimum(tokens - first, TILE_TOKENS), 0, GROUPS, GROUPS, LANES, LANE_ROWS, TILE_TOKENS, STEP,
+    )  # fmt: skip
+    result = tl.fma(sums, tl.broadcast_to(scale, sums.shape), others)
+    tl.store(out + token * ROWS + column, result, (column < ROWS) & (token < tokens))
 
 
-def add_in_decode(routed: torch.Tensor, projected: torch.Tensor, down: Matrices) -> torch.Tensor:
-    note_call(add_in_decode, routed, projected, down)
-    device, out = routed.device, torch.empty_like(routed)
-    tile = matvec_tile(device, down.rows, down.groups, True)
-    grid, block = (ceil_div(down.rows, tile.rows), len(routed)), power_of_two(32 * down.groups)
+def add_in_decode(routed: Branch, hidden: CastRows, down: Matrices) -> torch.Tensor:
+    note_call(add_in_decode, routed, hidden, down)
+    tokens, device = len(hidden.values), hidden.values.device
+    out = torch.empty(tokens, down.rows, dtype=torch.float32, device=device)
+    tile = decode_dense_tile(device, down.rows, down.groups, hidden.values.dtype == torch.float32, True)
+    options = dense_options(tile, device)
     launch(
-        _shared_expert_kernel, grid,
-        *operand(down, False), uses_ptx(device), projected, routed, out.new_empty(*grid, block), out,
-        projected.stride(0), down.rows, down.columns, block, **matvec_options(tile, device),
+        _shared_expert_kernel, (ceil_div(tokens, options["TILE_TOKENS"]), ceil_div(down.rows, tile.rows)),
+        *operand(down, False), uses_ptx(device), hidden.values, hidden.scales, *branch_operands(routed), out, tokens,
+        down.rows, down.groups, hidden.values.stride(0), **options,
     )  # fmt: skip
     return out
 
 
 def add_shared_expert(
-    routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool, chunk: int = 0
+    routed: Branch, hidden: torch.Tensor | CastRows, down: Matrices, exact: bool, chunk: int = 0
 ) -> torch.Tensor:
-    """Return `routed` plus the shared expert. `projected` starts with the columns gate | up | its weight's logit."""
-    if (chunk or len(routed)) <= DECODE_ROWS:
-        return add_in_decode(routed, projected, down)
-    return linear(activate(projected, down.columns, 1.0, True, exact), [down], exact, chunk).add_(routed)
+    """Return the routed experts' sum plus the shared expert. `hidden` comes from `route_with_shared`."""
+    assert isinstance(hidden, CastRows)
+    if (chunk or len(hidden.values)) <= DECODE_ROWS:
+        is_cast = isinstance(routed, WeightedRows) and routed.results.span
+        return add_in_decode(combine(*routed) if is_cast else routed, hidden, down)
+    shared = linear(hidden, [down], exact, chunk)
+    return combine(*routed, onto=shared) if isinstance(routed, WeightedRows) else shared.add_(routed)

@@ -1,4 +1,4 @@
-"""The step between two dense matmuls in prefill: the activation, and its cast to float16."""
+"""The step between two dense matmuls: the activation, and its cast to float16."""
 
 from __future__ import annotations
 
@@ -6,10 +6,50 @@ import torch
 import triton
 import triton.language as tl
 
+from ..matrices import padded_columns
 from ..scaled import CastRows
-from ..tiles import ceil_div, power_of_two, rows_per_program
+from ..tiles import ceil_div, power_of_two, rows_per_program, uses_fragments
 from .cast import SMALLEST_SCALE
+from .fragments import FRAGMENT_ORDER, fragment_place
 from .launching import launch, note_call
+
+
+@triton.jit
+def activate_rows(
+    projected: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    factor: tl.tensor,
+    rows: tl.tensor,
+    STRIDE: tl.constexpr,
+    INNER: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    GATED: tl.constexpr,
+    AS_FRAGMENTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """silu(factor * the first INNER columns). If GATED, times as many more, and the sigmoid of the one after."""
+    row = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), rows - 1)[:, None]
+    column, source = tl.arange(0, BLOCK)[None, :], projected + row * STRIDE
+    values = tl.load(source + column, column < INNER, other=0.0) * factor
+    values *= tl.sigmoid(values)
+    if GATED:
+        values *= tl.load(source + INNER + column, column < INNER, other=0.0) * tl.sigmoid(tl.load(source + 2 * INNER))
+    scale = tl.maximum(tl.max(tl.abs(values), 1), SMALLEST_SCALE)[:, None]
+    place = fragment_place(column) if AS_FRAGMENTS else column
+    tl.store(out + row * OUT_WIDTH + place, values * (1.0 / scale), column < OUT_WIDTH)
+    tl.store(scales + row, scale)
+
+
+def room_for_hidden(tokens: int, inner: int, is_decode: bool, exact: bool, device: torch.device) -> CastRows:
+    """Allocate the shared expert's activations, in the form that its down matmul takes."""
+    if not is_decode:
+        return CastRows.empty(tokens, inner, exact, device)
+    if uses_fragments(device) and not exact:
+        return CastRows.empty(tokens, inner, False, device)._replace(run=FRAGMENT_ORDER[1])
+    values = torch.empty(tokens, padded_columns(inner), dtype=torch.float32, device=device)
+    return CastRows(values, values.new_empty(tokens))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -22,30 +62,21 @@ def _activate_kernel(
     STRIDE: tl.constexpr,
     INNER: tl.constexpr,
     OUT_WIDTH: tl.constexpr,
-    GATED: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), rows - 1)[:, None]
-    column, source = tl.arange(0, BLOCK)[None, :], projected + row * STRIDE
-    values = tl.load(source + column, column < INNER, other=0.0) * factor
-    values *= tl.sigmoid(values)
-    if GATED:
-        values *= tl.load(source + INNER + column, column < INNER, other=0.0) * tl.sigmoid(tl.load(source + 2 * INNER))
-    scale = tl.maximum(tl.max(tl.abs(values), 1), SMALLEST_SCALE)[:, None]
-    tl.store(out + row * OUT_WIDTH + column, values * (1.0 / scale), column < OUT_WIDTH)
-    tl.store(scales + row, scale)
+    activate_rows(projected, out, scales, factor, rows, STRIDE, INNER, OUT_WIDTH, False, False, ROWS, BLOCK)
 
 
-def activate(projected: torch.Tensor, inner: int, factor: float, gated: bool, exact: bool) -> CastRows:
-    """silu(factor * the first `inner` columns). If `gated`, times as many more, and the sigmoid of the one after."""
-    note_call(activate, projected, inner, factor, gated, exact)
+def activate(projected: torch.Tensor, inner: int, factor: float, exact: bool) -> CastRows:
+    """silu(factor * the first `inner` columns)."""
+    note_call(activate, projected, inner, factor, exact)
     rows, device = len(projected), projected.device
     out = CastRows.empty(rows, inner, exact, device)
     width, together = out.values.shape[1], rows_per_program(device)
     launch(
         _activate_kernel, (ceil_div(rows, together),),
-        projected, out.values, out.scales, factor, rows, projected.stride(0), inner, width, gated, together,
+        projected, out.values, out.scales, factor, rows, projected.stride(0), inner, width, together,
         power_of_two(width),
     )  # fmt: skip
     return out

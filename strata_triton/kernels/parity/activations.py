@@ -9,27 +9,44 @@ import numpy as np
 import torch
 
 from ..gpu import norm, routing
+from ..gpu.fragments import in_column_order
 from ..gpu.launching import in_dry_run
-from ..scaled import Results
+from ..gpu.swiglu import room_for_hidden
+from ..reference.shared_expert import shared_hidden
+from ..scaled import LONGEST_STEP, Branch, CastRows, Results, WeightedRows
 from ..tiles import ceil_div
-from .check import Case, Check, normal, paired
+from .check import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Case, Check, moved, normal, paired
 
 _TOKENS = 5
+
+
+def routing_of(branch: Branch) -> tuple[int, int]:
+    """Return the experts and the top-k of a branch, which are 0 if it has been summed."""
+    return (branch.experts, branch.ids.shape[1]) if isinstance(branch, WeightedRows) else (0, 0)
+
+
+def random_branch(rng: np.random.Generator, tokens: int, width: int, experts: int, top_k: int) -> Branch:
+    if not top_k:
+        return normal(rng, tokens, width)
+    ids = torch.from_numpy(rng.integers(experts, size=(tokens, top_k), dtype=np.int32))
+    return WeightedRows(Results(normal(rng, tokens * top_k, width)), ids, normal(rng, tokens, top_k) / top_k, experts)
 
 
 @dataclass(frozen=True)
 class Norm(Check):
     width: int
+    routing: tuple[int, int] = 0, 0
 
     @classmethod
-    def of(cls, residual: torch.Tensor, *rest: object) -> Check:
-        return cls(residual.shape[1])
+    def of(cls, residual: torch.Tensor, branch: Branch, *rest: object) -> Check:
+        return cls(residual.shape[1], routing_of(branch))
 
     def __str__(self) -> str:
-        return "norm"
+        return "norm of the experts' sum" if self.routing[1] else "norm"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        arguments = *normal(rng, 2, _TOKENS, self.width), 0.3, normal(rng, self.width), 0.01
+        branch = random_branch(rng, _TOKENS, self.width, *self.routing)
+        arguments = normal(rng, _TOKENS, self.width), branch, 0.3, normal(rng, self.width), 0.01
         return paired(norm.add_norm, norm.add_norm_reference, device, arguments, lambda out, given: [out, given[0]])
 
 
@@ -37,19 +54,64 @@ class Norm(Check):
 class Choose(Check):
     experts: int
     used: int
+    columns_before: int = 0
     spare_columns: int = 0
+    inner: int = 0  # of the shared expert
+    is_decode: bool = False
+    exact: bool = True
 
     @classmethod
-    def of(cls, logits: torch.Tensor, top_k: int) -> Check:
-        return cls(logits.shape[1], top_k, logits.stride(0) - logits.shape[1])
+    def of(cls, projected: torch.Tensor, experts: int, top_k: int, inner: int, hidden: CastRows | None) -> Check:
+        sizes = experts, top_k, projected.shape[1] - experts, projected.stride(0) - projected.shape[1], inner
+        if hidden is None:
+            return cls(*sizes)
+        is_decode = hidden.run != 32 or hidden.values.shape[1] % LONGEST_STEP != 0
+        return cls(*sizes, is_decode, hidden.values.dtype == torch.float32)
+
+    @property
+    def tolerance(self) -> float:
+        return FLOAT32_TOLERANCE if self.exact else FLOAT16_TOLERANCE
 
     def __str__(self) -> str:
-        return "choice of experts"
+        return "choice of experts, with the shared one's SwiGLU" if self.inner else "choice of experts"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        logits = normal(rng, _TOKENS, self.experts + self.spare_columns).round(decimals=1)  # with ties
-        arguments = logits[:, : self.experts], self.used
-        return paired(routing.choose_experts, routing.choose_experts_reference, device, arguments, lambda both, _: both)
+        columns, inner = self.columns_before + self.experts, self.inner
+        projected = normal(rng, _TOKENS, columns + self.spare_columns).round(decimals=1)[:, :columns]  # with ties
+
+        def kernels() -> list[torch.Tensor]:
+            hidden = room_for_hidden(_TOKENS, inner, self.is_decode, self.exact, device) if inner else None
+            chosen = routing.route(moved(projected, device), self.experts, self.used, inner, hidden)
+            if hidden is None:
+                return [*chosen]
+            values = hidden.values if hidden.run == 32 else in_column_order(hidden.values)
+            return [*chosen, values * hidden.scales[:, None]]
+
+        def reference() -> list[torch.Tensor]:
+            chosen = routing.choose_experts_reference(projected[:, -self.experts :], self.used)
+            if not inner:
+                return [*chosen]
+            width = room_for_hidden(0, inner, self.is_decode, self.exact, device).values.shape[1]
+            return [*chosen, torch.nn.functional.pad(shared_hidden(projected, inner), (0, width - inner))]
+
+        return Case(kernels, reference)
+
+
+@dataclass(frozen=True)
+class Share(Check):
+    @classmethod
+    def of(cls, ids: torch.Tensor, most: int) -> Check:
+        return cls()
+
+    def __str__(self) -> str:
+        return "sharing of experts"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        ids = torch.from_numpy(rng.random((15, 6)) ** 3 * 40).int() - 1
+        return Case(
+            lambda: [routing.share_routes(ids.to(device), most).operands[1] for most in (4, 8)],
+            lambda: [routing.share_routes_reference(ids, most) for most in (4, 8)],
+        )
 
 
 @dataclass(frozen=True)
@@ -102,10 +164,10 @@ class Combine(Check):
         if self.span:
             scales = normal(rng, ids.numel(), ceil_div(self.width, self.span))
             results = Results(results.values.half(), scales, self.span)
-        moved = Results(results.values.to(device), scales.to(device) if self.span else None, self.span)
-        return Case(
-            lambda: [routing.combine(moved, ids.to(device), routing_weights.to(device), self.experts)],
-            lambda: [
-                routing.combine_reference(results.take(torch.arange(ids.numel())), ids, routing_weights, self.experts)
-            ],
-        )
+        given, onto = moved(WeightedRows(results, ids, routing_weights, self.experts), device), normal(rng, _TOKENS, self.width)
+
+        def reference() -> list[torch.Tensor]:
+            total = routing.combine_reference(results.take(torch.arange(ids.numel())), ids, routing_weights, self.experts)
+            return [total, total + onto]
+
+        return Case(lambda: [routing.combine(*given), routing.combine(*given, onto=moved(onto, device))], reference)

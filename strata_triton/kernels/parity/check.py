@@ -14,10 +14,14 @@ import torch
 
 from ... import device as devices
 from ...support.errors import reason_for
+from ..gpu.cast import Activations
+from ..gpu.fragments import in_column_order
 from ..gpu.launching import Variant, dry_run
+from ..scaled import Results, WeightedRows
 from .memory import SampleSequences
 
 FLOAT32_TOLERANCE, FLOAT16_TOLERANCE = 1e-5, 1e-3
+DECODE_TOKENS = 9  # the fewest that reach every part of a decode step's matmuls
 
 
 class Case(NamedTuple):
@@ -63,7 +67,7 @@ class Check(ABC):
     def run(self, device: torch.device) -> Verdict:
         try:
             case = self._case(device)
-            found = [tensor.cpu() for tensor in case.kernels()]
+            found = [_with_its_fragments(tensor) for tensor in case.kernels()]
         except Exception as failure:  # compilers and drivers raise all kinds
             if devices.is_out_of_memory(failure):
                 raise
@@ -74,6 +78,15 @@ class Check(ABC):
         return Verdict(
             error, "" if error <= self.tolerance else f"differs from its reference (relative error {error:.1e})"
         )
+
+
+def _with_its_fragments(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy a result to the host. Where fragments that were stored with it differ from it, the copy is NaN."""
+    found = tensor.cpu()
+    for values, scales, _ in Activations(tensor).casts.values():
+        is_right = (in_column_order(values.cpu()) == found.half()) & (scales.cpu()[:, None] == 1)
+        found = found.where(is_right, torch.nan)
+    return found
 
 
 def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
@@ -98,6 +111,8 @@ def moved(value: Any, device: torch.device) -> Any:
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device).copy_(value)
     if isinstance(value, SampleSequences):
         return value.copied_to(device)
+    if isinstance(value, WeightedRows | Results):
+        return type(value)(*(moved(field, device) for field in value))
     if is_dataclass(value) and not isinstance(value, type):
         return replace(value, **{name: moved(field, device) for name, field in vars(value).items()})
     return value

@@ -9,13 +9,16 @@ import torch
 
 from ..formats.samples import random_weights, values_of
 from ..gpu import hyper, hyper_decode, shared_expert, swiglu
+from ..gpu.fragments import in_fragment_order
+from ..gpu.routing import branch_reference
 from ..hybrids import Connection, HyperState
-from ..matrices import Matrices
+from ..matrices import Matrices, pad_to_groups
 from ..reference import hyper as hyper_reference
-from ..reference.shared_expert import shared_hidden
-from ..scaled import CastRows
+from ..scaled import Branch, CastRows
+from ..tiles import uses_fragments
 from ..tuning.workload import on_device
-from .check import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Case, Check, moved, normal, paired
+from .activations import random_branch, routing_of
+from .check import DECODE_TOKENS, FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Case, Check, moved, normal, paired
 
 _TOKENS = 3
 
@@ -29,7 +32,7 @@ def _matrix(
 
 def _streams(rng: np.random.Generator, count: int, width: int) -> tuple[HyperState, torch.Tensor]:
     """Draw random residual streams, and a branch to write into them."""
-    injections = normal(rng, _TOKENS, count, count + 4)[:, :, 4:]
+    injections = normal(rng, _TOKENS, count + 4)[:, 4:]
     return HyperState(normal(rng, _TOKENS, count, width), injections), normal(rng, _TOKENS, width)
 
 
@@ -50,57 +53,63 @@ class _Casting(Check):
 class Activate(_Casting):
     inner: int
     stride: int
-    gated: bool
 
     @classmethod
-    def of(cls, projected: torch.Tensor, inner: int, factor: float, gated: bool, exact: bool) -> Check:
-        return cls(exact, inner, projected.stride(0), gated)
+    def of(cls, projected: torch.Tensor, inner: int, factor: float, exact: bool) -> Check:
+        return cls(exact, inner, projected.stride(0))
 
     def __str__(self) -> str:
-        return "SwiGLU" if self.gated else "SiLU"
+        return "SiLU"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        x, inner, factor = normal(rng, _TOKENS, self.stride), self.inner, 1.0 if self.gated else 0.7
+        x, inner = normal(rng, _TOKENS, self.stride), self.inner
         return Case(
-            lambda: [_widened(swiglu.activate(x.to(device), inner, factor, self.gated, self.exact), inner)],
-            lambda: [shared_hidden(x, inner) if self.gated else torch.nn.functional.silu(factor * x[:, :inner])],
+            lambda: [_widened(swiglu.activate(x.to(device), inner, 0.7, self.exact), inner)],
+            lambda: [torch.nn.functional.silu(0.7 * x[:, :inner])],
         )
 
 
 @dataclass(frozen=True)
-class SharedExpert(Check):
+class SharedExpert(_Casting):
     kind: str
     width: int
     inner: int
-    stride: int
+    routing: tuple[int, int] = 0, 0
 
     @classmethod
-    def of(cls, routed: torch.Tensor, projected: torch.Tensor, down: Matrices) -> Check:
-        return cls(down.kind.name, down.rows, down.columns, projected.stride(0))
+    def of(cls, routed: Branch, hidden: CastRows, down: Matrices) -> Check:
+        return cls(hidden.values.dtype == torch.float32, down.kind.name, down.rows, down.columns, routing_of(routed))
 
     def __str__(self) -> str:
         return f"shared expert {self.kind}"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        routed, projected = 0.1 * normal(rng, _TOKENS, self.width), normal(rng, _TOKENS, self.stride)
+        routed, x = random_branch(rng, DECODE_TOKENS, self.width, *self.routing), normal(rng, DECODE_TOKENS, self.inner)
         down, values = _matrix(rng, self.kind, self.width, self.inner, device)
-        return Case(
-            lambda: [shared_expert.add_in_decode(routed.to(device), projected.to(device), down)],
-            lambda: [routed + shared_hidden(projected, self.inner) @ values.T],
-        )
+
+        def kernels() -> list[torch.Tensor]:
+            hidden = swiglu.room_for_hidden(DECODE_TOKENS, self.inner, True, self.exact, device)
+            hidden.values.copy_(pad_to_groups(x) if hidden.run == 32 else in_fragment_order(x))
+            hidden.scales.fill_(4)
+            return [shared_expert.add_in_decode(moved(routed, device), hidden, down)]
+
+        return Case(kernels, lambda: [branch_reference(routed) + 4 * x @ values.T])
 
 
 @dataclass(frozen=True)
 class WriteStreams(_Casting):
     count: int
     width: int
+    is_decode: bool = False
 
     @classmethod
-    def of(cls, streams: HyperState, branch: object, norm: torch.Tensor, epsilon: float, exact: bool) -> Check:
-        return cls(exact, *norm.shape)
+    def of(
+        cls, streams: HyperState, branch: object, norm: torch.Tensor, epsilon: float, exact: bool, is_decode: bool
+    ) -> Check:
+        return cls(exact or is_decode, norm.shape[0], norm.shape[1], is_decode)
 
     def __str__(self) -> str:
-        return "write of a hyper-connection"
+        return f"write of a hyper-connection in {'a step' if self.is_decode else 'a prompt'}"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         (streams, branch), norm = _streams(rng, self.count, self.width), normal(rng, self.count, self.width)
@@ -108,8 +117,8 @@ class WriteStreams(_Casting):
 
         def kernels() -> list[torch.Tensor]:
             given = moved(streams, device)
-            normed = hyper.write_streams(given, branch.to(device), norm.to(device), 0.01, self.exact)
-            return [given.values, _widened(normed, norm.numel())]
+            normed = hyper.write_streams(given, branch.to(device), norm.to(device), 0.01, self.exact, self.is_decode)
+            return [given.values, _widened(normed, norm.numel()) if isinstance(normed, CastRows) else normed]
 
         return Case(kernels, lambda: [written, hyper_reference.normalize(written, norm, 0.01).flatten(1)])
 
@@ -137,7 +146,7 @@ class MixStreams(Check):
 
 
 @dataclass(frozen=True)
-class ReadStreams(Check):
+class ReadStreams(_Casting):
     count: int
     width: int
     rank: int
@@ -145,32 +154,28 @@ class ReadStreams(Check):
     up: str
 
     @classmethod
-    def of(cls, streams: HyperState, branch: torch.Tensor, connection: Connection) -> Check:
+    def of(cls, normed: torch.Tensor, connection: Connection, exact: bool) -> Check:
         (count, width), up = connection.norm.shape, connection.up
-        return cls(
-            count, width, up.columns, tuple((part.kind.name, part.rows) for part in connection.down), up.kind.name
-        )
+        down = tuple((part.kind.name, part.rows) for part in connection.down)
+        return cls(exact or not uses_fragments(normed.device), count, width, up.columns, down, up.kind.name)
 
     def __str__(self) -> str:
-        return "hyper-connection in a window"
+        return "read of a hyper-connection in a step"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        (streams, branch), norm = _streams(rng, self.count, self.width), normal(rng, self.count, self.width)
+        normed, norm = normal(rng, DECODE_TOKENS, self.count, self.width), torch.empty(self.count, self.width)
         down, down_values = zip(*(_matrix(rng, *part, norm.numel(), device) for part in self.down), strict=True)
         up, up_values = _matrix(rng, self.up, norm.numel(), self.rank, device)
 
-        def outcome(after: HyperState, x: torch.Tensor) -> list[torch.Tensor]:
-            return [after.values, x, torch.cat([x[:, :1], after.injections.sum(1)], 1)]  # there may be no injections
+        def outcome(injections: torch.Tensor, x: torch.Tensor) -> list[torch.Tensor]:
+            return [x, torch.cat([x[:, :1], injections], 1)]  # there may be no injections
 
         def kernels() -> list[torch.Tensor]:
             connection = Connection(norm.to(device), 0.01, list(down), up)
-            return outcome(*hyper_decode.read_in_decode(moved(streams, device), branch.to(device), connection))
+            return outcome(*hyper_decode.read_in_decode(normed.flatten(1).to(device), connection, self.exact))
 
         matmuls = (lambda x: x @ torch.cat(down_values).T), (lambda x: x @ up_values.T)
-        return Case(
-            kernels,
-            lambda: outcome(*hyper_reference.hyper_connection(streams, branch, norm, 0.01, *matmuls, self.rank)),
-        )
+        return Case(kernels, lambda: outcome(*hyper_reference.read(normed, *matmuls, self.rank)))
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,16 @@ from ...support.ggml_types import BY_NAME, GgmlType
 from ..formats.samples import random_weights, values_of
 from ..gpu import matmul
 from ..gpu.cast import Activations
-from ..gpu.dense_rows import project_stacked
+from ..gpu.dense_rows import project_stacked, stacked_tile
 from ..gpu.dequantize import dequantize_rows, expand
-from ..gpu.routing import SortedRoutes, sort_routes
+from ..gpu.routing import SharedRoutes, SortedRoutes
 from ..matrices import DECODE_ROWS, Matrices, pad_to_groups
 from ..quant_tensor import as_matrices
 from ..scaled import CastRows, Results
-from ..tiles import ceil_div, decode_dense_tile
+from ..tiles import ceil_div
 from ..tuning.problems import MATVEC, TOLERANCE, Choice, Product
-from ..tuning.workload import on_device
-from .check import FLOAT32_TOLERANCE, Case, Check, normal
+from ..tuning.workload import as_input, on_device, rows_written
+from .check import DECODE_TOKENS, FLOAT32_TOLERANCE, Case, Check, normal
 
 _MOST_ROWS = 32768  # an output layer is checked on fewer rows than it has, with its own tile
 _DISTINCT_ROWS = 256
@@ -101,7 +101,7 @@ class Stacked(Check):
     @classmethod
     def of(cls, x: object, parts: Sequence[Matrices], out: torch.Tensor, exact: bool) -> Check:
         shapes = tuple((part.kind.name, part.rows) for part in parts)
-        in_float32 = decode_dense_tile(out.device, sum(rows for _, rows in shapes), parts[0].groups, exact).tokens == 1
+        in_float32 = not stacked_tile(parts, exact).takes_fragments
         return cls(shapes, parts[0].columns, out.stride(0), int(out.storage_offset()) % 4, in_float32)
 
     @property
@@ -112,7 +112,7 @@ class Stacked(Check):
         return f"dense {' + '.join(f'{name} {rows}' for name, rows in self.parts)} x {self.columns}"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        x = normal(rng, 3, self.columns)
+        x = normal(rng, DECODE_TOKENS, self.columns)
         drawn = [_RepeatedRows([name], (1, rows, self.columns), rng) for name, rows in self.parts]
         parts = [matrix.on(device)[0] for matrix in drawn]
 
@@ -156,7 +156,8 @@ class Dense(_Multiplication):
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         names, rows, columns = self.product
-        drawn, x = _RepeatedRows(names, (1, rows, columns), rng), normal(rng, self.choice.tile.tokens + 1, columns)
+        drawn = _RepeatedRows(names, (1, rows, columns), rng)
+        x = normal(rng, max(self.choice.tile.tokens + 1, DECODE_TOKENS), columns)
         (weights,) = drawn.on(device)
 
         def kernels() -> list[torch.Tensor]:
@@ -181,16 +182,16 @@ class Experts(_Multiplication):
     @classmethod
     def of(
         cls,
-        x: torch.Tensor | CastRows,
+        x: torch.Tensor | CastRows | Results,
         weights: Matrices,
         up: Matrices | None,
-        routes: torch.Tensor | SortedRoutes,
+        routes: SharedRoutes | SortedRoutes,
         out: Results,
         choice: Choice,
         exact: bool,
     ) -> Check:
         product = Product.of([weights, up] if up else [weights])
-        rows = x.values if isinstance(x, CastRows) else x
+        rows = x if isinstance(x, torch.Tensor) else x.values
         return cls(product, choice, exact, len(weights.table), len(out.values) // len(rows))
 
     def __str__(self) -> str:
@@ -209,13 +210,12 @@ class Experts(_Multiplication):
         first, up = parts[0], parts[1] if self.product.gated else None
 
         def kernels() -> list[torch.Tensor]:
-            routes: torch.Tensor | SortedRoutes = ids.to(device)
-            if self.path:
-                routes = sort_routes(ids.to(device), self.experts, (tile.tokens, tile.tokens))
-            out = matmul.empty_results(ids.numel(), first, self.product.gated, self.choice, self.exact)
-            out.values[:, :rows] = torch.nan
-            matmul.multiply(pad_to_groups(x).to(device), first, up, routes, out, self.choice, self.exact)
-            return [out.take(torch.arange(ids.numel(), device=device))[:, :rows]]
+            gated, routes = self.product.gated, matmul.routes_for(ids.to(device), self.experts, self.choice, self.choice)
+            out = matmul.empty_results(ids.numel(), first, gated, self.choice, self.exact)
+            out.values.fill_(torch.nan)
+            given = as_input(pad_to_groups(x).to(device), gated, self.choice)
+            matmul.multiply(given, first, up, routes, out, self.choice, self.exact)
+            return [rows_written(out, gated, self.choice, rows).take(torch.arange(ids.numel(), device=device))]
 
         def reference() -> list[torch.Tensor]:
             values = drawn.values()

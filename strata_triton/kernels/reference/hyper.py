@@ -13,7 +13,7 @@ Product = Callable[[torch.Tensor], torch.Tensor]
 
 
 def written(streams: HyperState, branch: torch.Tensor) -> torch.Tensor:
-    strengths = 2 * torch.sigmoid(streams.injections.sum(1) / streams.values.shape[1])
+    strengths = 2 * torch.sigmoid(streams.injections / streams.values.shape[1])
     return torch.addcmul(streams.values, strengths[:, :, None], branch[:, None])
 
 
@@ -25,13 +25,10 @@ def mix(gates: torch.Tensor, normed: torch.Tensor) -> torch.Tensor:
     return (gates.view(normed.shape).sigmoid() * normed).mean(1)
 
 
-def hyper_connection(
-    streams: HyperState, branch: torch.Tensor, norm: torch.Tensor, epsilon: float, down: Product, up: Product, rank: int
-) -> tuple[HyperState, torch.Tensor]:
-    values = written(streams, branch)
-    normed = normalize(values, norm, epsilon)
+def read(normed: torch.Tensor, down: Product, up: Product, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the logits of the next write, and the next branch's input."""
     low = down(normed.flatten(1))
-    return HyperState(values, low[:, None, rank:]), mix(up(functional.silu(low[:, :rank] / len(norm))), normed)
+    return low[:, rank:], mix(up(functional.silu(low[:, :rank] / normed.shape[1])), normed)
 
 
 def gate_ngrams(

@@ -7,14 +7,17 @@ import torch
 from ... import device as devices
 from ...support.ggml_types import BY_NAME
 from ..tiles import (
+    FRAGMENT_TRITON,
     INTEL_WITHOUT_DPAS,
     NO_MATRIX_UNIT,
     Tile,
     ceil_div,
+    fragment_tile,
     gemm_tile,
     intel_matvec_tile,
     matvec_tile,
     power_of_two,
+    triton_version,
 )
 from .problems import MATVEC, PROMPTS, Choice, Problem, Product
 
@@ -40,7 +43,8 @@ def default_path(family: str) -> str:
 def tiles_for(family: str, problem: Problem, path: str) -> list[Tile]:
     """The default comes first. Hopper's follow what won on an H100, and the others' what does not spill."""
     if path == MATVEC:
-        return _matvec_tiles(family, problem)
+        has_fragments = family in _CUDA_HEIGHTS and triton_version() >= FRAGMENT_TRITON
+        return _fragment_tiles(problem.product) if has_fragments else _matvec_tiles(family, problem)
     if family == "interpreter":
         return [gemm_tile(torch.device("cpu"), exact=False)]
     if path == "onemkl":
@@ -64,6 +68,15 @@ def exact_tile(device: torch.device, problem: Problem, path: str) -> Tile:
         return gemm_tile(device, exact=True)
     tile = _matvec_tiles(devices.family(device), problem)[0]
     return tile._replace(registers=256) if devices.is_intel(device) else tile
+
+
+def _fragment_tiles(product: Product) -> list[Tile]:
+    """Gate and up are short, so several warps share a row. Down's warps each take rows of their own."""
+    if product.gated:
+        shapes = [(16, 16), (16, 8), (32, 8), (16, 32)]
+    else:
+        shapes = [(32, 4), (64, 4), (16, 4), (32, 8)]
+    return [fragment_tile(8, *shape) for shape in shapes]
 
 
 def _matvec_tiles(family: str, problem: Problem) -> list[Tile]:

@@ -159,13 +159,14 @@ def _entry(record: dict[str, Any]) -> tuple[Problem, Outcome]:
 
 def _can_run(tile: Tile, path: str) -> bool:
     """Return whether the kernels take this tile. It need not be one of today's candidates."""
-    heights = {MATVEC: (1,), "xmx": (16, 32, 48, 64, 96, 128, 192, 256)}.get(path, (16, 32, 64, 128, 256))
+    heights = {MATVEC: (1, 8), "xmx": (16, 32, 48, 64, 96, 128, 192, 256)}.get(path, (16, 32, 64, 128, 256))
     return (
         all(type(value) is int for value in tile)
         and tile.tokens in heights
         and tile.rows in (8, 16, 32, 64, 128, 256)[path != MATVEC :]
         and tile.groups in (1, 2, 4, 8, 16, 32)
         and tile.warps in (1, 2, 4, 8, 16, 32)
+        and (tile.tokens != 8 or tile.warps == (tile.rows // 16) * (tile.groups // 4))
         and tile.tokens * tile.rows <= _MOST_SUMS * tile.warps
         and 1 <= tile.stages <= 8
         and (tile.registers == 0 or 32 <= tile.registers <= 256)

@@ -16,13 +16,13 @@ from ... import device as devices
 from ...support.errors import DeviceError
 from ...support.ggml_types import BY_NAME
 from ..formats.samples import random_weights, values_of
-from ..gpu.matmul import empty_results, multiply, multiply_reference
+from ..gpu.fragments import in_column_order, in_fragment_order
+from ..gpu.matmul import empty_results, multiply, multiply_reference, routes_for
 from ..gpu.repack import address_table, store, stored_bytes
-from ..gpu.routing import sort_routes
 from ..matrices import Matrices, pad_to_groups
 from ..paths import STAGING_BYTES
 from ..quant_tensor import as_matrices
-from ..scaled import Results
+from ..scaled import LEAST_SPAN, Results
 from ..tiles import ceil_div, interpreted
 from .problems import DECODE_STEPS, MATVEC, TOLERANCE, Bucket, Choice, Product
 
@@ -54,6 +54,21 @@ def _copies(name: str, raw: np.ndarray, columns: int, count: int, device: torch.
     memory = torch.cat(few.memory).repeat(ceil_div(count, len(raw)))
     table = address_table([memory], stored_bytes(few.kind, few.rows, columns))
     return replace(few, table=table[:count], memory=(memory,))
+
+
+def as_input(x: torch.Tensor, gated: bool, choice: Choice) -> torch.Tensor | Results:
+    """Give rows the form in which an expert's matmul gets them. Down's are as gate and up would write them."""
+    if gated or choice.path != MATVEC or not choice.tile.takes_fragments:
+        return x
+    spans = x.unflatten(1, (-1, LEAST_SPAN))
+    scales = spans.abs().amax(2).clamp_min(1e-30).log2().floor().exp2()
+    return Results(in_fragment_order((spans / scales[:, :, None]).flatten(1)).half(), scales, LEAST_SPAN)
+
+
+def rows_written(out: Results, gated: bool, choice: Choice, rows: int) -> Results:
+    """Return what an expert's matmul has written, with its columns in order and without padding."""
+    is_fragments = gated and choice.path == MATVEC and choice.tile.takes_fragments
+    return out._replace(values=(in_column_order(out.values) if is_fragments else out.values)[:, :rows])
 
 
 class Case(NamedTuple):
@@ -117,31 +132,29 @@ class Trial:
 
     def __init__(self, cases: list[Case], choice: Choice) -> None:
         self._cases, self._choice, self._device = cases, choice, cases[0].x.device
-        heights = (choice.tile.tokens,) * 2
-        self._routes = [
-            case.ids if choice.path == MATVEC else sort_routes(case.ids, len(case.parts[0].table), heights)
-            for case in cases
-        ]
+        self._gated = len(cases[0].parts) == 2
+        self._routes = [routes_for(case.ids, len(case.parts[0].table), choice, choice) for case in cases]
+        self._inputs = [as_input(case.x, self._gated, choice) for case in cases]
         self._outs: list[Results] = [
-            empty_results(case.ids.numel(), case.parts[0], len(case.parts) == 2, choice, exact=False) for case in cases
+            empty_results(case.ids.numel(), case.parts[0], self._gated, choice, exact=False) for case in cases
         ]
 
     def run(self) -> None:
-        for case, routes, out in zip(self._cases, self._routes, self._outs, strict=True):
-            up = case.parts[1] if len(case.parts) == 2 else None
-            multiply(case.x, case.parts[0], up, routes, out, self._choice, exact=False)
+        for case, x, routes, out in zip(self._cases, self._inputs, self._routes, self._outs, strict=True):
+            multiply(x, case.parts[0], case.parts[1] if self._gated else None, routes, out, self._choice, exact=False)
 
     def error(self, replay: devices.Work | None = None) -> float:
         """The worst case's relative error; NaN if anything was left unwritten."""
         rows = self._cases[0].parts[0].rows
         for out in self._outs:  # the memory may still hold an earlier candidate's right answer
-            out.values[:, :rows] = torch.nan
+            out.values.fill_(torch.nan)
         (replay or self.run)()
         errors = []
         for case, out in zip(self._cases, self._outs, strict=True):
-            if not out.values.isfinite().all():
+            written = rows_written(out, self._gated, self._choice, rows)
+            if not written.values.isfinite().all():
                 return torch.nan
-            found = out.take(case.checked)[:, :rows].cpu().double()
+            found = written.take(case.checked).cpu().double()
             errors.append((found - case.expected).norm() / case.expected.norm())
         return float(torch.stack(errors).max())
 

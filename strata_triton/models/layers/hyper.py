@@ -21,7 +21,7 @@ class HyperSizes(NamedTuple):
 
 def hyper_state(streams: torch.Tensor) -> HyperState:
     """Start a residual from [tokens, streams, width]. The next branch is written whole into every stream."""
-    return HyperState(streams, streams.new_zeros(len(streams), 1, streams.shape[1]))
+    return HyperState(streams, streams.new_zeros(len(streams), streams.shape[1]))
 
 
 class HyperConnection(Layer):

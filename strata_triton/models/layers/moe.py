@@ -11,7 +11,8 @@ import torch
 from ...device import phases
 from ...kernels.formats.layouts import STRIP
 from ...kernels.matrices import Matrices
-from ..batch import ForwardBatch, Pending, Routes
+from ...kernels.scaled import CastRows
+from ..batch import ForwardBatch, Pending, Routes, wait_for_branch
 from ..config import Config
 from ..finder import FileTensor, TensorFinder
 from .base import Backend, Layer, Scratch
@@ -57,27 +58,31 @@ class MoE(Layer):
         phases.begin("router")
         kernels = self.backend.kernels
         projected = kernels.linear(x, self._input, self.backend.exact, batch.chunk)
-        logits = projected[:, -self._expert_count :] if self._shared else projected
-        ids, weights = kernels.choose_experts(logits, self.top_k)
+        hidden, exact = None, self.backend.exact
+        if self._shared:
+            sizes = self._expert_count, self.top_k, self._shared_down.columns
+            ids, weights, hidden = kernels.route_with_shared(projected, *sizes, exact, batch.chunk)
+        else:
+            ids, weights = kernels.choose_experts(projected, self.top_k)
         routes = Routes(self.number, x, ids, weights, batch.chunk or len(x))
         if batch.on_routes:
             batch.on_routes(routes, batch)
         routed = batch.experts.submit(routes, batch)
-        if not self._shared:
+        if hidden is None:
             return routed
-        return _WithSharedExpert(self.backend, routed, projected, self._shared_down, batch.chunk)
+        return _WithSharedExpert(self.backend, routed, hidden, self._shared_down, batch.chunk)
 
 
 class _WithSharedExpert(NamedTuple):
-    """The shared expert's down matmul adds to the routed experts' sum, so it runs once that is there."""
+    """The shared expert's down matmul also sums the routed experts, so it runs once their rows are there."""
 
     backend: Backend
     routed: Pending
-    projected: torch.Tensor
+    hidden: torch.Tensor | CastRows
     down: Matrices
     chunk: int
 
     def wait(self) -> torch.Tensor:
-        total, backend = self.routed.wait(), self.backend
+        routed, backend = wait_for_branch(self.routed), self.backend
         phases.begin("shared expert")
-        return backend.kernels.add_shared_expert(total, self.projected, self.down, backend.exact, self.chunk)
+        return backend.kernels.add_shared_expert(routed, self.hidden, self.down, backend.exact, self.chunk)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ...kernels.scaled import Branch
 from ..batch import ForwardBatch, Ready, State
 from ..config import Config
 from ..finder import TensorFinder
@@ -24,5 +25,5 @@ class AddNorm(Layer):
     def load(self, context: int) -> None:
         self._weight = self.backend.load_floats(*self.tensors)[0]
 
-    def forward(self, state: State[torch.Tensor], branch: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
+    def forward(self, state: State[torch.Tensor], branch: Branch, batch: ForwardBatch) -> torch.Tensor:
         return self.backend.kernels.add_norm(state.residual, branch, self._scale, self._weight, self._epsilon)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from ...kernels.backend import Kernels
-from ...kernels.scaled import Results
+from ...kernels.scaled import Branch, Results, WeightedRows
 from ...models.batch import Executor, ForwardBatch, Pending, Ready, Routes
 
 
@@ -35,14 +35,21 @@ class PendingSum(NamedTuple):
     cpu: Offload | None = None  # it returns its own weighted sum
 
     def wait(self) -> torch.Tensor:
+        branch = self.wait_for_rows()
+        return self.kernels.combine(*branch) if isinstance(branch, WeightedRows) else branch
+
+    def wait_for_rows(self) -> Branch:
+        """Leave the weighted sum to the reader, unless the CPU's must be added to it."""
         layer, x, ids, weights, _ = self.routes
         if offloads := [offload for offload in (self.cpu, self.peer) if offload]:
             self.batch.breaks.on_host(_wait_for)(offloads, layer, len(x))
         if self.peer:
             self.peer.add_to(self.rows.values)
-        total = self.kernels.combine(self.rows, ids, weights, self.experts)
-        if self.cpu:
-            self.cpu.add_to(total)
+        rows = WeightedRows(self.rows, ids, weights, self.experts)
+        if not self.cpu:
+            return rows
+        total = self.kernels.combine(*rows)
+        self.cpu.add_to(total)
         return total
 
 

@@ -1,0 +1,124 @@
+"""A decode step's matmul on NVIDIA's matrix unit. A warp takes 16 rows, 4 groups and 8 tokens at a time.
+
+The weights never leave the registers that they are decoded in. So the activations must be *fragments*: float16, in the
+order in which the lanes want them. The kernel that makes them usually stores that form too, which spares a cast.
+"""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from ..scaled import LONGEST_STEP, CastRows
+from ..tiles import uses_fragments
+from .cast import Activations, attach_cast, cast_rows
+from .dequantize import scaled
+from .results import GAIN
+
+FRAGMENT_ORDER = 4, 8  # the step and the run that `cast_rows` is given
+
+
+def fragments_of(x: Activations | CastRows) -> CastRows:
+    return cast_rows(x, torch.float16, *FRAGMENT_ORDER)
+
+
+def room_for_fragments(x: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """Allocate the fragments of rows that a kernel is about to write, which must then call `store_fragments`.
+
+    Their scale is 1, so the rows must be of a size that suits float16, as those of a norm are.
+    """
+    if not uses_fragments(x.device) or x.shape[1] % LONGEST_STEP:
+        return None, None
+    cast = CastRows(torch.empty_like(x, dtype=torch.float16), x.new_empty(len(x)), FRAGMENT_ORDER[1])
+    attach_cast(x, cast, FRAGMENT_ORDER[0])
+    return cast.values, cast.scales
+
+
+def in_fragment_order(x: torch.Tensor) -> torch.Tensor:
+    """Pad rows to whole steps, and put their columns where `fragment_place` does."""
+    return in_column_order(torch.nn.functional.pad(x, (0, -x.shape[1] % LONGEST_STEP)))  # it is its own inverse
+
+
+def in_column_order(fragments: torch.Tensor) -> torch.Tensor:
+    return fragments.unflatten(1, (-1, 4, 4, 8)).transpose(2, 3).flatten(1)
+
+
+@triton.jit
+def fragment_place(column: tl.tensor) -> tl.tensor:
+    """Return where a column lies in its row of fragments.
+
+    It counts in fours, so that a thread stores as many float16 as it has loaded float32.
+    """
+    four = column // 4
+    return (four // 32 * 32 + four // 2 % 4 * 8 + four // 8 % 4 * 2 + four % 2) * 4 + column % 4
+
+
+@triton.jit
+def store_fragments(
+    fragments: tl.tensor,
+    scales: tl.tensor,
+    token: tl.tensor,
+    is_token: tl.tensor,
+    column: tl.tensor,
+    is_column: tl.tensor,
+    values: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Store `values` as fragments, if there is room for them. The two masks are shaped like `token` and `column`."""
+    if fragments is not None:
+        tl.store(fragments + token * WIDTH + fragment_place(column), values.to(tl.float16), is_token & is_column)
+        tl.store(scales + token, 1.0, is_token)
+
+
+@triton.jit
+def fragment_cells(TILE_ROWS: tl.constexpr, STEP: tl.constexpr) -> tl.tuple:
+    """Return the row in the tile, and the group in a step, of each cell. A lane has two, eight rows apart."""
+    LANES: tl.constexpr = TILE_ROWS * STEP // 2
+    cell = tl.arange(0, 2 * LANES)
+    line = cell % LANES // (8 * STEP) * 16 + cell // LANES * 8 + cell // 4 % 8
+    return line, cell // 32 % (STEP // 4) * 4 + cell % 4
+
+
+@triton.jit
+def fragment_lanes(LANES: tl.constexpr, STEP: tl.constexpr) -> tl.tuple:
+    """Return the token among eight, and the group in a step, whose activations each lane loads."""
+    lane = tl.arange(0, LANES)
+    return lane // 4 % 8, lane // 32 % (STEP // 4) * 4 + lane % 4
+
+
+@triton.jit
+def load_fragments(
+    x: tl.tensor, row: tl.tensor, group: tl.tensor, start: tl.tensor, GROUPS: tl.constexpr, WHOLE: tl.constexpr
+) -> tl.tuple:
+    """Load each lane's group, counted from `start`, of its row of `x`. Unless WHOLE, some lie past the row's end."""
+    at = (row * ((GROUPS + 3) // 4 * 128) + group // 4 * 128 + group % 4 * 8)[:, None] + tl.arange(0, 8)[None, :]
+    runs: tl.tuple = ()
+    for run in tl.static_range(4):
+        if WHOLE:
+            runs = runs + (tl.load(x + at + (start + run) * 32),)
+        else:
+            runs = runs + (tl.load(x + at + (start + run) * 32, (start + group < GROUPS)[:, None], other=0.0),)
+    return runs
+
+
+@triton.jit
+def as_weights(decoded: tl.tuple) -> tl.tensor:
+    """Turn a decoder's result into what `dot_fragments` takes. The sums are then too large by GAIN."""
+    return tl.reshape(scaled(decoded, GAIN, tl.float16), (2, decoded[1].shape[0] // 2, 32))
+
+
+@triton.jit
+def no_fragment_sums(LANES: tl.constexpr) -> tl.tuple:
+    zeros = tl.zeros((LANES,), tl.float32)
+    return zeros, zeros, zeros, zeros
+
+
+@triton.jit
+def fragment_totals(first: tl.tuple, second: tl.tuple, STEP: tl.constexpr) -> tl.tensor:
+    """Add up the warps' sums of two products, as [rows, 8 tokens, 2 products]."""
+    BANDS: tl.constexpr = first[0].shape[0] // (8 * STEP)  # of 16 rows
+    even = tl.join(tl.join(first[0], second[0]), tl.join(first[2], second[2]))
+    odd = tl.join(tl.join(first[1], second[1]), tl.join(first[3], second[3]))
+    summed = tl.sum(tl.reshape(tl.join(even, odd), (BANDS, STEP // 4, 8, 4, 2, 2, 2)), 1)
+    return tl.reshape(tl.permute(summed, (0, 4, 1, 2, 5, 3)), (16 * BANDS, 8, 2)) * (1 / GAIN)

@@ -1,0 +1,115 @@
+"""The matmuls of a decode step, in both forms. Without an NVIDIA card, the matrix unit's instruction is emulated."""
+
+import numpy as np
+import pytest
+import torch
+
+from strata_triton import device as devices
+from strata_triton.kernels import gpu, tiles
+from strata_triton.kernels.gpu import matmul
+from strata_triton.kernels.gpu.cast import Activations
+from strata_triton.kernels.parity import hybrids, recurrent
+from strata_triton.kernels.parity.activations import Choose, Norm
+from strata_triton.kernels.parity.attention import Attend
+from strata_triton.kernels.parity.weights import Experts, Stacked
+from strata_triton.kernels.paths import PathRules
+from strata_triton.kernels.tiles import fragment_tile
+from strata_triton.kernels.tuning.problems import MATVEC, Choice, Product
+from tests.support.blocks import random_tensor, relative_error
+from tests.support.patching import forget_the_card
+
+
+@pytest.fixture
+def matrix_unit(triton_device, monkeypatch):
+    if triton_device.type == "cpu":
+        tile = fragment_tile(8, 32, 8)
+        monkeypatch.setattr(devices, "has_warp_products", lambda device: True)
+        monkeypatch.setattr(matmul, "choose", lambda *_: Choice(MATVEC, tile))
+    elif not tiles.uses_fragments(triton_device):
+        pytest.skip("this card has no such unit")
+    forget_the_card()
+    yield triton_device
+    forget_the_card()
+
+
+@pytest.fixture(params=["triton_device", "matrix_unit"])
+def either_form(request):
+    return request.getfixturevalue(request.param)
+
+
+def on_experts(types, rows, columns, fan_out, *tile):
+    return Experts(Product(types, rows, columns), Choice(MATVEC, fragment_tile(8, *tile)), False, 3, fan_out)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        Stacked((("Q4_K", 20), ("F32", 1), ("IQ2_XS", 8)), 256, 32, exact=False),
+        Stacked((("IQ4_NL", 17), ("BF16", 3)), 32 * 37, 20, exact=False),  # the last step is short, and the last warp
+        Stacked((("F32", 8),), 32 * 70, 8, exact=False),  # too long to be held in registers
+        on_experts(("IQ3_XXS", "Q4_K"), 40, 256, 2, 16, 4),  # the rows end inside a group
+        on_experts(("Q5_1",), 40, 160, 1, 32, 8),
+        hybrids.SharedExpert(False, "IQ4_NL", 24, 160, (5, 3)),
+        hybrids.ReadStreams(False, 3, 128, 40, (("BF16", 40), ("F32", 3)), "F16"),
+        hybrids.ReadStreams(False, 1, 32 * 70, 32, (("Q8_0", 32),), "Q8_0"),  # the last split is short
+        Choose(8, 2, 88, 0, 40, True, False),
+    ],
+    ids=str,
+)
+def test_a_matmul_on_the_matrix_unit(check, matrix_unit):
+    verdict = check.run(matrix_unit)
+    assert not verdict.fault and 1e-5 < verdict.error < 6e-4
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        Norm(256, (5, 3)),
+        hybrids.WriteStreams(True, 2, 192, True),
+        Attend(4, 2, 32, torch.float16, False, True),
+        recurrent.Delta(1, 4, 32, 4, True, True, True),
+    ],
+    ids=str,
+)
+def test_a_kernel_stores_its_result_as_fragments_too(check, matrix_unit):
+    results = check.case(matrix_unit, np.random.default_rng(0)).kernels()
+    assert any(Activations(result).casts for result in results)
+    assert not check.run(matrix_unit).fault
+
+
+def test_stored_fragments_give_the_bits_of_a_cast(matrix_unit):
+    """A peer gets only the float32 rows, and casts them itself."""
+    rng = np.random.default_rng(0)
+    weights, _ = random_tensor("Q8_0", (16, 256), matrix_unit, rng)
+    branch = torch.from_numpy(rng.standard_normal((3, 256), np.float32)).to(matrix_unit)
+    x = gpu.add_norm(torch.zeros_like(branch), branch, 1.0, torch.logspace(-7, 1, 256).to(matrix_unit), 1e-6)
+    assert torch.equal(*(gpu.linear(rows, [weights._matrices], False) for rows in (x, x.clone())))
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_shared_experts_keep_each_tokens_bits_at_any_size(size, either_form):
+    rng = np.random.default_rng(0)
+    shapes = {"Q4_0": (3, 64, 128), "Q8_0": (3, 64, 128), "IQ4_NL": (3, 128, 64)}
+    tensors, values = zip(*(random_tensor(name, shape, either_form, rng) for name, shape in shapes.items()), strict=True)
+    x = size * torch.from_numpy(rng.standard_normal((11, 128), np.float32))
+    ids = torch.from_numpy(np.stack([rng.permutation(3)[:2] for _ in x])).int()
+    ids[:, 0], weights = 1, torch.ones(ids.shape)  # one expert has more routes than a program takes, and some twice
+
+    def layer(rows):
+        inputs, parts = [part[rows].to(either_form) for part in (x, ids, weights)], [part._matrices for part in tensors]
+        results = gpu.expert_rows(inputs[0], [parts], inputs[1], False, PathRules(), 1)
+        return gpu.combine(results, *inputs[1:], 3).cpu()
+
+    together = layer(slice(None))
+    expected = matmul.expert_ffn_reference(x.double(), *(part.double() for part in values), ids, weights.double())
+    assert relative_error(together, expected) < 2e-3
+    assert all(torch.equal(together[row], layer(slice(row, row + 1))[0]) for row in (0, 10))
+
+
+def test_a_dense_row_keeps_its_bits_in_any_place(either_form):
+    rng = np.random.default_rng(0)
+    weights, _ = random_tensor("Q6_K", (24, 512), either_form, rng)
+    x = torch.from_numpy(rng.standard_normal((18, 512), np.float32)).to(either_form)
+    together = gpu.linear(x, [weights._matrices], False, 1)
+    for row in (0, 7, 15, 17):
+        assert torch.equal(together[row], gpu.linear(x[row : row + 1].clone(), [weights._matrices], False, 1)[0])
