@@ -16,6 +16,7 @@ from .heads import HeadNorms, KeyValueCache, RopeTable
 from .hybrids import Connection, Convolution, DeltaRule, DraftUpdates, HyperState, Indexer, Joining, Selection
 from .matrices import Bytes, Matrices
 from .paths import PathRules
+from .sampling import Chain
 from .scaled import CastRows, Results
 from .sequences import Sequences
 from .slot_table import LayerSlots, Serving, SlotTable
@@ -182,6 +183,19 @@ class Kernels(Protocol):
         epsilon: float,
         chunk: int = 0,
     ) -> torch.Tensor: ...
+
+    def sample(
+        self,
+        logits: torch.Tensor,
+        settings: torch.Tensor,
+        masks: torch.Tensor,
+        out: torch.Tensor,
+        pages: torch.Tensor | None = None,
+    ) -> None:
+        """Draw a token from each row into `out`. `sampling.py` has the tables' layouts."""
+
+    def advance_chain(self, drawn: torch.Tensor, runs: torch.Tensor, chain: Chain) -> None:
+        """Make the token that follows each sequence's accepted drafts the draft head's next input."""
 
 
 def runs_triton(device: torch.device) -> bool:

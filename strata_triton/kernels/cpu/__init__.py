@@ -3,6 +3,7 @@
 from ..reference.admission import admit
 from ..reference.exchange import collect, publish
 from ..reference.recurrent import join_states
+from ..reference.sampling import advance_chain, sample
 from .attention import attend, rotate_and_cache
 from .fetching import copy_experts, fetch, fetch_scratch, write_back
 from .hybrids import (
@@ -33,6 +34,7 @@ __all__ = [
     "add_norm",
     "add_shared_expert",
     "admit",
+    "advance_chain",
     "attend",
     "cast_for",
     "choose_blocks",
@@ -56,6 +58,7 @@ __all__ = [
     "linear",
     "publish",
     "rotate_and_cache",
+    "sample",
     "store",
     "write_back",
 ]

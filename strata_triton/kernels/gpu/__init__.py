@@ -18,6 +18,7 @@ from .norm import add_norm
 from .repack import store
 from .rope import rotate_and_cache
 from .routing import choose_experts, combine
+from .sampling import advance_chain, sample
 from .shared_expert import add_shared_expert
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "add_norm",
     "add_shared_expert",
     "admit",
+    "advance_chain",
     "attend",
     "cast_for",
     "choose_blocks",
@@ -48,6 +50,7 @@ __all__ = [
     "linear",
     "publish",
     "rotate_and_cache",
+    "sample",
     "store",
     "write_back",
 ]

@@ -27,6 +27,7 @@ from ..gpu import (
     norm,
     rope,
     routing,
+    sampling,
     shared_expert,
     swiglu,
 )
@@ -39,6 +40,7 @@ from .activations import Choose, Combine, Norm, Sort
 from .attention import Attend, ChooseBlocks, IndexTokens, Rope
 from .check import Check
 from .placement import Admit, Collect, CopyExperts, Fetch, Publish
+from .sampling import AdvanceChain, Sample
 from .weights import Dense, Dequantize, Expand, Experts, Stacked
 from .write_back import WriteBack
 
@@ -72,6 +74,8 @@ CHECK_OF: dict[object, type[Check]] = {
     fetching.fetch: Fetch,
     fetching.write_back: WriteBack,
     fetching.copy_experts: CopyExperts,
+    sampling.sample: Sample,
+    sampling.advance_chain: AdvanceChain,
 }
 
 
@@ -94,11 +98,12 @@ class Shapes(NamedTuple):
     heads: tuple[int, int, int]  # of queries, of keys and values, and their size
     delta: tuple[int, int, int] = (16, 48, 128)  # likewise: of keys, and of values
     blocks: int = 512  # that sparse attention reads
+    vocabulary: int = 248320
 
 
 MAIN_TYPES = ("IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "Q2_0", "Q5_0")  # of the experts in real files
 FLASH_NEXT = Shapes(2560, 640, 512, 10, (24, 2, 256))
-SMALL = Shapes(256, 32, 3, 2, (2, 1, 32), (1, 2, 32), 4)  # for Triton's interpreter
+SMALL = Shapes(256, 32, 3, 2, (2, 1, 32), (1, 2, 32), 4, 5000)  # for Triton's interpreter
 
 
 def expert_checks(
@@ -134,6 +139,7 @@ def other_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Che
         Admit(shapes.experts, shapes.top_k),
         Publish(shapes.experts, shapes.top_k, shapes.width),
         Collect(),
+        Sample(shapes.vocabulary, is_draft=False),
         CopyExperts(),
         Fetch("IQ3_XXS", shapes.width),
         WriteBack("IQ3_XXS", shapes.width),
@@ -160,6 +166,8 @@ def hybrid_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Ch
         hybrids.GateNgrams(4, width),
         recurrent.AcceptDrafts(*shapes.delta[1:]),
         recurrent.JoinStates(4, width),
+        Sample(shapes.vocabulary // 8, is_draft=True),
+        AdvanceChain(width),
     ]
     for is_decode in (True, False):
         checks += [
