@@ -17,7 +17,7 @@ from .hybrids import Connection, Convolution, DeltaRule, DraftUpdates, HyperStat
 from .matrices import Bytes, Matrices
 from .paths import PathRules
 from .sampling import Chain
-from .scaled import CastRows, Results
+from .scaled import Branch, CastRows, Results
 from .sequences import Sequences
 from .slot_table import LayerSlots, Serving, SlotTable
 
@@ -122,8 +122,16 @@ class Kernels(Protocol):
 
     def choose_experts(self, logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]: ...
 
+    def route_with_shared(
+        self, projected: torch.Tensor, experts: int, top_k: int, inner: int, exact: bool, chunk: int = 0
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | CastRows]:
+        """Return what `choose_experts` does for the last columns, and the input of the shared expert's down matmul.
+
+        The first columns are that expert's gate | up | the logit of its weight.
+        """
+
     def add_norm(
-        self, residual: torch.Tensor, branch: torch.Tensor, scale: float, weight: torch.Tensor, epsilon: float
+        self, residual: torch.Tensor, branch: Branch, scale: float, weight: torch.Tensor, epsilon: float
     ) -> torch.Tensor: ...
 
     def rotate_and_cache(
@@ -167,7 +175,7 @@ class Kernels(Protocol):
     ) -> torch.Tensor: ...
 
     def add_shared_expert(
-        self, routed: torch.Tensor, projected: torch.Tensor, down: Matrices, exact: bool, chunk: int = 0
+        self, routed: Branch, hidden: torch.Tensor | CastRows, down: Matrices, exact: bool, chunk: int = 0
     ) -> torch.Tensor: ...
 
     def hyper_connection(

@@ -44,7 +44,7 @@ class Tile(NamedTuple):
 
 FRAGMENT_TRITON = 3, 6  # the first release whose layouts keep a lane's fragments in that lane
 LANE_TOKENS = 4  # that share a decoded weight in a mat-vec without the matrix unit
-_HELD_REGISTERS = 72  # of a thread, for weights that it loads while the kernel before it runs
+_HELD_REGISTERS = 36  # of a thread, for weights that it loads while the kernel before it runs
 FEW_TOKENS, SOME_TOKENS = 32, 128  # up to these, a dense GEMM takes a lower tile, and more splits
 _INTEL_LANE_ROWS = 4
 INTEL_WITHOUT_DPAS = Tile(16, 32, 1, 32, 1, 256)  # one sum a thread: each holds a whole step of both its operands
@@ -334,9 +334,11 @@ def delta_tiles(device: torch.device, exact: bool) -> tuple[AttentionTile, Atten
 
 
 @functools.cache
-def delta_decode_options(device: torch.device) -> dict[str, Any]:
-    """One program holds a head's whole state."""
-    return {"num_warps": 32, **_intel_registers(256)} if devices.is_intel(device) else {"num_warps": 4}
+def delta_decode_options(device: torch.device, size: int) -> dict[str, Any]:
+    """One program holds a head's whole state. WARPS of its warps share a column."""
+    if devices.is_intel(device):
+        return {"num_warps": 32, "WARPS": min(16, size), **_intel_registers(256)}
+    return {"num_warps": 8, "WARPS": min(8, size)}
 
 
 def attention_splits(device: torch.device) -> int:

@@ -15,10 +15,10 @@ from .hybrids import (
     gate_ngrams,
     hyper_connection,
     index_tokens,
+    route_with_shared,
 )
 from .matmul import (
     cast_for,
-    combine,
     dequantize_rows,
     expand,
     expert_ffn,
@@ -27,7 +27,7 @@ from .matmul import (
     linear,
     store,
 )
-from .tokenwise import add_norm, choose_experts
+from .tokenwise import add_norm, choose_experts, combine
 
 __all__ = [
     "accept_drafts",
@@ -58,6 +58,7 @@ __all__ = [
     "linear",
     "publish",
     "rotate_and_cache",
+    "route_with_shared",
     "sample",
     "store",
     "write_back",

@@ -183,18 +183,14 @@ def permute_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.te
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr, HOLDS_BACK: tl.constexpr = False) -> None:
+def await_inputs(OVERLAP: tl.constexpr) -> None:
     """With OVERLAP a kernel starts early, and may read only constants until this has waited for the one before it.
 
-    The next kernel may start at once too. If this one HOLDS_BACK, it starts only when all earlier ones have ended.
+    The next kernel may start only then. Any sooner, its programs would crowd onto the few cores that have room.
     """
-    if OVERLAP and HOLDS_BACK:
+    if OVERLAP:
         tl.inline_asm_elementwise(
             "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
-        )
-    elif OVERLAP:
-        tl.inline_asm_elementwise(
-            "griddepcontrol.launch_dependents; griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1
         )
 
 

@@ -17,7 +17,7 @@ from .matmul import cast_for, expert_ffn, expert_rows, experts_wait_for_host, li
 from .norm import add_norm
 from .repack import store
 from .rope import rotate_and_cache
-from .routing import choose_experts, combine
+from .routing import choose_experts, combine, route_with_shared
 from .sampling import advance_chain, sample
 from .shared_expert import add_shared_expert
 
@@ -50,6 +50,7 @@ __all__ = [
     "linear",
     "publish",
     "rotate_and_cache",
+    "route_with_shared",
     "sample",
     "store",
     "write_back",

@@ -13,7 +13,7 @@ from ..heads import KeyValueCache
 from ..hybrids import Selection
 from ..reference.indexer import positions_read
 from ..sequences import Sequences
-from ..tiles import attention_splits, attention_tile, ceil_div, decode_tile, power_of_two, sparse_tile
+from ..tiles import attention_splits, attention_tile, ceil_div, decode_tile, interpreted, power_of_two, sparse_tile, warps_of
 from .fragments import room_for_fragments, store_fragments
 from .launching import launch, note_call
 from .pieces import bound, store_piece
@@ -230,10 +230,11 @@ def attend(
         min(tile.keys, page), splits, **tile.options,
     )  # fmt: skip
     if splits > 1:
-        block = min(block, 128)
+        block = min(block, 128 if interpreted(device) else 32)  # one warp's, since a sum across several is slow
         launch(
             _merge_kernel, (tokens * heads, ceil_div(size, block)),
             totals, weights, gates, out, *room_for_fragments(out), gate_stride, heads, size, block, splits,
+            num_warps=warps_of(32, device),
         )  # fmt: skip
     return out
 

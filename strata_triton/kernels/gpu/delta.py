@@ -9,15 +9,33 @@ import torch
 import triton
 import triton.language as tl
 
-from ..formats.intrinsics import await_inputs, prefetch
+from ..formats.intrinsics import await_inputs, load_constants, prefetch
 from ..hybrids import DeltaRule, DraftUpdates
 from ..sequences import Sequences
 from ..tiles import ceil_div, delta_decode_options, interpreted, power_of_two
-from .convolution import convolved
-from .delta_chunks import gated_norm, prefill_in_chunks, rates_of
-from .fragments import room_for_fragments, store_fragments
+from .convolution import look_back
+from .delta_chunks import gated_norm, prefill_in_chunks, rates_from
+from .fragments import room_for_fragments, store_fragments, sum_last
 from .launching import launch, note_call
 from .sequences import UNSPECIALIZED, in_state, run_of
+
+
+@triton.jit
+def _times_state(state: tl.tensor, key: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
+    """Return `key` times the state. Each warp has every WARPS-th row, and first sums its own."""
+    BLOCK: tl.constexpr = state.shape[0]
+    terms = tl.sum(tl.reshape(state * key[:, None], (BLOCK // WARPS, WARPS, BLOCK)), 0)
+    return tl.reshape(sum_last(tl.trans(terms)[None, :, :]), (BLOCK,))
+
+
+@triton.jit
+def _load_token(
+    row: tl.tensor, channel: tl.tensor, live: tl.tensor, Z: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tuple:
+    """Load what a head needs of a token's projection: its query, key and value, its gate, and its two rates."""
+    head, column = tl.program_id(0), tl.arange(0, channel.shape[1])
+    z, rates = tl.load(row + Z + head * SIZE + column, column < SIZE, other=0.0), row + Z + HEADS * SIZE + head
+    return tl.load(row + channel, live, other=0.0), z, tl.load(rates), tl.load(rates + HEADS)
 
 
 @triton.jit(do_not_specialize=[*UNSPECIALIZED, "ring_region", "state_region", "tokens"])
@@ -44,6 +62,7 @@ def _delta_decode_kernel(
     TAPS: tl.constexpr,
     SILU: tl.constexpr,
     BLOCK: tl.constexpr,
+    WARPS: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
     """A program holds one value head's state, of the sequence whose run begins at its row."""
@@ -57,32 +76,39 @@ def _delta_decode_kernel(
         tl.where(stride == 0, tokens, 1),
     )
     projected, out = projected + base * STRIDE, out + base * (HEADS * SIZE)
-    prefetch(states + head * SIZE * SIZE, 4 * SIZE * SIZE, OVERLAP)
-    prefetch(taps + head * (TAPS * CHANNELS // HEADS), 4 * TAPS * CHANNELS // HEADS, OVERLAP)  # a part each
-    prefetch(ring + head * (SLOTS * CHANNELS // HEADS), 4 * SLOTS * CHANNELS // HEADS, OVERLAP)
-    if head == 0:
-        prefetch(norm, 4 * SIZE, OVERLAP)
-        prefetch(rates, 8 * HEADS, OVERLAP)
+    # The head's query, key and value are convolved together, with one spare row.
+    within, part = column < SIZE, tl.arange(0, 4)[:, None]
+    channel = (part * KEY_HEADS + tl.where(part < 2, head % KEY_HEADS, head)) * SIZE + column[None, :]
+    live = (part < 3) & within[None, :]
+    if tokens > 0:
+        prefetch(states + head * SIZE * SIZE, 4 * SIZE * SIZE, OVERLAP)
+        prefetch(ring + head * (SLOTS * CHANNELS // HEADS), 4 * SLOTS * CHANNELS // HEADS, OVERLAP)  # a part each
+    weights: tl.tuple = ()
+    for tap in tl.static_range(TAPS):
+        weights = weights + (load_constants(taps + tap * CHANNELS + channel, live),)
+    gain = load_constants(norm + column, within)
+    decay, bias = load_constants(rates + head, head >= 0), load_constants(rates + HEADS + head, head >= 0)
     await_inputs(OVERLAP)
     if tokens == 0:
         return
-    within = column < SIZE
+    raw, z, b, a = _load_token(projected, channel, live, CHANNELS, HEADS, SIZE)
+    earlier: tl.tuple = ()
+    for tap in tl.static_range(TAPS - 1):
+        back = tl.zeros((4, 1), tl.int32) + (tap + 1 - TAPS)
+        earlier = earlier + (look_back(projected, ring, first, back, channel, live, STRIDE, CHANNELS, SLOTS),)
     at = states + (head * SIZE + column[:, None]) * SIZE + column[None, :]
-    state = tl.load(at, within[:, None] & within[None, :], other=0.0)
-    state = tl.where(first > 0, state, 0.0)
-    gain = tl.load(norm + column, within, other=0.0)
+    state = tl.load(at, within[:, None] & (column < tl.where(first > 0, SIZE, 0))[None, :], other=0.0)
 
-    # The head's query, key and value are convolved together, with one spare row.
-    part = tl.arange(0, 4)[:, None]
-    channel = (part * KEY_HEADS + tl.where(part < 2, head % KEY_HEADS, head)) * SIZE + column[None, :]
-    live = (part < 3) & within[None, :]
     token = 0
     while token < tokens:
-        row, token_tile = projected + token * STRIDE, tl.zeros((4, 1), tl.int32) + token
-        raw = tl.load(row + channel, live)
-        z = tl.load(row + CHANNELS + head * SIZE + column, within, other=0.0)
-        log_fade, strength = rates_of(row + STRIDE, rates, head, HEADS)
-        mixed = convolved(projected, taps, ring, first, token_tile, channel, live, STRIDE, CHANNELS, SLOTS, TAPS, 1)
+        following = projected + tl.minimum(token + 1, tokens - 1) * STRIDE
+        next_raw, next_z, next_b, next_a = _load_token(following, channel, live, CHANNELS, HEADS, SIZE)
+        log_fade, strength = rates_from(a + bias, decay, b)
+        window, mixed = earlier + (raw,), raw * weights[TAPS - 1]
+        later: tl.tuple = ()
+        for tap in tl.static_range(TAPS - 1):
+            mixed, later = tl.fma(window[tap], weights[tap], mixed), later + (window[tap + 1],)
+        mixed *= tl.sigmoid(mixed)
         mixed *= tl.where(part < 2, tl.rsqrt(tl.sum(mixed * mixed, 1) + epsilon)[:, None], 1.0)
         even, odd = tl.split(tl.reshape(tl.trans(mixed), (BLOCK, 2, 2)))
         query, value = tl.split(even)
@@ -90,7 +116,7 @@ def _delta_decode_kernel(
 
         fade = tl.exp(log_fade)
         state *= fade
-        correction = strength * (value - tl.sum(state * key[:, None], 0))
+        correction = strength * (value - _times_state(state, key, WARPS))
         state = tl.fma(key[:, None], correction[None, :], state)  # explicit, so that `_accept_kernel` rounds alike
         if token == certain - 1:
             tl.store(at, state, within[:, None] & within[None, :])
@@ -99,7 +125,7 @@ def _delta_decode_kernel(
             tl.store(update + column, key, within)
             tl.store(update + SIZE + column, correction, within)
             tl.store(update + 2 * SIZE, fade)
-        read = tl.sum(state * query[:, None], 0)
+        read = _times_state(state, query, WARPS)
         result = gated_norm(read, z, gain, epsilon, SIZE, SILU)
         tl.store(out + (token * HEADS + head) * SIZE + column, result, within)
         in_step = tl.zeros((1,), tl.int32) + base + token
@@ -109,6 +135,7 @@ def _delta_decode_kernel(
             raw,
             live & ((part == 2) | (head + 0 * part < KEY_HEADS)),
         )
+        earlier, raw, z, b, a = later, next_raw, next_z, next_b, next_a
         token += 1
 
 
@@ -124,7 +151,7 @@ def delta_rule(projected: torch.Tensor, rule: DeltaRule, sequences: Sequences, e
         projected, convolution.taps, rule.rates, rule.norm, rule.updates, *sequences.operands, convolution.ring.offset,
         rule.state.offset, out, *room_for_fragments(out), rule.epsilon, tokens, rule.key_heads, heads, size,
         convolution.ring.shape[0], len(convolution.taps), rule.silu_gate, power_of_two(size),
-        **delta_decode_options(projected.device),
+        **delta_decode_options(projected.device, power_of_two(size)),
     )  # fmt: skip
     return out
 

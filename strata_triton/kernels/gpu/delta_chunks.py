@@ -24,12 +24,16 @@ LEAST_LOG_FADE = tl.constexpr(-30.0)
 
 
 @triton.jit
-def rates_of(row_end: tl.tensor, rates: tl.tensor, head: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
+def rates_from(a: tl.tensor, decay: tl.tensor, b: tl.tensor) -> tl.tuple:
     """The logarithm of the state's fade, and the strength of the correction."""
+    log_fade = decay * (tl.where(a > 0, a, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(a))))
+    return tl.where(log_fade < LEAST_LOG_FADE, LEAST_LOG_FADE, log_fade), tl.sigmoid(b)
+
+
+@triton.jit
+def rates_of(row_end: tl.tensor, rates: tl.tensor, head: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
     a = tl.load(row_end - HEADS + head) + tl.load(rates + HEADS + head)
-    log_fade = tl.load(rates + head) * (tl.where(a > 0, a, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(a))))
-    log_fade = tl.where(log_fade < LEAST_LOG_FADE, LEAST_LOG_FADE, log_fade)
-    return log_fade, tl.sigmoid(tl.load(row_end - 2 * HEADS + head))
+    return rates_from(a, tl.load(rates + head), tl.load(row_end - 2 * HEADS + head))
 
 
 @triton.jit

@@ -51,7 +51,7 @@ def _fill_tile(
     line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP, LANE_ROWS)
     row, group = tl.minimum(tile * TILE_ROWS + line, ROWS - 1), split * COUNT + group
     cells = first_cells(matrix, LAYOUT, row, group, COUNT, GROUPS, LANE_ROWS, STEP, HELD)
-    if len(cells) * STEP < COUNT:  # noqa: SIM102 - the first test is the compiler's
+    if len(cells) * STEP < COUNT and HELD != 1:  # noqa: SIM102 - the first test is the compiler's
         if split == 0:
             prefetch_rows(matrix, tile * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, LAYOUT, OVERLAP)
     await_inputs(OVERLAP)

@@ -115,10 +115,25 @@ def no_fragment_sums(LANES: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def fragment_totals(first: tl.tuple, second: tl.tuple, STEP: tl.constexpr) -> tl.tensor:
-    """Add up the warps' sums of two products, as [rows, 8 tokens, 2 products]."""
-    BANDS: tl.constexpr = first[0].shape[0] // (8 * STEP)  # of 16 rows
-    even = tl.join(tl.join(first[0], second[0]), tl.join(first[2], second[2]))
-    odd = tl.join(tl.join(first[1], second[1]), tl.join(first[3], second[3]))
-    summed = tl.sum(tl.reshape(tl.join(even, odd), (BANDS, STEP // 4, 8, 4, 2, 2, 2)), 1)
-    return tl.reshape(tl.permute(summed, (0, 4, 1, 2, 5, 3)), (16 * BANDS, 8, 2)) * (1 / GAIN)
+def sum_last(values: tl.tensor) -> tl.tensor:
+    """Sum [rows, columns, terms] over the terms, by halves.
+
+    That brings a sum's terms into one thread. Across warps, `tl.sum` would meet bank conflicts of 32 ways.
+    """
+    ROWS: tl.constexpr = values.shape[0]
+    COLUMNS: tl.constexpr = values.shape[1]
+    TERMS: tl.constexpr = values.shape[2]
+    for level in tl.static_range(1, 6):
+        if (TERMS >> level) > 0:
+            even, odd = tl.split(tl.reshape(values, (ROWS, COLUMNS, TERMS >> level, 2)))
+            values = even + odd
+    return tl.reshape(values, (ROWS, COLUMNS))
+
+
+@triton.jit
+def warp_terms(sums: tl.tuple, STEP: tl.constexpr) -> tl.tensor:
+    """Lay out the lanes' sums as [bands of 16 rows, 2 halves, 8 rows, 8 tokens, the warps that share a band]."""
+    BANDS: tl.constexpr = sums[0].shape[0] // (8 * STEP)
+    joined = tl.join(tl.join(sums[0], sums[2]), tl.join(sums[1], sums[3]))
+    terms = tl.permute(tl.reshape(joined, (BANDS, STEP // 4, 8, 4, 2, 2)), (0, 4, 2, 3, 5, 1))
+    return tl.reshape(terms, (BANDS, 2, 8, 8, STEP // 4))

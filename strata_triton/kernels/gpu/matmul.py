@@ -8,9 +8,10 @@ import torch
 
 from ...device import phases
 from ..expert_shape import ExpertPass
+from ..formats.layouts import STRIP
 from ..matrices import DECODE_ROWS, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
-from ..scaled import LEAST_SPAN, CastRows, Results
+from ..scaled import CastRows, Results
 from ..tiles import fragment_run, routes_per_program
 from ..tuning.choosing import choose, choose_dense
 from ..tuning.problems import MATVEC, Choice
@@ -66,7 +67,7 @@ def empty_results(routes: int, weights: Matrices, gated: bool, choice: Choice, e
     device, width = weights.table.device, padded_columns(weights.rows) if gated else weights.rows
     if gated and choice.path == MATVEC and choice.tile.takes_fragments:
         values = CastRows.empty(routes, width, False, device).values
-        return Results(values, torch.empty(routes, width // LEAST_SPAN, device=device, dtype=torch.float32), LEAST_SPAN)
+        return Results(values, torch.empty(routes, width // STRIP, device=device, dtype=torch.float32), STRIP)
     if width != weights.rows:
         return Results(torch.zeros(routes, width, dtype=torch.float32, device=device))
     return Results.empty(routes, width, 0 if gated or exact or choice.path == MATVEC else choice.tile.rows, device)

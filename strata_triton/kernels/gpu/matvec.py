@@ -12,24 +12,29 @@ import triton.language as tl
 from ..formats.decoders import WITH_OFFSETS
 from ..formats.intrinsics import await_inputs, dot_fragments
 from ..formats.planes import load_cells, prefetch_rows
-from ..matrices import Matrices
+from ..matrices import Matrices, padded_columns
 from ..scaled import Results
 from ..tiles import Tile, ceil_div, matvec_options
 from .cast import SMALLEST_SCALE, Activations, cast_rows
+from .dequantize import scaled
 from .fragments import (
     as_weights,
     fragment_cells,
     fragment_lanes,
     fragment_place,
-    fragment_totals,
     fragments_of,
     load_fragments,
     no_fragment_sums,
+    sum_last,
+    warp_terms,
 )
 from .lanes import add_products, deal, lane_totals, no_sums
 from .launching import launch
 from .operands import locate, operand, uses_ptx
+from .results import GAIN
 from .routing import SharedRoutes, member_of
+
+PREFETCH = 1
 
 
 @triton.jit
@@ -78,7 +83,7 @@ def _matvec_kernel(
     """
     LAYERS: tl.constexpr = TILE_ROWS * STEP // LANES
     WHOLE: tl.constexpr = GROUPS % STEP == 0
-    await_inputs(OVERLAP, True)
+    await_inputs(OVERLAP)
     x_rows: tl.tuple = ()
     tokens = 0
     for slot in tl.static_range(TILE_TOKENS):
@@ -130,27 +135,16 @@ def _matvec_kernel(
     tl.store(target, result, live)
 
 
-@triton.jit
-def _largest_scale(scales: tl.tensor, route: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Return the largest of COUNT scales for each lane's route. The four lanes of a route share the search."""
-    LANES: tl.constexpr = route.shape[0]
-    place, largest = tl.arange(0, LANES) % 4, tl.zeros((LANES,), tl.float32)
-    for first in tl.static_range(0, COUNT, 4):
-        largest = tl.maximum(largest, tl.load(scales + route * COUNT + tl.minimum(first + place, COUNT - 1)))
-    quads = tl.max(tl.reshape(largest, (LANES // 4, 4)), 1)
-    return tl.reshape(tl.broadcast_to(quads[:, None], (LANES // 4, 4)), (LANES,))
-
-
 @triton.jit(do_not_specialize=["is_shared"])
-def _fragments_kernel(
-    first: tl.tensor,
-    first_codebook: tl.tensor,
-    FIRST_DECODE: tl.constexpr,
-    FIRST_LAYOUT: tl.constexpr,
-    second: tl.tensor,
-    second_codebook: tl.tensor,
-    SECOND_DECODE: tl.constexpr,
-    SECOND_LAYOUT: tl.constexpr,
+def _gate_up_kernel(
+    gate: tl.tensor,
+    gate_codebook: tl.tensor,
+    GATE_DECODE: tl.constexpr,
+    GATE_LAYOUT: tl.constexpr,
+    up: tl.tensor,
+    up_codebook: tl.tensor,
+    UP_DECODE: tl.constexpr,
+    UP_LAYOUT: tl.constexpr,
     PTX: tl.constexpr,
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -164,83 +158,132 @@ def _fragments_kernel(
     OUT_STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
     FAN_OUT: tl.constexpr,
-    GATED: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
-    """Gate and up store fragments, with a power of two as the scale of every 16. Down gives each row one scale.
+    """A warp's 16 rows are a strip of gate and the same strip of up.
 
-    Gate and up hold down back until the routes are settled, so it finds its expert and prefetches it before it waits.
+    The results are stored as fragments, with a power of two as the scale of each strip.
+    """
+    STRIPS: tl.constexpr = TILE_ROWS // 16
+    LANES: tl.constexpr = 8 * STRIPS * STEP
+    await_inputs(OVERLAP)
+    slot, group = fragment_lanes(LANES, STEP)
+    own, route = member_of(members, is_shared, slot), member_of(members, is_shared, tl.arange(0, TILE_TOKENS))[None, :]
+    is_idle = member_of(members, is_shared, 0) < 0
+    gate_matrix, up_matrix, is_elsewhere = _find_expert(ids, gate, up, EXPERTS)
+    if is_idle | is_elsewhere:
+        return
+    strip = tl.program_id(0) * STRIPS + tl.arange(0, LANES) // (8 * STEP)
+    row = tl.minimum(strip, (ROWS - 1) // 8) * 8 + slot
+    if ROWS % 8 != 0:
+        row = tl.minimum(row, ROWS - 1)
+    gate_record, gate_head = load_cells(gate_matrix, row, tl.minimum(group, GROUPS - 1), GROUPS, GATE_LAYOUT)
+    up_record, up_head = load_cells(up_matrix, row, tl.minimum(group, GROUPS - 1), GROUPS, UP_LAYOUT)
+    token, sums = tl.where(own < 0, tl.program_id(1), own) // FAN_OUT, no_fragment_sums(LANES)
+    scale = tl.load(x_scales + route // FAN_OUT, route >= 0, other=0.0) * (1 / GAIN)
+    for start in range(0, GROUPS, STEP):
+        ahead = tl.minimum(start + STEP + group, GROUPS - 1)
+        gate_next = load_cells(gate_matrix, row, ahead, GROUPS, GATE_LAYOUT)
+        up_next = load_cells(up_matrix, row, ahead, GROUPS, UP_LAYOUT)
+        inputs = load_fragments(x, token, group, start, GROUPS, GROUPS % STEP == 0)
+        gate_weights = scaled(GATE_DECODE(gate_record, gate_head, gate_codebook, PTX), GAIN, tl.float16)
+        up_weights = scaled(UP_DECODE(up_record, up_head, up_codebook, PTX), GAIN, tl.float16)
+        sums = dot_fragments(tl.permute(tl.join(gate_weights, up_weights), (2, 0, 1)), inputs, sums, PTX)
+        gate_record, gate_head = gate_next
+        up_record, up_head = up_next
+
+    terms = tl.reshape(tl.permute(warp_terms(sums, STEP), (0, 2, 3, 1, 4)), (8 * STRIPS, 16, STEP // 4))
+    gates, ups = tl.split(tl.reshape(sum_last(terms), (8 * STRIPS, 8, 2)))
+    column = (tl.program_id(0) * (8 * STRIPS) + tl.arange(0, 8 * STRIPS))[:, None]
+    gates *= scale
+    hidden = tl.reshape(tl.where(column < ROWS, gates * tl.sigmoid(gates) * (ups * scale), 0.0), (STRIPS, 8, 8))
+    peak = tl.maximum(tl.max(tl.abs(hidden), 1), SMALLEST_SCALE)
+    peak = (peak.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    SPANS: tl.constexpr = (ROWS + 31) // 32 * 4
+    span = (tl.program_id(0) * STRIPS + tl.arange(0, STRIPS))[:, None]
+    tl.store(out_scales + route * SPANS + span, peak, (route >= 0) & (span < SPANS))
+    values = tl.reshape(hidden * (1.0 / peak)[:, None, :], (8 * STRIPS, 8)).to(tl.float16)
+    tl.store(out + route * OUT_STRIDE + fragment_place(column), values, (route >= 0) & (column < 8 * SPANS))
+
+
+@triton.jit
+def _scales_of(scales: tl.tensor, route: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
+    """Load the scales of the four runs in each lane's group, as [lanes, 4]."""
+    at = (route * GROUPS + tl.minimum(group, GROUPS - 1)) * 4
+    return tl.load(scales + at[:, None] + tl.arange(0, 4)[None, :])
+
+
+@triton.jit(do_not_specialize=["is_shared"])
+def _down_kernel(
+    down: tl.tensor,
+    codebook: tl.tensor,
+    DECODE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    PTX: tl.constexpr,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    ids: tl.tensor,
+    members: tl.tensor,
+    is_shared: tl.tensor,
+    out: tl.tensor,
+    ROWS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    PREFETCH: tl.constexpr = 1,
+    OVERLAP: tl.constexpr = False,
+) -> None:
+    """It brings the strips of what `_gate_up_kernel` has stored to one scale, the largest.
+
+    It starts only once that kernel has waited for the routes, so it may find its expert before it waits itself.
     """
     LANES: tl.constexpr = TILE_ROWS * STEP // 2
-    await_inputs(OVERLAP and GATED, True)
+    slot, lane_group = fragment_lanes(LANES, STEP)
+    own, route = member_of(members, is_shared, slot), member_of(members, is_shared, tl.arange(0, TILE_TOKENS))[None, :]
     is_idle = member_of(members, is_shared, 0) < 0
-    token, lane_group = fragment_lanes(LANES, STEP)
-    own = member_of(members, is_shared, token)
-    route = member_of(members, is_shared, tl.arange(0, TILE_TOKENS))[None, :]
-    first_matrix, second_matrix, is_elsewhere = _find_expert(ids, first, second, EXPERTS)
+    matrix, _, is_elsewhere = _find_expert(ids, down, down, EXPERTS)
     if not (is_idle | is_elsewhere):
-        prefetch_rows(first_matrix, tl.program_id(0) * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, FIRST_LAYOUT, OVERLAP)
-        if GATED:
-            prefetch_rows(second_matrix, tl.program_id(0) * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, SECOND_LAYOUT, OVERLAP)
-    await_inputs(OVERLAP and not GATED)
+        prefetch_rows(matrix, tl.program_id(0) * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, LAYOUT, OVERLAP and PREFETCH)
+    await_inputs(OVERLAP)
     if is_idle:
         return
     column = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+    target, live = out + route * OUT_STRIDE + column, (route >= 0) & (column < ROWS)
     if is_elsewhere:
-        if not GATED:
-            tl.store(out + route * OUT_STRIDE + column, 0.0, (route >= 0) & (column < ROWS))
+        tl.store(target, 0.0, live)
         return
 
     line, group = fragment_cells(TILE_ROWS, STEP)
     row = tl.program_id(0) * TILE_ROWS + line
     if ROWS % TILE_ROWS != 0:
         row = tl.minimum(row, ROWS - 1)
-    ahead = tl.minimum(group, GROUPS - 1)
-    first_record, first_head = load_cells(first_matrix, row, ahead, GROUPS, FIRST_LAYOUT)
-    second_record, second_head = load_cells(second_matrix, row, ahead, GROUPS, SECOND_LAYOUT)
-    own = tl.where(own < 0, tl.program_id(1), own)
-    if GATED:
-        scale = tl.load(x_scales + route // FAN_OUT, route >= 0, other=0.0)
-    else:
-        largest = _largest_scale(x_scales, own, 2 * GROUPS)
-        scale = tl.trans(tl.max(tl.reshape(largest, (LANES // 32, 8, 4)), 2))
-        scale, inverse = tl.max(scale, 1)[None, :], 1.0 / largest
-    first_sums, second_sums = no_fragment_sums(LANES), no_fragment_sums(LANES)
+    record, head = load_cells(matrix, row, tl.minimum(group, GROUPS - 1), GROUPS, LAYOUT)
+    own, peaks = tl.where(own < 0, tl.program_id(1), own), tl.zeros((LANES, 4), tl.float32)
+    for first in tl.static_range(0, GROUPS, 4):  # a route's four lanes share the search
+        peaks = tl.maximum(peaks, _scales_of(x_scales, own, first + lane_group % 4, GROUPS))
+    largest = tl.max(tl.reshape(tl.max(peaks, 1), (LANES // 4, 4)), 1)
+    inverse = 1.0 / tl.reshape(tl.broadcast_to(largest[:, None], (LANES // 4, 4)), (LANES, 1))
+    sums = no_fragment_sums(LANES)
     for start in range(0, GROUPS, STEP):
-        ahead = tl.minimum(tl.minimum(start + STEP, (GROUPS - 1) // STEP * STEP) + group, GROUPS - 1)
-        inputs = load_fragments(x, own // FAN_OUT, lane_group, start, GROUPS, GROUPS % STEP == 0)
-        first_next = load_cells(first_matrix, row, ahead, GROUPS, FIRST_LAYOUT)
-        if GATED:
-            second_next = load_cells(second_matrix, row, ahead, GROUPS, SECOND_LAYOUT)
-        else:
-            scales = x_scales + 2 * (own * GROUPS + tl.minimum(start + lane_group, GROUPS - 1))
-            low = (tl.load(scales) * inverse).to(tl.float16)[:, None]
-            high = (tl.load(scales + 1) * inverse).to(tl.float16)[:, None]
-            inputs = inputs[0] * low, inputs[1] * low, inputs[2] * high, inputs[3] * high
-        weights = as_weights(FIRST_DECODE(first_record, first_head, first_codebook, PTX))
-        first_sums = dot_fragments(weights, inputs, first_sums, PTX)
-        first_record, first_head = first_next
-        if GATED:
-            weights = as_weights(SECOND_DECODE(second_record, second_head, second_codebook, PTX))
-            second_sums = dot_fragments(weights, inputs, second_sums, PTX)
-            second_record, second_head = second_next
+        ahead = load_cells(matrix, row, tl.minimum(start + STEP + group, GROUPS - 1), GROUPS, LAYOUT)
+        inputs = load_fragments(x, own, lane_group, start, GROUPS, GROUPS % STEP == 0)
+        factors = (_scales_of(x_scales, own, start + lane_group, GROUPS) * inverse).to(tl.float16)
+        even, odd = tl.split(tl.reshape(factors, (LANES, 1, 2, 2)))
+        a, c = tl.split(even)
+        b, d = tl.split(odd)
+        inputs = inputs[0] * a, inputs[1] * b, inputs[2] * c, inputs[3] * d
+        sums = dot_fragments(as_weights(DECODE(record, head, codebook, PTX)), inputs, sums, PTX)
+        record, head = ahead
 
-    if GATED:
-        gate, up = tl.split(fragment_totals(first_sums, second_sums, STEP) * scale[:, :, None])
-        hidden = tl.reshape(tl.where(column < ROWS, gate * tl.sigmoid(gate) * up, 0.0), (TILE_ROWS // 16, 16, 8))
-        peak = tl.maximum(tl.max(tl.abs(hidden), 1), SMALLEST_SCALE)
-        peak = (peak.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        SPANS: tl.constexpr = (ROWS + 31) // 32 * 2
-        span = (tl.program_id(0) * (TILE_ROWS // 16) + tl.arange(0, TILE_ROWS // 16))[:, None]
-        tl.store(out_scales + route * SPANS + span, peak, (route >= 0) & (span < SPANS))
-        values = tl.reshape(hidden * (1.0 / peak)[:, None, :], (TILE_ROWS, 8)).to(tl.float16)
-        tl.store(out + route * OUT_STRIDE + fragment_place(column), values, (route >= 0) & (column < 16 * SPANS))
-    else:
-        result = tl.split(fragment_totals(first_sums, first_sums, STEP))[0] * scale
-        tl.store(out + route * OUT_STRIDE + column, result, (route >= 0) & (column < ROWS))
+    scale = tl.reshape(tl.permute(tl.reshape(largest, (TILE_ROWS // 16, STEP // 4, 8)), (0, 2, 1)), (TILE_ROWS // 16, 1, 1, 8, STEP // 4))
+    terms = warp_terms(sums, STEP) * (scale * (1 / GAIN))
+    tl.store(target, sum_last(tl.reshape(terms, (TILE_ROWS, 8, STEP // 4))), live)
 
 
 def matvec(
@@ -259,13 +302,19 @@ def matvec(
     second, device, count = up or weights, weights.table.device, len(out.values)
     matrices = *operand(weights, True), *operand(second, True), uses_ptx(device)
     sizes = weights.rows, weights.groups, out.values.stride(0), len(weights.table)
-    if tile.takes_fragments:
-        values, scales, _ = x if isinstance(x, Results) else fragments_of(Activations(x))
-        rows = 32 * ceil_div(weights.rows, 32) if up else weights.rows  # down reads whole groups
+    if tile.takes_fragments and up:
+        assert isinstance(x, torch.Tensor)
         launch(
-            _fragments_kernel, (ceil_div(rows, tile.rows), count),
-            *matrices, values, scales, *routes.operands, out.values, out.scales, *sizes, count // len(values),
-            up is not None, **matvec_options(tile, device),
+            _gate_up_kernel, (ceil_div(padded_columns(weights.rows), tile.rows // 2), count),
+            *matrices, *fragments_of(Activations(x))[:2], *routes.operands, out.values, out.scales, *sizes,
+            count // len(x), **matvec_options(tile, device),
+        )  # fmt: skip
+        return
+    if tile.takes_fragments:
+        assert isinstance(x, Results)
+        launch(
+            _down_kernel, (ceil_div(weights.rows, tile.rows), count),
+            *matrices[4:], x.values, x.scales, *routes.operands, out.values, *sizes, **matvec_options(tile, device), PREFETCH=PREFETCH,
         )  # fmt: skip
         return
     values, scales, totals = x.values if isinstance(x, Results) else x, None, None

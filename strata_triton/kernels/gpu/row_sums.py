@@ -11,8 +11,9 @@ import triton.language as tl
 
 from ..formats.intrinsics import dot_fragments
 from ..formats.planes import load_cells
-from .fragments import as_weights, fragment_cells, fragment_lanes, fragment_totals, load_fragments, no_fragment_sums
+from .fragments import as_weights, fragment_cells, fragment_lanes, load_fragments, no_fragment_sums, sum_last, warp_terms
 from .lanes import add_products, deal, lane_totals, no_sums
+from .results import GAIN
 
 
 @triton.jit
@@ -119,8 +120,8 @@ def row_sums(
                 if IS_WIDE:
                     ahead = load_cells(matrix, row, wanted, GROUPS, LAYOUT)
                 record, head = ahead
-        halves = fragment_totals(low, high, STEP)
-        result = tl.reshape(tl.permute(halves, (0, 2, 1)), (halves.shape[0], 16))
+        terms = tl.permute(tl.join(warp_terms(low, STEP), warp_terms(high, STEP)), (0, 1, 2, 5, 3, 4))
+        result = sum_last(tl.reshape(terms, (2 * LANES // STEP, 16, STEP // 4))) * (1 / GAIN)
     else:
         AHEAD: tl.constexpr = STEP if LANE_ROWS == 1 else 0  # the registers would not hold two steps of several rows
         sums = no_sums(row.shape[0] * LANE_ROWS // LANES, LANES, TILE_TOKENS)

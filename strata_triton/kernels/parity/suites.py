@@ -32,11 +32,11 @@ from ..gpu import (
     swiglu,
 )
 from ..gpu.launching import Variant, dry_run
-from ..tiles import dense_tile
+from ..tiles import dense_tile, uses_fragments
 from ..tuning.choosing import on_path
 from ..tuning.problems import DENSE_PATHS, MATVEC, Choice, Product
 from . import hybrids, recurrent
-from .activations import Choose, Combine, Norm, Sort
+from .activations import Choose, Combine, Norm, Share, Sort
 from .attention import Attend, ChooseBlocks, IndexTokens, Rope
 from .check import Check
 from .placement import Admit, Collect, CopyExperts, Fetch, Publish
@@ -51,7 +51,8 @@ CHECK_OF: dict[object, type[Check]] = {
     norm.add_norm: Norm,
     rope.rotate_and_cache: Rope,
     attention.attend: Attend,
-    routing.choose_experts: Choose,
+    routing.route: Choose,
+    routing.share_routes: Share,
     routing.sort_routes: Sort,
     routing.combine: Combine,
     dequantize.expand: Expand,
@@ -132,6 +133,8 @@ def other_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Che
     heads = (*shapes.heads, dtype, False)
     return [
         Norm(shapes.width),
+        Norm(shapes.width, (shapes.experts, shapes.top_k)),
+        Share(),
         Rope(*heads, pairs=shapes.heads[2] // 2, interleaved=False, normed=True),
         *(Attend(*heads, is_decode) for is_decode in (True, False)),
         Choose(shapes.experts, shapes.top_k),
@@ -147,22 +150,25 @@ def other_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Che
     ]
 
 
-def hybrid_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Check]:
+def hybrid_checks(shapes: Shapes, device: torch.device, dtype: torch.dtype = torch.float16) -> list[Check]:
     """The kernels that only the hybrids launch, and attention on a cache of 8 bits."""
     width, inner, exact, (heads, _, size) = shapes.width, shapes.expert_width, dtype == torch.float32, shapes.heads
     indexing, gate_stride = (4, shapes.delta[2], dtype, 4), 3 * heads * size
+    in_float32 = exact or not uses_fragments(device)  # a decode step's matmuls
     checks: list[Check] = [
         Expand("IQ4_NL", 160),
-        Stacked((("Q4_K", inner), ("F32", 8), ("BF16", shapes.experts)), width, inner + 8 + shapes.experts),
-        Stacked((("Q4_K", 6 * width), ("BF16", 96)), width, 6 * width + 96, exact=exact or width < 2048),
+        Stacked((("Q4_K", inner), ("F32", 8), ("BF16", shapes.experts)), width, inner + 8 + shapes.experts, 0, in_float32),
+        Stacked((("Q4_K", 6 * width), ("BF16", 96)), width, 6 * width + 96, 0, in_float32),
         Rope(*shapes.heads, dtype, True, pairs=size // 8, interleaved=False, normed=True, gated=True),
         IndexTokens(*indexing, pairs=size // 8, stride=8 * shapes.delta[2]),
         recurrent.Convolve(width, 4, 3),
-        hybrids.Activate(exact, inner, 3 * inner, gated=True),
-        hybrids.SharedExpert("IQ4_NL", width, inner, 3 * inner),
+        Choose(shapes.experts, shapes.top_k, 2 * inner + 8, 0, inner, True, in_float32),
+        hybrids.Activate(exact, inner, 3 * inner),
+        hybrids.SharedExpert(in_float32, "IQ4_NL", width, inner, (shapes.experts, shapes.top_k)),
+        hybrids.WriteStreams(True, 4, width, is_decode=True),
         hybrids.WriteStreams(exact, 4, width),
         hybrids.MixStreams(4, width, 4 * width, dtype),
-        hybrids.ReadStreams(4, width, width // 8, (("BF16", width // 8 + 4),), "BF16"),
+        hybrids.ReadStreams(in_float32, 4, width, width // 8, (("BF16", width // 8 + 4),), "BF16"),
         hybrids.GateNgrams(4, width),
         recurrent.AcceptDrafts(*shapes.delta[1:]),
         recurrent.JoinStates(4, width),
@@ -180,7 +186,7 @@ def hybrid_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Ch
 
 def standard(names: Sequence[str], shapes: Shapes, device: torch.device) -> list[Check]:
     """These types on every path, and every other kernel once."""
-    checks = other_checks(shapes) + hybrid_checks(shapes) + dense_checks("Q6_K", shapes.width, shapes.width, device)
+    checks = other_checks(shapes) + hybrid_checks(shapes, device) + dense_checks("Q6_K", shapes.width, shapes.width, device)
     for name in names:
         checks += [Dequantize(name, shapes.width), *expert_checks(name, shapes, device)]
     return checks + expert_checks("IQ4_NL", shapes, device, gated=False)

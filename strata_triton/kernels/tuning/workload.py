@@ -15,6 +15,7 @@ from triton.testing import do_bench
 from ... import device as devices
 from ...support.errors import DeviceError
 from ...support.ggml_types import BY_NAME
+from ..formats.layouts import STRIP
 from ..formats.samples import random_weights, values_of
 from ..gpu.fragments import in_column_order, in_fragment_order
 from ..gpu.matmul import empty_results, multiply, multiply_reference, routes_for
@@ -22,7 +23,7 @@ from ..gpu.repack import address_table, store, stored_bytes
 from ..matrices import Matrices, pad_to_groups
 from ..paths import STAGING_BYTES
 from ..quant_tensor import as_matrices
-from ..scaled import LEAST_SPAN, Results
+from ..scaled import Results
 from ..tiles import ceil_div, interpreted
 from .problems import DECODE_STEPS, MATVEC, TOLERANCE, Bucket, Choice, Product
 
@@ -60,9 +61,9 @@ def as_input(x: torch.Tensor, gated: bool, choice: Choice) -> torch.Tensor | Res
     """Give rows the form in which an expert's matmul gets them. Down's are as gate and up would write them."""
     if gated or choice.path != MATVEC or not choice.tile.takes_fragments:
         return x
-    spans = x.unflatten(1, (-1, LEAST_SPAN))
+    spans = x.unflatten(1, (-1, STRIP))
     scales = spans.abs().amax(2).clamp_min(1e-30).log2().floor().exp2()
-    return Results(in_fragment_order((spans / scales[:, :, None]).flatten(1)).half(), scales, LEAST_SPAN)
+    return Results(in_fragment_order((spans / scales[:, :, None]).flatten(1)).half(), scales, STRIP)
 
 
 def rows_written(out: Results, gated: bool, choice: Choice, rows: int) -> Results:
