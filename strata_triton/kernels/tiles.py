@@ -17,6 +17,7 @@ from .. import device as devices
 from ..support.ggml_types import GgmlType
 from .formats.layouts import GROUP
 from .matrices import DECODE_ROWS, STEP_ROWS
+from .paths import STAGING_BYTES
 
 
 class Tile(NamedTuple):
@@ -46,6 +47,8 @@ FRAGMENT_TRITON = 3, 6  # the first release whose layouts keep a lane's fragment
 LANE_TOKENS = 4  # that share a decoded weight in a mat-vec without the matrix unit
 _HELD_REGISTERS = 36  # of a thread, for weights that it loads while the kernel before it runs
 FEW_TOKENS, SOME_TOKENS = 32, 128  # up to these, a dense GEMM takes a lower tile, and more splits
+MANY_TOKENS = 1024  # beyond these, it has no splits, and may stage its weights
+LOOKAHEAD_BYTES = 12 << 20, 20 << 20  # that a decode step's matmul prefetches, and how far past its own they may lie
 _INTEL_LANE_ROWS = 4
 INTEL_WITHOUT_DPAS = Tile(16, 32, 1, 32, 1, 256)  # one sum a thread: each holds a whole step of both its operands
 NO_MATRIX_UNIT = Tile(32, 32, 1, 4)  # elsewhere: for float32, and on Turing, whose unit Triton leaves idle
@@ -226,12 +229,29 @@ def gemm_tile(device: torch.device, exact: bool, outputs: int = 0) -> Tile:
 
 def dense_splits(device: torch.device, tile: Tile, rows: int, groups: int, tokens: int) -> int:
     """Count the programs that share a row of the fused GEMM. Few long rows would leave most of a card idle."""
-    is_small = (rows <= 1024 and tokens <= 1024) or (rows <= 4096 and tokens <= SOME_TOKENS)
+    is_small = (rows <= 1024 and tokens <= MANY_TOKENS) or (rows <= 4096 and tokens <= SOME_TOKENS)
     if not is_small or groups < 64 or devices.is_intel(device):
         return 1
     if tokens <= FEW_TOKENS and groups % (8 * tile.groups) == 0:
         return 8
     return 4 if groups % (4 * tile.groups) == 0 else 1
+
+
+def staged_dense_tile(device: torch.device, rows: int, columns: int, tokens: int) -> Tile | None:
+    """Return a tile if the matrix is better dequantized first. Only Hopper's matrix unit outruns the decoders."""
+    if devices.family(device) != "hopper" or tokens <= MANY_TOKENS or 2 * rows * columns > STAGING_BYTES:
+        return None
+    return Tile(128, 256, 2, 8, 4) if rows > 4096 else Tile(128, 128, 2, 8, 3) if rows > 64 else Tile(64, 64, 4, 4, 3)
+
+
+def gates_tile(device: torch.device, exact: bool) -> Tile | None:
+    """Return the tile in which a prompt's hyper-connection computes and applies its gates, if it has a matrix unit."""
+    family = devices.family(device)
+    if exact or family in ("alchemist", "turing", "rocm"):
+        return None
+    if family == "interpreter":
+        return Tile(32, 256, 4, 4)
+    return Tile(32, 64, 1, 8, 1, 256) if family == "battlemage" else Tile(128, 64, 2, 4 if family == "hopper" else 8, 3)
 
 
 def dense_tile(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Tile:

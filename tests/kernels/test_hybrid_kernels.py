@@ -15,7 +15,7 @@ from strata_triton.kernels.parity.weights import Dense
 from strata_triton.kernels.reference import indexer as indexer_reference
 from strata_triton.kernels.reference import recurrent
 from strata_triton.kernels.sequences import PAGE, Region, regions_of
-from strata_triton.kernels.tiles import gemm_tile
+from strata_triton.kernels.tiles import Tile, gemm_tile
 from strata_triton.kernels.tuning.problems import Choice, Product
 from tests.support.blocks import relative_error
 
@@ -112,6 +112,12 @@ def test_an_8_bit_cache_does_not_hide_a_nan(device):
     sequences = SampleSequences.of([(0, 1)], page_bytes=cache.value_scales.end)
     *given, cache, start = on(device, projected, None, RopeTable.build(4, 16, 1e4, False, "cpu"), cache, sequences)
     assert not backend.attend(backend.rotate_and_cache(*given, cache, start), cache, start, 0.1).isfinite().all()
+
+
+@pytest.mark.parametrize("cast", [False, True])
+def test_a_dense_matmul_on_staged_weights(cast, triton_device):
+    verdict = Dense(Product(("Q8_0",), 40, 160), Choice("xmx-staged", Tile(16, 32, 2, 4)), False, 48, 4, cast).run(triton_device)
+    assert verdict.error < 6e-4
 
 
 @pytest.mark.parametrize("cast", [False, True])

@@ -16,6 +16,7 @@ from ..tiles import Tile, ceil_div, decode_dense_tile, dense_options
 from .cast import Activations
 from .fragments import fragments_of
 from .launching import launch, note_call
+from .lookahead import load_upcoming, prefetch_upcoming, upcoming_of
 from .operands import operand, uses_ptx
 from .row_sums import first_cells, row_sums, tile_cells
 
@@ -51,7 +52,7 @@ def _fill_tile(
     line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP, LANE_ROWS)
     row, group = tl.minimum(tile * TILE_ROWS + line, ROWS - 1), split * COUNT + group
     cells = first_cells(matrix, LAYOUT, row, group, COUNT, GROUPS, LANE_ROWS, STEP, HELD)
-    if len(cells) * STEP < COUNT and HELD != 1:  # noqa: SIM102 - the first test is the compiler's
+    if len(cells) * STEP < COUNT:  # noqa: SIM102 - the first test is the compiler's
         if split == 0:
             prefetch_rows(matrix, tile * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, LAYOUT, OVERLAP)
     await_inputs(OVERLAP)
@@ -79,6 +80,7 @@ def _stacked_kernel(
     scales: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
+    upcoming: tl.tensor,
     GROUPS: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -96,7 +98,7 @@ def _stacked_kernel(
     """
     A_TILES: tl.constexpr = (A_ROWS + TILE_ROWS - 1) // TILE_ROWS
     B_TILES: tl.constexpr = (B_ROWS + TILE_ROWS - 1) // TILE_ROWS
-    tile = tl.num_programs(1) - 1 - tl.program_id(1)
+    tile, later = tl.num_programs(1) - 1 - tl.program_id(1), load_upcoming(upcoming, OVERLAP)
     if B_ROWS == 0 or tile < A_TILES:
         _fill_tile(
             a, a_codebook, A_DECODE, A_LAYOUT, A_ROWS, PTX, x, scales, out, tokens, tile,
@@ -113,6 +115,7 @@ def _stacked_kernel(
             tile - A_TILES - B_TILES, GROUPS, OUT_STRIDE, SPLITS, LANES, LANE_ROWS, TILE_TOKENS, TILE_ROWS, STEP, HELD,
             OVERLAP,
         )  # fmt: skip
+    prefetch_upcoming(later, OVERLAP)
 
 
 def multiply_rows(
@@ -128,7 +131,8 @@ def multiply_rows(
     options, tiles = dense_options(tile, device), sum(ceil_div(part.rows, tile.rows) for part in parts)
     launch(
         _stacked_kernel, (ceil_div(len(values), options["TILE_TOKENS"]), tiles, splits),
-        *operands, uses_ptx(device), values, scales, out, len(values), parts[0].groups, out.stride(0), splits, **options,
+        *operands, uses_ptx(device), values, scales, out, len(values), upcoming_of(parts[0]), parts[0].groups,
+        out.stride(0), splits, **options,
     )  # fmt: skip
 
 

@@ -13,11 +13,12 @@ from ..formats.intrinsics import await_inputs, load_constants
 from ..hybrids import Connection, HyperState
 from ..matrices import DECODE_ROWS
 from ..scaled import CastRows
-from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
+from ..tiles import ceil_div, gates_tile, power_of_two, rows_per_program, warps_of
 from .fragments import room_for_fragments, store_fragments
 from .hyper_decode import read_in_decode
 from .launching import launch, note_call
 from .matmul import linear
+from .staged_dense import mix_by_gates
 from .swiglu import activate
 
 
@@ -141,8 +142,12 @@ def hyper_connection(
         injections, x = read_in_decode(normed, connection, exact)
         return HyperState(streams.values, injections), x
     low = linear(normed, connection.down, exact, chunk)
-    gates = linear(activate(low, rank, 1 / count, exact), [connection.up], exact, chunk)
-    return HyperState(streams.values, low[:, rank:]), mix_streams(gates, normed.values, count)
+    hidden = activate(low, rank, 1 / count, exact)
+    if tile := gates_tile(branch.device, exact):
+        x = mix_by_gates(hidden, connection.up, normed.values, count, tile)
+    else:
+        x = mix_streams(linear(hidden, [connection.up], exact, chunk), normed.values, count)
+    return HyperState(streams.values, low[:, rank:]), x
 
 
 @triton.jit(do_not_specialize=["stride", "total"])

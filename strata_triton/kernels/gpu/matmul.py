@@ -23,6 +23,7 @@ from .library import library_gemm, library_linear
 from .matvec import matvec
 from .routing import SharedRoutes, SortedRoutes, combine, combine_reference, share_routes, sort_routes
 from .staged import staged_gemm
+from .staged_dense import staged_linear
 
 _GEMMS = {"xmx": gemm, "xmx-staged": staged_gemm, "onemkl": library_gemm}
 
@@ -48,6 +49,8 @@ def project(x: Activations | CastRows, weights: Matrices, out: torch.Tensor, cho
     note_call(project, x, weights, out, choice, exact)
     if choice.path == MATVEC:
         multiply_rows(x, [weights], out, choice.tile)
+    elif choice.path == "xmx-staged":
+        staged_linear(x, weights, out, choice.tile)
     elif choice.path != "xmx":
         library_linear(x, weights, out, exact)
     elif choice.splits == 1:

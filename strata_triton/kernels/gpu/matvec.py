@@ -161,6 +161,7 @@ def _gate_up_kernel(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    PREFETCH: tl.constexpr = 1,
     OVERLAP: tl.constexpr = False,
 ) -> None:
     """A warp's 16 rows are a strip of gate and the same strip of up.
@@ -182,6 +183,10 @@ def _gate_up_kernel(
         row = tl.minimum(row, ROWS - 1)
     gate_record, gate_head = load_cells(gate_matrix, row, tl.minimum(group, GROUPS - 1), GROUPS, GATE_LAYOUT)
     up_record, up_head = load_cells(up_matrix, row, tl.minimum(group, GROUPS - 1), GROUPS, UP_LAYOUT)
+    if PREFETCH == 2:
+        first = tl.minimum(tl.program_id(0) * STRIPS, (ROWS - 1) // 8) * 8
+        prefetch_rows(gate_matrix, first, 8 * STRIPS, ROWS, GROUPS, GATE_LAYOUT, OVERLAP)
+        prefetch_rows(up_matrix, first, 8 * STRIPS, ROWS, GROUPS, UP_LAYOUT, OVERLAP)
     token, sums = tl.where(own < 0, tl.program_id(1), own) // FAN_OUT, no_fragment_sums(LANES)
     scale = tl.load(x_scales + route // FAN_OUT, route >= 0, other=0.0) * (1 / GAIN)
     for start in range(0, GROUPS, STEP):
@@ -307,7 +312,7 @@ def matvec(
         launch(
             _gate_up_kernel, (ceil_div(padded_columns(weights.rows), tile.rows // 2), count),
             *matrices, *fragments_of(Activations(x))[:2], *routes.operands, out.values, out.scales, *sizes,
-            count // len(x), **matvec_options(tile, device),
+            count // len(x), **matvec_options(tile, device), PREFETCH=PREFETCH,
         )  # fmt: skip
         return
     if tile.takes_fragments:

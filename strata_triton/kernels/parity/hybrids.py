@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from ..formats.samples import random_weights, values_of
-from ..gpu import hyper, hyper_decode, shared_expert, swiglu
+from ..gpu import hyper, hyper_decode, shared_expert, staged_dense, swiglu
 from ..gpu.fragments import in_fragment_order
 from ..gpu.routing import branch_reference
 from ..hybrids import Connection, HyperState
 from ..matrices import Matrices, pad_to_groups
 from ..reference import hyper as hyper_reference
 from ..scaled import Branch, CastRows
-from ..tiles import uses_fragments
+from ..tiles import Tile, uses_fragments
 from ..tuning.workload import on_device
 from .activations import random_branch, routing_of
 from .check import DECODE_TOKENS, FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Case, Check, moved, normal, paired
@@ -143,6 +143,38 @@ class MixStreams(Check):
             lambda: [hyper.mix_streams(gates.to(device), normed.to(device), self.count)],
             lambda: [hyper_reference.mix(gates, normed[:, : gates.shape[1]].unflatten(1, (self.count, -1)))],
         )
+
+
+@dataclass(frozen=True)
+class MixByGates(Check):
+    count: int
+    width: int
+    rank: int
+    up: str
+    tile: Tile
+
+    @classmethod
+    def of(cls, low: CastRows, up: Matrices, normed: torch.Tensor, count: int, tile: Tile) -> Check:
+        return cls(count, up.rows // count, up.columns, up.kind.name, tile)
+
+    @property
+    def tolerance(self) -> float:
+        return FLOAT16_TOLERANCE
+
+    def __str__(self) -> str:
+        return "gates and read of a hyper-connection in a prompt"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        tokens, columns = self.tile.tokens + 1, self.count * self.width
+        x, normed = normal(rng, tokens, self.rank), normal(rng, tokens, columns)
+        up, values = _matrix(rng, self.up, columns, self.rank, device)
+
+        def kernels() -> list[torch.Tensor]:
+            low, given = (CastRows.empty(tokens, size, False, device, zeros=True) for size in (self.rank, columns))
+            low.values[:, : self.rank], low.scales[:], given.values[:, :columns] = (x / 4).to(device), 4, normed.to(device)
+            return [staged_dense.mix_by_gates(low, up, given.values, self.count, self.tile)]
+
+        return Case(kernels, lambda: [hyper_reference.mix(x @ values.T, normed.unflatten(1, (self.count, -1)))])
 
 
 @dataclass(frozen=True)

@@ -29,10 +29,11 @@ from ..gpu import (
     routing,
     sampling,
     shared_expert,
+    staged_dense,
     swiglu,
 )
 from ..gpu.launching import Variant, dry_run
-from ..tiles import dense_tile, uses_fragments
+from ..tiles import dense_tile, gates_tile, uses_fragments
 from ..tuning.choosing import on_path
 from ..tuning.problems import DENSE_PATHS, MATVEC, Choice, Product
 from . import hybrids, recurrent
@@ -67,6 +68,7 @@ CHECK_OF: dict[object, type[Check]] = {
     shared_expert.add_in_decode: hybrids.SharedExpert,
     hyper.write_streams: hybrids.WriteStreams,
     hyper.mix_streams: hybrids.MixStreams,
+    staged_dense.mix_by_gates: hybrids.MixByGates,
     hyper.gate_ngrams: hybrids.GateNgrams,
     hyper_decode.read_in_decode: hybrids.ReadStreams,
     admission.admit: Admit,
@@ -175,6 +177,8 @@ def hybrid_checks(shapes: Shapes, device: torch.device, dtype: torch.dtype = tor
         Sample(shapes.vocabulary // 8, is_draft=True),
         AdvanceChain(width),
     ]
+    if tile := gates_tile(device, exact):
+        checks.append(hybrids.MixByGates(4, width, width // 8, "BF16", tile))
     for is_decode in (True, False):
         checks += [
             Attend(*shapes.heads, dtype, True, is_decode, gate_stride, 4, shapes.blocks),

@@ -14,7 +14,7 @@ from ...support.ggml_types import GgmlType
 from ..formats.layouts import GROUP
 from ..matrices import DECODE_ROWS, Matrices
 from ..paths import PathRules
-from ..tiles import ceil_div, dense_splits, dense_tile
+from ..tiles import ceil_div, dense_splits, dense_tile, staged_dense_tile
 from . import table
 from .candidates import default_path, exact_tile, tiles_for
 from .problems import DECODE_STEPS, DENSE_PATHS, MATVEC, Choice, Outcome, Problem, Product, bucket_of, fastest
@@ -95,6 +95,9 @@ def choose_dense(weights: Matrices, tokens: int, exact: bool) -> Choice:
 @functools.lru_cache(256)
 def _choose_dense(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Choice:
     path = MATVEC if tokens <= DECODE_ROWS else _default(device, DENSE_PATHS)
+    may_stage = path == "xmx" and not exact and "xmx-staged" not in _set_aside[device]
+    if may_stage and (staged := staged_dense_tile(device, rows, columns, tokens)):
+        return Choice("xmx-staged", staged)
     tile = dense_tile(device, kind, rows, columns, tokens, exact)
     return Choice(
         path, tile, dense_splits(device, tile, rows, ceil_div(columns, GROUP), tokens) if path == "xmx" else 1
