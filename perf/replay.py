@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -19,16 +20,15 @@ UNSCORED, TEXT_TOKENS, BENCHMARK_TOKENS = 512, 1024, 2048
 
 def record(model: Path, texts: list[Path]) -> np.ndarray:
     """[tokens, layers, top_k] experts, counted through the layers."""
-    seen, choose = [], cpu.choose_experts
+    seen, compute = [], cpu.expert_rows
 
-    def noting(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
-        ids, weights = choose(logits, top_k)
+    def noting(x: torch.Tensor, passes: Any, ids: torch.Tensor, *rest: Any) -> Any:
         seen.append(ids.numpy().copy())
-        return ids, weights
+        return compute(x, passes, ids, *rest)
 
     with st.load(model, device="cpu", context=max(TEXT_TOKENS * len(texts), BENCHMARK_TOKENS)) as llm:
         ids = [token for text in texts for token in llm.tokenizer.encode(text.read_text())[:TEXT_TOKENS]]
-        with mock.patch.object(cpu, "choose_experts", noting):
+        with mock.patch.object(cpu, "expert_rows", noting):
             prefill_afresh(llm.engine, ids or token_ids(BENCHMARK_TOKENS).tolist())
         layers, experts = llm.engine.plan.needs.model_layers, llm.engine.plan.needs.config.experts
     return np.stack([np.concatenate(seen[layer::layers]) + layer * experts for layer in range(layers)], 1)

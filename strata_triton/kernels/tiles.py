@@ -163,31 +163,30 @@ def fragment_tile(tokens: int, rows: int, groups: int, registers: int = 0) -> Ti
     return Tile(tokens, rows, groups, rows // 16 * groups // 4, 1, registers)
 
 
-def intel_matvec_tile(step: int, registers: int = 0, rows: int = 8) -> Tile:
-    """A lane takes four neighbouring rows, so that it loads 16 bytes at a time. A program has at least two warps."""
-    rows = max(rows, 2 * 16 * _INTEL_LANE_ROWS // step)
-    return Tile(1, rows, step, rows * step // (16 * _INTEL_LANE_ROWS), 1, registers)
+def intel_matvec_tile(step: int, rows: int = 8) -> Tile:
+    """A lane takes four neighbouring rows, so that it loads 16 bytes at a time. A program has at least two warps.
 
-
-def matvec_tile(device: torch.device, rows: int, groups: int, roomy: bool = False) -> Tile:
-    """Choose a dense layer's mat-vec tile.
-
-    Few rows need more threads on each to fill the card. `roomy` asks Intel for more registers.
+    It holds their decoded weights while it goes through the tokens, which takes the 256 registers.
     """
+    rows = max(rows, 2 * 16 * _INTEL_LANE_ROWS // step)
+    return Tile(1, rows, step, rows * step // (16 * _INTEL_LANE_ROWS), 1, 256)
+
+
+def matvec_tile(device: torch.device, rows: int, groups: int) -> Tile:
+    """Choose a dense layer's tile for the mat-vec without a matrix unit. Few rows need more threads on each."""
     if interpreted(device):
         return Tile(1, 256, min(power_of_two(groups), 32), 4)
     if devices.is_intel(device):
         is_alchemist = devices.family(device) == "alchemist"  # its registers are half as wide
-        step = min(max(power_of_two(groups), 4), 16 if rows > 2048 or is_alchemist else 32)
-        return intel_matvec_tile(step, 256 if roomy or is_alchemist else 0)
+        return intel_matvec_tile(min(max(power_of_two(groups), 4), 16 if rows > 2048 or is_alchemist else 32))
     step = min(max(power_of_two(groups), 4), 16 if rows > 4096 else 32 if groups % 64 else 64)
     return Tile(1, 32 if rows > 32768 else 16 if rows > 8192 else 8, step, step // 4)
 
 
-def decode_dense_tile(device: torch.device, rows: int, groups: int, exact: bool, roomy: bool = False) -> Tile:
+def decode_dense_tile(device: torch.device, rows: int, groups: int, exact: bool) -> Tile:
     """Choose a dense matrix's tile in a decode step. The shorter the matrix, the more warps share each row."""
     if exact or not uses_fragments(device):
-        return matvec_tile(device, rows, groups, roomy)
+        return matvec_tile(device, rows, groups)
     step = 8 if rows > 32768 else 16 if rows > 4096 else 64 if groups >= 128 else 32
     return fragment_tile(STEP_ROWS, 16, min(step, max(power_of_two(groups), 4)))
 
@@ -206,7 +205,7 @@ def stream_tiles(device: torch.device, count: int, width: int, rank: int, exact:
     if interpreted(device):
         return Tile(1, 64, down, 4), splits, Tile(1, 32 * strips, up, 4)
     if devices.is_intel(device):
-        return matvec_tile(device, rank, groups, True), splits, intel_matvec_tile(max(16 // strips, 2), 256, 8 * strips)
+        return matvec_tile(device, rank, groups), splits, intel_matvec_tile(max(16 // strips, 2), 8 * strips)
     return Tile(1, 8, down, down // 4), splits, Tile(1, 8 * strips, up, max(strips * up // 8, up // 4))
 
 
@@ -256,7 +255,7 @@ def gates_tile(device: torch.device, exact: bool) -> Tile | None:
 
 def dense_tile(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Tile:
     if tokens <= DECODE_ROWS:
-        return decode_dense_tile(device, rows, ceil_div(columns, GROUP), exact, kind.is_float)
+        return decode_dense_tile(device, rows, ceil_div(columns, GROUP), exact)
     if tokens <= FEW_TOKENS and not exact and devices.family(device) in ("hopper", "cuda"):
         return Tile(32, 64, 4, 4, 3)
     stays_small = kind.is_float and devices.is_intel(device)  # their cells take many registers

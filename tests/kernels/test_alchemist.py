@@ -63,12 +63,12 @@ def test_mat_vecs_with_four_rows_a_lane(name, triton_device, monkeypatch):
     if triton_device.type != "cpu":
         pytest.skip("on a GPU, the first load checks its own form")
     tile, shape = tiles.intel_matvec_tile(16), (13, 768)
-    for module in (dense_rows, matvec):
-        monkeypatch.setattr(module, "matvec_options", lambda *_: options)
     with monkeypatch.context() as patch:
         patch.setattr(devices, "family", lambda device: "battlemage")
         patch.setattr(tiles, "launch_options", tiles.launch_options.__wrapped__)
         options = tiles.matvec_options.__wrapped__(tile, triton_device)
+    monkeypatch.setattr(matvec, "matvec_options", lambda *_: options)
+    monkeypatch.setattr(dense_rows, "dense_options", lambda *_: options | {"HELD": 0})
     assert options["LANE_ROWS"] == 4
     choice = Choice("matvec", tile)
     checks = [

@@ -19,6 +19,8 @@ OVERLAPPING = [
     if name.endswith("_kernel") and "OVERLAP" in [argument.arg for argument in function.args.args]
 ]
 TABLE_READERS = {"token_of", "run_of", "in_state", "page_of"}  # of the attention metadata, which no kernel writes
+WEIGHT_READERS = {"first_cells", "load_constants"}  # of dense weights, which no kernel writes after the load
+ROUTE_READERS = {"member_of", "_find_expert"}  # for down alone: the kernel before it has waited for the routes
 
 
 def calls_in(node):
@@ -29,14 +31,14 @@ def calls_in(node):
         yield node
 
 
-def awaits(statements):
+def awaits(statements, early=frozenset()):
     """Whether every way through them calls `await_inputs(OVERLAP)`. Raises if memory is touched before that."""
     for statement in statements:
         if isinstance(statement, ast.Return):
             return False
         if isinstance(statement, ast.If | ast.For | ast.While):
-            awaits([ast.Expr(statement.iter if isinstance(statement, ast.For) else statement.test)])
-            branches = awaits(statement.body), awaits(statement.orelse)
+            awaits([ast.Expr(statement.iter if isinstance(statement, ast.For) else statement.test)], early)
+            branches = awaits(statement.body, early), awaits(statement.orelse, early)
             if all(branches):
                 return True
             assert "return" not in ast.unparse(statement), "it may end before it waits"
@@ -47,14 +49,15 @@ def awaits(statements):
             passes_it_on = "OVERLAP" in map(ast.unparse, call.args)
             if name == "await_inputs" and passes_it_on:
                 return True
-            if name in FUNCTIONS.keys() - TABLE_READERS and awaits(FUNCTIONS[name].body) and passes_it_on:
+            is_followed = name in FUNCTIONS.keys() - TABLE_READERS - WEIGHT_READERS - early
+            if is_followed and awaits(FUNCTIONS[name].body, early) and passes_it_on:
                 return True
     return False
 
 
 @pytest.mark.parametrize("name", OVERLAPPING)
 def test_a_kernel_that_starts_early_waits_before_it_touches_memory(name):
-    assert awaits(FUNCTIONS[name].body)
+    assert awaits(FUNCTIONS[name].body, ROUTE_READERS if name == "_down_kernel" else frozenset())
 
 
 @pytest.mark.parametrize(
@@ -64,6 +67,7 @@ def test_a_kernel_that_starts_early_waits_before_it_touches_memory(name):
         "await_inputs(False)",
         "tl.load(x); await_inputs(OVERLAP)",
         "load_groups(x, 0, 1, True); await_inputs(OVERLAP)",
+        "member_of(x, 1, 0); await_inputs(OVERLAP)",
         "if x: await_inputs(OVERLAP)",
         "if x: return\nawait_inputs(OVERLAP)",
     ],

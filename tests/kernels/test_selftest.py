@@ -94,7 +94,7 @@ def test_a_path_that_is_set_aside_loses_to_the_next_best_tuned_one(triton_device
 
 def test_a_wrong_kernel_that_nothing_can_replace_is_an_error(check_a_norm, monkeypatch):
     launch = norm.launch
-    monkeypatch.setattr(norm, "launch", lambda *given, **more: launch(*given[:6], 0.31, *given[7:], **more))
+    monkeypatch.setattr(norm, "launch", lambda *given, **more: launch(*given[:13], 0.31, *given[14:], **more))
     with pytest.raises(st.StrataError, match=r"norm differs from its reference.*device 'cpu'"):
         check_a_norm()
 

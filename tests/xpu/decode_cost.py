@@ -24,17 +24,28 @@ class Cost(NamedTuple):
     role: str
     per_byte: float  # instructions, each with all its lanes
     loads: Counter  # of weights, scales and codebook entries, by their bytes a lane
+    further: float  # what each further token that shares the weights adds, as a part of the first one's cost
 
 
-def inner_loop(listing):
-    """The lines of the longest stretch that ends in a jump back to its start."""
-    lines, labels, longest = listing.splitlines(), {}, []
+def loops_in(listing):
+    """The instructions of the longest loop: those outside the loops in it, and those inside them."""
+    lines, labels, loops = listing.splitlines(), {}, []
     for number, line in enumerate(lines):
         if label := re.match(r"(L\d+):", line):
             labels[label[1]] = number
         elif (jump := re.search(r"\b(?:jmpi|goto|while)\b.*\b(L\d+)", line)) and jump[1] in labels:
-            longest = max(longest, lines[labels[jump[1]] + 1 : number + 1], key=len)
-    return [line for line in longest if not re.match(r"L\d+:", line)]
+            loops.append(range(labels[jump[1]], number + 1))
+    longest = max(loops, key=len, default=range(0))
+    nested = {number for loop in loops if loop.start > longest.start and loop.stop < longest.stop for number in loop}
+    parts = [], []
+    for number in longest:
+        if not re.match(r"L\d+:", lines[number]):
+            parts[number in nested].append(lines[number])
+    return parts
+
+
+def slots_of(lines):
+    return len(lines) + sum("(32|" in line for line in lines)  # an instruction of 32 lanes takes two
 
 
 def limit_of(kind, role):
@@ -47,13 +58,13 @@ def measure(kind, role, check):
     card, layout = CARDS["battlemage"], layout_of(kind)
     variant = check.variants(CPU)[-1]
     binary, options = variant.compile(CPU), dict(variant.options)
-    loop = inner_loop(native.build(binary.kernel, binary.name, binary.metadata.build_flags, card).listing)
-    cells = options["TILE_ROWS"] * options["STEP"] // options["LANES"] * (2 if role == "gate/up" else 1)
+    loop, further = loops_in(native.build(binary.kernel, binary.name, binary.metadata.build_flags, card).listing)
+    matrices = 2 if role == "gate/up" else 1
+    cells = options["TILE_ROWS"] * options["STEP"] // options["LANES"] * matrices
     cell_bytes = layout.strip_bytes(layout.block_groups) / (STRIP * layout.block_groups)
-    slots = len(loop) + sum("(32|" in line for line in loop)  # an instruction of 32 lanes takes two
     loads = Counter(int(load[1]) // 8 * int(load[2] or 1) for load in map(_LOAD.search, loop) if load)
     loads[16] -= 8 if role == "dense" or BY_NAME[kind].is_float else 4  # the activations', in float32 or float16
-    cost = Cost(kind, role, slots / (cells * cell_bytes), +loads)
+    cost = Cost(kind, role, slots_of(loop) / (cells * cell_bytes), +loads, slots_of(further) / slots_of(loop))
 
     faults, words = [], cells * (layout.record_bytes // 4)
     if not loop or 4 * loads[16] > words + cells * (layout.head_bytes // 4):

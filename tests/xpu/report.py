@@ -48,11 +48,12 @@ class Report:
             if finding.cost:
                 by_type[finding.cost.kind][finding.cost.role] = finding.cost
         print("Battlemage's inner loops, in instructions a byte of weights. It is a static count, and no speed.")
-        print(f"{'':8}" + "".join(f"{role:>9}" for role in ROLES) + "   dense loads a step, in bytes a lane")
+        print(f"{'':8}" + "".join(f"{role:>9}" for role in ROLES) + "   further   dense loads a step, in bytes a lane")
         for kind, costs in by_type.items():
             counts = [f"{costs[role].per_byte:9.1f}" if role in costs else " " * 9 for role in ROLES]
             loads = [f"{count} of {size}" for size, count in sorted(costs["dense"].loads.items(), reverse=True)]
-            print(f"{kind:8}{''.join(counts)}   {', '.join(loads)}")
+            further = f"{max(cost.further for cost in costs.values()):10.0%}"
+            print(f"{kind:8}{''.join(counts)}{further}   {', '.join(loads)}")
         print()
 
 

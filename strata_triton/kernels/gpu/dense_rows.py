@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from ..formats.intrinsics import await_inputs
-from ..formats.planes import prefetch_rows
 from ..matrices import Matrices
 from ..scaled import CastRows
 from ..tiles import Tile, ceil_div, decode_dense_tile, dense_options
@@ -18,7 +17,7 @@ from .fragments import fragments_of
 from .launching import launch, note_call
 from .lookahead import load_upcoming, prefetch_upcoming, upcoming_of
 from .operands import operand, uses_ptx
-from .row_sums import first_cells, row_sums, tile_cells
+from .row_sums import first_cells, prefetch_the_rest, row_sums, tile_cells, token_tile
 
 MOST_PARTS = 3
 
@@ -52,22 +51,22 @@ def _fill_tile(
     line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP, LANE_ROWS)
     row, group = tl.minimum(tile * TILE_ROWS + line, ROWS - 1), split * COUNT + group
     cells = first_cells(matrix, LAYOUT, row, group, COUNT, GROUPS, LANE_ROWS, STEP, HELD)
-    if len(cells) * STEP < COUNT:  # noqa: SIM102 - the first test is the compiler's
-        if split == 0:
-            prefetch_rows(matrix, tile * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, LAYOUT, OVERLAP)
+    if split == 0:
+        prefetch_the_rest(cells, matrix, LAYOUT, tile * TILE_ROWS, TILE_ROWS, ROWS, COUNT, GROUPS, STEP, OVERLAP)
+    first, count = token_tile(tokens)
     await_inputs(OVERLAP)
-    first, column = tl.program_id(0) * TILE_TOKENS, (tile * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+    column = (tile * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
     token, scale = (first + tl.arange(0, TILE_TOKENS))[None, :], 1.0
     if scales is not None:
-        scale = tl.load(scales + token, token < tokens)
+        scale = tl.load(scales + token, token < first + count)
         x += first * ((GROUPS + 3) // 4 * 128)
     else:
         x += first * (32 * GROUPS)
     sums = row_sums(
-        cells, matrix, codebook, DECODE, LAYOUT, PTX, row, group, x, tl.minimum(tokens - first, TILE_TOKENS),
-        split * COUNT, COUNT, GROUPS, LANES, LANE_ROWS, TILE_TOKENS, STEP,
+        cells, matrix, codebook, DECODE, LAYOUT, PTX, row, group, x, count, split * COUNT, COUNT,
+        GROUPS, LANES, LANE_ROWS, TILE_TOKENS, STEP,
     )  # fmt: skip
-    tl.store(out + (token * SPLITS + split) * OUT_STRIDE + column, sums * scale, (column < ROWS) & (token < tokens))
+    tl.store(out + (token * SPLITS + split) * OUT_STRIDE + column, sums * scale, (column < ROWS) & (token < first + count))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -137,8 +136,7 @@ def multiply_rows(
 
 
 def stacked_tile(parts: Sequence[Matrices], exact: bool) -> Tile:
-    rows, floats = sum(part.rows for part in parts), any(part.kind.is_float for part in parts)
-    return decode_dense_tile(parts[0].table.device, rows, parts[0].groups, exact, floats)
+    return decode_dense_tile(parts[0].table.device, sum(part.rows for part in parts), parts[0].groups, exact)
 
 
 def project_stacked(x: Activations | CastRows, parts: Sequence[Matrices], out: torch.Tensor, exact: bool) -> None:

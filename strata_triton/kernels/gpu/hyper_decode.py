@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 
 from ..formats.intrinsics import await_inputs
-from ..formats.planes import prefetch_rows
 from ..hybrids import Connection
 from ..tiles import ceil_div, dense_options, power_of_two, stream_tiles
 from .barrier import barrier
@@ -20,7 +19,7 @@ from .dense_rows import multiply_rows
 from .fragments import fragment_place, room_for_fragments, store_fragments
 from .launching import launch, note_call
 from .operands import operand, uses_ptx
-from .row_sums import first_cells, row_sums, tile_cells
+from .row_sums import first_cells, prefetch_the_rest, row_sums, tile_cells, token_tile
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -58,23 +57,25 @@ def _streams_up_kernel(
     """A program gives some columns of the result. Its tile has their rows of each residual stream's gates."""
     GROUPS: tl.constexpr = (RANK + 31) // 32
     STREAMS: tl.constexpr = TILE_ROWS // COLUMNS
-    first_token, first_column = tl.program_id(0) * TILE_TOKENS, tl.program_id(1) * COLUMNS
+    TOGETHER: tl.constexpr = TILE_TOKENS // 4  # tokens whose terms are added at once
+    first_token, count = token_tile(tokens)
+    first_column = tl.program_id(1) * COLUMNS
     line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP, LANE_ROWS)
     row = tl.minimum(line // COLUMNS, COUNT - 1) * WIDTH + first_column + line % COLUMNS
     cells = first_cells(up, LAYOUT, row, group, GROUPS, GROUPS, LANE_ROWS, STEP, HELD)
-    if len(cells) * STEP < GROUPS:
-        for index in tl.static_range(COUNT):
-            prefetch_rows(up, index * WIDTH + first_column, COLUMNS, COUNT * WIDTH, GROUPS, LAYOUT, OVERLAP)
+    for index in tl.static_range(COUNT):
+        top = index * WIDTH + first_column
+        prefetch_the_rest(cells, up, LAYOUT, top, COLUMNS, COUNT * WIDTH, GROUPS, GROUPS, STEP, OVERLAP)
     await_inputs(OVERLAP)
     token, column = (first_token + tl.arange(0, TILE_TOKENS))[None, :], (first_column + tl.arange(0, COLUMNS))[:, None]
-    stream = tl.arange(0, STREAMS)[:, None, None]
+    stream, is_token = tl.arange(0, STREAMS)[:, None, None], token < first_token + count
     at = (token * (COUNT * WIDTH) + column)[None, :, :] + stream * WIDTH
-    values = tl.load(normed + at, (stream < COUNT) & (token < tokens)[None, :, :], other=0.0)
+    values = tl.load(normed + at, (stream < COUNT) & is_token[None, :, :], other=0.0)
 
     scratch += (tl.program_id(1) * tokens + first_token) * SCRATCH_STRIDE
-    count, done, inner = tl.minimum(tokens - first_token, TILE_TOKENS), 0, tl.arange(0, BLOCK)[None, :]
+    done, inner = 0, tl.arange(0, BLOCK)[None, :]
     while done < count:
-        slot = done + tl.arange(0, 4)[:, None]
+        slot = done + tl.arange(0, TOGETHER)[:, None]
         terms = low + (first_token + slot) * (SPLITS * LOW_STRIDE) + inner
         total = tl.load(terms, (slot < count) & (inner < LOW_STRIDE), other=0.0)
         for split in tl.static_range(1, SPLITS):
@@ -86,15 +87,15 @@ def _streams_up_kernel(
         if tl.program_id(1) == 0:
             is_injection = (slot < count) & (inner >= RANK) & (inner < RANK + INJECTIONS)
             tl.store(injections + (first_token + slot) * INJECTIONS + (inner - RANK), total, is_injection)
-        done += 4
+        done += TOGETHER
     barrier()
     gates = row_sums(
         cells, up, codebook, DECODE, LAYOUT, PTX, row, group, scratch, count, 0, GROUPS, GROUPS, LANES, LANE_ROWS,
         TILE_TOKENS, STEP,
     )  # fmt: skip
     mixed = tl.sum(tl.sigmoid(tl.reshape(gates, values.shape)) * values, 0) / COUNT
-    tl.store(out + token * WIDTH + column, mixed, token < tokens)
-    store_fragments(fragments, scales, token, token < tokens, column, column < WIDTH, mixed, WIDTH)
+    tl.store(out + token * WIDTH + column, mixed, is_token)
+    store_fragments(fragments, scales, token, is_token, column, column < WIDTH, mixed, WIDTH)
 
 
 def read_in_decode(normed: torch.Tensor, connection: Connection, exact: bool) -> tuple[torch.Tensor, torch.Tensor]:

@@ -50,10 +50,29 @@ def sum_groups(sums: tl.tensor, STEP: tl.constexpr, LANE_ROWS: tl.constexpr) -> 
 
 
 @triton.jit
+def _add_products(onto: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """Add the products along a last axis of one or two. They are fused here, so that no compiler has a choice."""
+    first, second = tl.broadcast(first, second)
+    if first.shape[2] == 1:
+        onto = tl.fma(tl.reshape(first, onto.shape), tl.reshape(second, onto.shape), onto)
+    else:
+        a, b = tl.split(first)
+        c, d = tl.split(second)
+        onto = tl.fma(b, d, tl.fma(a, c, onto))
+    return onto
+
+
+@triton.jit
 def dot_cells(
-    decoded: tl.tuple, x: tl.tensor, totals: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, PTX: tl.constexpr
+    onto: tl.tensor,
+    decoded: tl.tuple,
+    x: tl.tensor,
+    totals: tl.tensor,
+    group: tl.tensor,
+    GROUPS: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> tl.tensor:
-    """[layers, lanes] sums. Every layer of the tile meets the same [lanes, 32] activations."""
+    """Add to [layers, lanes] sums. Every layer of the tile meets the same [lanes, 32] activations."""
     LANES: tl.constexpr = x.shape[0]
     LAYERS: tl.constexpr = decoded[1].shape[0] // LANES
     PARTS: tl.constexpr = decoded[1].shape[1]
@@ -67,7 +86,7 @@ def dot_cells(
         SHIFTS: tl.constexpr = decoded[2].shape[1]
         runs = tl.sum(tl.reshape(x, (1, LANES, PARTS, SHIFTS // PARTS, 32 // SHIFTS)), 4)
         sums += tl.sum(tl.reshape(decoded[2], (LAYERS, LANES, PARTS, SHIFTS // PARTS)) * runs, 3)
-    sums *= tl.reshape(decoded[1], (LAYERS, LANES, PARTS))
+    onto = _add_products(onto, sums, tl.reshape(decoded[1], (LAYERS, LANES, PARTS)))
     if len(decoded) == 4:
         if x.dtype == tl.float16:  # an offset may be large, and would magnify the rounding of a float16 sum
             run = totals + 2 * group
@@ -75,51 +94,62 @@ def dot_cells(
             total = tl.sum(tl.reshape(both, (1, LANES, PARTS, 2 // PARTS)), 3)
         else:
             total = tl.sum(tl.sum(inputs, 4), 3)
-        sums += total * tl.reshape(decoded[2] + decoded[3] * decoded[1], (LAYERS, LANES, PARTS))
-    return tl.sum(sums, 2)
+        onto = _add_products(onto, total, tl.reshape(decoded[2] + decoded[3] * decoded[1], (LAYERS, LANES, PARTS)))
+    return onto
 
 
 @triton.jit
-def no_sums(LAYERS: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr) -> tl.tuple:
-    sums: tl.tuple = ()
-    for _ in tl.static_range(TOKENS):
-        sums = sums + (tl.zeros((LAYERS, LANES), tl.float32),)
-    return sums
+def no_sums(LAYERS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+    """Return zeros for each of a tile's four tokens."""
+    zeros = tl.zeros((LAYERS, LANES), tl.float32)
+    return zeros, zeros, zeros, zeros
 
 
 @triton.jit
-def add_products(
+def _add_token(
+    onto: tl.tensor,
+    decoded: tl.tuple,
+    x: tl.tensor,
+    totals: tl.tensor,
+    x_rows: tl.tensor,
+    group: tl.tensor,
+    GROUPS: tl.constexpr,
+    WHOLE: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    row = (x_rows.to(tl.int32) & 0xFFFF) - 1
+    if totals is not None:
+        totals += row * (2 * GROUPS)
+    inputs = load_groups(x + row * (32 * GROUPS), group, GROUPS, WHOLE)
+    return dot_cells(onto, decoded, inputs, totals, group, GROUPS, PTX)
+
+
+@triton.jit
+def add_tokens(
     sums: tl.tuple,
     decoded: tl.tuple,
     x: tl.tensor,
     totals: tl.tensor,
-    x_rows: tl.tuple,
-    tokens: tl.tensor,
+    x_rows: tl.tensor,
     group: tl.tensor,
     GROUPS: tl.constexpr,
     WHOLE: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tuple:
-    """Add the cells' products with the first `tokens` of `x_rows`, each to its own `sums`.
+    """Add the cells' products with up to four rows of `x`, each to its own sums.
 
-    The loop runs at run time, so one token costs no more than its own work, and all go through the same instructions.
+    `x_rows` has their numbers plus one, in 16 bits each. Those after the first go through a loop, so one token costs no more than it would in a kernel of its own.
     """
-    token = 0
-    while token < tokens:
-        row = x_rows[0]
-        for slot in tl.static_range(1, len(sums)):
-            row = tl.where(token == slot, x_rows[slot], row)
-        inputs = load_groups(x + row * (32 * GROUPS), group, GROUPS, WHOLE)
-        if totals is None:
-            term = dot_cells(decoded, inputs, None, group, GROUPS, PTX)
-        else:
-            term = dot_cells(decoded, inputs, totals + row * (2 * GROUPS), group, GROUPS, PTX)
-        added: tl.tuple = ()
-        for slot in tl.static_range(len(sums)):
-            added = added + (sums[slot] + tl.where(token == slot, term, 0.0),)
-        sums = added
+    first, token = _add_token(sums[0], decoded, x, totals, x_rows, group, GROUPS, WHOLE, PTX), 1
+    second, third, fourth = sums[1], sums[2], sums[3]
+    while x_rows >> 16 != 0:
+        x_rows >>= 16
+        own = tl.where(token == 1, second, tl.where(token == 2, third, fourth))
+        own = _add_token(own, decoded, x, totals, x_rows, group, GROUPS, WHOLE, PTX)
+        second, third = tl.where(token == 1, own, second), tl.where(token == 2, own, third)
+        fourth = tl.where(token == 3, own, fourth)
         token += 1
-    return sums
+    return first, second, third, fourth
 
 
 @triton.jit

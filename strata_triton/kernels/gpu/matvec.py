@@ -28,7 +28,7 @@ from .fragments import (
     sum_last,
     warp_terms,
 )
-from .lanes import add_products, deal, lane_totals, no_sums
+from .lanes import add_tokens, deal, lane_totals, no_sums
 from .launching import launch
 from .operands import locate, operand, uses_ptx
 from .results import GAIN
@@ -84,13 +84,11 @@ def _matvec_kernel(
     LAYERS: tl.constexpr = TILE_ROWS * STEP // LANES
     WHOLE: tl.constexpr = GROUPS % STEP == 0
     await_inputs(OVERLAP)
-    x_rows: tl.tuple = ()
-    tokens = 0
+    x_rows = tl.zeros((), tl.int64)
     for slot in tl.static_range(TILE_TOKENS):
-        member = member_of(members, is_shared, slot)
-        x_rows, tokens = x_rows + (member // FAN_OUT,), tokens + (member >= 0).to(tl.int32)
+        x_rows |= ((member_of(members, is_shared, slot) + FAN_OUT) // FAN_OUT).to(tl.int64) << (16 * slot)
     first_matrix, second_matrix, is_elsewhere = _find_expert(ids, first, second, EXPERTS)
-    if tokens == 0:
+    if x_rows == 0:
         return
     route = member_of(members, is_shared, tl.arange(0, TILE_TOKENS))[None, :]
     column = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
@@ -106,7 +104,7 @@ def _matvec_kernel(
     row = tl.program_id(0) * TILE_ROWS + line
     if ROWS % TILE_ROWS != 0:
         row = tl.minimum(row, ROWS - 1)
-    first_sums, second_sums = no_sums(LAYERS, LANES, TILE_TOKENS), no_sums(LAYERS, LANES, TILE_TOKENS)
+    first_sums, second_sums = no_sums(LAYERS, LANES), no_sums(LAYERS, LANES)
     AHEAD: tl.constexpr = STEP if LANE_ROWS == 1 else 0
     ahead = tl.minimum(group, GROUPS - 1)
     first_record, first_head = load_cells(first_matrix, row, ahead, GROUPS, FIRST_LAYOUT, LANE_ROWS)
@@ -114,19 +112,20 @@ def _matvec_kernel(
     for start in range(0, GROUPS, STEP):
         ahead = tl.minimum(start + AHEAD + group, GROUPS - 1)
         first_next = load_cells(first_matrix, row, ahead, GROUPS, FIRST_LAYOUT, LANE_ROWS)
-        if GATED:
+        if GATED and AHEAD > 0:
             second_next = load_cells(second_matrix, row, ahead, GROUPS, SECOND_LAYOUT, LANE_ROWS)
         lane_group = start + deal(tl.arange(0, LANES), STEP, LANE_ROWS)[1]
         if AHEAD == 0:
             first_record, first_head = first_next
         decoded = FIRST_DECODE(first_record, first_head, first_codebook, PTX)
-        first_sums = add_products(first_sums, decoded, x, totals, x_rows, tokens, lane_group, GROUPS, WHOLE, PTX)
+        first_sums = add_tokens(first_sums, decoded, x, totals, x_rows, lane_group, GROUPS, WHOLE, PTX)
         first_record, first_head = first_next
-        if GATED:
+        if GATED:  # in a loop of its own, since the registers would not hold both matrices' weights
             if AHEAD == 0:
+                second_next = load_cells(second_matrix, row, ahead, GROUPS, SECOND_LAYOUT, LANE_ROWS)
                 second_record, second_head = second_next
             other = SECOND_DECODE(second_record, second_head, second_codebook, PTX)
-            second_sums = add_products(second_sums, other, x, totals, x_rows, tokens, lane_group, GROUPS, WHOLE, PTX)
+            second_sums = add_tokens(second_sums, other, x, totals, x_rows, lane_group, GROUPS, WHOLE, PTX)
             second_record, second_head = second_next
 
     result = lane_totals(first_sums, STEP, LANE_ROWS) * scale

@@ -10,10 +10,17 @@ import triton
 import triton.language as tl
 
 from ..formats.intrinsics import dot_fragments
-from ..formats.planes import load_cells
+from ..formats.planes import load_cells, prefetch_rows
 from .fragments import as_weights, fragment_cells, fragment_lanes, load_fragments, no_fragment_sums, sum_last, warp_terms
-from .lanes import add_products, deal, lane_totals, no_sums
+from .lanes import add_tokens, deal, lane_totals, no_sums
 from .results import GAIN
+
+
+@triton.jit
+def token_tile(tokens: tl.tensor) -> tl.tuple:
+    """Return the first of a program's tokens, and their number. The programs along axis 0 share them evenly."""
+    each = (tokens + tl.num_programs(0) - 1) // tl.num_programs(0)
+    return tl.program_id(0) * each, tl.minimum(each, tokens - tl.program_id(0) * each)
 
 
 @triton.jit
@@ -42,14 +49,41 @@ def first_cells(
 ) -> tl.tuple:
     """Load the cells of the first step, or those of all COUNT groups if a lane's take at most HELD registers.
 
-    Weights never change, so a kernel may do this before `await_inputs`.
+    Each step has its record's words, and then its head. Weights never change, so this may come before `await_inputs`.
     """
     STEPS: tl.constexpr = (COUNT + STEP - 1) // STEP
     cells: tl.tuple = ()
     for step in tl.static_range(STEPS if STEPS * 2 * ((LAYOUT & 255) // 4 + 2) <= HELD else 1):
-        wanted = tl.minimum(group + step * STEP, GROUPS - 1)
-        cells = cells + (load_cells(matrix, row, wanted, GROUPS, LAYOUT, LANE_ROWS),)
+        record, head = load_cells(matrix, row, tl.minimum(group + step * STEP, GROUPS - 1), GROUPS, LAYOUT, LANE_ROWS)
+        cells = cells + record + (head,)
     return cells
+
+
+@triton.jit
+def prefetch_the_rest(
+    cells: tl.tuple,
+    matrix: tl.tensor,
+    LAYOUT: tl.constexpr,
+    first: tl.tensor,
+    TILE_ROWS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COUNT: tl.constexpr,
+    GROUPS: tl.constexpr,
+    STEP: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Prefetch a tile's rows, unless `first_cells` has loaded all their COUNT groups."""
+    if len(cells) // (((LAYOUT & 255) + 3) // 4 + 1) * STEP < COUNT:
+        prefetch_rows(matrix, first, TILE_ROWS, ROWS, GROUPS, LAYOUT, OVERLAP)
+
+
+@triton.jit
+def _cells_of(cells: tl.tuple, INDEX: tl.constexpr, WORDS: tl.constexpr) -> tl.tuple:
+    """Return one step's record and head, of those that `first_cells` has loaded."""
+    record: tl.tuple = ()
+    for word in tl.static_range(WORDS):
+        record = record + (cells[INDEX * (WORDS + 1) + word],)
+    return record, cells[INDEX * (WORDS + 1) + WORDS]
 
 
 @triton.jit
@@ -102,12 +136,15 @@ def row_sums(
     `tokens` columns mean anything. Rows of float16 lie a whole number of 128 columns apart.
     """
     WHOLE: tl.constexpr = GROUPS % COUNT == 0 and COUNT % STEP == 0
-    record, head = cells[0]
+    WORDS: tl.constexpr = ((LAYOUT & 255) + 3) // 4
+    LOADED: tl.constexpr = len(cells) // (WORDS + 1)
+    record, head = _cells_of(cells, 0, WORDS)
     if TILE_TOKENS == 16:
         low, high = no_fragment_sums(LANES), no_fragment_sums(LANES)
-        if len(cells) * STEP >= COUNT:
-            for step in tl.static_range(len(cells)):
-                decoded = DECODE(cells[step][0], cells[step][1], codebook, PTX)
+        if LOADED * STEP >= COUNT:
+            for step in tl.static_range(LOADED):
+                record, head = _cells_of(cells, step, WORDS)
+                decoded = DECODE(record, head, codebook, PTX)
                 low, high = _add_step(low, high, decoded, x, tokens, first + step * STEP, GROUPS, STEP, WHOLE, PTX)
         else:
             IS_WIDE: tl.constexpr = (LAYOUT & 255) >= 128  # the registers would not hold two steps of float32
@@ -124,14 +161,16 @@ def row_sums(
         result = sum_last(tl.reshape(terms, (2 * LANES // STEP, 16, STEP // 4))) * (1 / GAIN)
     else:
         AHEAD: tl.constexpr = STEP if LANE_ROWS == 1 else 0  # the registers would not hold two steps of several rows
-        sums = no_sums(row.shape[0] * LANE_ROWS // LANES, LANES, TILE_TOKENS)
+        sums, x_rows = no_sums(row.shape[0] * LANE_ROWS // LANES, LANES), tl.zeros((), tl.int64)
+        for slot in tl.static_range(TILE_TOKENS):
+            x_rows |= tl.where(slot < tokens, slot + 1, 0).to(tl.int64) << (16 * slot)
         for start in range(0, COUNT, STEP):
             ahead = load_cells(matrix, row, tl.minimum(group + start + AHEAD, GROUPS - 1), GROUPS, LAYOUT, LANE_ROWS)
             if AHEAD == 0:
                 record, head = ahead
             lane_group = first + start + deal(tl.arange(0, LANES), STEP, LANE_ROWS)[1]
             decoded = DECODE(record, head, codebook, PTX)
-            sums = add_products(sums, decoded, x, None, (0, 1, 2, 3), tokens, lane_group, GROUPS, WHOLE, PTX)
+            sums = add_tokens(sums, decoded, x, None, x_rows, lane_group, GROUPS, WHOLE, PTX)
             record, head = ahead
         result = lane_totals(sums, STEP, LANE_ROWS)
     return result

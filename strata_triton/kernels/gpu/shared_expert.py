@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 
 from ..formats.intrinsics import await_inputs
-from ..formats.planes import prefetch_rows
 from ..matrices import DECODE_ROWS, Matrices
 from ..scaled import Branch, CastRows, WeightedRows
 from ..tiles import ceil_div, decode_dense_tile, dense_options
@@ -16,7 +15,7 @@ from .lookahead import load_upcoming, prefetch_upcoming, upcoming_of
 from .matmul import linear
 from .operands import operand, uses_ptx
 from .routing import branch_operands, combine, load_branch
-from .row_sums import first_cells, row_sums, tile_cells
+from .row_sums import first_cells, prefetch_the_rest, row_sums, tile_cells, token_tile
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -50,29 +49,29 @@ def _shared_expert_kernel(
     line, group = tile_cells(TILE_TOKENS, TILE_ROWS, STEP, LANE_ROWS)
     row = tl.minimum(tl.program_id(1) * TILE_ROWS + line, ROWS - 1)
     cells = first_cells(down, LAYOUT, row, group, GROUPS, GROUPS, LANE_ROWS, STEP, HELD)
-    if len(cells) * STEP < GROUPS:
-        prefetch_rows(down, tl.program_id(1) * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, LAYOUT, OVERLAP)
+    prefetch_the_rest(cells, down, LAYOUT, tl.program_id(1) * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, GROUPS, STEP, OVERLAP)
+    first, count = token_tile(tokens)
     later = load_upcoming(upcoming, OVERLAP)
     await_inputs(OVERLAP)
     prefetch_upcoming(later, OVERLAP)  # the experts have ended, and this kernel's own weights have arrived
-    first, column = tl.program_id(0) * TILE_TOKENS, (tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+    column = (tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
     token = (first + tl.arange(0, TILE_TOKENS))[None, :]
-    known = tl.minimum(token, tokens - 1)
+    known = tl.minimum(token, first + count - 1)
     scale = tl.load(scales + known)
     others = load_branch(routed, None, ids, routing_weights, known, column, ROWS, 0, EXPERTS, TOP_K)
     sums = row_sums(
         cells, down, codebook, DECODE, LAYOUT, PTX, row, group, hidden + first * HIDDEN_STRIDE,
-        tl.minimum(tokens - first, TILE_TOKENS), 0, GROUPS, GROUPS, LANES, LANE_ROWS, TILE_TOKENS, STEP,
+        count, 0, GROUPS, GROUPS, LANES, LANE_ROWS, TILE_TOKENS, STEP,
     )  # fmt: skip
     result = tl.fma(sums, tl.broadcast_to(scale, sums.shape), others)
-    tl.store(out + token * ROWS + column, result, (column < ROWS) & (token < tokens))
+    tl.store(out + token * ROWS + column, result, (column < ROWS) & (token < first + count))
 
 
 def add_in_decode(routed: Branch, hidden: CastRows, down: Matrices) -> torch.Tensor:
     note_call(add_in_decode, routed, hidden, down)
     tokens, device = len(hidden.values), hidden.values.device
     out = torch.empty(tokens, down.rows, dtype=torch.float32, device=device)
-    tile = decode_dense_tile(device, down.rows, down.groups, hidden.values.dtype == torch.float32, True)
+    tile = decode_dense_tile(device, down.rows, down.groups, hidden.values.dtype == torch.float32)
     options = dense_options(tile, device)
     launch(
         _shared_expert_kernel, (ceil_div(tokens, options["TILE_TOKENS"]), ceil_div(down.rows, tile.rows)),

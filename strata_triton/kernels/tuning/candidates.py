@@ -32,7 +32,6 @@ _BATTLEMAGE_HEIGHTS = {  # gate and up have twice the sums, and in some types sp
 }
 _ROCM_HEIGHTS = ((16,), (16, 32), (32, 16), (32, 64), (64, 32), (64, 32), (64, 32))
 _INTEL = ("alchemist", "battlemage")
-_NEED_256_REGISTERS = ("Q5_1", "IQ1_S", "IQ1_M")  # in Battlemage's mat-vec
 _MOST_SUMS = 128  # per CUDA thread; more spill
 
 
@@ -99,8 +98,7 @@ def _intel_matvec(family: str, step: int, product: Product) -> list[Tile]:
     floats, one_row = any(BY_NAME[name].is_float for name in product.types), Tile(1, 8, step, step // 2)
     if floats and product.gated:
         return [one_row._replace(registers=registers) for registers in ((256,) if family == "alchemist" else (0, 256))]
-    spills = floats or family == "alchemist" or any(name in _NEED_256_REGISTERS for name in product.types)
-    return [*(intel_matvec_tile(step, registers) for registers in ((256,) if spills else (0, 256))), one_row]
+    return [intel_matvec_tile(step), one_row]
 
 
 def _cuda_fused(heights: tuple[int, ...], product: Product) -> list[Tile]:
