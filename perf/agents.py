@@ -17,6 +17,7 @@ from synth_model import token_ids
 import strata_triton as st
 
 Results = dict[str, Any]
+SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.95}
 _SEEDS = itertools.count(1)
 
 
@@ -39,6 +40,40 @@ def sampled(llm: st.Model, sequences: int, tokens: int = 256) -> Results:
     replies = llm.generate_batch(prompts, max_tokens=tokens, **endless(llm))
     speed = sum(len(reply.tokens) for reply in replies) / (time.perf_counter() - began)
     return {"sequences": sequences, "sampled_tok_s": round(speed, 1)}
+
+
+def streamed(
+    llm: st.Model, prompt: list[int] | None = None, settle: int = 128, tokens: int = 256, **more: Any
+) -> Results:
+    """Time `stream` with the benchmark's sampling, by a clock outside it. The first tokens settle the drafters."""
+    keywords = SAMPLING | endless(llm) | {"max_tokens": 1 + settle + tokens} | more
+    marks, count = [], 0
+    for chunk in llm.stream(prompt or text(512), **keywords):
+        count += len(chunk.tokens)
+        marks.append((count, time.perf_counter()))
+    assert chunk.stats
+    if count <= settle + tokens // 2:
+        raise SystemExit(f"the reply has ended after {count} tokens, which is too few to time")
+    (first, began), (last, ended) = marks[settle], marks[-1]
+    return {
+        "stream_tok_s": round((last - first) / (ended - began), 1),
+        "stats_tok_s": round(chunk.stats.decode_tok_s, 1),
+        "drafted": chunk.stats.drafted,
+        "accepted": chunk.stats.accepted,
+    }
+
+
+def in_a_string(llm: st.Model, settle: int = 128, tokens: int = 256) -> Results:
+    """Compare the speed inside a JSON schema's string with that of free text, after the same prompt.
+
+    A bias keeps the string open. The free text has it too, so that only the grammar differs.
+    """
+    quotes = [token for token in range(len(llm.tokenizer)) if b'"' in llm.tokenizer.bytes_of(token)]
+    # The grammar still forces the opening quote, since it allows nothing else there.
+    bias, prompt = dict.fromkeys([*quotes, *llm.tokenizer.end_tokens], -100), text(512)
+    free = streamed(llm, prompt, settle, tokens, logit_bias=bias)
+    inside = streamed(llm, prompt, settle, tokens, logit_bias=bias, json_schema={"type": "string"})
+    return {"free": free, "in_a_string": inside, "ratio": round(inside["stream_tok_s"] / free["stream_tok_s"], 3)}
 
 
 def pauses(llm: st.Model, tokens: int = 32768, streams: int = 3) -> Results:
@@ -118,7 +153,7 @@ def restart(model: str, scratch: Path | None, tokens: int = 32000, **options: An
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("part", choices=["sampled", "pauses", "turns", "restart"])
+    parser.add_argument("part", choices=["sampled", "streamed", "string", "pauses", "turns", "restart"])
     parser.add_argument("--vram", help="as the option of load")
     parser.add_argument("--prefix-cache", help="likewise")
     parser.add_argument("--sequences", type=int, default=8, help="for sampled")
@@ -131,6 +166,7 @@ def main() -> None:
         return
     with st.load(args.model, **options) as llm:
         parts = {"sampled": lambda llm: sampled(llm, args.sequences), "pauses": pauses, "turns": turns}
+        parts |= {"streamed": streamed, "string": in_a_string}
         print(json.dumps(parts[args.part](llm)))  # type: ignore[operator]
 
 

@@ -1,144 +1,84 @@
-"""Time drafts and the CPU's share on flash-next with an MTP head. Writes drafting.json and .md.
+"""Time drafts on a benchmark model with an MTP head, in one load for each size. Writes drafting.json and .md.
 
-A random head drafts badly. So it runs, but its drafts are replaced, and each is accepted with a set chance.
+A random head drafts badly. So where a chance is stated, it runs, but its drafts are replaced.
 """
 
 import argparse
-import itertools
 import json
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from compare import Results, number, table
-from synth_model import TOPIC_WORDS, TOPICS, token_ids
+from synth_model import token_ids
 
 from strata_triton.api import Model
-from strata_triton.models.inputs import Tokens
-from strata_triton.options import LONGEST_SPEC, LoadOptions
-from strata_triton.runtime.drafters import Drafter, MtpDrafter, Proposal
-from strata_triton.runtime.engine import Engine
-from strata_triton.runtime.forcing import ForcedSequence
+from strata_triton.options import LEAST_PARALLEL, LoadOptions
 from strata_triton.runtime.speculative import Speculator
+from strata_triton.tools.benchmark import decode_speed
 
 CONTEXT, PROMPT, SETTLE, DECODE = 4352, 512, 128, 256
-IDS = token_ids(PROMPT + SETTLE + DECODE + 64).tolist()
-SHARES = ("auto", 0, 0.25, 0.5, 1)
 SIZES = ["resident", "22.5", "11"]
+PLAIN = "no drafts"
+# Each setting's drafters, as the option `draft` names them, and the chance of its replaced drafts.
+SETTINGS: dict[str, tuple[str | None, float | None]] = {
+    PLAIN: (None, None),
+    "defaults": ("auto", None),
+    "replaced, 75% accepted": ("auto", 0.75),
+    "replaced, 0% accepted": ("auto", 0.0),
+    "replaced, 75% accepted, always spec": ("mtp", 0.75),
+}
 
 
-class Replaced:
-    """A wrong draft is another word of the topic, as a real one would be plausible: it has experts of its own."""
-
-    def __init__(self, drafter: Drafter, chance: float) -> None:
-        self._drafter = drafter
-        self._rng, self._odds = np.random.default_rng(0), 1 / np.arange(1, TOPIC_WORDS + 1)
-        # The chance is met in every stretch of 32, so that short runs compare.
-        self._right = np.concatenate([self._rng.permutation(32) < 32 * chance for _ in range(len(IDS) // 32)])
-        self._wrong = [self._other(token) for token in IDS]
-
-    def _other(self, token: int) -> int:
-        odds = self._odds * (np.arange(TOPIC_WORDS) != token // TOPICS)
-        return int(self._rng.choice(TOPIC_WORDS, p=odds / odds.sum())) * TOPICS + token % TOPICS
-
-    def propose(self, last: Tokens) -> Proposal | None:
-        def write(count: int) -> None:
-            real.write(count)
-            right = True
-            for at in range(last.end, last.end + count):
-                right = right and self._right[at]
-                last.ids[at] = IDS[at] if right else self._wrong[at]
-
-        real = self._drafter.propose(last)
-        return real and real._replace(write=write)
-
-
-def decode(sequence: ForcedSequence, first: int, end: int) -> tuple[int, int]:
-    """Teacher-forced, by whole verify batches. Returns the position that it reached, and the steps."""
-    position, steps = first, 0
-    while position < end:
-        position, steps = position + len(sequence.decode(*IDS[position : position + LONGEST_SPEC + 1])), steps + 1
-    return position, steps
-
-
-def measure(engine: Engine) -> Results:
-    experts, sequence = engine.runner.experts, ForcedSequence(engine, IDS[:PROMPT])
+def measure(llm: Model, draft: str | None, chance: float | None, sequences: int = 1, decode: int = DECODE) -> Results:
+    """Time one setting as `bench` does, from the state after a load. Without drafts, the head still reads the text."""
+    engine, length = llm.engine, PROMPT + SETTLE + decode
+    loaded, experts, ids = engine.speculator, engine.runner.experts, token_ids(sequences * length).tolist()
+    engine.step()  # the last sequences leave
     with engine.runner.on_device(), experts.working():
-        experts.reset()  # the cache is empty, as after a load
-    sequence.prefill()
-    first, _ = decode(sequence, PROMPT, PROMPT + SETTLE)
-    before, began = engine.counters(), time.perf_counter()
-    end, steps = decode(sequence, first, first + DECODE)
-    seconds, counts = time.perf_counter() - began, engine.counters() - before
-    used = {tokens: step.serving.name for tokens, step in sorted(engine.runner.decode_steps.items())}
-    sequence.close()
-    return {
-        "decode_tok_s": round((end - first) / seconds, 1),
-        "step_ms": round(1e3 * seconds / steps, 2),
-        "tokens_per_step": round((end - first) / steps, 2),
-        "drafts_per_step": round(counts.drafted / steps, 2),
-        "hits": round(counts.expert_hits / counts.routes, 3),
-        "serving": used,
+        experts.reset()
+    drafters, chain = loaded.drafters if draft == "auto" else [], loaded.chain if draft else None
+    engine.speculator = Speculator(drafters, chain, engine.plan, adaptive=draft == "auto")
+    try:
+        texts = [ids[first : first + length] for first in range(0, len(ids), length)]
+        result = decode_speed(llm, texts, PROMPT, SETTLE, decode, chance)
+    finally:
+        engine.speculator = loaded
+    steps = decode - result["accepted"] / sequences
+    return result | {
+        "step_ms": round(1e3 * sequences * decode / result["decode_tok_s"] / steps, 2),
+        "tokens_per_step": round(decode / steps, 2),
+        "drafts_per_step": round(result["drafted"] / sequences / steps, 2),
     }
 
 
-def reshare(engine: Engine, **options: Any) -> None:
-    """Give the CPU another share, as a new load with these options would, which takes far longer."""
-    runner = engine.runner
-    engine.step()  # the last sequence leaves, since trials use its memory
-    with runner.on_device(), runner.experts.in_trials(), runner.experts.working():
-        runner.experts.catch_up()
-        runner.decode_steps.clear()
-        runner.experts.cached.set_cpu_share(LoadOptions(**options))
-        runner.capture_decode_steps()
-
-
-def redraft(engine: Engine, draft: str, chance: float, spec: int = 4) -> None:
-    head = MtpDrafter(engine.runner.draft_step)
-    engine.speculator = Speculator([Replaced(head, chance)], spec, engine.plan.step_sizes, draft == "auto")
-
-
-def without_drafts(model: Path, **options: Any) -> Iterator[tuple[str, Results]]:
-    with Model(model, LoadOptions(context=CONTEXT, draft=None, **options), learns=False) as llm:
-        engine = llm.engine
-        for share in SHARES if engine.plan.pools else ["auto"]:
-            if share != "auto":  # which it was loaded with
-                reshare(engine, cpu_share=share)
-            yield f"share {share}", measure(engine)
-        if engine.plan.pools:
-            reshare(engine, cpu_share=0.5, verify_pipe=True)
-            yield "share 0.5, verify_pipe", measure(engine)
-
-
-def with_drafts(model: Path, **options: Any) -> Iterator[tuple[str, Results]]:
-    with Model(model, LoadOptions(context=CONTEXT, **options), learns=False) as llm:
-        for draft, chance in ("mtp", 0.75), ("auto", 0.75), ("auto", 0):
-            redraft(engine := llm.engine, draft, chance)
-            yield f"draft {draft}, {chance:.0%} accepted", measure(engine)
+def settings(llm: Model, sequences: int = 1, decode: int = DECODE) -> Iterator[tuple[str, Results]]:
+    """Time each setting on a model that was loaded with the default drafting. Replaced drafts need a head."""
+    for name, (draft, chance) in SETTINGS.items():
+        if chance is None or llm.engine.speculator.chain:
+            yield name, measure(llm, draft, chance, sequences, decode)
 
 
 def report(results: Results) -> str:
-    sections = ["Each draft is replaced by one that is accepted with the stated chance."]
+    sections = ["Where drafts are replaced, each is accepted with the stated chance."]
     for vram, runs in results.items():
-        plain = runs["share auto"]["decode_tok_s"]
+        plain = runs[PLAIN]["decode_tok_s"]
         rows = [
             [name, number(speed := run["decode_tok_s"]), f"{speed / plain:.2f}"]
-            + [str(run.get(key) or "") for key in ("step_ms", "tokens_per_step", "hits")]
+            + [str(run[key]) for key in ("step_ms", "tokens_per_step", "drafts_per_step", "decode_hits")]
             for name, run in runs.items()
         ]
-        header = [vram, "Tokens/s", "/ share auto", "Step, ms", "Tokens a step", "Hits"]
+        header = [vram, "Tokens/s", f"/ {PLAIN}", "Step, ms", "Tokens a step", "Drafts a step", "Hits"]
         sections.append(table(header, rows))
     return "\n\n".join(sections) + "\n"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", type=Path, help="flash-next, from synth_model.py with --mtp")
+    parser.add_argument("model", type=Path, help="a hybrid, from synth_model.py with --mtp")
     parser.add_argument("--out", type=Path, default=Path())
     parser.add_argument("--vram", nargs="+", choices=SIZES, default=SIZES, help="GiB")
+    parser.add_argument("--sequences", type=int, default=1)
     args, results = parser.parse_args(), Results()
 
     def keep(vram: str, name: str, run: Results) -> None:
@@ -148,9 +88,10 @@ def main() -> None:
 
     args.out.mkdir(parents=True, exist_ok=True)
     for vram in args.vram:
-        options = {"vram": f"{vram}GiB"} if vram != "resident" else {}
-        for name, run in itertools.chain(without_drafts(args.model, **options), with_drafts(args.model, **options)):
-            keep(vram, name, run)
+        size, parallel = None if vram == "resident" else f"{vram}GiB", max(args.sequences, LEAST_PARALLEL)
+        with Model(args.model, LoadOptions(context=CONTEXT, vram=size, parallel=parallel), learns=False) as llm:
+            for name, run in settings(llm, args.sequences):
+                keep(vram, name, run)
     (args.out / "drafting.md").write_text(report(results))
     print(report(results))
 

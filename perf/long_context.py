@@ -27,7 +27,7 @@ def seconds_to_first_token(llm: st.Model, ids: list[int], cached: int) -> float:
 def at_depth(llm: st.Model, depth: int) -> dict[str, Any]:
     """A whole prompt of `depth` tokens, decoding after it, and its last chunk alone."""
     ids = token_ids(depth + SETTLE + DECODE).tolist()
-    result = benchmark(llm.engine, ids, [depth], depth, SETTLE, DECODE)
+    result = benchmark(llm, ids, [depth], depth, SETTLE, DECODE)
     seconds_to_first_token(llm, ids[: depth - CHUNK], cached=0)
     last = seconds_to_first_token(llm, ids[:depth], cached=depth - CHUNK)
     return result | {"prompt_tok_s": result["prompt_tok_s"][depth], "last_chunk_tok_s": round(CHUNK / last, 1)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .options import LoadOptions, Sampling, options_of, parse, refuse_unknown
@@ -126,6 +126,10 @@ class Model:
     def engine(self) -> Engine:
         """The engine, for benchmarks that have the model to themselves. It raises once the model is closed."""
         return self._driver.engine
+
+    def run_until(self, is_done: Callable[[], object]) -> None:
+        """Step the engine until a condition holds, as a stream does for each chunk."""
+        self._driver.run_until(is_done)
 
     def make_request(self, prompt: Prompt, options: Sampling) -> Request:
         return self.make_choices(prompt, options)[0]

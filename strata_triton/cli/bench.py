@@ -23,9 +23,12 @@ def bench(
     model: ModelName,
     ids: Annotated[Path | None, typer.Option(help="A .npy file of token ids. By default, random ones.")] = None,
     prompt: Annotated[str, typer.Option(help="Prompt lengths, separated by commas.")] = "512,4096",
-    decode: Annotated[int, typer.Option(min=0, help="Timed decode steps.")] = 256,
-    settle: Annotated[int, typer.Option(min=0, help="Decode steps before them, which are timed apart.")] = 128,
+    decode: Annotated[int, typer.Option(min=0, help="Timed tokens of each text.")] = 256,
+    settle: Annotated[int, typer.Option(min=0, help="Tokens before them, which are timed apart.")] = 128,
     sequences: Annotated[int, typer.Option(min=1, max=MOST_PARALLEL, help="Texts that decode at once.")] = 1,
+    draft_acceptance: Annotated[
+        float | None, typer.Option(help="Replace the MTP head's drafts, so that each is accepted with this chance.")
+    ] = None,
     as_json: Json = False,
     **loading: Any,
 ) -> None:
@@ -35,6 +38,8 @@ def bench(
     needed = max(*lengths, _DECODE_PROMPT + settle + decode)
     if context is not None and context < needed:
         raise ArgumentError(f"this benchmark needs a context of {needed}, not {context}; leave out --context")
+    if draft_acceptance is not None and not 0 <= draft_acceptance <= 1:
+        raise ArgumentError(f"--draft-acceptance must be a number from 0 to 1, not {draft_acceptance}")
     given = None if ids is None else _read_ids(ids, needed)
     with Model(
         model, replace(options, context=context or needed + _SPARE_CONTEXT, parallel=parallel), learns=False
@@ -44,13 +49,13 @@ def bench(
         from ..text.tokenizer import check_ids
         from ..tools.benchmark import benchmark, text_needed
 
-        engine, vocabulary = llm.engine, llm.vocabulary
+        vocabulary = llm.vocabulary
         wanted = text_needed(lengths, sequences * (_DECODE_PROMPT + settle + decode))
         if given is None:
             given = np.random.default_rng(0).integers(vocabulary, size=wanted)
         fed = check_ids(given[:wanted], vocabulary)
         result = {"model": Path(model).name} | benchmark(
-            engine, fed, lengths, _DECODE_PROMPT, settle, decode, sequences
+            llm, fed, lengths, _DECODE_PROMPT, settle, decode, sequences, draft_acceptance
         )
     print(json.dumps(result) if as_json else _table(result))
 
@@ -83,7 +88,12 @@ def _table(result: dict[str, Any]) -> str:
         rows["decode"] = f"{result['decode_tok_s']:.1f} tokens/s"
         if result["sequences"] > 1:
             rows["decode"] += f" in all {result['sequences']} sequences"
+        if result["drafted"]:
+            rows["drafts"] = f"{result['accepted']} of {result['drafted']} accepted"
         rows["expert hits"] = f"{result['decode_hits']:.1%}"
+    if (chance := result["draft_acceptance"]) is not None:
+        for name in rows.keys() & {"first steps", "decode"}:
+            rows[name] += f", with drafts replaced so that {chance:.0%} are accepted"
     if rates := [f"{rate:.2f} GB/s ({part})" for part, rate in result["file_gb_s"].items() if rate]:
         rows["from the file"] = ", ".join(rates)
     if result["vram_mib"] is not None:

@@ -13,7 +13,7 @@ from .memory import (
 )
 from .pinning import HostPages, host_buffer, pinned_size, release_pinned, send, upload, warn_of_pageable_buffers
 from .report import capabilities
-from .streams import Fence, Moment, SideStream, stream_adopter, synchronize, using
+from .streams import Fence, Moment, SideStream, Stopwatch, stream_adopter, synchronize, using
 from .traits import (
     describe,
     family,
@@ -35,6 +35,7 @@ __all__ = [
     "Moment",
     "PiecewiseGraph",
     "SideStream",
+    "Stopwatch",
     "Work",
     "capabilities",
     "check_age",

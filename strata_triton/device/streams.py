@@ -48,6 +48,39 @@ class Moment:
         return float(self._event.elapsed_time(later._event))
 
 
+class Stopwatch:
+    """Times a stretch of a device's queue, however late the host comes to ask. On the CPU, all work is done at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._api = device, vendor.queues(device)
+        self.began = self._stopped = 0.0  # by the host's clock
+        if self._api:
+            self._first, self._last = self._api.Event(enable_timing=True), self._api.Event(enable_timing=True)
+            self._stream = self._api.current_stream(device)
+
+    def start(self) -> None:
+        """The device is idle at this point, so it takes the stream of the last `stop`: torch is slow to look one up."""
+        self.began = time.perf_counter()
+        if self._api:
+            self._first.record(self._stream)
+
+    def stop(self) -> None:
+        self._stopped = time.perf_counter()
+        if self._api:
+            self._stream = self._api.current_stream(self._device)
+            self._last.record(self._stream)
+
+    def wait(self) -> float:
+        """Wait until the device has passed the stop, and return the seconds from the start to there."""
+        if not self._api:
+            return self._stopped - self.began
+        if self._last.query():
+            self._first.synchronize()  # in case the caller has changed its stream
+            return max(float(self._first.elapsed_time(self._last)) / 1e3, self._stopped - self.began)
+        self._last.synchronize()
+        return time.perf_counter() - self.began
+
+
 class Fence:
     """A point in a device's current stream. On the CPU there is nothing to wait for.
 

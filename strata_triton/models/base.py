@@ -15,6 +15,7 @@ from .cache import Cache
 from .config import Config
 from .finder import TensorFinder
 from .layers.base import Layer
+from .layers.linear import Embedding, Linear
 from .layers.moe import MoE
 
 
@@ -45,9 +46,11 @@ class Decoder(Layer, abc.ABC):
 
 
 class DraftHead(Decoder):
-    """A small decoder that guesses the token after the next. Its own forward pass takes one token at a time."""
+    """A small decoder that guesses the token after the next. Its own pass takes one token of each sequence."""
 
     file: ModelFile
+    embedding: Embedding
+    output: Linear
 
     @abc.abstractmethod
     def features(self, state: State[Any], hidden: torch.Tensor) -> torch.Tensor:

@@ -1,17 +1,14 @@
-"""A decode step of one size as a graph, with the buffers that carry its tokens in and its results out."""
+"""A decode step of one size as a graph, with the buffer that carries its tokens in."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from .. import device as devices
 from ..kernels.slot_table import COLD, COUNTERS, MISSED, SHARE, WHOLE, Serving, Split
@@ -25,14 +22,13 @@ from .experts.manager import ExpertManager
 from .experts.serving import ServingChooser
 from .kv_cache import KVCache
 
-Reduce = Callable[[torch.Tensor, torch.Tensor], None]  # gets the logits, and fills the rows that go to the host
+Finish = Callable[[torch.Tensor, ForwardBatch], None]  # gets the final hidden states, and fills the results
 _TRIAL_SPLIT = Split(WHOLE // 2, WHOLE)
+_MOST_FOR_MISSES = 0.9  # of a step's time, whatever their estimated cost
 _TIMINGS = 4  # of a step that misses nothing, after one that has fetched its experts
 
 
-def decode(
-    decoder: Decoder, batch: ForwardBatch, cache: Cache, reduce: Reduce, out: torch.Tensor, breaks: devices.GraphBreaks
-) -> None:
+def decode(decoder: Decoder, batch: ForwardBatch, cache: Cache, finish: Finish, breaks: devices.GraphBreaks) -> None:
     """Run a decode step's forward pass, through a model or a draft head."""
     batch = replace(batch, breaks=breaks)
     state = decoder.embed(batch, cache)
@@ -41,30 +37,23 @@ def decode(
     hidden = decoder.norm(state, batch, cache)
     if isinstance(decoder, CausalLM) and decoder.draft_head:
         decoder.draft_head.follow(decoder.draft_head.features(state, hidden), batch, cache)
-    reduce(decoder.head(hidden, batch.chunk), out)
+    finish(hidden, batch)
 
 
 class StepBuffers(NamedTuple):
     """What the steps of all sizes share, since only one runs at a time."""
 
+    finish: Finish
     results: torch.Tensor  # with a row for each token
-    host_results: torch.Tensor
-    reduce: Reduce
-    saved_state: torch.Tensor | None  # given this, a step of one sequence can be repeated
-
-    @classmethod
-    def of(
-        cls, shape: tuple[int, int], reduce: Reduce, device: torch.device, state_bytes: int | None = None
-    ) -> StepBuffers:
-        results = torch.empty(shape, dtype=torch.float32, device=device)
-        saved_state = None if state_bytes is None else torch.empty(state_bytes, dtype=torch.uint8, device=device)
-        return cls(results, devices.host_buffer(shape, torch.float32, device), reduce, saved_state)
+    longest_run: int  # the most rows that one sequence may have
+    saved_state: torch.Tensor | None = None  # given this, a step of one sequence can be repeated
 
 
 class DecodeStep:
     """Its kernels read their tokens and sequences from a buffer on the device, so one graph serves any of so many rows.
 
     With an expert cache it has a graph for each way of serving the misses, and each launch takes the fastest.
+    The caller runs the graph itself: `upload`, `begin`, `graph.run()`, `end`, and at last `wait`.
     """
 
     def __init__(
@@ -79,29 +68,29 @@ class DecodeStep:
         self._reader, self._experts, self._cache, self._device = reader, experts, cache, cache.device
         self._host_buffer = devices.host_buffer((reader.buffer_bytes(rows, True),), torch.uint8, self._device).zero_()
         self._host_inputs = reader.view(self._host_buffer, rows, is_step=True)
-        self._is_single = rows <= experts.plan.spec  # all its rows may be one sequence's
+        self._is_single = rows <= buffers.longest_run  # all its rows may be one sequence's
         reader.fill(self._host_inputs, self._trials()[0])  # the run before a capture must find addresses there
         self._buffer = self._host_buffer.to(self._device, copy=True)
-        self._results, self._host_results, reduce = buffers.results[:rows], buffers.host_results[:rows], buffers.reduce
+        self.inputs, self._results = reader.view(self._buffer, rows, is_step=True), buffers.results[:rows]
         layers = [layer for block in decoder.blocks for layer in block.walk() if isinstance(layer, MoE)]
-        self._routes = rows * sum(layer.top_k for layer in layers)
-        batch = experts.batch(Mode.DECODE, reader.view(self._buffer, rows, is_step=True), 0, experts.plan.context)
+        self.routes = rows * sum(layer.top_k for layer in layers)
+        batch = experts.batch(Mode.DECODE, self.inputs, 0, experts.plan.context)
         self.graphs = {}
         for serving in experts.servings(may_repeat=self._is_single and buffers.saved_state is not None):
-            work = functools.partial(
-                decode, decoder, replace(batch, serving=serving), cache.layers, reduce, self._results
-            )
+            work = functools.partial(decode, decoder, replace(batch, serving=serving), cache.layers, buffers.finish)
             self.graphs[serving] = devices.PiecewiseGraph(work, self._device, "decoding")
         self._layers, self._saved_state = len(layers), buffers.saved_state
         self._state: torch.Tensor | None = None  # of the running step's sequence, if it has only one
-        self.serving, self._began = next(iter(self.graphs)), 0.0
+        self.serving, self.stopwatch = next(iter(self.graphs)), devices.Stopwatch(self._device)
+        self._read_results: devices.Work | None = None
+        self.seconds = self.miss_seconds = 0.0  # of the last step, and the part of that which its misses took
         self.chooser: ServingChooser | None = None
         self._counters = devices.host_buffer((2, COUNTERS), torch.int64, self._device).zero_()  # before and after
         self._split = devices.host_buffer((len(Split()),), torch.int64, self._device)
 
     @property
     def graph(self) -> devices.PiecewiseGraph:
-        """The graph that `launching` has chosen."""
+        """The graph that `begin` has chosen."""
         return self.graphs[self.serving]
 
     def capture(self, first: devices.PiecewiseGraph | None = None) -> devices.PiecewiseGraph | None:
@@ -120,10 +109,12 @@ class DecodeStep:
         return first
 
     def _seconds_of_a_step(self) -> float:
-        with self.launching(self._trials()[0], self._cache.states[0]):
-            self.graph.run()
+        self.upload(self._trials()[0])
+        self.begin(self._cache.states[0])
+        self.graph.run()
+        self.end()
         devices.synchronize(self._device)
-        return time.perf_counter() - self._began
+        return time.perf_counter() - self.stopwatch.began
 
     def _trials(self) -> list[list[Tokens]]:
         """Make up the runs of two steps. Only one state is there, so several sequences must be alike, at position 0."""
@@ -138,33 +129,40 @@ class DecodeStep:
         self._experts.empty_cache()  # so each trial must fill it by itself, and leaves the CPU the same experts
         results = []
         for runs in self._trials():
-            with self.launching(runs, split=_TRIAL_SPLIT):
-                run()
+            self.upload(runs)
+            self.begin(split=_TRIAL_SPLIT)
+            run()
+            self.end()
             devices.synchronize(self._device)
-            results.append(self._host_results.numpy().tobytes())
+            results.append(self._results.cpu().numpy().tobytes())
         return results
 
-    @contextlib.contextmanager
-    def launching(
-        self, runs: Sequence[Tokens], state: torch.Tensor | None = None, split: Split | None = None
-    ) -> Iterator[None]:
-        """Surround `graph.run()`, which then takes these tokens. Given a single sequence's `state`, it may be repeated.
+    def upload(self, runs: Sequence[Tokens]) -> None:
+        """Make these tokens the graph's inputs. The last upload must have arrived."""
+        self._reader.fill(self._host_inputs, runs)
+        self._buffer.copy_(self._host_buffer, non_blocking=True)
+
+    def begin(self, state: torch.Tensor | None = None, split: Split | None = None) -> None:
+        """Get ready for `graph.run()`. Given a single sequence's `state`, the step may be repeated.
 
         A trial, which comes before the chooser is made, gives the CPU's `split` itself.
         """
         self._state = state
-        self._reader.fill(self._host_inputs, runs)
-        self._buffer.copy_(self._host_buffer, non_blocking=True)
-        self._experts.catch_up()
         if cached := self._experts.cached:
+            self._experts.catch_up()
             self._prepare(cached, split)
-        self._began = time.perf_counter()
-        yield
-        self._host_results.copy_(self._results, non_blocking=True)
-        if cached:
-            self._counters[1].copy_(cached.cache.table.counters, non_blocking=True)
+        self.stopwatch.start()
+
+    def end(self, read_results: devices.Work | None = None) -> None:
+        """Follow `graph.run()`. `read_results` queues the work that needs them, and does so again after a repeat."""
         self._experts.after_launch()
-        self._experts.counters.routes += self._routes
+        if read_results:
+            read_results()
+        if cached := self._experts.cached:
+            self._counters[1].copy_(cached.cache.table.counters, non_blocking=True)
+        self.stopwatch.stop()
+        self._read_results = read_results
+        self._experts.counters.routes += self.routes
 
     def _prepare(self, cached: CachedExperts, split: Split | None) -> None:
         """Choose a graph, and give it what it needs."""
@@ -188,24 +186,32 @@ class DecodeStep:
     def _may_repeat(self) -> bool:
         return self.serving is Serving.KERNELS and Serving.HOST in self.graphs
 
-    def wait(self) -> NDArray[np.float32]:
-        """Return the results, which the next launch overwrites. A step that has left an expert out is repeated."""
-        devices.synchronize(self._device)
-        if cached := self._experts.cached:
-            seconds = time.perf_counter() - self._began - cached.decode.cold_seconds
-            before, after = self._counters.tolist()
-            misses, was_cold = after[MISSED] - before[MISSED], after[COLD] > before[COLD]
-            cached.note_step(misses)
-            self._experts.count_misses(after[MISSED])
-            if self.chooser:
-                self.chooser.note(self.serving, seconds, misses, was_cold)
-                if self.serving is Serving.SHARED and cached.decode.cpu and cached.rates.is_measured:
-                    self.chooser.note_cpu(cached.decode.cpu.seconds, cached.decode.cpu.experts)
-            if was_cold and self._may_repeat:
-                assert self._saved_state is not None and self._state is not None
-                self._state.copy_(self._saved_state)
-                self.graphs[Serving.HOST].run()
-                self._host_results.copy_(self._results, non_blocking=True)
-                cached.cache.table.counters.copy_(self._counters[1], non_blocking=True)  # the step counts once
-                devices.synchronize(self._device)
-        return self._host_results.numpy()
+    def wait(self) -> None:
+        """Wait for all that `end` has queued. A step that has left an expert out is repeated."""
+        read_results, self._read_results = self._read_results, None
+        self.seconds = self.stopwatch.wait()
+        if not (cached := self._experts.cached):
+            return
+        before, after = self._counters.tolist()
+        misses, was_cold = after[MISSED] - before[MISSED], after[COLD] > before[COLD]
+        cached.note_step(misses)
+        self._experts.count_misses(after[MISSED])
+        each, cold_seconds = cached.rates.fetch, cached.decode.cold_seconds
+        if self.chooser:
+            self.chooser.note(self.serving, self.seconds - cold_seconds, misses, was_cold)
+            each = self.chooser.miss_seconds(self.serving)
+            if self.serving is Serving.SHARED and cached.decode.cpu and cached.rates.is_measured:
+                self.chooser.note_cpu(cached.decode.cpu.seconds, cached.decode.cpu.experts)
+        fetching = misses * each if cached.rates.is_measured else 0.0
+        self.miss_seconds = min(fetching + cold_seconds, _MOST_FOR_MISSES * self.seconds)
+        if was_cold and self._may_repeat:
+            assert self._saved_state is not None and self._state is not None
+            began = time.perf_counter()
+            self._state.copy_(self._saved_state)
+            self.graphs[Serving.HOST].run()
+            if read_results:
+                read_results()
+            cached.cache.table.counters.copy_(self._counters[1], non_blocking=True)  # the step counts once
+            devices.synchronize(self._device)
+            repeat = time.perf_counter() - began
+            self.seconds, self.miss_seconds = self.seconds + repeat, self.miss_seconds + repeat

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Sequence
+
+from .drafters import Proposal
 
 _MEMORY = 0.96  # the weight that earlier drafts keep in the acceptance rate, for each new one
-_DOUBTS = 2.0  # rejections that each kind of draft starts with
-_GROWTH = 0.25  # each further row is taken to add this part of a step's cost, until that is measured
-_WARM_UP, _STEADY, _EXPLORING = 4, 4, 24  # steps
+_DOUBTS = 2.0  # rejections that each kind of draft starts with, and the weight of a kind's rate in a grade's
+_WARM_UP, _STEADY = 4, 4  # steps
 _MARGIN = 0.02  # tokens; drafts must promise this much more than a plain step
 _NEAR = 0.85  # the second best is explored if it is this close
 _LEAST_WEIGHT = 0.15  # of a new sample in an average
+_MISS_WEIGHT = 1 / 16  # of a step in the cost of a row's misses, which varies widely
 
 
 class _Average:
@@ -27,65 +29,96 @@ class _Average:
 
 
 class Acceptance:
-    """How often one sequence's drafts of each kind have lately been accepted."""
+    """How often one sequence's drafts of each kind and grade have lately been right."""
 
     def __init__(self) -> None:
-        self._judged = defaultdict[str, tuple[float, float]](lambda: (0.0, _DOUBTS))  # the accepted, and all
+        self._judged: dict[str, tuple[float, float]] = {}  # the right ones, and all
 
     def copy(self) -> Acceptance:
         other = Acceptance()
         other._judged.update(self._judged)
         return other
 
-    def expected(self, kind: str, drafts: int) -> float:
-        """Return how many of so many drafts are likely to be accepted."""
-        accepted, judged = self._judged[kind]
-        return sum((accepted / judged) ** place for place in range(1, drafts + 1))
+    def rate(self, kind: str) -> float:
+        hits, judged = self._judged.get(kind, (0.0, _DOUBTS))
+        return hits / judged
+
+    def expected(self, proposal: Proposal, most: int) -> list[float]:
+        """Return how many drafts are likely to be accepted if one is verified, if two are, and so on."""
+        chance = rate = self.rate(proposal.kind)
+        reached, total, totals = 1.0, 0.0, []
+        for place in range(min(most, len(proposal.drafts))):
+            if proposal.grades:
+                hits, judged = self._judged.get(proposal.grades[place], (0.0, 0.0))
+                chance = (hits + _DOUBTS * rate) / (judged + _DOUBTS)
+            reached *= chance
+            total += reached
+            totals.append(total)
+        return totals
 
     def is_new(self, kind: str) -> bool:
-        return self._judged[kind][1] < 4 * _DOUBTS
+        return self._judged.get(kind, (0.0, _DOUBTS))[1] < 4 * _DOUBTS
 
-    def note(self, kind: str, drafts: int, accepted: int) -> None:
-        """Count drafts up to the first rejection, since those after it tell nothing."""
-        for place in range(min(accepted + 1, drafts)):
-            hits, judged = self._judged[kind]
-            self._judged[kind] = hits * _MEMORY + (place < accepted), judged * _MEMORY + 1
+    def note(self, proposal: Proposal, tokens: Sequence[int | None]) -> None:
+        """Judge drafts by the tokens drawn, whether they were verified or not. Those after a wrong one tell nothing."""
+        for place, (draft, token) in enumerate(zip(proposal.drafts, tokens, strict=False)):
+            self._count(proposal.kind, draft == token, _DOUBTS)
+            if proposal.grades:
+                self._count(proposal.grades[place], draft == token, 0.0)
+            if draft != token:
+                break
+
+    def _count(self, name: str, is_right: bool, doubts: float) -> None:
+        hits, judged = self._judged.get(name, (0.0, doubts))
+        self._judged[name] = hits * _MEMORY + is_right, judged * _MEMORY + 1
 
 
 class DraftLengthPolicy:
-    """It models a step's time as a pace, which follows the expert cache and the context, times a factor by its rows."""
+    """A step's time is a pace, which follows the context, times a factor by its rows, plus each row's misses."""
 
-    def __init__(self, most_rows: int) -> None:
-        self._factors = {rows: _Average(1 + _GROWTH * (rows - 1)) for rows in range(1, most_rows + 1)}
-        self._drafting = defaultdict[str, _Average](_Average)  # seconds for one draft
-        self._pace, self._recent, self._steps = _Average(), deque[int](maxlen=_STEADY), 0
+    def __init__(self, most_rows: int, growth: float) -> None:
+        """Each further row is taken to add `growth` of a step's time, until that is measured."""
+        self._factors = {rows: _Average(1 + growth * (rows - 1)) for rows in range(1, most_rows + 1)}
+        self._pace, self._link = _Average(), _Average()  # seconds, for a step of one row and for a run of the head
+        self._miss_seconds = 0.0  # for each row; a rejected draft has fetched its experts too
+        self._recent, self._steps = deque[int](maxlen=_STEADY), 0
+        self._seconds: dict[int, float] = {}  # by a step's rows, once the first steps have been timed
 
     def choose(
-        self, lengths: Mapping[str, int], acceptance: Acceptance, rows: int = 1, tokens: float = 1
-    ) -> tuple[str, int]:
-        """Choose a kind and a number of drafts, given the most of each kind. Now and then it tries the second best.
+        self, offers: Sequence[Sequence[float]], rows: int, tokens: float, spent: float, explores: bool
+    ) -> tuple[int, int]:
+        """Choose an offer and a number of its drafts, given what `Acceptance.expected` says of each.
 
-        Without them, the step has so many `rows`, and is expected to give so many `tokens`.
+        Without them, the step has so many `rows`, is expected to give so many `tokens`, and has `spent` seconds on its
+        drafts. If it `explores`, it may take the second best, whose time is then measured again.
         """
-        if self._steps < _WARM_UP:
-            return "", 0
-        pace = self._pace.value
-        rates = {("", 0): (tokens + _MARGIN) / (pace * self._factors[rows].value)}
-        for kind, most in lengths.items():
-            for drafts in range(1, most + 1):
-                seconds = pace * self._factors[rows + drafts].value + drafts * self._drafting[kind].value
-                rates[kind, drafts] = (tokens + acceptance.expected(kind, drafts)) / seconds
-        best, *others = sorted(rates, key=rates.__getitem__, reverse=True)
-        if others and self._steps % _EXPLORING == 0 and rates[others[0]] > _NEAR * rates[best]:
-            return others[0]
-        return best
+        if not (seconds := self._seconds):
+            return 0, 0
+        rates = [((tokens + _MARGIN) / (spent + seconds[rows]), 0, 0)]
+        for offer, totals in enumerate(offers):
+            for drafts, expected in enumerate(totals, 1):
+                rates.append(((tokens + expected) / (spent + seconds[rows + drafts]), offer, drafts))
+        rates.sort()
+        is_near = len(rates) > 1 and rates[-2][0] > _NEAR * rates[-1][0]
+        return rates[-2 if explores and is_near else -1][1:]
 
-    def note_drafting(self, kind: str, seconds: float) -> None:
-        self._drafting[kind].add(seconds)
+    def chain_length(self, chances: Sequence[float], rows: int, most: int) -> int:
+        """Choose how often the head runs for some of a step's sequences, whose drafts are right with these chances."""
+        if not (seconds := self._seconds):
+            return 0
+        rates, tokens = [(rows + _MARGIN) / seconds[rows]], float(rows)
+        for length in range(1, most + 1):
+            tokens += sum(chance**length for chance in chances)
+            rates.append(tokens / (seconds[rows + length * len(chances)] + length * self._link.value))
+        return rates.index(max(rates))
 
-    def note_step(self, rows: int, seconds: float) -> None:
-        """Learn from a step's time. Only a change of length shows how two lengths compare."""
-        factor, self._steps = self._factors[rows], self._steps + 1
+    def note_link(self, seconds: float) -> None:
+        self._link.add(seconds)
+
+    def note_step(self, rows: int, seconds: float, miss_seconds: float = 0.0) -> None:
+        """Learn from a step's time, of which its misses took some. Only a change of length shows how two compare."""
+        factor, self._steps, seconds = self._factors[rows], self._steps + 1, seconds - miss_seconds
+        self._miss_seconds += (miss_seconds / rows - self._miss_seconds) * max(1 / self._steps, _MISS_WEIGHT)
         if self._steps <= _WARM_UP:  # the first may have waited for a compiler
             self._pace = _Average(min(self._pace.value or seconds, seconds / factor.value))
         elif self._recent.count(rows) == _STEADY:
@@ -93,3 +126,6 @@ class DraftLengthPolicy:
         else:
             factor.add(seconds / self._pace.value)
         self._recent.append(rows)
+        if self._steps >= _WARM_UP:
+            pace, missed = self._pace.value, self._miss_seconds
+            self._seconds = {rows: pace * factor.value + rows * missed for rows, factor in self._factors.items()}

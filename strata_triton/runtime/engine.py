@@ -2,52 +2,65 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
-import functools
-import itertools
 import logging
 import time
 import traceback
-from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from .. import device as devices
 from ..models.base import CausalLM
 from ..models.inputs import Tokens
 from ..options import LoadOptions
-from ..support import copying
-from ..support.errors import ArgumentError, PromptTooLongError
+from ..support.errors import ArgumentError, NumericalError, PromptTooLongError
 from ..support.progress import progress
 from .counters import Counters
-from .drafters import Drafter, MtpDrafter, NgramDrafter
+from .drafters import NgramDrafter
 from .prefix_cache import PrefixCache
 from .prefix_folder import PrefixFolder, identity_of
 from .runner import Output, Runner
 from .scheduler import Batch, CancelledError, DecodeBatch, PrefillBatch, Scheduler
-from .sequence import Logits, Sequence
-from .speculative import Speculator
+from .sequence import Row, Sequence
+from .speculative import Round, Speculator
 
 _log = logging.getLogger(__name__)
 
-_WORTH_A_THREAD = 150e-6  # seconds that one sequence takes to draw
-_DRAWING_THREADS = 8
 
-Drawn = list[int | None] | Exception  # a sequence's tokens of one step, of which a last None has ended it
+@dataclass
+class _Step:
+    """A decode step, from its launch until its sequences have been told of it."""
+
+    batch: DecodeBatch
+    output: Output
+    proposed: Round
+    began: float  # when the host started on it
+    before: Counters
+
+    # The rest is known once its tokens have arrived.
+    after: Counters = field(default_factory=Counters)
+    drawn: list[list[int | None]] = field(default_factory=list)  # by sequence; a last None has ended it
+    arrived: float = 0.0
+    seconds: float = 0.0  # without any time for which the device has waited for a caller
+    miss_seconds: float = 0.0
+    may_run_ahead: bool = False  # the next step may be launched before this one is reported
 
 
-def _call_all(draws: list[Callable[[], Drawn]]) -> list[Drawn]:
-    """Return each call's result. If the first is slow, threads make the others: NumPy frees the interpreter lock."""
-    began = time.perf_counter()
-    results, rest = [draws[0]()], draws[1:]
-    if len(rest) < 2 or time.perf_counter() - began < _WORTH_A_THREAD:
-        return results + [draw() for draw in rest]
-    size = -(-len(rest) // _DRAWING_THREADS)
-    parts = [(draw() for draw in rest[first : first + size]) for first in range(0, len(rest), size)]
-    tasks = [copying.start(list[Drawn], part) for part in parts]
+def _draw(sequence: Sequence, run: Tokens, rows: list[Row | Exception]) -> list[int | None] | Exception:
+    """Take a token from each of a sequence's rows, for as long as the token drawn is the next row's draft.
+
+    Every token comes from the model's own logits, so drafts change neither its odds nor a seed's reply.
+    """
+    drawn: list[int | None] = []
     try:
-        return results + [result for task in tasks for result in task.result()]
-    finally:
-        concurrent.futures.wait(tasks)  # after an interrupt too, since they change their sequences
+        for position, row in enumerate(rows, run.start + 1):
+            if isinstance(row, Exception):
+                return row
+            drawn.append(token := sequence.draw(row))
+            if position == run.end or token != run.ids.item(position):
+                break
+    except Exception as error:
+        return error
+    return drawn
 
 
 class Engine:
@@ -71,10 +84,9 @@ class Engine:
             on_failure.pop_all()
         self.scheduler = Scheduler(self.plan, prefix_cache)
         self.admission = self.scheduler.admission
-        drafters: list[Drafter] = [MtpDrafter(runner.draft_step)] if runner.draft_step else []
-        if options.draft in ("auto", "ngram") and self.plan.spec > 1:
-            drafters.append(NgramDrafter())
-        self.speculator = Speculator(drafters, self.plan.spec, self.plan.step_sizes, adaptive=options.draft == "auto")
+        drafters = [NgramDrafter()] if options.draft in ("auto", "ngram") and self.plan.spec > 1 else []
+        self.speculator = Speculator(drafters, runner.chain, self.plan, adaptive=options.draft == "auto")
+        self._running: _Step | None = None  # it has been launched, and not waited for
         self._progress = contextlib.ExitStack()  # it holds a progress bar from a prompt's first chunk to its last
         self._progress_of: Sequence | None = None
 
@@ -89,26 +101,47 @@ class Engine:
         self.admission.arrivals.append(sequence)
 
     def step(self) -> None:
-        """Run a decode step, a prefill chunk or a group of them. An error ends only the sequence that it belongs to."""
-        began, before, batch = time.perf_counter(), self.counters(), None
+        """Run a decode step, a prefill chunk or a group of them. An error ends only the sequence that it belongs to.
+
+        Where it can, it launches the next decode step before it reports one. The next call then finishes that.
+        """
+        began, before, ended = time.perf_counter(), self.counters(), None
+        batch: Batch | None = self._running.batch if self._running else None
         try:
             with self.runner.on_device():
                 # The callers of those that have ended should not wait for another's batch.
-                if self._remove_ended() or (batch := self.scheduler.schedule()) is None:
+                if batch is None and (self._remove_ended() or (batch := self.scheduler.schedule()) is None):
                     return
-                with self.runner.working(batch):
-                    if isinstance(batch, PrefillBatch):
+                self.runner.check_files()
+                if isinstance(batch, PrefillBatch):
+                    with self.runner.working(batch):
                         self._show_progress(batch)
                         self._finish_chunk(batch, self.runner.run(batch), began)
-                    else:
-                        for proposal, count in self.speculator.propose(batch):
-                            proposal.write(count)
-                        launched = time.perf_counter()
-                        self._verify(batch, self.runner.run(batch), began, launched)
-                self._report(batch, self.runner.counters - before, time.perf_counter() - began)
+                    self._report(batch, self.runner.counters - before, time.perf_counter() - began)
+                    return
+                # The device is idle from a step's end to the next one's launch, so all else comes after that.
+                while isinstance(batch, DecodeBatch):
+                    if self._running is None:
+                        self.runner.experts.begin_work()
+                        for link in self.speculator.propose(batch):
+                            link()
+                        self._running = _Step(batch, self.runner.run(batch), self.speculator.round, began, before)
+                        self.speculator.prepare(batch, self.runner.sampler.drawn, self._running.output.is_queued)
+                    if ended:
+                        break
+                    ended, batch = self._finish_step(self._running), None
+                    if ended.may_run_ahead:
+                        began, before = ended.arrived, ended.after
+                        batch = self.scheduler.schedule(decode_only=True)
+                unreported, ended = ended, None
+                self._report_step(unreported)
         except BaseException as error:
             with self.runner.on_device():
-                self._recover(batch.sequences if batch else self.admission.running, error)
+                self._running = None
+                try:
+                    self._report_step(ended)  # its tokens are sound
+                finally:
+                    self._recover(batch.sequences if batch else self.admission.running, error)
             if not isinstance(error, Exception):
                 raise
 
@@ -121,50 +154,57 @@ class Engine:
             self.admission.remove(sequence)
         return bool(ended)
 
-    def _verify(self, batch: DecodeBatch, output: Output, began: float, launched: float) -> None:
-        """Draw each sequence's tokens from a decode step's logits, and keep the drafts that they confirm."""
+    def _finish_step(self, step: _Step) -> _Step:
+        """Wait for a step's tokens, keep the drafts that they confirm, and do only what the next step depends on."""
+        batch, admission, timed = step.batch, self.admission, step.output.step
+        assert timed
         for sequence in batch.sequences:
             sequence.on_device_busy()
-        edges = list(itertools.accumulate([run.end - run.start for run in batch.runs], initial=0))
-        logits, seconds = next(output.logits), time.perf_counter() - launched
-        draws: list[Callable[[], Drawn]] = [
-            functools.partial(self._draw, sequence, run, logits[first:end])
-            for sequence, run, first, end in zip(batch.sequences, batch.runs, edges, edges[1:], strict=False)
-        ]
-        results = _call_all(draws)
-        drawn = [[] if isinstance(result, Exception) else result for result in results]
-        self.speculator.update(batch, drawn, seconds)
-        for sequence, tokens, first, end in zip(batch.sequences, drawn, edges, edges[1:], strict=False):
-            if drafts := end - first - 1:
-                accepted = max(len(tokens) - 1, 0)
-                self.runner.kv_cache.accept_drafts(sequence.memory.state, first, accepted)
-                for counters in (self.runner.counters, sequence.counters):
-                    counters.drafted, counters.accepted = counters.drafted + drafts, counters.accepted + accepted
-        self.scheduler.after_step(batch, list(map(len, drawn)), time.perf_counter() - began)
-        for sequence, result in zip(batch.sequences, results, strict=True):
-            if isinstance(result, Exception):
-                self.admission.fail(sequence, result)
+        may_run_ahead = step.output.is_queued and all(sequence.sampler for sequence in batch.sequences)
+        may_run_ahead &= not any(sequence.is_ending for sequence in admission.waiting)
 
-    def _draw(self, sequence: Sequence, run: Tokens, rows: Logits) -> Drawn:
-        """Draw a token from each of a sequence's rows, for as long as the token drawn is the next row's draft.
+        rows, first, failures = step.output.rows(), 0, []
+        step.arrived, step.miss_seconds = time.perf_counter(), timed.miss_seconds
+        step.seconds = timed.stopwatch.began - step.began + timed.seconds
+        for sequence, run in zip(batch.sequences, batch.runs, strict=True):
+            end = first + run.end - run.start
+            drawn = _draw(sequence, run, rows[first:end]) if sequence.table else []  # it may have failed meanwhile
+            if isinstance(drawn, Exception):
+                failures.append((sequence, drawn))
+                drawn = []
+            elif len(drawn) > 1:
+                self.runner.kv_cache.accept_drafts(sequence.memory.state, first, len(drawn) - 1)
+            step.drawn.append(drawn)
+            first = end
+        self.scheduler.after_step(batch, list(map(len, step.drawn)), step.seconds)
+        for sequence, error in failures:
+            admission.fail(sequence, error)
+        self.runner.experts.end_work()
+        self._running, step.after = None, self.counters()
+        if may_run_ahead and not (failures or admission.arrivals):
+            step.may_run_ahead = not any(sequence.is_ending for sequence in admission.running)
+        return step
 
-        Every token comes from the model's own logits, in order, so drafts change neither its odds nor a seed's reply.
-        """
-        try:
-            drawn = [sequence.draw(self.runner.checked(rows[0]))]
-            while len(drawn) < len(rows) and drawn[-1] == run.ids[run.start + len(drawn)]:
-                drawn.append(sequence.draw(self.runner.checked(rows[len(drawn)])))
-        except Exception as error:
-            return error
-        return drawn
+    def _report_step(self, step: _Step | None) -> None:
+        if step is None:
+            return
+        self.speculator.update(step.batch, step.proposed, step.drawn, step.seconds, step.miss_seconds)
+        for sequence, run, tokens in zip(step.batch.sequences, step.batch.runs, step.drawn, strict=True):
+            for counters in (self.runner.counters, sequence.counters):
+                counters.drafted += run.end - run.start - 1
+                counters.accepted += max(len(tokens) - 1, 0)
+        self._report(step.batch, step.after - step.before, step.seconds)
 
     def _finish_chunk(self, batch: PrefillBatch, output: Output, began: float) -> None:
         """Keep a prefill chunk's checkpoints, and draw the first token if it was the last chunk."""
-        sequence, position = batch.sequence, batch.tokens.start
+        sequence, position, rows = batch.sequence, batch.tokens.start, output.rows()
         for logits in output.logits:
             if sequence.on_prompt_logits:
                 sequence.on_prompt_logits(position, logits)
                 position += len(logits)
+            rows = rows if sequence.sampler else [logits[-1]]
+        if rows and isinstance(rows[0], NumericalError):  # so that no checkpoint is kept
+            raise NumericalError(*rows[0].args)
         if batch.holds_up_others:  # its time decides the next one's length
             devices.synchronize(self.device)
         self.scheduler.after_chunk(batch, output.last_hidden, time.perf_counter() - began)
@@ -173,8 +213,12 @@ class Engine:
         if batch.next_end is not None:
             return
         self._end_progress(sequence)
-        if not sequence.stop_if_cancelled():
-            sequence.draw(logits[-1])
+        if sequence.stop_if_cancelled():
+            return
+        if isinstance(rows[0], Exception):
+            self.admission.fail(sequence, rows[0])
+        else:
+            sequence.draw(rows[0])
 
     def _show_progress(self, batch: PrefillBatch) -> None:
         if self._progress_of is None:
@@ -212,7 +256,10 @@ class Engine:
         rows = [1] if isinstance(batch, PrefillBatch) else [run.end - run.start for run in batch.runs]
         for sequence, part in zip(batch.sequences, counts.divided(rows), strict=True):
             sequence.counters += part
-            sequence.on_step_end(seconds)
+            try:
+                sequence.on_step_end(seconds)
+            except Exception as error:  # in its parser or its listener
+                self.admission.fail(sequence, error)
         for sequence in batch.sequences:
             if sequence.is_finished:
                 self.admission.remove(sequence)
@@ -226,6 +273,8 @@ class Engine:
         self._progress.close()
         try:
             with self.runner.on_device():
+                if self._running:  # until then, its sequences' states are ahead of their lengths
+                    self._finish_step(self._running)
                 for sequence in self.admission.sequences():
                     self.admission.remove(sequence, keep=sequence.is_dropped)
         finally:

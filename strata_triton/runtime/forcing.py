@@ -1,4 +1,4 @@
-"""Teacher forcing: the caller chooses the tokens and gets the logits. It serves `logits`, perplexity and benchmarks."""
+"""Teacher forcing: the caller chooses the tokens and gets the logits. It serves `logits`, perplexity and tests."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from .. import device as devices
 from .engine import Engine
 from .prefix_cache import Marks
-from .sequence import Logits, Sequence
+from .sequence import Logits, Row, Sequence
 
 RunUntil = Callable[[Callable[[], object]], None]  # steps an engine until a condition holds
 
@@ -77,8 +77,9 @@ class ForcedSequence(Sequence):
     def room(self) -> int:
         return 1 + len(self._script)
 
-    def draw(self, logits: Logits) -> int | None:
-        self._rows.append(logits)
+    def draw(self, row: Row) -> int | None:
+        assert isinstance(row, np.ndarray)
+        self._rows.append(row)
         if not self._script:
             return None
         self.ids.append(self._script.pop(0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import replace
 
 from ..text.replies import Parts
@@ -9,8 +10,8 @@ from ..text.streaming import TextStream
 from ..text.tokenizer import Tokenizer
 from .request import Request
 from .results import Chunk, FinishReason, Listener, Logprobs, Stats
-from .sampler import Sampler, logprobs_of
-from .sequence import Logits, Sequence
+from .sampler import Sampler
+from .sequence import Row, Sampled, Sequence
 
 
 class Reply(Sequence):
@@ -19,13 +20,17 @@ class Reply(Sequence):
     def __init__(self, request: Request, tokenizer: Tokenizer, context: int, listener: Listener) -> None:
         super().__init__(request.ids, request.marks)
         self._request, self._tokenizer, self._listener = request, tokenizer, listener
-        self._sampler, self._text = Sampler(request.options, request.ids), TextStream(request.options.stop)
+        self.sampler = Sampler(request.options, len(request.ids), request.matcher)
+        self._text, self._end_tokens = TextStream(request.options.stop), tokenizer.end_tokens
+        # Only a reply whose text may end it must be detokenized before its next step.
+        self._ends_by_text = bool(request.options.stop) or request.options.parallel_tool_calls is False
+        self._unparsed = deque[tuple[list[int], FinishReason | None, Logprobs | None]]()
         most = request.options.max_tokens
         self._end = context if most is None else min(context, len(request.ids) + most)  # the greatest length of `ids`
         self._chunks: list[Chunk] = []
         self._draws, self._is_decoding, self._prefill_seconds, self._decode_seconds = 0, False, 0.0, 0.0
-        if self.room == 0:
-            self._add_chunk([], "length")
+        if self._end == len(self.ids):
+            self._add([], "length")
 
     @property
     def room(self) -> int:
@@ -35,22 +40,34 @@ class Reply(Sequence):
     def is_paused(self) -> bool:
         return self._listener.is_behind
 
-    def draw(self, logits: Logits) -> int | None:
-        matcher, alternatives = self._request.matcher, self._request.options.logprobs
-        token = self._sampler.sample(logits, matcher.allowed() if matcher else None)
+    @property
+    def is_ending(self) -> bool:
+        cancel = self._request.options.cancel
+        return self.is_finished or self.is_dropped or (cancel is not None and cancel.is_set())
+
+    def draw(self, row: Row) -> int | None:
+        assert isinstance(row, Sampled)
+        token, logprobs = row
         self._draws += 1
-        if token in self._tokenizer.end_tokens:
-            self._add_chunk([], "stop")
+        if token in self._end_tokens:
+            self._add([], "stop")
             return None
         self.ids.append(token)
-        reason: FinishReason | None = "length" if self.room == 0 else None
-        if matcher:
+        reason: FinishReason | None = "length" if len(self.ids) == self._end else None
+        if matcher := self._request.matcher:
             matcher.accept(token)
             reason = "stop" if matcher.is_complete else reason
-        self._add_chunk([token], reason, None if alternatives is None else logprobs_of(logits, token, alternatives))
+        self._add([token], reason, logprobs)
         return None if self.is_finished else token
 
-    def _add_chunk(self, tokens: list[int], reason: FinishReason | None, logprobs: Logprobs | None = None) -> None:
+    def _add(self, tokens: list[int], reason: FinishReason | None, logprobs: Logprobs | None = None) -> None:
+        if self._ends_by_text:
+            self._add_chunk(tokens, reason, logprobs)
+        else:
+            self._unparsed.append((tokens, reason, logprobs))
+            self.is_finished |= reason is not None
+
+    def _add_chunk(self, tokens: list[int], reason: FinishReason | None, logprobs: Logprobs | None) -> None:
         """Detokenize and parse. A stop string or a first tool call may end the reply here."""
         text = self._text.push(b"".join(map(self._tokenizer.bytes_of, tokens)), last=reason is not None)
         if self._text.stopped:
@@ -61,13 +78,13 @@ class Reply(Sequence):
             parts.tool_calls, reason = parts.tool_calls[:1], "stop"
         listed, stop_string = [logprobs] if logprobs else [], self._text.stop_string
         self._chunks.append(Chunk(text, tokens, reason, **vars(parts), logprobs=listed, stop_string=stop_string))
-        self.is_finished = reason is not None
+        self.is_finished |= reason is not None
 
     def stop_if_cancelled(self) -> bool:
         cancel = self._request.options.cancel
         if cancel and cancel.is_set() and not self.is_finished:
-            self._add_chunk([], "cancelled")
-        return super().stop_if_cancelled()
+            self._add([], "cancelled")
+        return self.is_finished or self.is_dropped
 
     def on_start(self) -> None:
         self._listener.on_start()
@@ -81,12 +98,15 @@ class Reply(Sequence):
         else:
             self._prefill_seconds += seconds
         self._is_decoding = self._draws > 0
+        while self._unparsed:
+            self._add_chunk(*self._unparsed.popleft())
         chunks, self._chunks = self._chunks, []
         for chunk in chunks:
             self._listener.on_chunk(replace(chunk, stats=self._stats()) if chunk.finish_reason else chunk)
 
     def fail(self, error: Exception) -> None:
         self.is_finished, self._chunks = True, []
+        self._unparsed.clear()
         self._listener.on_error(error)
 
     def _stats(self) -> Stats:

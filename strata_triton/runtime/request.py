@@ -20,7 +20,7 @@ class Request(NamedTuple):
     """A tokenized prompt, with all that its reply needs."""
 
     ids: list[int]
-    marks: Marks
+    marks: Marks | None  # without them, the prefix cache is not used
     options: Sampling
     parser: ReplyParser | None  # for a reply to messages
     matcher: GrammarMatcher | None  # for a reply that must follow a schema or call a tool

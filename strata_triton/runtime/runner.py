@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,15 +16,17 @@ from ..kernels import startup
 from ..kernels.backend import kernels_for
 from ..kernels.matrices import DECODE_ROWS, STEP_ROWS
 from ..kernels.paths import PathRules
-from ..models.base import CausalLM, Decoder
+from ..models.base import CausalLM
 from ..models.batch import ForwardBatch, Mode, Snapshot
-from ..models.inputs import InputReader
+from ..models.inputs import InputReader, Tokens
 from ..models.layers.base import Backend
 from ..options import LoadOptions
 from ..support import copying
 from ..support.errors import NumericalError
+from .batch_sampler import BatchSampler
 from .chunk_inputs import ChunkInputs
 from .decode_step import DecodeStep, StepBuffers, decode
+from .draft_chain import DraftChain
 from .experts.manager import ExpertManager
 from .experts.profile import ExpertProfiles
 from .kv_cache import KVCache, cache_specs
@@ -36,25 +37,27 @@ from .planner.needs import LOGIT_ROWS
 from .prefill import prefill, prefill_group
 from .prefill_graphs import LENGTHS, PrefillGraphs
 from .scheduler import Batch, CancelledError, DecodeBatch, PrefillBatch
-from .sequence import Logits
+from .sequence import Logits, Row
 from .timeline import Timeline
 
 
 class Output(NamedTuple):
     """The result of a batch that has been queued on the device."""
 
-    logits: Iterator[Logits]  # a few rows at a time, on the host; asking for the first waits for the device
+    rows: Callable[[], list[Row | Exception]]  # it waits: for each row of a step, or for a prompt's last token
+    logits: Iterator[Logits] = iter(())  # of a prompt, a few rows at a time, on the host
     last_hidden: torch.Tensor | None = None  # of a prompt's last token, on the host
+    step: DecodeStep | None = None
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether it is a step that was launched as one graph, so that the host is free while it runs."""
+        return self.step is not None and self.step.graph.pieces == 1
 
 
-def _with_sums(logits: torch.Tensor, out: torch.Tensor) -> None:
-    """Add a column of each row's sum, which spares the host a search for NaN."""
-    out[:, :-1] = logits
-    torch.sum(logits, 1, out=out[:, -1])
-
-
-def _best_token(kept: torch.Tensor, logits: torch.Tensor, out: torch.Tensor) -> None:
-    out[:, 1], out[:, 0] = kept.copy_(logits).max(1)
+def _keep_logits(model: CausalLM, out: torch.Tensor, hidden: torch.Tensor, batch: ForwardBatch) -> None:
+    """End a decode step. The graphs share their memory, so its logits must leave that."""
+    out[: len(hidden)] = model.head(hidden, batch.chunk)
 
 
 def _raise_if_cancelled(batch: PrefillBatch) -> None:
@@ -87,17 +90,25 @@ class Runner:
             layout, borrow = plan.needs.layout, functools.partial(_borrow, self.experts)
             self.kv_cache = KVCache(cache_specs(model, options), layout, plan.most_drafts, self.backend, borrow)
             self.kv_cache.grow(plan.least_pages, 1)
+            self._not_finite = (
+                f"{model.file.metadata.path} gave non-finite logits (NaN or infinity); "
+                "if it does so with precision 'exact' too, the file is damaged: download it again"
+            )
+            self.sampler = BatchSampler(self.backend, plan.step_rows, plan.needs.config.vocabulary, self._not_finite)
+            frugal = plan.machine.on_gpu and bool(plan.pools) and not plan.maps_tables
+            self.chain = None
+            if head := model.draft_head:
+                reader = InputReader(head, frugal, layout.page, plan.context)
+                self.chain = DraftChain(head, reader, self.kv_cache, self.experts)
             on_failure.pop_all()
         self.counters = self.experts.counters
-        frugal = plan.machine.on_gpu and bool(plan.pools) and not plan.maps_tables
         self.reader = InputReader(model, frugal, layout.page, plan.context)
-        self._draft_reader = model.draft_head and InputReader(model.draft_head, frugal, layout.page, plan.context)
+        self._keep_logits = functools.partial(_keep_logits, model, self.sampler.logits)
         for table in self.reader.tables if plan.maps_tables else ():
             copying.touch(table.tensor.mapped.data)
         self.prefill_graphs = PrefillGraphs(model, self.reader, self.kv_cache, self.experts)
         self._chunk_inputs = ChunkInputs(self.reader, self.prefill_graphs, device)
         self.decode_steps: dict[int, DecodeStep] = {}  # by their rows
-        self.draft_step: DecodeStep | None = None
 
     @contextlib.contextmanager
     def on_device(self) -> Iterator[None]:
@@ -134,12 +145,14 @@ class Runner:
 
         if tokens == 1:
             sizes = [rows for rows in plan.step_sizes if rows <= 2 or rows > STEP_ROWS]  # the others add no kernel
-            steps: list[tuple[Decoder, InputReader, int]] = [(model, self.reader, rows) for rows in sizes]
-            if model.draft_head and self._draft_reader:
-                steps.append((model.draft_head, self._draft_reader, 1))
-            for decoder, reader, length in steps:
-                batch = blank_batch(reader, Mode.DECODE, length, 0, plan.context)
-                decode(decoder, batch, cache, lambda logits, out: None, torch.empty(0), devices.EAGER)
+            for rows in sizes:
+                batch = blank_batch(self.reader, Mode.DECODE, rows, 0, plan.context)
+                decode(model, batch, cache, self._keep_logits, devices.EAGER)
+            if chain := self.chain:
+                for rows in chain.widths:
+                    batch = blank_batch(chain.reader, Mode.DECODE, rows, 0, plan.context)
+                    decode(chain.head, batch, cache, chain.finish, devices.EAGER)
+            self.sampler.dry_run()
             self.kv_cache.accept_drafts(self.kv_cache.states[0], 0, plan.spec - 1)
             self.experts.dry_run()
         turns_sparse = plan.needs.scratch.scores and tokens in (1, plan.prefill)  # which takes other kernels
@@ -148,36 +161,36 @@ class Runner:
             model.head(prefill(model, batch, cache)[:LOGIT_ROWS])
 
     def capture_decode_steps(self) -> None:
-        model, plan, device, parts = self.model, self.plan, self.backend.device, (self.kv_cache, self.experts)
-        vocabulary, self.decode_steps, first = plan.needs.config.vocabulary, {}, None
-        state_bytes = plan.needs.layout.state_bytes if plan.swaps and plan.pools else None
-        buffers = StepBuffers.of((plan.step_rows, vocabulary + 1), _with_sums, device, state_bytes)
+        plan, self.decode_steps, first, saved_state = self.plan, {}, None, None
+        if plan.swaps and plan.pools:
+            saved_state = torch.empty(plan.needs.layout.state_bytes, dtype=torch.uint8, device=self.backend.device)
+        buffers = StepBuffers(self._keep_logits, self.sampler.logits, plan.spec, saved_state)
         for rows in reversed(plan.step_sizes):  # so that the others fit into the first one's memory
-            self.decode_steps[rows] = DecodeStep(model, self.reader, *parts, buffers, rows)
+            self.decode_steps[rows] = DecodeStep(self.model, self.reader, self.kv_cache, self.experts, buffers, rows)
             first = self.decode_steps[rows].capture(first)
-        if model.draft_head and self._draft_reader:
-            self.draft_logits = torch.empty(1, vocabulary, dtype=torch.float32, device=device)
-            buffers = StepBuffers.of((1, 2), functools.partial(_best_token, self.draft_logits), device)
-            self.draft_step = DecodeStep(model.draft_head, self._draft_reader, *parts, buffers, 1)
-            self.draft_step.capture(first)
+        if self.chain:
+            self.chain.capture(first)
 
-    def working(self, batch: Batch) -> contextlib.AbstractContextManager[None]:
-        """Surround a step's drafts, its `run`, and the use of its output. Raises if the model's file has changed."""
+    def check_files(self) -> None:
+        """Raise if the model's file has changed. Call it before its mapped bytes are used."""
         for file in self.files:
             file.check()
-        if isinstance(batch, DecodeBatch):
-            return self.experts.working()
+
+    def working(self, batch: PrefillBatch) -> contextlib.AbstractContextManager[None]:
+        """Surround a chunk's `run`, and the use of its output."""
         return self.experts.working(continues_prefill=not batch.is_first, prefill_goes_on=batch.next_end is not None)
 
     def run(self, batch: Batch) -> Output:
-        """Queue a batch on the device. A step's output is one array, whose rows are to be `checked`."""
+        """Queue a batch on the device. A decode step's sampling is prepared and queued while the step runs."""
         if isinstance(batch, DecodeBatch):
-            step = self.decode_steps[sum(run.end - run.start for run in batch.runs)]
-            with step.launching(batch.runs, batch.sequences[0].memory.state if len(batch.runs) == 1 else None):
-                step.graph.run()
-            return Output(map(DecodeStep.wait, [step]))
+            step = self.decode_steps[sum([run.end - run.start for run in batch.runs])]
+            step.upload(batch.runs)
+            step.begin(batch.sequences[0].memory.state if len(batch.runs) == 1 else None)
+            step.graph.run()
+            step.end(functools.partial(self.sampler.launch, *batch))
+            return Output(functools.partial(self._rows_of, step), step=step)
         if batch.cached_hidden is not None:
-            return Output(self._logits_of([batch.cached_hidden.to(self.backend.device)]))
+            return self._output_of(batch, [], batch.cached_hidden.to(self.backend.device), None)
 
         tokens, all_logits = batch.tokens.end - batch.tokens.start, batch.sequence.on_prompt_logits is not None
         forward_batch = self._prepare_chunk(batch, all_logits)
@@ -196,9 +209,25 @@ class Runner:
         if batch.mode is Mode.SHORT_PREFILL:
             self.experts.count_misses()
         if batch.next_end is not None:
-            return Output(self._logits_of(hidden if all_logits else []))
+            return Output(list, self._logits_of(hidden if all_logits else []))
         last = hidden[-1][-1:].clone()  # a copy, so that the others can be freed
-        return Output(self._logits_of(hidden if all_logits else [last]), last.cpu())
+        return self._output_of(batch, hidden if all_logits else [], last, last.cpu())
+
+    def _rows_of(self, step: DecodeStep) -> list[Row | Exception]:
+        step.wait()
+        return self.sampler.results()
+
+    def _output_of(
+        self, batch: PrefillBatch, hidden: list[torch.Tensor], last: torch.Tensor, kept: torch.Tensor | None
+    ) -> Output:
+        """Make the output of a prompt's last chunk. A sequence without a sampler draws from the last of the logits."""
+        if batch.sequence.sampler is None:
+            return Output(list, self._logits_of(hidden or [last]), kept)
+        self.sampler.logits[:1] = self.model.head(last)
+        ids, _, end, addresses = batch.tokens
+        self.sampler.launch(batch.sequences, [Tokens(ids, end - 1, end, addresses)])
+        devices.synchronize(self.backend.device)
+        return Output(self.sampler.results, self._logits_of(hidden), kept)
 
     def _prepare_chunk(self, batch: PrefillBatch, all_logits: bool) -> ForwardBatch:
         _, start, end, _ = batch.tokens
@@ -223,18 +252,9 @@ class Runner:
             self._check_finite(logits)
             yield logits
 
-    def checked(self, row: Logits) -> Logits:
-        """Return the logits in a row of a step. Those after a rejected draft may be anything, and are not checked."""
-        if not math.isfinite(row[-1]):
-            self._check_finite(row)
-        return row[:-1]
-
     def _check_finite(self, values: Logits) -> None:
         if not np.isfinite(values).all():
-            raise NumericalError(
-                f"{self.model.file.metadata.path} gave non-finite logits (NaN or infinity); "
-                "if it does so with precision 'exact' too, the file is damaged: download it again"
-            )
+            raise NumericalError(self._not_finite)
 
     def close(self) -> None:
         with devices.using(self.backend.device):

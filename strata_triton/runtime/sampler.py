@@ -1,107 +1,92 @@
-"""Choose the next token. It runs on the host, so a seed draws the same numbers on every device."""
+"""What one reply asks of the sampler: its settings, its bias and penalties, and its grammar.
+
+The order is transformers': the bias and the penalties, the temperature, then top-k, top-p and min-p.
+"""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..kernels.sampling import LEAST_EXPONENT, MASK, REPLACEMENT, SEED_HIGH, SEED_LOW, SETTINGS, TOP_K, UNSET
 from ..options import Sampling
-from .results import Logprobs
+from ..text.matcher import GrammarMatcher
 
-Floats = NDArray[np.float32]
-Ids = NDArray[np.intp]
-_RUN = 512  # tokens that are summed or searched together
+_MOST_TEMPERATURE = 1e30  # the noise that it scales must stay finite
+
+
+def settings_of(options: Sampling, seed: int = 0) -> NDArray[np.int32]:
+    """Return a row of the kernels' settings, which still lacks its position."""
+    row = np.zeros(SETTINGS, np.int32)
+    log_min_p = math.log(options.min_p) if options.min_p else LEAST_EXPONENT
+    row.view(np.float32)[:TOP_K] = min(options.temperature, _MOST_TEMPERATURE), options.top_p, log_min_p
+    row[TOP_K] = options.top_k if options.top_k < 1 << 24 else 0  # no vocabulary is so large
+    # The hash adds the position to the seed, so seeds that are near each other must be scattered first.
+    row[SEED_LOW : SEED_HIGH + 1] = np.random.SeedSequence(seed % 2**64).generate_state(2).view(np.int32)
+    row[MASK] = row[REPLACEMENT] = UNSET
+    return row
+
+
+GREEDY = settings_of(Sampling(temperature=0))
+
+
+class Edits(NamedTuple):
+    """Changes to a few of a row's logits. No token is listed twice."""
+
+    tokens: NDArray[np.int64]
+    values: NDArray[np.float32]  # [tokens, 3]: what is added, the repetition penalty, and what is then subtracted
 
 
 class Sampler:
-    """Applies the bias and the penalties, the temperature, then top-k, top-p and min-p, in transformers' order."""
+    """It reads the reply's tokens only when it is asked for a step's edits, which is while the device works."""
 
-    def __init__(self, options: Sampling, prompt: Sequence[int]) -> None:
-        self._options = options
-        self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
-        self._seen = set(prompt if options.repetition_penalty != 1 else ())
+    def __init__(self, options: Sampling, prompt_tokens: int, matcher: GrammarMatcher | None = None) -> None:
+        seed = int(np.random.default_rng(None).integers(2**63)) if options.seed is None else options.seed
+        self.options, self.matcher, self.settings = options, matcher, settings_of(options, seed)
+        self.script: Sequence[int] = ()  # by position, the tokens that a benchmark puts in place of those drawn
+        self._repeats = options.repetition_penalty != 1
+        self._penalizes = bool(self._repeats or options.presence_penalty or options.frequency_penalty)
+        self._prompt_tokens, self._counted = prompt_tokens, 0  # the edits reflect so many tokens
         self._replied: Counter[int] = Counter()
-        self._scratch = np.empty(0, np.float32)
-        self._biased = np.fromiter(options.logit_bias, np.intp)
-        self._bias = np.fromiter(options.logit_bias.values(), np.float32)
+        self._places = {token: place for place, token in enumerate(options.logit_bias)}
+        values = np.array([(bias, 1, 0) for bias in options.logit_bias.values()], np.float32).reshape(-1, 3)
+        self._edits = Edits(np.fromiter(options.logit_bias, np.int64), values)
 
-    def sample(self, logits: Floats, allowed: Ids | None = None) -> int:
-        """Draw a token, from among those that a grammar has `allowed` if any are given."""
-        if len(self._scratch) != len(logits):  # all work is in place: fresh pages cost more than the arithmetic
-            self._scratch = np.empty_like(logits)
-        np.copyto(self._scratch, logits)
-        logits = self._scratch
-        self._penalize(logits)
-        if allowed is not None:
-            logits = logits[allowed]
-        if self._options.temperature == 0:
-            token = int(logits.argmax())
-        else:
-            ids, odds = self._candidates(logits)
-            token = int(ids[self._draw(odds)])
-        token = token if allowed is None else int(allowed[token])
-        self._seen.add(token)
-        self._replied[token] += 1
-        return token
+    def edits(self, ids: Sequence[int], drafts: Sequence[int]) -> list[Edits]:
+        """Return the edits for the token after `ids`, and for the one after each draft. Empty if there are none."""
+        if not self._penalizes:
+            return [self._edits] * (1 + len(drafts)) if self._places else []
+        seen = dict.fromkeys(ids[self._counted : self._prompt_tokens] if self._repeats else (), 0)
+        for token in ids[max(self._counted, self._prompt_tokens) :]:
+            self._replied[token] += 1
+            seen[token] = self._replied[token]
+        self._edits, new_places = self._with_uses(seen)
+        self._places.update(new_places)
+        self._counted, rows, guessed = len(ids), [self._edits], dict[int, int]()
+        for draft in drafts:
+            guessed[draft] = guessed.get(draft, self._replied[draft]) + 1
+            rows.append(self._with_uses(guessed)[0])
+        return rows
 
-    def _penalize(self, logits: Floats) -> None:
-        options = self._options
-        if options.logit_bias:
-            logits[self._biased] += self._bias
-        if (factor := options.repetition_penalty) != 1:
-            ids = np.fromiter(self._seen, np.intp)
-            logits[ids] *= np.where(logits[ids] > 0, 1 / factor, factor)
-        if options.presence_penalty or options.frequency_penalty:
-            counts = np.fromiter(self._replied.values(), np.float32)
-            logits[np.fromiter(self._replied, np.intp)] -= options.presence_penalty + options.frequency_penalty * counts
+    def _with_uses(self, uses: dict[int, int]) -> tuple[Edits, dict[int, int]]:
+        """Return a copy of the edits in which tokens have been used so often in the reply, and its new places."""
+        new = [token for token in uses if token not in self._places]
+        places = {token: place for place, token in enumerate(new, len(self._places))}
+        tokens = np.concatenate([self._edits.tokens, np.array(new, np.int64)])
+        values = np.concatenate([self._edits.values, np.empty((len(new), 3), np.float32)])
+        if uses:
+            changed = [places[token] if token in places else self._places[token] for token in uses]
+            values[changed] = [self._values(token, count) for token, count in uses.items()]
+        return Edits(tokens, values), places
 
-    def _candidates(self, logits: Floats) -> tuple[Ids | range, Floats]:
-        """Return the tokens that pass the filters, and their odds, of which the best is 1."""
-        options = self._options
-        ids: Ids | range = range(len(logits))
-        if 0 < options.top_k < len(logits):
-            ids = _best(logits, options.top_k)
-            logits = logits[ids]
-        logits -= logits.max()
-        with np.errstate(over="ignore"):
-            logits *= np.float32(1 / max(options.temperature, 1e-30))
-        odds = np.exp(logits, out=logits)
-        if options.top_p == 1 and options.min_p == 0:
-            return ids, odds
-        # Tokens under this floor hold less than 1 - top_p together, so they are out without being sorted.
-        total = odds.sum(dtype=np.float64)
-        floor = min(max((1 - options.top_p) * total / len(odds), options.min_p), 1.0)
-        kept = np.flatnonzero(odds >= np.float32(floor))
-        if options.top_p < 1:
-            falling = np.sort(odds[kept])[::-1]  # several times faster than sorting the ids
-            last = min(int(np.searchsorted(falling.cumsum(dtype=np.float64), options.top_p * total)), len(kept) - 1)
-            kept = np.flatnonzero(odds >= falling[last])
-        return kept if isinstance(ids, range) else ids[kept], odds[kept]
-
-    def _draw(self, odds: Floats) -> int:
-        """Pick a run, then a token in it: one running sum over a whole vocabulary would take a millisecond."""
-        start = _RUN * self._pick(np.add.reduceat(odds, np.arange(0, len(odds), _RUN)))
-        return start + self._pick(odds[start : start + _RUN])
-
-    def _pick(self, odds: Floats) -> int:
-        sums = odds.cumsum(dtype=np.float64)
-        return int(np.searchsorted(sums, (1 - self._random.random()) * sums[-1]))
-
-
-def logprobs_of(logits: Floats, token: int, alternatives: int) -> Logprobs:
-    """Compute a token's log-probability and the best alternatives', before any penalty, temperature or filter."""
-    peak = logits.max()
-    total = float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
-    best = _best(logits, min(alternatives, len(logits))).tolist() if alternatives else []
-    return Logprobs(token, float(logits[token]) - total, {other: float(logits[other]) - total for other in best})
-
-
-def _best(logits: Floats, count: int) -> Ids:
-    """Return the `count` best tokens, with ties going to the lower id as they do in argmax."""
-    peaks = np.maximum.reduceat(logits, np.arange(0, len(logits), _RUN))
-    bounds = peaks if count <= len(peaks) else logits  # `count` runs have a token at least this good
-    contenders = np.flatnonzero(logits >= np.partition(bounds, -count)[-count])
-    return contenders[np.argsort(-logits[contenders], kind="stable")[:count]]
+    def _values(self, token: int, uses: int) -> tuple[float, float, float]:
+        options = self.options
+        bias = options.logit_bias.get(token, 0.0)
+        penalty = options.presence_penalty + options.frequency_penalty * uses if uses else 0.0
+        # Without a factor between them the two are one sum, which takes the device a single kernel.
+        return (bias, options.repetition_penalty, penalty) if self._repeats else (bias - penalty, 1.0, 0.0)

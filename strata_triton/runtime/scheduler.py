@@ -79,12 +79,20 @@ class Scheduler:
         self._shared_chunk = max(plan.prefill // 4, 1)  # the length of a chunk that holds up others
         self._takes_shortest, self._steps = False, 0
 
-    def schedule(self) -> Batch | None:
-        """Make the next batch, and make room for it in the KV cache. It is None if no sequence wants one."""
-        self.admission.admit()
-        active = [sequence for sequence in self.admission.running if not sequence.is_paused]
-        prefilling, decoding = [one for one in active if one.prefilling], [one for one in active if not one.prefilling]
+    def schedule(self, decode_only: bool = False) -> Batch | None:
+        """Make the next batch, and make room for it in the KV cache.
+
+        It is None if no sequence wants one, or if it is a chunk's turn and the caller can take `decode_only`.
+        """
+        if self.admission.waiting:
+            self.admission.admit()
+        prefilling, decoding = list[Sequence](), list[Sequence]()
+        for sequence in self.admission.running:
+            if not sequence.is_paused:
+                (prefilling if sequence.prefilling else decoding).append(sequence)
         if prefilling and not (decoding and self._owed > 0):
+            if decode_only:
+                return None
             # Every other chunk is the shortest prompt's, so that it need not wait for a long one.
             self._takes_shortest = not self._takes_shortest
             shortest = min(prefilling, key=lambda sequence: len(sequence.ids) - sequence.memory.length)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +16,20 @@ from .counters import Counters
 from .draft_length import Acceptance
 from .paging import BlockTable
 from .prefix_cache import Marks
+from .results import Logprobs
+from .sampler import Sampler
 
 Logits = NDArray[np.float32]
+
+
+class Sampled(NamedTuple):
+    """A token that the device has drawn."""
+
+    token: int
+    logprobs: Logprobs | None = None
+
+
+Row = Sampled | Logits  # what a sequence gets for a position: the first if it has a sampler
 
 
 @dataclass
@@ -41,7 +54,9 @@ class Sequence(abc.ABC):
         self.is_finished = False
         self.is_dropped = False  # nobody wants its tokens any more; any thread may set this
         self.on_prompt_logits: Callable[[int, Logits], None] | None = None  # gets a position, and the rows from it on
+        self.sampler: Sampler | None = None  # without one, it gets its logits on the host
         self.acceptance: Acceptance | None = None  # of its drafts
+        self.followed_tokens = 0  # that the draft head's vocabulary has seen
 
         # The rest is the scheduler's.
         self.table: BlockTable | None = None  # while it runs
@@ -67,12 +82,21 @@ class Sequence(abc.ABC):
         """Whether its caller wants no token for the moment."""
         return False
 
-    @abc.abstractmethod
-    def draw(self, logits: Logits) -> int | None:
-        """Choose the next token from its logits, and append it to `ids`. Return None if no more are wanted.
+    @property
+    def is_ending(self) -> bool:
+        """Whether `stop_if_cancelled` would return True."""
+        return self.is_finished or self.is_dropped
 
-        Several sequences may be drawing at once, each on a thread.
+    @abc.abstractmethod
+    def draw(self, row: Row) -> int | None:
+        """Append the next token to `ids`, and return it, or None if no more are wanted.
+
+        The device is idle meanwhile, so whatever can wait should be left to `on_step_end`.
         """
+
+    def replace_drafts(self, drafts: list[int]) -> list[int]:
+        """Return what is to be verified in place of the head's drafts. Only a benchmark changes them."""
+        return drafts
 
     @abc.abstractmethod
     def fail(self, error: Exception) -> None:
@@ -80,7 +104,7 @@ class Sequence(abc.ABC):
 
     def stop_if_cancelled(self) -> bool:
         """Finish the sequence if its caller has given up, and return whether it is finished."""
-        return self.is_finished or self.is_dropped
+        return self.is_ending
 
     def on_start(self) -> None:  # noqa: B027 - these three are optional
         """The scheduler calls this when it has given this sequence memory."""
@@ -89,4 +113,7 @@ class Sequence(abc.ABC):
         """The engine calls this after it has launched a step, when work on the host delays nothing."""
 
     def on_step_end(self, seconds: float) -> None:  # noqa: B027
-        """The engine calls this after each of its steps. If that finished the sequence, `counters` is complete."""
+        """The engine calls this after each of its steps, when the next may be running already.
+
+        If the step has finished the sequence, `counters` is complete.
+        """

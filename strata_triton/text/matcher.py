@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,15 @@ from ..support.errors import ArgumentError
 from .replies import END_THINK, THINK
 from .tokenizer import Tokenizer
 
-Ids = NDArray[np.intp]
+Mask = NDArray[np.uint32]  # a bit for each token, the lowest first
+
+
+def _has(mask: Mask, token: int) -> bool:
+    return bool(mask.item(token // 32) >> token % 32 & 1)
+
+
+def _put(mask: Mask, token: int, is_allowed: bool) -> None:
+    mask[token // 32] = mask.item(token // 32) & ~(1 << token % 32) | is_allowed << token % 32
 
 
 class _Vocabulary:
@@ -58,7 +67,6 @@ class GrammarMatcher:
         self._thought = b"" if thinking else None  # its last bytes
         self._opener = tokenizer.special.get(THINK) if may_think else None
         self._ends = list(tokenizer.end_tokens)
-        self._all_but_ends = np.delete(np.arange(len(tokenizer)), self._ends)
         self._matcher.compute_bitmask()  # some faults of a schema show only now
         self._check()
 
@@ -66,30 +74,66 @@ class GrammarMatcher:
     def is_complete(self) -> bool:
         return bool(self._matcher.is_stopped())
 
-    def allowed(self) -> Ids:
-        if self._thought is not None:
-            return self._all_but_ends
-        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
-        self._check()
-        mask[self._ends] = mask[len(self._tokenizer)]
+    def fill_masks(self, masks: NDArray[np.int32], drafts: Sequence[int]) -> int:
+        """Write the bitmask for the next token, and for the one after each draft. Return how many were written.
+
+        A draft that cannot be drawn, or that would end the reply, ends the look-ahead. The matcher stays as it was.
+        """
+        thought, opener, consumed, rows = self._thought, self._opener, 0, masks.view(np.uint32)
+        try:
+            self._fill(rows[0])
+            for row, draft in enumerate(drafts):
+                if draft in self._ends or not _has(rows[row], draft):
+                    return row + 1
+                is_thinking, tokens = self._thought is not None, self._for_grammar(draft)
+                if is_thinking and tokens and self._matcher.validate_tokens(tokens) < len(tokens):
+                    return row + 1
+                if tokens:
+                    self._matcher.consume_tokens(tokens)
+                    consumed += len(tokens)
+                if self.is_complete:
+                    return row + 1
+                self._fill(rows[row + 1])
+            return 1 + len(drafts)
+        finally:
+            self._thought, self._opener = thought, opener
+            if consumed:
+                self._matcher.rollback(consumed)
+            self._check()
+
+    def _fill(self, mask: Mask) -> None:
+        size = len(self._tokenizer)
+        words = size // 32 + 1  # the grammar's own end token comes after the real ones
+        if self._thought is None:
+            mask[:words] = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, words)
+            self._check()
+        else:
+            mask[:words] = 0xFFFFFFFF
+        may_end = self._thought is None and _has(mask, size)
+        mask[words - 1] &= (1 << size % 32) - 1
+        mask[words:] = 0
+        for token in self._ends:
+            _put(mask, token, may_end)
         if self._opener is not None:
-            mask[self._opener] = True
-        if not len(ids := np.flatnonzero(mask[: len(self._tokenizer)])):
-            raise ArgumentError("the model has no token that goes on within the schema; loosen the schema")
-        return ids
+            _put(mask, self._opener, True)
 
     def accept(self, token: int) -> None:
+        if tokens := self._for_grammar(token):
+            self._matcher.consume_tokens(tokens)
+            self._check()
+
+    def _for_grammar(self, token: int) -> list[int]:
+        """Follow the thinking over a token, and return the tokens that the grammar must consume for it."""
         opener, self._opener = self._opener, None
         if token == opener:
             self._thought = b""
-        elif self._thought is None:
-            self._matcher.consume_token(token)
-        else:
-            thought, ended, rest = (self._thought + self._tokenizer.bytes_of(token)).partition(END_THINK.encode())
-            self._thought = None if ended else thought[-len(END_THINK) :]
-            if rest.strip():  # the tag was spelled out, and its last token ran on
-                self._matcher.consume_tokens(self._tokenizer.encode_plain(rest.decode(errors="replace")))
-        self._check()
+            return []
+        if self._thought is None:
+            return [token]
+        thought, ended, rest = (self._thought + self._tokenizer.bytes_of(token)).partition(END_THINK.encode())
+        self._thought = None if ended else thought[-len(END_THINK) :]
+        # The tag may have been spelled out, with a last token that runs on.
+        return self._tokenizer.encode_plain(rest.decode(errors="replace")) if rest.strip() else []
 
     def _check(self) -> None:
         if self._matcher.is_error():

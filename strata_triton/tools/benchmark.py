@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from .. import device as devices
+from ..api import Listener, Model
+from ..options import Sampling
 from ..runtime.counters import Counters
 from ..runtime.engine import Engine
 from ..runtime.forcing import prefill_afresh
+from ..runtime.output import Reply
 from ..runtime.sequence import Logits
-from ..runtime.sequence import Sequence as EngineSequence
+from ..support.errors import ArgumentError
 from ..support.progress import progress
 
+SAMPLING = Sampling(temperature=0.7, top_k=20, top_p=0.95, seed=0)
+_STRETCH = 32  # tokens, in each of which the drafts' chance is met, so that short runs compare
+_NEARBY = 8  # tokens on either side, from which a wrong draft is taken
 _PROMPT_RUNS = 3
 
 
@@ -42,78 +49,153 @@ class _Timing(NamedTuple):
         return round(self.counts.file_bytes / self.seconds / 1e9, 2) if self.tokens else None
 
 
-class _Text(EngineSequence):
-    """A sequence that is given the tokens of a text in place of those that it would draw, and no drafts."""
+class _Text(Reply):
+    """A reply that is sampled and detokenized as any other, but whose tokens are then replaced by those of a text."""
 
-    def __init__(self, text: list[int], depth: int) -> None:
-        super().__init__(text[:depth], None)
-        self._text, self.goal = text, depth  # it pauses once it has run so many tokens
+    def __init__(self, llm: Model, text: list[int], depth: int, acceptance: float | None) -> None:
+        request = llm.make_request(text[:depth], SAMPLING)._replace(marks=None)
+        self.listener, self._script = Listener(), text
+        self.goal = depth + 1  # it pauses at this length
+        super().__init__(request, llm.tokenizer, llm.context + 1, self.listener)  # its last token is never run
+        assert self.sampler
+        self.sampler.script, self._end_tokens = text, frozenset()
+        self._guesses = None if acceptance is None else _guesses(text, acceptance, llm.vocabulary)
 
     @property
     def room(self) -> int:
-        return 1
+        return self.goal - len(self.ids)
 
     @property
     def is_paused(self) -> bool:
-        return len(self.ids) > self.goal
+        return len(self.ids) >= self.goal
 
-    def draw(self, logits: Logits) -> None:
-        self.ids.append(self._text[len(self.ids) % len(self._text)])
+    def replace_drafts(self, drafts: list[int]) -> list[int]:
+        if self._guesses is None:
+            return drafts
+        replaced, is_right = [], True
+        for position in range(len(self.ids), len(self.ids) + len(drafts)):
+            is_right = is_right and self._guesses.is_right[position]
+            replaced.append(self._script[position] if is_right else self._guesses.tokens[position])
+        return replaced
 
-    def fail(self, error: Exception) -> None:
-        raise error
+
+class _Guesses(NamedTuple):
+    """What takes the place of the head's drafts, by position."""
+
+    is_right: list[bool]  # if the drafts before it were
+    tokens: list[int]  # otherwise
+
+
+def _guesses(text: list[int], chance: float, vocabulary: int) -> _Guesses:
+    """Take each wrong draft from nearby in the text. Like a real one, it is plausible and has experts of its own."""
+    rng, is_right, tokens = np.random.default_rng(text[:_STRETCH]), list[bool](), []
+    for first in range(0, len(text), _STRETCH):
+        count = round(chance * (first + _STRETCH)) - round(chance * first)
+        is_right += (rng.permutation(_STRETCH) < count).tolist()
+    for position, token in enumerate(text):
+        # A token that has just run would find its experts in the cache, so those that follow come first.
+        later, earlier = text[position + 1 : position + 1 + _NEARBY], text[max(position - _NEARBY, 0) : position]
+        others = [other for other in later if other != token] or [other for other in earlier if other != token]
+        tokens.append(others[rng.integers(len(others))] if others else (token + 1) % vocabulary)
+    return _Guesses(is_right, tokens)
+
+
+@contextlib.contextmanager
+def _only_the_head(engine: Engine) -> Iterator[None]:
+    """Keep the n-grams out, since they would add accepted drafts to those of a set chance."""
+    if engine.speculator.chain is None:
+        raise ArgumentError("--draft-acceptance replaces the drafts of an MTP head, but none is loaded; leave it out")
+    drafters, engine.speculator.drafters = engine.speculator.drafters, []
+    try:
+        yield
+    finally:
+        engine.speculator.drafters = drafters
+
+
+def _timed(engine: Engine, tokens: int, work: Callable[[], object]) -> _Timing:
+    before, began = engine.counters(), time.perf_counter()
+    work()
+    return _Timing(tokens, time.perf_counter() - began, engine.counters() - before)
+
+
+def decode_speed(
+    llm: Model, texts: Sequence[list[int]], depth: int, settle: int, decode: int, acceptance: float | None = None
+) -> dict[str, Any]:
+    """Read `depth` tokens of each text, and then time two stretches of decoding as `Model.stream` does it.
+
+    Given an `acceptance`, the head runs, but its drafts are replaced so that each is accepted with that chance.
+    """
+    engine = llm.engine
+    replies = [_Text(llm, [*text, text[0]], depth, acceptance) for text in texts]
+
+    def read_to_goals() -> None:
+        for reply in replies:
+            while not reply.is_paused or reply.listener.has_news():
+                llm.run_until(reply.listener.has_news)
+                reply.listener.next_chunk()
+
+    def decoded(steps: int) -> _Timing:
+        for reply in replies:
+            reply.goal += steps
+        return _timed(engine, steps * len(replies), read_to_goals)
+
+    with contextlib.nullcontext() if acceptance is None else _only_the_head(engine):
+        try:
+            for reply in replies:
+                engine.add(reply)
+            decoded(0)  # their prompts
+            first, steady = decoded(settle), decoded(decode)
+        finally:
+            for reply in replies:
+                reply.is_dropped = True
+    return {
+        "sequences": len(texts),
+        "decode_tok_s": steady.speed,
+        "settle_tok_s": first.speed,
+        "decode_hits": round(steady.counts.expert_hits / steady.counts.routes, 4) if decode else None,
+        "drafted": steady.counts.drafted,
+        "accepted": steady.counts.accepted,
+        "draft_acceptance": acceptance,
+        "file_gb_s": {"decode": steady.file_rate},
+    }
 
 
 def benchmark(
-    engine: Engine, ids: list[int], prompts: Sequence[int], depth: int, settle: int, decode: int, sequences: int = 1
+    llm: Model,
+    ids: list[int],
+    prompts: Sequence[int],
+    depth: int,
+    settle: int,
+    decode: int,
+    sequences: int = 1,
+    acceptance: float | None = None,
 ) -> dict[str, Any]:
-    """Follow the protocol of perf/llama_peer.py, and decode after `depth` tokens. A timing ends with the logits.
+    """Follow the protocol of perf/llama_peer.py, and decode after `depth` tokens. A prompt's time ends with its logits.
 
     The sequences that decode take the first ids. Each prompt takes the next ones, so that no tier has seen them, and
     they wrap round.
     """
-    unseen = itertools.cycle(ids)
-    texts = [_Text(list(itertools.islice(unseen, depth + settle + decode)), depth) for _ in range(sequences)]
-    with progress("Measuring", 4 + _PROMPT_RUNS * len(prompts)) as advance:
-
-        def timed(tokens: int, work: Callable[[], object]) -> _Timing:
-            before, began = engine.counters(), time.perf_counter()
-            work()
-            seconds = time.perf_counter() - began
-            advance(1)
-            return _Timing(tokens, seconds, engine.counters() - before)
+    engine, unseen = llm.engine, itertools.cycle(ids)
+    texts = [list(itertools.islice(unseen, depth + settle + decode)) for _ in range(sequences)]
+    with progress("Measuring", 2 + _PROMPT_RUNS * len(prompts)) as advance:
 
         def prompt(tokens: int) -> _Timing:
             taken = list(itertools.islice(unseen, tokens))
             engine.step()  # the last sequence leaves
-            return timed(tokens, lambda: prefill_afresh(engine, taken))
-
-        def reach_goals() -> None:
-            while not all(text.is_paused for text in texts):
-                engine.step()
-
-        def decoded(steps: int) -> _Timing:
-            for text in texts:
-                text.goal += steps
-            return timed(steps * sequences, reach_goals)
+            timing = _timed(engine, tokens, lambda: prefill_afresh(engine, taken))
+            advance(1)
+            return timing
 
         prompt(max(prompts))  # warm-up
-        for text in texts:
-            engine.add(text)
-        decoded(0)  # their prompts
-        first, steady = decoded(settle), decoded(decode)
-        for text in texts:
-            text.is_dropped = True
+        decoding = decode_speed(llm, texts, depth, settle, decode, acceptance)
+        advance(1)
         runs = {n: sorted((prompt(n) for _ in range(_PROMPT_RUNS)), key=lambda run: run.seconds) for n in prompts}
     medians, vram = {n: found[_PROMPT_RUNS // 2] for n, found in runs.items()}, devices.used_vram_bytes(engine.device)
+    decoding["file_gb_s"] |= {str(n): run.file_rate for n, run in medians.items()}
     return {
         "device": devices.describe(engine.device),
         "prompt_tok_s": {n: round(n / run.seconds, 1) for n, run in medians.items()},
-        "sequences": sequences,
-        "decode_tok_s": steady.speed,
-        "settle_tok_s": first.speed,
-        "decode_hits": round(steady.counts.expert_hits / steady.counts.routes, 4) if decode else None,
-        "file_gb_s": {"decode": steady.file_rate} | {str(n): run.file_rate for n, run in medians.items()},
+        **decoding,
         "vram_mib": None if vram is None else vram >> 20,
     }
 

@@ -71,6 +71,15 @@ def test_bench_prints_the_peers_keys(call, tiny, tmp_path):
     assert "prompt 16" in call("bench", tiny.gguf, "--prompt", "16", "--decode", 0, "--settle", 0)[1]
 
 
+def test_bench_replaces_the_heads_drafts_and_says_so(call, headed_models):
+    model, flags = headed_models("qwen35moe").gguf, ["--prompt", 9, "--settle", 0, "--decode", 64, "--mtp"]
+    result = json.loads(call("bench", model, *flags, "--draft-acceptance", 0.75, "--sequences", 2, "--json")[1])
+    tokens_per_step = 128 / (128 - result["accepted"])
+    assert result["draft_acceptance"] == 0.75 and tokens_per_step == pytest.approx(1 + 0.75 + 0.75**2 + 0.75**3, 0.1)
+    out = call("bench", model, *flags, "--decode", 4, "--draft-acceptance", 0)[1]
+    assert "with drafts replaced so that 0% are accepted" in out and "0 of 6 accepted" in out
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -92,6 +101,8 @@ def test_bench_prints_the_peers_keys(call, tiny, tmp_path):
         ("serve MODEL --allow-origin localhost", "like http://localhost:3000"),
         ("serve MODEL --allow-host box:80", "without scheme or port"),
         ("chat MODEL --top-k -1", "top_k must be"),
+        ("bench MODEL --draft-acceptance 1.5", "from 0 to 1"),
+        ("bench MODEL --prompt 9 --draft-acceptance 0.5", "none is loaded"),
         ("generate", "Missing argument"),
         ("perplexity MODEL absent.txt", "cannot read absent.txt"),
         ("perplexity MODEL MODEL", "not UTF-8"),

@@ -8,11 +8,15 @@ import torch
 
 import strata_triton as st
 from strata_triton.models.inputs import Tokens
+from strata_triton.runtime import draft_vocabulary
+from strata_triton.runtime.draft_chain import DraftChain
+from strata_triton.runtime.draft_vocabulary import DraftVocabulary
+from strata_triton.runtime.sequence import Sequence
 from tests.support.command import run_command
 from tests.support.files import Contents
 from tests.support.graphs import pretend_graphs
 from tests.support.hybrids import HYBRIDS, logits_and_states
-from tests.support.internals import Stepper, plan_of, prefill_then_decode, prefix_cache_of, runner_of
+from tests.support.internals import Stepper, plan_of, prefill_then_decode, runner_of
 
 IDS = np.random.default_rng(3).integers(300, size=60).tolist()
 EXACT = {"precision": "exact", "context": 64}
@@ -38,17 +42,45 @@ def expected_chain(headed, known, length, head=None):
     return torch.stack(rows)
 
 
-def chain(llm, known, length):
+@pytest.fixture(autouse=True)
+def _keep_the_heads_logits(monkeypatch):
+    """In a buffer that a graph fills too."""
+    create, compute = DraftVocabulary.__init__, DraftVocabulary.logits
+
+    def created(vocabulary, head):
+        create(vocabulary, head)
+        vocabulary.last_logits = torch.empty(len(vocabulary.embeddings), device=head.backend.device)
+
+    def logits(vocabulary, *arguments):
+        rows = compute(vocabulary, *arguments)
+        vocabulary.last_logits.copy_(rows[0])
+        return rows
+
+    monkeypatch.setattr(DraftVocabulary, "__init__", created)
+    monkeypatch.setattr(DraftVocabulary, "logits", logits)
+
+
+def drafts_after(llm, ids, position, count):
     """Draft after the sequence that has run last, which must still have its memory."""
-    runner, rows, ids = runner_of(llm), [], np.array(IDS, np.int32)
-    addresses = prefix_cache_of(llm).pager.running[-1].addresses
+    runner, sequence, drafts = runner_of(llm), llm.engine.admission.running[-1], []
+    run = Tokens(np.array(ids, np.int32), position, position + 1, sequence.memory.addresses)
+
+    def links():
+        drafts.extend((yield from runner.chain.draft([sequence], [run], count))[0].drafts)
+
     with runner.on_device(), runner.experts.working():
-        for at in range(known, length):
-            with runner.draft_step.launching([Tokens(ids, at, at + 1, addresses)]):
-                runner.draft_step.graph.run()
-            best = runner.draft_step.wait()[0, 0]
-            rows.append(runner.draft_logits.cpu()[0].clone())
-            assert best == rows[-1].argmax()
+        for link in links():
+            link()
+    return drafts
+
+
+def chain(llm, known, length):
+    """The head's logits, when it is fed IDS in place of its own drafts."""
+    rows = []
+    for at in range(known, length):
+        (best,) = drafts_after(llm, IDS, at, 1)
+        rows.append(runner_of(llm).chain.vocabulary.last_logits.cpu().clone())
+        assert best == rows[-1].argmax()
     return torch.stack(rows)
 
 
@@ -68,6 +100,53 @@ def test_the_head_goes_back_with_the_model(options, flash, monkeypatch):
         stepper.prefill(IDS[:41], 0)
         assert stepper.cached == 40
         assert (chain(llm, 41, 48) - expected_chain(flash, 41, 48)).abs().max() < 5e-5
+
+
+def test_links_that_feed_each_other_draft_what_the_host_would_feed_them(flash, device):
+    with st.load(flash.gguf, device=str(device), draft="mtp", **EXACT) as llm:
+        Stepper(llm).prefill(IDS[:6])
+        ids = IDS[:7]
+        for at in range(6, 9):  # the trail wraps round
+            ids += drafts_after(llm, ids, at, 1)
+        assert drafts_after(llm, IDS, 6, 3) == ids[7:]
+
+
+def test_the_heads_vocabulary_follows_the_conversation(flash, device, monkeypatch):
+    monkeypatch.setattr(draft_vocabulary, "HELD_PAGES", 2)
+    with st.load(flash.gguf, device=str(device), draft="mtp", **EXACT) as llm:
+        Stepper(llm).prefill(IDS[:8])
+        vocabulary, expected = runner_of(llm).chain.vocabulary, expected_chain(flash, 8, 9)[0]
+        table = runner_of(llm).chain.head.embedding.tensor.data[0]
+        for news, pages in [([], [0, 1]), ([200, 201, 130], [0, 3]), ([130], [2, 3]), ([200, 5], [0, 3])]:
+            vocabulary.follow(news)
+            held = [token for page in pages for token in range(64 * page, 64 * page + 64)]
+            (best,) = drafts_after(llm, IDS, 8, 1)
+            assert vocabulary.pages.tolist() == pages and best == held[expected[held].argmax()]
+            assert (vocabulary.last_logits.cpu() - expected[held]).abs().max() < 5e-5
+            assert np.array_equal(vocabulary.embeddings.cpu(), table[held])
+            assert [vocabulary.slots[page] for page in pages] == [0, 1] and (vocabulary.slots >= 0).sum() == 2
+
+
+@pytest.mark.parametrize("pages", [512, 3], ids=["the whole vocabulary", "a part"])
+def test_a_link_that_is_queued_behind_the_step_drafts_the_same(pages, flash, monkeypatch):
+    """At a high temperature the model and a random head agree often, since they share their noise."""
+    pretend_graphs(monkeypatch)
+    monkeypatch.setattr(draft_vocabulary, "HELD_PAGES", pages)
+    proposed, starts, has_started = [], [], DraftChain._has_started
+    monkeypatch.setattr(Sequence, "replace_drafts", lambda sequence, drafts: proposed.append(drafts) or drafts)
+    monkeypatch.setattr(DraftChain, "_has_started", lambda *given: starts.append(has_started(*given)) or starts[-1])
+
+    def drafted():
+        proposed.clear()
+        with st.load(flash.gguf, draft="mtp", parallel=2, **EXACT) as llm:
+            llm.tokenizer.end_tokens = set()
+            replies = llm.generate_batch([IDS[:9], IDS[9:20]], max_tokens=40, temperature=3, seed=1)
+        return [reply.tokens for reply in replies], proposed.copy(), [reply.stats.accepted for reply in replies]
+
+    early = drafted()
+    assert starts.count(True) > 3 and (pages == 512 or starts.count(False) > 3) and min(early[2]) > 3
+    monkeypatch.setattr(DraftChain, "start", lambda *arguments: None)
+    assert drafted() == early
 
 
 def head_alone(headed, borrows):

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import strata_triton as st
-from strata_triton.runtime import admission, engine, kv_cache, scheduler
-from strata_triton.runtime.drafters import Proposal
+from strata_triton.runtime import admission, kv_cache, scheduler
+from strata_triton.runtime.drafters import Drafter, Proposal
 from strata_triton.runtime.sampler import Sampler
 from strata_triton.runtime.turns import Turns
 from tests.support.batching import recite, steps_in, watch_batches
@@ -21,12 +21,13 @@ from tests.support.hybrids import HYBRIDS
 from tests.support.internals import plan_of, prefix_cache_of, runner_of, set_drafters
 from tests.support.placement import WHOLE, tokens
 from tests.support.serving import wait_until
+from tests.support.talking import replied
 
 EXACT = {"precision": "exact", "context": 256, "prefill": 32}
 ENDLESS = {"temperature": 0, "logit_bias": {5: 100}}
 
 
-class Oracles:
+class Oracles(Drafter):
     """Drafts each of some texts, and spoils a quarter of the drafts."""
 
     def __init__(self, texts):
@@ -34,12 +35,8 @@ class Oracles:
 
     def propose(self, last):
         text = next(text for text in self._texts if text[:5] == last.ids[:5].tolist())
-
-        def write(count):
-            for at in range(last.end, last.end + count):
-                last.ids[at] = (text[at] + (self._rng.random() < 0.25)) % 300
-
-        return Proposal("oracle", int(self._rng.integers(1, 4)), write)
+        right = text[last.end : last.end + int(self._rng.integers(1, 4))]
+        return Proposal("oracle", [(token + (self._rng.random() < 0.25)) % 300 for token in right])
 
 
 def check_bits_together_and_alone(path, monkeypatch, sequences, length=40, start=9, **options):
@@ -106,7 +103,6 @@ def flash(headed_models):
 
 def test_a_batch_gives_what_each_prompt_gives_alone(flash, monkeypatch):
     prompts, sampling = [tokens(length, length) for length in (70, 3, 20, 45, 9, 33)], {"max_tokens": 12, "seed": 3}
-    monkeypatch.setattr(engine, "_WORTH_A_THREAD", 0)
     with st.load(flash, parallel=4, draft="mtp", **EXACT) as llm:
         batches = watch_batches(llm, monkeypatch)
         together = llm.generate_batch(iter(prompts), **sampling)
@@ -188,20 +184,20 @@ def test_a_short_request_does_not_wait_for_long_ones_to_end(prefix_cache, flash,
 
 
 def test_a_reply_that_fails_or_is_cancelled_takes_no_other_with_it(flash, tmp_path, monkeypatch):
-    contents, sample, cancel = Contents.read(flash), Sampler.sample, threading.Event()
+    contents, edits, cancel = Contents.read(flash), Sampler.edits, threading.Event()
     contents.tensors["token_embd.weight"][301] = np.inf
 
-    def failing(sampler, *arguments):
-        if sampler._replied.total() == 4 and sampler._options.seed == 13:
+    def failing(sampler, ids, drafts):
+        if replied(sampler, ids) == 4 and sampler.options.seed == 13:
             raise st.StrataError("broken")
-        if sampler._replied.total() == 6 and sampler._options.cancel:
+        if replied(sampler, ids) == 6 and sampler.options.cancel:
             cancel.set()
-        return sample(sampler, *arguments)
+        return edits(sampler, ids, drafts)
 
     with st.load(contents.write(tmp_path / "inf.gguf"), draft=None, **EXACT) as llm:
         sampling = {"max_tokens": 25, "temperature": 0, "logit_bias": {301: -100}}
         expected = llm.generate(tokens(9), **sampling).tokens
-        monkeypatch.setattr(Sampler, "sample", failing)
+        monkeypatch.setattr(Sampler, "edits", failing)
         kinds = [sampling, sampling | {"seed": 13}, sampling | {"cancel": cancel}, {"logit_bias": {301: 100}}]
         sound, broken, cancelled, infinite = streams = [llm.stream(tokens(9), **kind) for kind in kinds]
         first, *_ = map(next, streams)

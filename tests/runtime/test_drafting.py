@@ -10,7 +10,7 @@ import torch
 import strata_triton as st
 from strata_triton.models.inputs import Tokens
 from strata_triton.runtime.draft_length import Acceptance, DraftLengthPolicy
-from strata_triton.runtime.drafters import NgramDrafter
+from strata_triton.runtime.drafters import NgramDrafter, Proposal
 from tests.support.drafts import forced, rig
 from tests.support.hybrids import HYBRIDS
 from tests.support.internals import checkpoints_of, counters_of, set_drafters
@@ -121,24 +121,60 @@ def test_sampling_keeps_the_distribution(tiny):
 )
 def test_ngram_drafts(sequence, drafts):
     ids = np.array(sequence + [sequence[-1]] * 8, np.int32)
-    proposal = NgramDrafter().propose(Tokens(ids, len(sequence) - 1, len(sequence), None))
-    if proposal:
-        proposal.write(proposal.most)
-    assert (proposal and ids[len(sequence) :][: proposal.most].tolist()) == drafts
+    last, prepared = Tokens(ids, len(sequence) - 1, len(sequence), None), NgramDrafter()
+    if last.start:
+        prepared.prepare(last._replace(start=max(last.start - 3, 0), end=last.start))
+    for drafter in (NgramDrafter(), prepared):
+        proposal = drafter.propose(last)
+        assert (proposal and proposal.drafts) == drafts
+
+
+def test_prepared_ngram_drafts_are_those_of_a_plain_search():
+    rng, drafter = np.random.default_rng(0), NgramDrafter()
+    text, ids, position = rng.integers(3, size=200).tolist(), np.zeros(208, np.int32), 6
+    while position < len(text):
+        ids[: position + 1] = text[: position + 1]
+        matched, source = max(
+            (length, end)
+            for end in range(position)
+            for length in range(min(end + 1, 8) + 1)
+            if text[end + 1 - length : end + 1] == text[position + 1 - length : position + 1]
+        )
+        proposal = drafter.propose(Tokens(ids, position, position + 1, None))
+        assert (proposal.drafts if proposal else []) == (text[source + 1 : position + 1] * 8)[:matched]
+        accepted = int(rng.integers(4))  # the drafts after them are wrong
+        ids[position + 1 : position + 4] = (text[position + 1 : position + 1 + accepted] + [7] * 3)[:3]
+        drafter.prepare(Tokens(ids, position, position + 4, None))
+        position += 1 + accepted
 
 
 @pytest.mark.parametrize(
-    ("chance", "growth", "best"), [(0.0, 0.1, {0}), (0.95, 0.1, {3}), (0.75, 1.0, {0}), (0.6, 0.33, {1, 2})]
+    ("chance", "growth", "missing", "best"),
+    [(0.0, 0.1, 0, {0}), (0.95, 0.1, 0, {3}), (0.75, 1.0, 0, {0}), (0.6, 0.33, 0, {1, 2}), (0.6, 0.1, 3, {0})],
 )
-def test_the_policy_finds_the_best_length(chance, growth, best):
-    policy, acceptance, rng, chosen = DraftLengthPolicy(4), Acceptance(), np.random.default_rng(0), []
+def test_the_policy_finds_the_best_length(chance, growth, missing, best):
+    policy, acceptance, rng, chosen = DraftLengthPolicy(4, 0.25), Acceptance(), np.random.default_rng(0), []
+    proposal = Proposal("head", [1, 1, 1])
     for step in range(600):
-        _, drafts = policy.choose({"head": 3}, acceptance)
+        _, drafts = policy.choose([acceptance.expected(proposal, 3)], 1, 1.0, 0.0, explores=step % 24 == 0)
         pace = 100 if step == 0 else 1 + 2 * np.exp(-step / 60)  # a compiler, and then a cache that warms up
-        policy.note_step(1 + drafts, pace * (1 + growth * drafts) * rng.uniform(0.85, 1.15))
-        acceptance.note("head", max(drafts, 1), int(np.cumprod(rng.random(max(drafts, 1)) < chance).sum()))
+        misses = missing * rng.poisson(4 * (1 + drafts)) / 4
+        policy.note_step(1 + drafts, pace * (1 + growth * drafts) * rng.uniform(0.85, 1.15) + misses, misses)
+        acceptance.note(proposal, (rng.random(1 + drafts) < chance).tolist())
         chosen.append(drafts)
     assert np.isin(chosen[200:], list(best)).mean() > 0.75
+
+
+def test_drafts_end_where_the_head_is_unsure():
+    policy, acceptance, rng = DraftLengthPolicy(4, 0.15), Acceptance(), np.random.default_rng(0)
+    chances = {"sure": 0.95, "unsure": 0.05}
+    for grade in rng.choice(list(chances), 200):
+        acceptance.note(Proposal("head", [1], [grade]), [rng.random() < chances[grade]])
+    for _ in range(4):
+        policy.note_step(1, 1.0)
+    for sure in range(4):
+        proposal = Proposal("head", [1, 1, 1], ["sure"] * sure + ["unsure"] + ["sure"] * 2)
+        assert policy.choose([acceptance.expected(proposal, 3)], 1, 1.0, 0.0, explores=False)[1] == sure
 
 
 def test_auto_gives_up_on_a_drafter_and_comes_back(tiny):

@@ -33,16 +33,16 @@ def has_ended(listener):
 
 
 def test_submitted_replies_equal_generated_ones_and_one_that_fails_takes_no_other_with_it(mixed, monkeypatch):
-    sample = Sampler.sample
+    edits = Sampler.edits
 
     def failing(sampler, *arguments):
-        if sampler._options.seed == 13:
+        if sampler.options.seed == 13:
             raise st.StrataError("broken")
-        return sample(sampler, *arguments)
+        return edits(sampler, *arguments)
 
     with st.load(mixed, **CACHED, precision="exact") as llm:
         expected = [llm.generate(tokens(50, seed), temperature=0, max_tokens=5).tokens for seed in (1, 2)]
-        monkeypatch.setattr(Sampler, "sample", failing)
+        monkeypatch.setattr(Sampler, "edits", failing)
         first, broken, last = submit(llm, tokens(50, 1)), submit(llm, tokens(9), seed=13), submit(llm, tokens(50, 2))
         wait_until(lambda: has_ended(last))
         assert [joined(listener.take()).tokens for listener in (first, last)] == expected

@@ -2,22 +2,20 @@
 
 import numpy as np
 
-from strata_triton.runtime.drafters import Proposal
+from strata_triton.runtime.drafters import Drafter, Proposal
 from tests.support.internals import Stepper, set_drafters
 
 
-class Oracle:
+class Oracle(Drafter):
     """Drafts from a known sequence, and spoils each with a chance."""
 
     def __init__(self, sequence, wrong=0.0):
         self._sequence, self._wrong, self._rng = sequence, wrong, np.random.default_rng(0)
 
     def propose(self, last):
-        def write(count):
-            for at in range(last.end, last.end + count):
-                last.ids[at] = (self._sequence[at % len(self._sequence)] + (self._rng.random() < self._wrong)) % 300
-
-        return Proposal("oracle", int(self._rng.integers(1, 9)) if self._wrong else 8, write)
+        count = int(self._rng.integers(1, 9)) if self._wrong else 8
+        right = np.take(self._sequence, range(last.end, last.end + count), mode="wrap")
+        return Proposal("oracle", np.where(self._rng.random(count) < self._wrong, (right + 1) % 300, right).tolist())
 
 
 def rig(llm, sequence, wrong=0.0):

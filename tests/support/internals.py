@@ -69,7 +69,7 @@ def checkpoints_of(llm):
 
 
 def set_drafters(llm, drafters):
-    llm.engine.speculator.drafters = drafters
+    llm.engine.speculator.drafters, llm.engine.speculator.chain = drafters, None
 
 
 def decode_pieces(llm):

@@ -2,7 +2,9 @@
 
 import threading
 
-from strata_triton.runtime.sampler import Sampler
+import numpy as np
+
+from strata_triton.runtime.sampler import Edits, Sampler
 from tests.support.files import Contents
 
 _TURNS = (
@@ -66,15 +68,22 @@ def write_talker(tiny, path, form):
 
 def make_say(monkeypatch, llm, text):
     """Every reply is this text from now on, as far as a grammar allows it."""
-    script, draw = llm.tokenizer.encode(text + "<|im_end|>"), Sampler.sample
+    script, edits = llm.tokenizer.encode(text + "<|im_end|>"), Sampler.edits
 
-    def recite(self, logits, allowed=None):
-        logits = logits.copy()
-        if (said := self._replied.total()) < len(script):
-            logits[script[said]] += 1000
-        return draw(self, logits, allowed)
+    def recite(sampler, ids, drafts):
+        rows = []
+        for said, row in enumerate(edits(sampler, ids, drafts) or [sampler._edits] * (1 + len(drafts))):
+            values = dict(zip(row.tokens.tolist(), row.values, strict=True))
+            for token in script[replied(sampler, ids) + said :][:1]:
+                values[token] = values.get(token, np.float32([0, 1, 0])) + np.float32([1000, 0, 0])
+            rows.append(Edits(np.fromiter(values, np.int64), np.float32(list(values.values())).reshape(-1, 3)))
+        return rows
 
-    monkeypatch.setattr(Sampler, "sample", recite)
+    monkeypatch.setattr(Sampler, "edits", recite)
+
+
+def replied(sampler, ids):
+    return len(ids) - sampler._prompt_tokens
 
 
 class Gate:

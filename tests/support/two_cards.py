@@ -44,6 +44,9 @@ class Event:
     def synchronize(self):
         self._cards.host |= self._clock
 
+    def elapsed_time(self, later):
+        return 0.0
+
     def query(self):
         """The card is behind at the first look."""
         passed, self._asked = self._asked, True
@@ -96,7 +99,7 @@ class TwoCards(TorchFunctionMode):
     def Stream(self, device, priority):
         return Stream(self, device.index or 0)
 
-    def Event(self):
+    def Event(self, enable_timing=False):
         return Event(self)
 
     def current_stream(self, device=None):

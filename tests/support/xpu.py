@@ -28,6 +28,8 @@ def stand_in(*cards):
         current=0, reserved=0, memory=None, stream=None, calls=[], clock=0.0, on_replay=lambda: None, refusal=None
     )
 
+    state.lag = 0.0  # by which the card is behind the clock
+
     def index(device):
         return state.current if device is None else device.index
 
@@ -52,6 +54,9 @@ def stand_in(*cards):
 
         def synchronize(self):
             state.calls.append(("the host", "waits for", self._stream))
+
+        def query(self):
+            return self._at <= state.clock - state.lag
 
         def elapsed_time(self, end_event):
             assert self._timed and end_event._timed

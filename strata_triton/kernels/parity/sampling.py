@@ -15,8 +15,8 @@ from ..reference import sampling as reference
 from ..sampling import (
     LEAST_EXPONENT,
     MASK,
-    SETTINGS,
     REPLACEMENT,
+    SETTINGS,
     TOKEN_PAGE,
     TOP_K,
     TRAIL,

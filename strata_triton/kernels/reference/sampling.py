@@ -28,7 +28,9 @@ from ..sampling import (
     Chain,
 )
 
-Floats, Words, Columns = NDArray[np.float32], NDArray[np.int32], NDArray[np.intp]
+Floats = NDArray[np.float32]
+Words = NDArray[np.int32]
+Columns = NDArray[np.intp]
 _NOISE_RANGE = 26  # the noise lies between -2.9 and 22.9
 
 

@@ -133,13 +133,20 @@ class ExpertManager:
     @contextlib.contextmanager
     def working(self, continues_prefill: bool = False, prefill_goes_on: bool = False) -> Iterator[None]:
         """Surround every use of the executors. Work that fails is cleared up by the next, when its buffers are gone."""
+        self.begin_work(continues_prefill)
+        yield
+        self.end_work(prefill_goes_on)
+
+    def begin_work(self, continues_prefill: bool = False) -> None:
+        """Enter `working`, for a step that may outlast the call which has launched it."""
         if self._has_failed:
             self._recover()
         self._has_failed = True
         if self.cached and not continues_prefill:  # a prompt that was cancelled has not ended
             self.cached.end_prompt()
             self.cached.mover.uses_helpers = True
-        yield
+
+    def end_work(self, prefill_goes_on: bool = False) -> None:
         if self.cached and not prefill_goes_on:
             self.cached.end_prompt()
         self._has_failed = False

@@ -49,6 +49,10 @@ class ServingChooser:
         """The share at which the bus and the CPU end together."""
         return min(max(self._fetch / (self._fetch + self._computing.each), _LEAST_SHARE), 1 - _LEAST_SHARE)
 
+    def miss_seconds(self, way: Serving) -> float:
+        """Return the time that one miss adds to a step."""
+        return max(self._costs[way is Serving.SHARED].each, 0.0)
+
     def _expected(self, way: Serving) -> float:
         repeat = self._cold_odds * self._seconds.get(Serving.HOST, 0) if way is Serving.KERNELS else 0
         return self._seconds[way] + self._misses * self._costs[way is Serving.SHARED].each + repeat

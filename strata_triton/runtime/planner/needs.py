@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ...kernels.expert_shape import ExpertShape
 from ...kernels.matrices import DECODE_ROWS, stored_bytes
 from ...kernels.paths import SCORE_BYTES, STAGING_BYTES, route_bytes
+from ...kernels.sampling import scratch_bytes
 from ...kernels.scaled import LEAST_SPAN, LONGEST_STEP
 from ...models.base import CausalLM
 from ...models.cache import CacheSpec
@@ -16,6 +17,7 @@ from ...models.config import Config
 from ...models.layers.base import Layer, Scratch
 from ...options import LoadOptions
 from ...support.sizes import MIB
+from ..draft_vocabulary import held_bytes
 from ..kv_cache import CacheLayout, cache_specs
 
 LOGIT_ROWS = 256  # computed at a time: a whole chunk's logits could take gigabytes
@@ -44,7 +46,7 @@ class Needs:
     exact: bool
     repacked: bool  # weights are copied into the Triton kernels' layout, and not used in the mapped file
     dense_bytes: int
-    draft_bytes: int  # of the draft head's dense weights
+    draft_bytes: int  # of the draft head's dense weights, and of its part of the vocabulary
     table_bytes: int  # of the embedding tables, which stay in the file
     position_bytes: int  # of the constants for each position, such as RoPE's
     shapes: tuple[ExpertShape, ...]  # of one expert, in each MoE layer
@@ -59,13 +61,14 @@ class Needs:
         specs = tuple(cache_specs(model, options).values())
         without_head = model.with_draft_head(None)
         dense_bytes = _weight_bytes(without_head.walk(), repacked)
+        held = held_bytes(model.draft_head, repacked) if model.draft_head else 0
         matrices = [[(part.kind, part.data.shape[1], part.columns) for part in moe.experts] for moe in moe_layers]
         return cls(
             config=model.config,
             exact=options.precision == "exact",
             repacked=repacked,
             dense_bytes=dense_bytes,
-            draft_bytes=_weight_bytes(layers, repacked) - dense_bytes,
+            draft_bytes=_weight_bytes(layers, repacked) - dense_bytes + held,
             table_bytes=sum(layer.table.tensor.data.size for layer in layers if layer.table),
             position_bytes=sum(layer.position_bytes for layer in layers),
             shapes=tuple(ExpertShape.of(parts, repacked) for parts in matrices),
@@ -95,7 +98,8 @@ class Needs:
     def step_bytes(self, rows: int, drafts: int) -> int:
         """Return the size of the buffers for decode steps of up to so many rows, which all share them."""
         updates = 4 * drafts * sum(math.prod(spec.draft_updates) for spec in self.cache_specs if spec.draft_updates)
-        logits = 2 * 4 * self.config.vocabulary * rows  # the output, and the graph's copy
+        logits = 3 * 4 * self.config.vocabulary * rows  # the graph's own, the sampler's, and the logprobs
+        logits += rows * scratch_bytes(self.config.vocabulary)
         return updates + logits + max(rows - DECODE_ROWS, 0) * _ROW_BYTES
 
     def chunk_bytes(self, tokens: int, context: int, on_gpu: bool, in_one_block: bool = False) -> int:
