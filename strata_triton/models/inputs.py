@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -19,6 +20,9 @@ from .finder import FileTensor
 from .layers.base import Ids, Layer
 
 _TASK_ROWS = 1024
+# Asking the system for a row ahead takes about 1.5 microseconds, for which the device waits. So that is done only for
+# some batches after one whose rows were slow to read.
+_SLOW_ROW_SECONDS, _PREFETCHED_BATCHES = 15e-6, 256
 _ALIGNMENT = 16  # of each part of the buffer, so that all batches suit the same compiled kernels
 
 
@@ -38,6 +42,7 @@ class InputReader:
         """If `frugal`, no page of a table stays mapped. That is for a host whose memory the experts need."""
         self.tables, self._frugal = [layer.table for layer in model.walk() if layer.table], frugal
         self._page, self._entry = page, PAGES + -(-context // page)  # positions in one, and words in one
+        self._prefetches = 0  # batches that are still to be prefetched
         for table in self.tables:
             if table.hashed_rows:
                 table.tensor.mapped.expect_scattered_reads()
@@ -82,12 +87,27 @@ class InputReader:
         for tensor, _, hashed_rows in self.tables:
             found = [hashed_rows(ids, start, end) if hashed_rows else ids[start:end] for ids, start, end, _ in runs]
             rows = np.concatenate(found) if len(found) > 1 else found[0]
-            # These are too few for threads, yet each may be a read from the disk.
-            if hashed_rows and (inputs.sequences.is_step or inputs.tokens <= DECODE_ROWS):
-                tensor.mapped.prefetch(rows.tolist())
             out = inputs.rows[tensor].numpy()[: len(rows)]
-            reads += _gather_frugally(out, tensor, rows) if self._frugal else copying.gather(out, tensor.data[0], rows)
+            if hashed_rows and (inputs.sequences.is_step or inputs.tokens <= DECODE_ROWS):
+                self._read_scattered(out, tensor, rows)
+            elif self._frugal:
+                reads += _gather_frugally(out, tensor, rows)
+            else:
+                reads += copying.gather(out, tensor.data[0], rows)
         return reads
+
+    def _read_scattered(self, out: Bytes, table: FileTensor, rows: NDArray[np.integer[Any]]) -> None:
+        """Read rows that are too few for threads, though each may be a read from the disk."""
+        if self._prefetches:
+            self._prefetches -= 1
+            table.mapped.prefetch(rows.tolist())
+        began = time.perf_counter()
+        if self._frugal:
+            copying.wait_for(_gather_frugally(out, table, rows))
+        else:
+            table.data[0].take(rows, 0, out, "clip")
+        if time.perf_counter() - began > _SLOW_ROW_SECONDS * len(rows):
+            self._prefetches = _PREFETCHED_BATCHES
 
 
 def split_inputs(inputs: Inputs, points: Sequence[int]) -> list[Inputs]:

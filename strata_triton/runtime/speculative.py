@@ -108,7 +108,10 @@ class Speculator:
         if plan is None or plan.sequences != batch.sequences:
             plan = self._plan_chain(chain, batch.sequences, self._steps)
         length = min(plan.length, *(most.get(place, 0) for place in plan.places)) if plan.length else 0
-        if not length or all(self._has_better(batch.sequences[place], place, length) for place in plan.places):
+        if not length:
+            return
+        # A single link may be running already, and keeps the head's acceptance known.
+        if length > 1 and all(self._has_better(batch.sequences[place], place, length) for place in plan.places):
             return
         began, self._next_probe = time.perf_counter(), self._steps + _PERIOD
         sequences, runs = (

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import strata_triton as st
+from strata_triton.modelfile.shards import MappedTensor
+from strata_triton.models import inputs
 from strata_triton.runtime.output import Reply
 from tests.support.drafts import rig
 from tests.support.graphs import pretend_graphs
@@ -126,3 +128,13 @@ def test_a_slow_reader_does_not_count_in_the_speed(flash, whole, monkeypatch):
             st.device.synchronize(llm.engine.device)
             pauses.append(chunk)
     assert pauses[-1].stats.decode_tok_s > 1 and np.array_equal(ids_of(pauses), ids_of(whole[:8]))
+
+
+@pytest.mark.parametrize(("seconds", "prefetched"), [(1e9, 0), (0, 3)])
+def test_hashed_rows_are_prefetched_only_after_a_slow_read(seconds, prefetched, flash, monkeypatch):
+    calls = []
+    monkeypatch.setattr(inputs, "_SLOW_ROW_SECONDS", seconds)
+    with loaded(flash, draft=None) as llm:
+        monkeypatch.setattr(MappedTensor, "prefetch", lambda tensor, rows: calls.append(rows))
+        llm.generate(PROMPT, max_tokens=5)
+    assert prefetched <= len(calls) <= prefetched + bool(prefetched)  # a graph's trial may have been the first

@@ -131,3 +131,11 @@ def test_the_noise_is_gumbel_in_its_tail_and_independent_between_positions():
         assert abs((np.stack(rows) > bound).sum() - count * chance) < 4 * np.sqrt(count * chance * (1 - chance))
     shifted = np.corrcoef([*rows, np.roll(rows[0], 1)])
     assert np.abs(shifted - np.eye(9)).max() < 4 / np.sqrt(len(tokens))
+
+
+@pytest.mark.parametrize("spread", [0, 0.3, 3])
+def test_the_cpu_leaves_out_only_tokens_that_cannot_win(spread):
+    logits = spread * np.random.default_rng(0).standard_normal(40_000, np.float32)
+    requests = [(Sampling(seed=seed, temperature=2), [0], [], []) for seed in range(20)]
+    noises = [reference._noise(settings_of(options, options.seed), np.arange(40_000)) for options, *_ in requests]
+    assert tokens_of(sample(torch.device("cpu"), logits, requests)) == [(logits + 2 * g).argmax() for g in noises]

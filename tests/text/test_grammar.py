@@ -3,10 +3,13 @@
 import json
 from typing import Annotated, Literal
 
+import numpy as np
 import pydantic
 import pytest
 
 import strata_triton as st
+from strata_triton.kernels.sampling import mask_words
+from strata_triton.options import Sampling
 from tests.support.talking import ARGUMENTS, CALLS, CLOCK, HELLO, WEATHER, make_say
 
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -75,3 +78,21 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(tal
     assert talkers("json").generate(HELLO, tools=[tool], tool_choice="required", **NO_THINKING).tool_calls
     with pytest.raises(st.StrataError, match="uniqueItems"):
         talkers("json").stream(HELLO, tools=[tool | {"strict": True}], tool_choice="required")
+
+
+@pytest.mark.parametrize("form", ["json", "xml"])
+def test_the_look_ahead_gives_the_masks_of_single_steps_and_leaves_no_trace(form, talkers):
+    llm, options = talkers(form), Sampling(json_schema={"type": "array", "items": {"type": "null"}, "maxItems": 2})
+    text = llm.tokenizer.encode(("<think>" if form == "json" else "") + "h</think>[null, null]")
+    ahead, plain = (llm.make_request(HELLO, options).matcher for _ in range(2))
+    found, expected = np.full((2, len(text) + 2, mask_words(llm.vocabulary)), -1, np.int32)
+    for at, token in enumerate(text):
+        assert plain.fill_masks(expected[at:], []) == 1
+        plain.accept(token)
+    for at, token in enumerate(text):
+        assert ahead.fill_masks(found, [*text[at:], token]) == len(text) - at  # the last of the text ends the reply
+        assert np.array_equal(found[: len(text) - at], expected[at : len(text)])
+        if at == len(text) - 3:
+            assert ahead.fill_masks(found, [token, *llm.tokenizer.encode("??")]) == 2
+        ahead.accept(token)
+    assert ahead.is_complete

@@ -114,6 +114,7 @@ def _summarize_kernel(
     if mask >= 0:
         words = tl.load(masks + mask * MASK_WORDS + column // 32, column < COLUMNS, other=0)
         values = tl.where(((words >> (column % 32)) & 1) != 0, values, -float("inf"))
+        barrier()  # a thread that read a refused token afterwards would take it for a fault
         tl.store(logits + column, values, column < COLUMNS)
 
     scores = _scores(values, _token(pages, column, COLUMNS, IS_DRAFT), settings)

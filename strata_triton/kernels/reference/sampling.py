@@ -21,6 +21,7 @@ from ..sampling import (
     SEED_HIGH,
     SEED_LOW,
     SERIES_LIMIT,
+    TEMPERATURE,
     TOKEN_PAGE,
     TOP_K,
     TRAIL,
@@ -32,6 +33,8 @@ Floats = NDArray[np.float32]
 Words = NDArray[np.int32]
 Columns = NDArray[np.intp]
 _NOISE_RANGE = 26  # the noise lies between -2.9 and 22.9
+_PART = 1 << 15  # tokens
+_LUCKY = 2.0**-10  # the share of tokens whose noise may exceed the logarithm of its inverse
 
 
 def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
@@ -42,10 +45,22 @@ def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
     return x
 
 
-def _noise(settings: Words, tokens: Columns) -> Floats:
+def _hashes(settings: Words, tokens: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """Hash the tokens in place, a part at a time: fresh pages and cache misses cost more than the arithmetic."""
     words = settings.view(np.uint32)[:, None]
     first = _mix(words[SEED_LOW] + words[POSITION] * np.uint32(POSITION_STEP))
-    hashes = _mix(_mix(tokens.astype(np.uint32) + first) ^ _mix(words[SEED_HIGH] ^ first))
+    second = _mix(words[SEED_HIGH] ^ first)
+    for start in range(0, len(tokens), _PART):
+        part = tokens[start : start + _PART]
+        part += first[0]
+        _mix(part)
+        part ^= second[0]
+        _mix(part)
+    return tokens
+
+
+def _noise(settings: Words, tokens: Columns) -> Floats:
+    hashes = _hashes(settings, tokens.astype(np.uint32))
     v = np.minimum((hashes.astype(np.float32) + 0.5) * 2.0**-32, np.float32(1 - 2.0**-24))
     waits, small = -np.log(1 - v), np.flatnonzero(v < SERIES_LIMIT)
     v = v[small]
@@ -54,7 +69,7 @@ def _noise(settings: Words, tokens: Columns) -> Floats:
 
 
 def _scores(logits: Floats, columns: Columns, settings: Words, pages: Words | None) -> Floats:
-    if (temperature := settings.view(np.float32)[0]) == 0:
+    if (temperature := settings.view(np.float32)[TEMPERATURE]) == 0:
         return logits[columns]
     tokens = columns if pages is None else pages[columns // TOKEN_PAGE] * TOKEN_PAGE + columns % TOKEN_PAGE
     return np.asarray(logits[columns] + temperature * _noise(settings, tokens))
@@ -81,6 +96,14 @@ def _floor(logits: Floats, peak: np.float32, settings: Words) -> np.float32:
     return floor
 
 
+def _contenders(logits: Floats, passes: NDArray[np.bool_], settings: Words) -> Columns:
+    """Narrow many tokens down to those with a large noise or a large logit, since only they can win."""
+    is_lucky = passes & (_hashes(settings, np.arange(len(logits), dtype=np.uint32)) < np.uint32(_LUCKY * 2**32))
+    best = _scores(logits, np.append(np.flatnonzero(is_lucky), logits.argmax()), settings, None).max()
+    reach = settings.view(np.float32)[TEMPERATURE] * np.float32(0.1 - np.log(_LUCKY))  # a little more, for rounding
+    return np.flatnonzero(is_lucky | (passes & (logits >= best - reach)))
+
+
 def _sample_row(logits: Floats, settings: Words, masks: Words, pages: Words | None) -> tuple[int, float]:
     if not (np.isfinite(logits.min()) and np.isfinite(peak := logits.max())):
         return NOT_FINITE, 0.0
@@ -89,7 +112,9 @@ def _sample_row(logits: Floats, settings: Words, masks: Words, pages: Words | No
         np.putmask(logits, refused.view(bool), -np.inf)
         if (peak := logits.max()) == -np.inf:
             return NONE_ALLOWED, 0.0
-    columns = np.flatnonzero(logits >= _floor(logits, peak, settings))
+    passes = logits >= _floor(logits, peak, settings)
+    are_many = pages is None and np.count_nonzero(passes) > len(logits) // 8
+    columns = _contenders(logits, passes, settings) if are_many else np.flatnonzero(passes)
     scores = _scores(logits, columns, settings, pages)
     column = int(columns[scores.argmax()])
     if pages is None:
