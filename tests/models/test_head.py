@@ -102,8 +102,8 @@ def test_the_head_goes_back_with_the_model(options, flash, monkeypatch):
         assert (chain(llm, 41, 48) - expected_chain(flash, 41, 48)).abs().max() < 5e-5
 
 
-def test_links_that_feed_each_other_draft_what_the_host_would_feed_them(flash, device):
-    with st.load(flash.gguf, device=str(device), draft="mtp", **EXACT) as llm:
+def test_links_that_feed_each_other_draft_what_the_host_would_feed_them(flash):
+    with st.load(flash.gguf, draft="mtp", **EXACT) as llm:
         Stepper(llm).prefill(IDS[:6])
         ids = IDS[:7]
         for at in range(6, 9):  # the trail wraps round
