@@ -45,7 +45,7 @@ class Tile(NamedTuple):
 
 FRAGMENT_TRITON = 3, 6  # the first release whose layouts keep a lane's fragments in that lane
 LANE_TOKENS = 4  # that share a decoded weight in a mat-vec without the matrix unit
-_HELD_REGISTERS = 36  # of a thread, for weights that it loads while the kernel before it runs
+_HELD_REGISTERS = 72  # of a thread, for weights that it loads while the kernel before it runs
 FEW_TOKENS, SOME_TOKENS = 32, 128  # up to these, a dense GEMM takes a lower tile, and more splits
 MANY_TOKENS = 1024  # beyond these, it has no splits, and may stage its weights
 LOOKAHEAD_BYTES = 12 << 20, 20 << 20  # that a decode step's matmul prefetches, and how far past its own they may lie
@@ -187,7 +187,7 @@ def decode_dense_tile(device: torch.device, rows: int, groups: int, exact: bool)
     """Choose a dense matrix's tile in a decode step. The shorter the matrix, the more warps share each row."""
     if exact or not uses_fragments(device):
         return matvec_tile(device, rows, groups)
-    step = 8 if rows > 32768 else 16 if rows > 4096 else 64 if groups >= 128 else 32
+    step = 8 if rows > 4096 else 32 if groups >= 128 else 64
     return fragment_tile(STEP_ROWS, 16, min(step, max(power_of_two(groups), 4)))
 
 
@@ -200,7 +200,7 @@ def stream_tiles(device: torch.device, count: int, width: int, rank: int, exact:
     groups, strips = count * width // GROUP, power_of_two(count)
     down, up = (max(min(power_of_two(size), most), 4) for size, most in ((groups, 32), (ceil_div(rank, GROUP), 8)))
     if uses_fragments(device) and not exact:
-        return fragment_tile(STEP_ROWS, 16, down), min(ceil_div(groups, 2 * down), 8), fragment_tile(STEP_ROWS, max(8 * strips, 16), 2 * up)
+        return fragment_tile(STEP_ROWS, 16, down), min(ceil_div(groups, down), 10), fragment_tile(STEP_ROWS, max(8 * strips, 16), up)
     splits = min(ceil_div(groups, 2 * down), 8)
     if interpreted(device):
         return Tile(1, 64, down, 4), splits, Tile(1, 32 * strips, up, 4)

@@ -74,7 +74,7 @@ def _fragment_tiles(product: Product) -> list[Tile]:
     if product.gated:
         shapes = [(16, 16), (16, 8), (32, 8), (16, 32)]
     else:
-        shapes = [(32, 4), (64, 4), (16, 4), (32, 8)]
+        shapes = [(64, 4), (32, 4), (16, 4), (32, 8)]
     return [fragment_tile(8, *shape) for shape in shapes]
 
 
