@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import torch
@@ -11,7 +11,7 @@ from .. import device as devices
 from ..support import installation, ipex, settings
 from ..support.errors import DeviceError, reason_for
 from ..support.ggml_types import GgmlType
-from .expert_shape import CopyList, ExpertPass, Part
+from .expert_shape import Arriving, CopyList, ExpertPass, Part
 from .heads import HeadNorms, KeyValueCache, RopeTable
 from .hybrids import Connection, Convolution, DeltaRule, DraftUpdates, HyperState, Indexer, Joining, Selection
 from .matrices import Bytes, Matrices
@@ -64,12 +64,12 @@ class Kernels(Protocol):
         exact: bool,
         rules: PathRules,
         chunk: int,
-        before_down: Callable[[], None] = ...,
+        arriving: Arriving | None = None,
     ) -> Results:
         """Return the rows that `expert_ffn` sums for these tokens in a chunk of `chunk`, bit for bit.
 
-        A pass's work is queued before the next is asked for, and its `down` is not read until `before_down` has been
-        called. A route that no pass has is left unwritten; in a decode step it gets zeros, and so does an id of -1.
+        A pass's work is queued before the next is asked for. A route that no pass has is left unwritten; in a decode
+        step it gets zeros, and so does an id of -1. No matrix that is `arriving` is read before it has been waited for.
         """
 
     def combine(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -76,6 +76,15 @@ class ExpertShape:
 
     def matrices(self, tables: torch.Tensor, present: torch.Tensor | None = None) -> ExpertPass:
         return [Matrices(*part[:3], table, (), present) for part, table in zip(self.parts, tables, strict=True)]
+
+
+class Arriving(NamedTuple):
+    """A decode step's missing experts, which are crossing the bus on another stream."""
+
+    before_down: Callable[[], None]  # makes later work wait for their down matrices
+    before_gate_up: Callable[[], None] | None = None  # likewise; without it, those have arrived
+    missed: torch.Tensor | None = None  # with it: the slot table's list of them
+    first: int = 0  # the number that the layer's first expert has there
 
 
 class CopyList(NamedTuple):

@@ -49,9 +49,9 @@ def is_address(host_pointers: Integers) -> NDArray[np.bool_]:
     return np.asarray(host_pointers >> 2 != 0)
 
 
-def copy_list_length(experts: int, top_k: int) -> int:
+def copy_list_length(experts: int, top_k: int, rows: int = STEP_ROWS) -> int:
     """Return the length of each part of a decode step's copy list. It is even, to keep the parts aligned."""
-    most = min(STEP_ROWS * top_k, experts)
+    most = min(max(rows, STEP_ROWS) * top_k, experts)
     return 2 + most + most % 2
 
 

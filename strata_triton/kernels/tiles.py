@@ -200,7 +200,11 @@ def stream_tiles(device: torch.device, count: int, width: int, rank: int, exact:
     groups, strips = count * width // GROUP, power_of_two(count)
     down, up = (max(min(power_of_two(size), most), 4) for size, most in ((groups, 32), (ceil_div(rank, GROUP), 8)))
     if uses_fragments(device) and not exact:
-        return fragment_tile(STEP_ROWS, 16, down), min(ceil_div(groups, down), 10), fragment_tile(STEP_ROWS, max(8 * strips, 16), up)
+        return (
+            fragment_tile(STEP_ROWS, 16, down),
+            min(ceil_div(groups, down), 10),
+            fragment_tile(STEP_ROWS, max(8 * strips, 16), up),
+        )
     splits = min(ceil_div(groups, 2 * down), 8)
     if interpreted(device):
         return Tile(1, 64, down, 4), splits, Tile(1, 32 * strips, up, 4)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from .. import device as devices
+from ..kernels.matrices import STEP_ROWS
 from ..kernels.slot_table import COLD, COUNTERS, MISSED, SHARE, WHOLE, Serving, Split
 from ..models.base import CausalLM, Decoder
 from ..models.batch import ForwardBatch, Mode
@@ -76,7 +77,9 @@ class DecodeStep:
         self.routes = rows * sum(layer.top_k for layer in layers)
         batch = experts.batch(Mode.DECODE, self.inputs, 0, experts.plan.context)
         self.graphs = {}
-        for serving in experts.servings(may_repeat=self._is_single and buffers.saved_state is not None):
+        may_repeat = self._is_single and buffers.saved_state is not None
+        # The CPU's buffers hold STEP_ROWS. A draft head's one layer gains less from it than the wait would cost.
+        for serving in experts.servings(may_repeat, may_share=rows <= STEP_ROWS and isinstance(decoder, CausalLM)):
             work = functools.partial(decode, decoder, replace(batch, serving=serving), cache.layers, buffers.finish)
             self.graphs[serving] = devices.PiecewiseGraph(work, self._device, "decoding")
         self._layers, self._saved_state = len(layers), buffers.saved_state

@@ -25,7 +25,7 @@ from ..support.progress import progress
 
 SAMPLING = Sampling(temperature=0.7, top_k=20, top_p=0.95, seed=0)
 _STRETCH = 32  # tokens, in each of which the drafts' chance is met, so that short runs compare
-_NEARBY = 8  # tokens on either side, from which a wrong draft is taken
+_TOPICS = 1024  # in the benchmark's models, ids so far apart are words of one topic, and so plausible drafts
 _PROMPT_RUNS = 3
 
 
@@ -87,17 +87,13 @@ class _Guesses(NamedTuple):
 
 
 def _guesses(text: list[int], chance: float, vocabulary: int) -> _Guesses:
-    """Take each wrong draft from nearby in the text. Like a real one, it is plausible and has experts of its own."""
-    rng, is_right, tokens = np.random.default_rng(text[:_STRETCH]), list[bool](), []
+    """A wrong draft has experts of its own. One from nearby in the text would fetch the very ones that come next."""
+    rng, is_right = np.random.default_rng(text[:_STRETCH]), list[bool]()
     for first in range(0, len(text), _STRETCH):
         count = round(chance * (first + _STRETCH)) - round(chance * first)
         is_right += (rng.permutation(_STRETCH) < count).tolist()
-    for position, token in enumerate(text):
-        # A token that has just run would find its experts in the cache, so those that follow come first.
-        later, earlier = text[position + 1 : position + 1 + _NEARBY], text[max(position - _NEARBY, 0) : position]
-        others = [other for other in later if other != token] or [other for other in earlier if other != token]
-        tokens.append(others[rng.integers(len(others))] if others else (token + 1) % vocabulary)
-    return _Guesses(is_right, tokens)
+    others = (text + _TOPICS * rng.integers(1, 32, len(text))) % vocabulary
+    return _Guesses(is_right, np.where(others == text, (others + 1) % vocabulary, others).tolist())
 
 
 @contextlib.contextmanager

@@ -90,7 +90,9 @@ def test_stored_fragments_give_the_bits_of_a_cast(matrix_unit):
 def test_shared_experts_keep_each_tokens_bits_at_any_size(size, either_form):
     rng = np.random.default_rng(0)
     shapes = {"Q4_0": (3, 64, 128), "Q8_0": (3, 64, 128), "IQ4_NL": (3, 128, 64)}
-    tensors, values = zip(*(random_tensor(name, shape, either_form, rng) for name, shape in shapes.items()), strict=True)
+    tensors, values = zip(
+        *(random_tensor(name, shape, either_form, rng) for name, shape in shapes.items()), strict=True
+    )
     x = size * torch.from_numpy(rng.standard_normal((11, 128), np.float32))
     ids = torch.from_numpy(np.stack([rng.permutation(3)[:2] for _ in x])).int()
     ids[:, 0], weights = 1, torch.ones(ids.shape)  # one expert has more routes than a program takes, and some twice

@@ -116,7 +116,9 @@ def test_an_8_bit_cache_does_not_hide_a_nan(device):
 
 @pytest.mark.parametrize("cast", [False, True])
 def test_a_dense_matmul_on_staged_weights(cast, triton_device):
-    verdict = Dense(Product(("Q8_0",), 40, 160), Choice("xmx-staged", Tile(16, 32, 2, 4)), False, 48, 4, cast).run(triton_device)
+    verdict = Dense(Product(("Q8_0",), 40, 160), Choice("xmx-staged", Tile(16, 32, 2, 4)), False, 48, 4, cast).run(
+        triton_device
+    )
     assert verdict.error < 6e-4
 
 

@@ -10,7 +10,7 @@ import torch
 import triton
 
 import strata_triton as st
-from strata_triton.kernels import gpu, tiles
+from strata_triton.kernels import gpu
 from strata_triton.kernels.gpu.launching import compile_in_parallel
 from strata_triton.kernels.parity import selftest
 from strata_triton.kernels.parity.check import Verdict
@@ -43,7 +43,6 @@ def compile_without_checking(checks, device, show, also):
 def pretend(card):
     targets.pretend(card)
     triton.JITFunction.run = compile_instead
-    tiles.FRAGMENT_ROWS = 300  # the tiny models' outputs
     Runner._check_finite = lambda runner, logits: None  # nothing runs, so they hold anything
     CpuExecutor._check = lambda executor, outcome, layer: None
     selftest.run_checks = compile_without_checking

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numba
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 
 from ...device import phases
 from ...support.ggml_types import GgmlType
-from ..expert_shape import ExpertPass
+from ..expert_shape import Arriving, ExpertPass
 from ..matrices import DECODE_ROWS, LONGEST_GRAPH, STEP_ROWS, Bytes, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
 from ..scaled import CastRows, Results
@@ -209,10 +209,11 @@ def expert_rows(
     exact: bool,
     rules: PathRules,
     chunk: int,
-    before_down: Callable[[], None] = lambda: None,
+    arriving: Arriving | None = None,
 ) -> Results:
     """Where `chunk` is too long to be padded, each expert's own number of routes chooses its kernel."""
-    before_down()
+    if arriving:
+        arriving.before_down()  # they come last
     x = x.values if isinstance(x, CastRows) else x
     (tokens, width), top_k = x.shape, ids.shape[1]
     # The CPU or a peer may compute some of a decode step's experts, whose rows must be zeros.

@@ -13,7 +13,16 @@ from ..heads import KeyValueCache
 from ..hybrids import Selection
 from ..reference.indexer import positions_read
 from ..sequences import Sequences
-from ..tiles import attention_splits, attention_tile, ceil_div, decode_tile, interpreted, power_of_two, sparse_tile, warps_of
+from ..tiles import (
+    attention_splits,
+    attention_tile,
+    ceil_div,
+    decode_tile,
+    interpreted,
+    power_of_two,
+    sparse_tile,
+    warps_of,
+)
 from .fragments import room_for_fragments, store_fragments
 from .launching import launch, note_call
 from .pieces import bound, store_piece

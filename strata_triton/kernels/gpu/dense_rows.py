@@ -66,7 +66,9 @@ def _fill_tile(
         cells, matrix, codebook, DECODE, LAYOUT, PTX, row, group, x, count, split * COUNT, COUNT,
         GROUPS, LANES, LANE_ROWS, TILE_TOKENS, STEP,
     )  # fmt: skip
-    tl.store(out + (token * SPLITS + split) * OUT_STRIDE + column, sums * scale, (column < ROWS) & (token < first + count))
+    tl.store(
+        out + (token * SPLITS + split) * OUT_STRIDE + column, sums * scale, (column < ROWS) & (token < first + count)
+    )
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -102,7 +102,10 @@ def read_in_decode(normed: torch.Tensor, connection: Connection, exact: bool) ->
     """Return the logits of the next write, and the next branch's input, from the normed residual streams."""
     note_call(read_in_decode, normed, connection, exact)
     (count, width), tokens, device, rank = connection.norm.shape, len(normed), normed.device, connection.up.columns
-    rows, (down, splits, up) = sum(part.rows for part in connection.down), stream_tiles(device, count, width, rank, exact)
+    rows, (down, splits, up) = (
+        sum(part.rows for part in connection.down),
+        stream_tiles(device, count, width, rank, exact),
+    )
     low = normed.new_empty(tokens * splits, rows + -rows % 4)
     multiply_rows(Activations(normed), connection.down, low, down, splits)
 

@@ -44,7 +44,10 @@ def ranges_ahead(launches: Sequence[Sequence[tuple[int, int]]]) -> list[list[tup
     for end in ends:
         first = max(front, end)
         front = max(min(first + each, end + reach), first)
-        cuts = [(address - start, max(first, start), min(front, start + size)) for (address, size), start in zip(matrices, starts, strict=False)]
+        cuts = [
+            (address - start, max(first, start), min(front, start + size))
+            for (address, size), start in zip(matrices, starts, strict=False)
+        ]
         ranges.append([(base + begin, stop - begin) for base, begin, stop in cuts if begin < stop][: _RANGES.value])
     return ranges
 

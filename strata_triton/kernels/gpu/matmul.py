@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from ...device import phases
-from ..expert_shape import ExpertPass
+from ..expert_shape import Arriving, ExpertPass
 from ..formats.layouts import STRIP
 from ..matrices import DECODE_ROWS, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
@@ -21,7 +21,15 @@ from .gemm import gemm
 from .launching import note_call
 from .library import library_gemm, library_linear
 from .matvec import matvec
-from .routing import SharedRoutes, SortedRoutes, combine, combine_reference, share_routes, sort_routes
+from .routing import (
+    SharedRoutes,
+    SortedRoutes,
+    combine,
+    combine_reference,
+    share_hits_and_misses,
+    share_routes,
+    sort_routes,
+)
 from .staged import staged_gemm
 from .staged_dense import staged_linear
 
@@ -142,20 +150,33 @@ def expert_rows(
     exact: bool,
     rules: PathRules,
     chunk: int,
-    before_down: Callable[[], None] = lambda: None,
+    arriving: Arriving | None = None,
 ) -> Results:
     x, count, results = x if isinstance(x, CastRows) else pad_to_groups(x), ids.numel(), None
+    hits: SharedRoutes | None = None
+    routes: SharedRoutes | SortedRoutes
     for gate, up, down in passes:
         if results is None:
             experts = len(gate.table)
             load = None if chunk <= DECODE_ROWS and not rules.decode_too else chunk * ids.shape[1] / experts
             first, second = choose((gate, up), load, exact, rules), choose((down,), load, exact, rules)
-            routes = routes_for(ids, experts, first, second)
+            if arriving and arriving.missed is not None and load is None:
+                hits, routes = share_hits_and_misses(
+                    ids, routes_per_program(first.tile), arriving.missed, arriving.first
+                )
+            else:
+                routes = routes_for(ids, experts, first, second)
             hidden = empty_results(count, gate, True, first, exact)
             results = empty_results(count, down, False, second, exact)
+        if hits:  # they are computed while the misses cross the bus
+            multiply(x, gate, up, hits, hidden, first, exact)
+            multiply(hidden, down, None, hits, results, second, exact)
+        if arriving and arriving.before_gate_up:
+            arriving.before_gate_up()
         phases.begin("gate/up", first.path)
         multiply(x, gate, up, routes, hidden, first, exact)
-        before_down()
+        if arriving:
+            arriving.before_down()
         phases.begin("down", second.path)
         multiply(hidden, down, None, routes, results, second, exact)
     assert results

@@ -285,7 +285,10 @@ def _down_kernel(
         sums = dot_fragments(as_weights(DECODE(record, head, codebook, PTX)), inputs, sums, PTX)
         record, head = ahead
 
-    scale = tl.reshape(tl.permute(tl.reshape(largest, (TILE_ROWS // 16, STEP // 4, 8)), (0, 2, 1)), (TILE_ROWS // 16, 1, 1, 8, STEP // 4))
+    scale = tl.reshape(
+        tl.permute(tl.reshape(largest, (TILE_ROWS // 16, STEP // 4, 8)), (0, 2, 1)),
+        (TILE_ROWS // 16, 1, 1, 8, STEP // 4),
+    )
     terms = warp_terms(sums, STEP) * (scale * (1 / GAIN))
     tl.store(target, sum_last(tl.reshape(terms, (TILE_ROWS, 8, STEP // 4))), live)
 

@@ -86,7 +86,18 @@ def _choose_kernel(
         _choose(projected + FIRST_LOGIT, ids, routing_weights, tokens, STRIDE, EXPERTS, TOP_K, TOKENS, BLOCK, SLOTS)
     else:
         activate_rows(
-            projected, hidden, scales, 1.0, tokens, STRIDE, INNER, HIDDEN_WIDTH, True, AS_FRAGMENTS, TOKENS, HIDDEN_BLOCK
+            projected,
+            hidden,
+            scales,
+            1.0,
+            tokens,
+            STRIDE,
+            INNER,
+            HIDDEN_WIDTH,
+            True,
+            AS_FRAGMENTS,
+            TOKENS,
+            HIDDEN_BLOCK,
         )
 
 
@@ -147,40 +158,67 @@ def member_of(members: tl.tensor, is_shared: tl.tensor, slot: tl.tensor) -> tl.t
     return tl.where(is_shared + slot == 0, own, listed)
 
 
-@triton.jit(do_not_specialize=["routes", "most"])
+@triton.jit(do_not_specialize=["routes", "most", "first"])
 def _share_kernel(
     ids: tl.tensor,
     members: tl.tensor,
+    missed: tl.tensor,
+    first: tl.tensor,
     routes: tl.tensor,
     most: tl.tensor,
     ROUTES: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
-    """Routes share a list only within one run of BLOCK."""
+    """Routes share a list only within one run of BLOCK. Given the `missed` experts, those have a table of their own."""
     await_inputs(OVERLAP)
     own = (tl.program_id(0) * ROUTES + tl.arange(0, ROUTES))[:, None]
     other = (tl.program_id(0) * ROUTES // BLOCK * BLOCK + tl.arange(0, BLOCK))[None, :]
-    is_alike = (tl.load(ids + other, other < routes) == tl.load(ids + own, own < routes)) & (other < routes)
+    expert = tl.load(ids + own, own < routes)
+    is_alike = (tl.load(ids + other, other < routes) == expert) & (other < routes)
     leads = tl.sum((is_alike & (other < own)).to(tl.int32), 1)[:, None] % most == 0
     follows = is_alike & (other >= own) & leads & (own < routes)
     place, slot = tl.cumsum(follows.to(tl.int32), 1) - 1, tl.arange(0, SHARING)[None, :]
-    tl.store(members + own * SHARING + place, other, follows & (place < most))
+    row = own
+    if missed is not None:
+        found, start, end = tl.zeros((ROUTES, BLOCK), tl.int32), 0, tl.load(missed + 1).to(tl.int32)
+        while start < end:
+            index = start + tl.arange(0, BLOCK)[None, :]
+            found |= ((tl.load(missed + 2 + index, index < end, other=-1) == first + expert) & (expert >= 0)).to(
+                tl.int32
+            )
+            start += BLOCK
+        is_missed = tl.max(found, 1)[:, None]
+        row = own + is_missed * routes
+        tl.store(members + (own + (1 - is_missed) * routes) * SHARING + slot, -1, own + 0 * slot < routes)
+    tl.store(members + row * SHARING + place, other, follows & (place < most))
     count = tl.minimum(tl.max(place, 1)[:, None] + 1, most)
-    tl.store(members + own * SHARING + slot, -1, (slot >= count) & (own < routes))
+    tl.store(members + row * SHARING + slot, -1, (slot >= count) & (own < routes))
+
+
+def list_members(ids: torch.Tensor, most: int, missed: torch.Tensor | None, first: int) -> torch.Tensor:
+    """Return a table of members, [routes, SHARING], or given the `missed` experts two: the hits', and theirs."""
+    note_call(list_members, ids, most, missed, first)
+    members = ids.new_empty(1 if missed is None else 2, ids.numel(), SHARING.value)
+    together = rows_per_program(ids.device)
+    launch(
+        _share_kernel, (ceil_div(ids.numel(), together),),
+        ids, members, missed, first, ids.numel(), most, together, _SHARING_RUN,
+    )  # fmt: skip
+    return members
 
 
 def share_routes(ids: torch.Tensor, most: int) -> SharedRoutes:
     """List the routes that share an expert, `most` at a time. A single token's share none."""
-    if len(ids) == 1:
-        return SharedRoutes(ids, None)
-    note_call(share_routes, ids, most)
-    members, together = ids.new_empty(ids.numel(), SHARING.value), rows_per_program(ids.device)
-    launch(
-        _share_kernel, (ceil_div(ids.numel(), together),),
-        ids, members, ids.numel(), most, together, _SHARING_RUN,
-    )  # fmt: skip
-    return SharedRoutes(ids, members)
+    return SharedRoutes(ids, None if len(ids) == 1 else list_members(ids, most, None, 0)[0])
+
+
+def share_hits_and_misses(
+    ids: torch.Tensor, most: int, missed: torch.Tensor, first: int
+) -> tuple[SharedRoutes, SharedRoutes]:
+    """As `share_routes`, with the routes of the experts in a copy list apart. That numbers expert 0 as `first`."""
+    hits, misses = list_members(ids, most, missed, first)
+    return SharedRoutes(ids, hits), SharedRoutes(ids, misses)
 
 
 def share_routes_reference(ids: torch.Tensor, most: int) -> torch.Tensor:

@@ -11,7 +11,15 @@ import triton.language as tl
 
 from ..formats.intrinsics import dot_fragments
 from ..formats.planes import load_cells, prefetch_rows
-from .fragments import as_weights, fragment_cells, fragment_lanes, load_fragments, no_fragment_sums, sum_last, warp_terms
+from .fragments import (
+    as_weights,
+    fragment_cells,
+    fragment_lanes,
+    load_fragments,
+    no_fragment_sums,
+    sum_last,
+    warp_terms,
+)
 from .lanes import add_tokens, deal, lane_totals, no_sums
 from .results import GAIN
 

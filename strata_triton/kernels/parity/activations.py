@@ -99,18 +99,28 @@ class Choose(Check):
 
 @dataclass(frozen=True)
 class Share(Check):
+    by_hits: bool = False
+
     @classmethod
-    def of(cls, ids: torch.Tensor, most: int) -> Check:
-        return cls()
+    def of(cls, ids: torch.Tensor, most: int, missed: torch.Tensor | None, first: int) -> Check:
+        return cls(missed is not None)
 
     def __str__(self) -> str:
-        return "sharing of experts"
+        return "sharing of experts, with the misses apart" if self.by_hits else "sharing of experts"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        ids = torch.from_numpy(rng.random((15, 6)) ** 3 * 40).int() - 1
+        ids, first = torch.from_numpy(rng.random((15, 6)) ** 3 * 40).int() - 1, 80
+        missed = torch.tensor([0, 3, first, first + 7, first - 1, first + 1]) if self.by_hits else None  # 3 count
+
+        def reference(most: int) -> torch.Tensor:
+            members, is_missed = routing.share_routes_reference(ids, most), torch.isin(ids, torch.tensor([0, 7]))
+            if not self.by_hits:
+                return members[None]
+            return torch.stack([members.masked_fill(mask.view(-1, 1), -1) for mask in (is_missed, ~is_missed)])
+
         return Case(
-            lambda: [routing.share_routes(ids.to(device), most).operands[1] for most in (4, 8)],
-            lambda: [routing.share_routes_reference(ids, most) for most in (4, 8)],
+            lambda: [routing.list_members(ids.to(device), most, moved(missed, device), first) for most in (4, 8)],
+            lambda: [reference(most) for most in (4, 8)],
         )
 
 
@@ -164,10 +174,15 @@ class Combine(Check):
         if self.span:
             scales = normal(rng, ids.numel(), ceil_div(self.width, self.span))
             results = Results(results.values.half(), scales, self.span)
-        given, onto = moved(WeightedRows(results, ids, routing_weights, self.experts), device), normal(rng, _TOKENS, self.width)
+        given, onto = (
+            moved(WeightedRows(results, ids, routing_weights, self.experts), device),
+            normal(rng, _TOKENS, self.width),
+        )
 
         def reference() -> list[torch.Tensor]:
-            total = routing.combine_reference(results.take(torch.arange(ids.numel())), ids, routing_weights, self.experts)
+            total = routing.combine_reference(
+                results.take(torch.arange(ids.numel())), ids, routing_weights, self.experts
+            )
             return [total, total + onto]
 
         return Case(lambda: [routing.combine(*given), routing.combine(*given, onto=moved(onto, device))], reference)

@@ -171,7 +171,11 @@ class MixByGates(Check):
 
         def kernels() -> list[torch.Tensor]:
             low, given = (CastRows.empty(tokens, size, False, device, zeros=True) for size in (self.rank, columns))
-            low.values[:, : self.rank], low.scales[:], given.values[:, :columns] = (x / 4).to(device), 4, normed.to(device)
+            low.values[:, : self.rank], low.scales[:], given.values[:, :columns] = (
+                (x / 4).to(device),
+                4,
+                normed.to(device),
+            )
             return [staged_dense.mix_by_gates(low, up, given.values, self.count, self.tile)]
 
         return Case(kernels, lambda: [hyper_reference.mix(x @ values.T, normed.unflatten(1, (self.count, -1)))])

@@ -118,17 +118,18 @@ class Admit(Check):
 
     experts: int
     used: int
+    listed: int = 0  # the length of a copy list; by default, that for steps of STEP_ROWS
 
     @classmethod
     def of(cls, ids: torch.Tensor, slot_table: SlotTable, layer_slots: LayerSlots, serving: Serving) -> Check:
-        return cls(len(slot_table.slots) // len(slot_table.tables), ids.shape[1])
+        return cls(len(slot_table.slots) // len(slot_table.tables), ids.shape[1], len(slot_table.missed))
 
     def __str__(self) -> str:
         return "cache admission"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         experts, pools, routes = self.experts, (self.used + 1, 2100), DECODE_ROWS * self.used
-        layers, copy_list = 2 + -(-pools[1] // experts), copy_list_length(experts, self.used)
+        layers, copy_list = 2 + -(-pools[1] // experts), self.listed or copy_list_length(experts, self.used)
         heats = FIRST_TICK + rng.integers(-9 * HALF_LIFE, 4 * HALF_LIFE, layers * experts)
         owners, slots = np.full(sum(pools), ABSENT), np.full(layers * experts, ABSENT)
         owners[pools[0] + 2 :] = experts + rng.permutation((layers - 1) * experts)[: pools[1] - 2]
@@ -177,18 +178,22 @@ class Publish(Check):
     experts: int
     used: int
     width: int
+    listed: int = 0  # the length of a copy list; by default, that for steps of STEP_ROWS
 
     @classmethod
     def of(
         cls, x: torch.Tensor, ids: torch.Tensor, routing_weights: object, slot_table: SlotTable, *rest: object
     ) -> Check:
-        return cls(len(slot_table.slots) // len(slot_table.tables), ids.shape[1], x.shape[1])
+        return cls(len(slot_table.slots) // len(slot_table.tables), ids.shape[1], x.shape[1], len(slot_table.missed))
 
     def __str__(self) -> str:
         return "routes for the CPU"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        experts, shape = self.experts, MailboxShape(self.used, self.width, copy_list_length(self.experts, self.used))
+        experts, shape = (
+            self.experts,
+            MailboxShape(self.used, self.width, self.listed or copy_list_length(self.experts, self.used)),
+        )
         tables, unused = rng.integers(2, size=(2, 3, experts + experts % 2)), np.zeros((8, 2 * experts), np.int64)
         now, *later = rng.integers(1 << 62, size=(3, 3, shape.copy_list))
         slot_table = SlotTable(*map(torch.from_numpy, (tables, *unused, *now, np.stack(later))))

@@ -53,7 +53,7 @@ CHECK_OF: dict[object, type[Check]] = {
     rope.rotate_and_cache: Rope,
     attention.attend: Attend,
     routing.route: Choose,
-    routing.share_routes: Share,
+    routing.list_members: Share,
     routing.sort_routes: Sort,
     routing.combine: Combine,
     dequantize.expand: Expand,
@@ -137,6 +137,7 @@ def other_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Che
         Norm(shapes.width),
         Norm(shapes.width, (shapes.experts, shapes.top_k)),
         Share(),
+        Share(by_hits=True),
         Rope(*heads, pairs=shapes.heads[2] // 2, interleaved=False, normed=True),
         *(Attend(*heads, is_decode) for is_decode in (True, False)),
         Choose(shapes.experts, shapes.top_k),
@@ -159,7 +160,9 @@ def hybrid_checks(shapes: Shapes, device: torch.device, dtype: torch.dtype = tor
     in_float32 = exact or not uses_fragments(device)  # a decode step's matmuls
     checks: list[Check] = [
         Expand("IQ4_NL", 160),
-        Stacked((("Q4_K", inner), ("F32", 8), ("BF16", shapes.experts)), width, inner + 8 + shapes.experts, 0, in_float32),
+        Stacked(
+            (("Q4_K", inner), ("F32", 8), ("BF16", shapes.experts)), width, inner + 8 + shapes.experts, 0, in_float32
+        ),
         Stacked((("Q4_K", 6 * width), ("BF16", 96)), width, 6 * width + 96, 0, in_float32),
         Rope(*shapes.heads, dtype, True, pairs=size // 8, interleaved=False, normed=True, gated=True),
         IndexTokens(*indexing, pairs=size // 8, stride=8 * shapes.delta[2]),
@@ -190,7 +193,9 @@ def hybrid_checks(shapes: Shapes, device: torch.device, dtype: torch.dtype = tor
 
 def standard(names: Sequence[str], shapes: Shapes, device: torch.device) -> list[Check]:
     """These types on every path, and every other kernel once."""
-    checks = other_checks(shapes) + hybrid_checks(shapes, device) + dense_checks("Q6_K", shapes.width, shapes.width, device)
+    checks = (
+        other_checks(shapes) + hybrid_checks(shapes, device) + dense_checks("Q6_K", shapes.width, shapes.width, device)
+    )
     for name in names:
         checks += [Dequantize(name, shapes.width), *expert_checks(name, shapes, device)]
     return checks + expert_checks("IQ4_NL", shapes, device, gated=False)

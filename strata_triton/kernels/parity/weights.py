@@ -210,7 +210,10 @@ class Experts(_Multiplication):
         first, up = parts[0], parts[1] if self.product.gated else None
 
         def kernels() -> list[torch.Tensor]:
-            gated, routes = self.product.gated, matmul.routes_for(ids.to(device), self.experts, self.choice, self.choice)
+            gated, routes = (
+                self.product.gated,
+                matmul.routes_for(ids.to(device), self.experts, self.choice, self.choice),
+            )
             out = matmul.empty_results(ids.numel(), first, gated, self.choice, self.exact)
             out.values.fill_(torch.nan)
             given = as_input(pad_to_groups(x).to(device), gated, self.choice)

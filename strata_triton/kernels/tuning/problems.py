@@ -44,7 +44,13 @@ def bucket_of(load: float | None) -> Bucket:
 
 def telling_lengths(longest: int, experts: int, top_k: int) -> list[int]:
     """List chunk lengths, longest first, that take every choice: a decode step, and both ends of each bucket."""
-    edges = [DECODE_ROWS, FEW_TOKENS, SOME_TOKENS, MANY_TOKENS, *(int(bucket.limit) * experts // top_k for bucket in PROMPTS[:-1])]
+    edges = [
+        DECODE_ROWS,
+        FEW_TOKENS,
+        SOME_TOKENS,
+        MANY_TOKENS,
+        *(int(bucket.limit) * experts // top_k for bucket in PROMPTS[:-1]),
+    ]
     return sorted({1, longest} | {min(max(edge + step, 1), longest) for edge in edges for step in (0, 1)}, reverse=True)
 
 

@@ -85,7 +85,7 @@ class ExpertCache:
 
         # An array without elements would have no address to hand to a kernel.
         experts, slots = len(shapes) * config.experts, len(self._sizes) + 1
-        self.last_copy_list = zeros(3, copy_list_length(config.experts, config.top_k))
+        self.last_copy_list = zeros(3, copy_list_length(config.experts, config.top_k, plan.step_rows))
         missed, sources, targets = self.last_copy_list
         self.table = SlotTable(
             tables=zeros(len(shapes), 3, config.experts + config.experts % 2),

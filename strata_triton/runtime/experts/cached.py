@@ -104,9 +104,9 @@ class CachedExperts:
                 cpu.close()
         self.decode.cpu = self.prefill.cpu = None
 
-    def servings(self, may_repeat: bool) -> list[Serving]:
+    def servings(self, may_repeat: bool, may_share: bool) -> list[Serving]:
         """List the ways of serving a decode step's misses that are worth a graph each."""
-        shared = [Serving.SHARED] if self.decode.cpu else []
+        shared = [Serving.SHARED] if self.decode.cpu and may_share else []
         if shared and self.share != "auto":
             return shared
         if not self.decode.may_be_cold:

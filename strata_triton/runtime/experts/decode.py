@@ -7,13 +7,14 @@ tier, the host copies it in a graph break. Or it is left to the CPU, which compu
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from ... import device as devices
-from ...kernels.expert_shape import addresses_in
+from ...kernels.expert_shape import Arriving, Part, addresses_in
 from ...kernels.scaled import Results
 from ...kernels.slot_table import Integers, Serving
 from ...models.batch import ForwardBatch, Pending, Ready, Routes
@@ -27,6 +28,8 @@ from .store import ExpertStore
 
 if TYPE_CHECKING:
     from .cpu.executor import CpuExecutor
+
+HITS_FIRST_ROWS = 2  # from so many on, a step's hits are worth launches of their own
 
 
 class CachedDecode:
@@ -60,7 +63,7 @@ class CachedDecode:
         return not all(self._store.fetched_by_kernel)
 
     def submit(self, routes: Routes, batch: ForwardBatch) -> Pending:
-        kernels, table, (layer, x, ids, weights, _) = self._backend.kernels, self._cache.table, routes
+        kernels, table, (layer, x, ids, weights, chunk) = self._backend.kernels, self._cache.table, routes
         may_be_cold, serving = not self._store.fetched_by_kernel[layer], batch.serving
         if peer := self._peer and self._peer.submit(routes, batch):
             ids = self._without_peers[layer].index_select(0, ids.flatten()).view_as(ids)
@@ -77,7 +80,7 @@ class CachedDecode:
             kernels.publish(x, ids, weights, table, layer, table.host_pointers)
             kernels.collect(x, table.host_pointers)
 
-        pending = PendingSum(kernels, self._experts, routes, batch, self._rows(layer, x, ids), peer, cpu)
+        pending = PendingSum(kernels, self._experts, routes, batch, self._rows(layer, x, ids, chunk), peer, cpu)
         if not may_be_cold or serving is Serving.KERNELS:
             return pending
         # The piece since the last break may run twice, so it must end here.
@@ -85,29 +88,38 @@ class CachedDecode:
             batch.breaks.on_host(lambda: None)()
         return Ready(pending.wait())
 
-    def _rows(self, layer: int, x: torch.Tensor, ids: torch.Tensor) -> Results:
+    def _rows(self, layer: int, x: torch.Tensor, ids: torch.Tensor, chunk: int) -> Results:
         """Fetch the experts in the copy list, and compute the card's routes. Doing so again does no harm."""
         backend, matrices = self._backend, [self._cache.matrices[layer]]
-        before_down = self._fetch_misses(layer) if self._store.kernels_read_ram else lambda: None
-        return backend.kernels.expert_rows(x, matrices, ids, backend.exact, backend.rules, 1, before_down)
+        arriving = self._fetch_misses(layer, len(x) >= HITS_FIRST_ROWS) if self._store.kernels_read_ram else None
+        return backend.kernels.expert_rows(x, matrices, ids, backend.exact, backend.rules, chunk, arriving)
 
-    def _fetch_misses(self, layer: int) -> devices.Work:
-        """Fetch gate and up. Down crosses the bus while those are computed, and the result waits for it."""
-        kernels, device, copy_list = self._backend.kernels, self._backend.device, self._cache.table.copy_list
+    def _fetch_misses(self, layer: int, hits_first: bool) -> Arriving:
+        """Start the fetch. Down crosses the bus while gate and up are computed, and those may while the hits are."""
+        kernels, device, table = self._backend.kernels, self._backend.device, self._cache.table
         gate_and_up, (down,) = self._plan.needs.shapes[layer].halves
-        for part in gate_and_up:
-            kernels.fetch(copy_list, part, True)
         # An XPU graph owns only what its capture stream allocates, and would replay into a side stream's freed block.
-        scratch = [kernels.fetch_scratch(down, device, True)]
-        with self.stream.current(after=devices.Fence(device)):
-            kernels.fetch(copy_list, down, True, scratch=scratch[0])
-        fetched = self.stream.fence()
+        scratch = {part: kernels.fetch_scratch(part, device, True) for part in (*gate_and_up, down)}
 
-        def wait() -> None:
+        def fetch(parts: Iterable[Part]) -> None:
+            for part in parts:
+                kernels.fetch(table.copy_list, part, True, scratch=scratch[part])
+
+        def wait_for_down() -> None:
             fetched.wait()
             scratch.clear()  # only now may the main stream reuse it
 
-        return wait
+        if not hits_first:
+            fetch(gate_and_up)
+        with self.stream.current(after=devices.Fence(device)):
+            if hits_first:
+                fetch(gate_and_up)
+                halfway = self.stream.fence()
+            fetch([down])
+        fetched = self.stream.fence()
+        if not hits_first:
+            return Arriving(wait_for_down)
+        return Arriving(wait_for_down, halfway.wait, table.missed, layer * self._experts)
 
     def _serve_cold_misses(self, launch_card: devices.Work | None, layer: int) -> None:
         self._listed.renew()

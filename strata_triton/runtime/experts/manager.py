@@ -109,9 +109,11 @@ class ExpertManager:
         executor = GroupedPrefill(self.cached.prefill, batches[-1].end - batches[0].first, len(batches))
         return [replace(batch, experts=executor) for batch in batches]
 
-    def servings(self, may_repeat: bool) -> list[Serving]:
+    def servings(self, may_repeat: bool, may_share: bool) -> list[Serving]:
         """List the ways in which a decode step's misses may be served. A step that is repeated would count twice."""
-        return self.cached.servings(may_repeat and not self._route_counter) if self.cached else [Serving.KERNELS]
+        if not self.cached:
+            return [Serving.KERNELS]
+        return self.cached.servings(may_repeat and not self._route_counter, may_share)
 
     def dry_run(self) -> None:
         """Make the kernel calls that no batch does."""

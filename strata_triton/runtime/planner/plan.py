@@ -138,15 +138,18 @@ class Plan:
     @property
     def step_rows(self) -> int:
         """The most rows of a decode step. Drafts get only those that the decode kernels take."""
-        if self.pools or self.peer:  # each row may cost spare slots
-            return min(max(self.parallel, min(self.parallel * self.spec, DECODE_ROWS)), STEP_ROWS)
-        return max(self.parallel, min(self.parallel * self.spec, STEP_ROWS))
+        drafting = DECODE_ROWS if self.pools or self.peer else STEP_ROWS  # each row may cost spare slots
+        rows = max(self.parallel, min(self.parallel * self.spec, drafting))
+        return min(rows, STEP_ROWS) if self.peer else rows
 
     @property
     def step_sizes(self) -> list[int]:
         """The numbers of rows that a decode step may have. Each has a graph, so the large ones lie further apart."""
         every, stride = (max(self.spec, LEAST_PARALLEL), 2) if self.pools else (STEP_ROWS, 4)  # graphs cost slots
-        strides = {rows: 1 if rows <= every else stride if rows <= 32 else 8 for rows in range(1, self.step_rows)}
+        strides = {
+            rows: 1 if rows <= every else stride if rows <= STEP_ROWS else 4 if rows <= 32 else 8
+            for rows in range(1, self.step_rows)
+        }
         return [*(rows for rows, apart in strides.items() if rows % apart == 0), self.step_rows]
 
     @property
