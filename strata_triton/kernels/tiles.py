@@ -48,7 +48,6 @@ LANE_TOKENS = 4  # that share a decoded weight in a mat-vec without the matrix u
 _HELD_REGISTERS = 72  # of a thread, for weights that it loads while the kernel before it runs
 FEW_TOKENS, SOME_TOKENS = 32, 128  # up to these, a dense GEMM takes a lower tile, and more splits
 MANY_TOKENS = 1024  # beyond these, it has no splits, and may stage its weights
-LOOKAHEAD_BYTES = 12 << 20, 20 << 20  # that a decode step's matmul prefetches, and how far past its own they may lie
 _INTEL_LANE_ROWS = 4
 INTEL_WITHOUT_DPAS = Tile(16, 32, 1, 32, 1, 256)  # one sum a thread: each holds a whole step of both its operands
 NO_MATRIX_UNIT = Tile(32, 32, 1, 4)  # elsewhere: for float32, and on Turing, whose unit Triton leaves idle
@@ -183,12 +182,20 @@ def matvec_tile(device: torch.device, rows: int, groups: int) -> Tile:
     return Tile(1, 32 if rows > 32768 else 16 if rows > 8192 else 8, step, step // 4)
 
 
-def decode_dense_tile(device: torch.device, rows: int, groups: int, exact: bool) -> Tile:
-    """Choose a dense matrix's tile in a decode step. The shorter the matrix, the more warps share each row."""
+def decode_dense_tile(device: torch.device, rows: int, groups: int, exact: bool, has_float32: bool = False) -> Tile:
+    """Choose a dense matrix's tile in a decode step. The shorter the matrix, the more warps share each row.
+
+    A few rows of float32 beside a tall matrix would end long after it, unless they too get more warps.
+    """
     if exact or not uses_fragments(device):
         return matvec_tile(device, rows, groups)
-    step = 8 if rows > 4096 else 32 if groups >= 128 else 64
-    return fragment_tile(STEP_ROWS, 16, min(step, max(power_of_two(groups), 4)))
+    if rows > 32768:
+        height, step = 32, 8
+    elif rows > 4096:
+        height, step = 16, 32 if groups % 32 == 0 else 16 if has_float32 else 8
+    else:
+        height, step = 16, 32 if groups >= 128 else 64
+    return fragment_tile(STEP_ROWS, height, min(step, max(power_of_two(groups), 4)))
 
 
 @functools.cache
@@ -199,13 +206,9 @@ def stream_tiles(device: torch.device, count: int, width: int, rank: int, exact:
     """
     groups, strips = count * width // GROUP, power_of_two(count)
     down, up = (max(min(power_of_two(size), most), 4) for size, most in ((groups, 32), (ceil_div(rank, GROUP), 8)))
-    if uses_fragments(device) and not exact:
-        return (
-            fragment_tile(STEP_ROWS, 16, down),
-            min(ceil_div(groups, down), 10),
-            fragment_tile(STEP_ROWS, max(8 * strips, 16), up),
-        )
     splits = min(ceil_div(groups, 2 * down), 8)
+    if uses_fragments(device) and not exact:
+        return fragment_tile(STEP_ROWS, 16, down), splits, fragment_tile(STEP_ROWS, 16 * strips, up)
     if interpreted(device):
         return Tile(1, 64, down, 4), splits, Tile(1, 32 * strips, up, 4)
     if devices.is_intel(device):
@@ -244,7 +247,7 @@ def staged_dense_tile(device: torch.device, rows: int, columns: int, tokens: int
     """Return a tile if the matrix is better dequantized first. Only Hopper's matrix unit outruns the decoders."""
     if devices.family(device) != "hopper" or tokens <= MANY_TOKENS or 2 * rows * columns > STAGING_BYTES:
         return None
-    return Tile(128, 256, 2, 8, 4) if rows > 4096 else Tile(128, 128, 2, 8, 3) if rows > 64 else Tile(64, 64, 4, 4, 3)
+    return Tile(128, 256, 2, 8, 4) if rows > 4096 else Tile(128, 128, 2, 8, 5) if rows > 64 else Tile(64, 64, 4, 4, 3)
 
 
 def gates_tile(device: torch.device, exact: bool) -> Tile | None:
@@ -259,7 +262,7 @@ def gates_tile(device: torch.device, exact: bool) -> Tile | None:
 
 def dense_tile(device: torch.device, kind: GgmlType, rows: int, columns: int, tokens: int, exact: bool) -> Tile:
     if tokens <= DECODE_ROWS:
-        return decode_dense_tile(device, rows, ceil_div(columns, GROUP), exact)
+        return decode_dense_tile(device, rows, ceil_div(columns, GROUP), exact, kind.name == "F32")
     if tokens <= FEW_TOKENS and not exact and devices.family(device) in ("hopper", "cuda"):
         return Tile(32, 64, 4, 4, 3)
     stays_small = kind.is_float and devices.is_intel(device)  # their cells take many registers

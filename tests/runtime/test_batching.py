@@ -84,7 +84,11 @@ def test_and_on_the_triton_kernels(headed_models, triton_device, monkeypatch):
     check_bits_together_and_alone(headed_models("qwen4exp").gguf, monkeypatch, 2, length=20, start=14, **options)
 
 
-@pytest.mark.parametrize(("options", "widths"), [({}, {21}), ({"expert_cache": "40KiB", "cpu_share": 0.5}, {16})])
+@pytest.mark.parametrize(
+    ("options", "widths"),
+    [({}, {21}), ({"expert_cache": "40KiB", "cpu_share": 0.5}, {21}), ({"peer": "cpu@1MiB"}, {16})],
+    ids=["resident", "cached", "a peer"],
+)
 def test_larger_steps_match_transformers(options, widths, tiny_models, monkeypatch):
     tiny, texts = tiny_models("qwen4exp"), [tokens(14, seed) for seed in range(21)]
     with st.load(tiny.gguf, parallel=21, draft=None, **EXACT, **options) as llm:

@@ -12,7 +12,7 @@ from strata_triton.kernels import startup
 from strata_triton.kernels.formats.layouts import SUPPORTED
 from strata_triton.kernels.parity.placement import Admit, CopyExperts, Fetch
 from strata_triton.kernels.slot_table import FIRST_TICK, HALF_LIFE, TICKS, warmed
-from strata_triton.models.batch import Mode, Routes
+from strata_triton.models.batch import Inputs, Mode, Routes
 from strata_triton.runtime.experts import prefill
 from strata_triton.runtime.planner import one_card, plan
 from tests.support.internals import check_slot_table, check_tiers, experts_of, in_ram, resident
@@ -54,6 +54,25 @@ def through(llm, x, ids):
         batch = experts.batch(mode, None, 0, len(x))
         routes = [Routes(layer, x, ids[layer].clone(), weights, len(x)) for layer in range(LAYERS)]
         return torch.stack([batch.experts.submit(layer, batch).wait() for layer in routes])
+
+
+@pytest.mark.parametrize("rows", [3, 18], ids=["the hits first", "the GEMM"])
+def test_a_step_with_misses_gives_the_bits_of_resident_experts(rows, mixed, triton_device):
+    rng, found = np.random.default_rng(0), []
+    ids = torch.from_numpy(rng.random((rows, EXPERTS)).argsort(1)[:, :USED].astype(np.int32)).to(triton_device)
+    x = torch.from_numpy(rng.standard_normal((rows, 256), np.float32)).to(triton_device)
+    for options in ({}, {"expert_cache": WHOLE // 2, "ram": 2 * WHOLE}):
+        with st.load(mixed, device=str(triton_device), parallel=18, draft=None, **OPTIONS, **options) as llm:
+            experts = experts_of(llm)
+            with devices.using(x.device), experts.working():
+                for count in (1, rows):  # the first step brings some of the second one's experts in
+                    batch = experts.batch(Mode.DECODE, Inputs(None, {}, count), 0, 1)
+                    routes = Routes(0, x[:count], ids[:count], ids[:count] / EXPERTS, batch.chunk or count)
+                    result = batch.experts.submit(routes, batch).wait()
+                experts.count_misses()
+            found.append(result)
+            assert batch.chunk == (rows <= 16) and (experts.counters.expert_misses > USED) == bool(options)
+    assert torch.equal(*found)
 
 
 def test_a_frequent_expert_outlasts_newer_ones_until_it_grows_old(mixed):

@@ -10,16 +10,21 @@ import torch
 import triton
 
 import strata_triton as st
-from strata_triton.kernels import gpu
+from strata_triton.kernels import gpu, tiles
 from strata_triton.kernels.gpu.launching import compile_in_parallel
 from strata_triton.kernels.parity import selftest
 from strata_triton.kernels.parity.check import Verdict
+from strata_triton.kernels.parity.hybrids import MixStreams
+from strata_triton.kernels.parity.weights import Dense, Experts
+from strata_triton.kernels.tuning.choosing import choose_dense
+from strata_triton.kernels.tuning.problems import MATVEC, Choice, Product
 from strata_triton.runtime.experts.cpu.executor import CpuExecutor
 from strata_triton.runtime.runner import Runner
 from tests.support import targets
 from tests.support.blocks import TYPES, random_tensor
 from tests.support.internals import Stepper
 
+CPU = torch.device("cpu")
 binaries, checked, unchecked = {}, set(), []
 
 
@@ -48,12 +53,15 @@ def pretend(card):
     selftest.run_checks = compile_without_checking
 
 
+def weights_of(name):
+    return random_tensor(name, (64, 256), "cpu", np.random.default_rng(0))[0]._matrices
+
+
 def every_type(tokens):
     """The kernels among these that hold inline assembly."""
     binaries.clear()
     for name in TYPES:
-        tensor, _ = random_tensor(name, (64, 256), "cpu", np.random.default_rng(0))
-        gpu.linear(torch.zeros(tokens, 256), [tensor._matrices], exact=False)
+        gpu.linear(torch.zeros(tokens, 256), [weights_of(name)], exact=False)
     return [binary.name for binary in binaries.values() if "inline_asm" in binary.asm["ttir"]]
 
 
@@ -70,6 +78,12 @@ if __name__ == "__main__":
     st.load(
         sys.argv[-1], device="cpu", prefill=100, expert_cache="100KiB", ram="100KiB", cpu_share=0.5, draft=None
     ).close()
+    for check in (  # those of exact precision, and of long prompts
+        Experts(Product(("Q8_0",), 64, 256), Choice(MATVEC, tiles.Tile(1, 8, 8, 2)), True, 2, 1),
+        MixStreams(2, 64, 128, torch.float32),
+        Dense(Product(("Q8_0",), 64, 256), choose_dense(weights_of("Q8_0"), 2048, False), False, 64),
+    ):
+        compile_in_parallel(check.variants(CPU), CPU, lambda count: None)
     report["unchecked"] = unchecked
     report["kernels"] = [binary.name for binary in binaries.values()]
     report["assembly on nvidia"] = every_type(20)

@@ -31,6 +31,9 @@ from . import controls, decode_cost, driver, engine, judge, tasks, tools  # noqa
 from .cards import CARDS  # noqa: E402
 from .report import Report  # noqa: E402
 
+# Intel takes `_matvec_kernel` in place of the first two, and the fused GEMM in place of the third.
+_NVIDIA_ONLY = {"_gate_up_kernel", "_down_kernel", "_staged_dense_kernel"}
+
 
 def arguments():
     parser = argparse.ArgumentParser(prog="xpu-check", description=__doc__)
@@ -49,8 +52,8 @@ def submit(pool, work, short):
 
 
 def start(pool, folder, form, names):
-    """Returns futures of findings, and the kernels that the engine launches."""
-    short, by_type, by_engine, launched = form == "short", [], [], set()
+    """Returns futures of findings, and by family the kernels that the engine launches."""
+    short, by_type, by_engine, launched = form == "short", [], [], {}
     for card in CARDS.values():
         driver.pretend(card)
         by_type += [(task, card) for name in names for task in tasks.of_type(name, short)]
@@ -65,7 +68,7 @@ def start(pool, folder, form, names):
         driver.pretend(card)
         more, kernels = tasks.of_the_engine(files, short, [task for task, task_card in by_type if task_card == card])
         by_engine += [(task, card) for task in more]
-        launched |= kernels
+        launched[card.family] = kernels
     jobs += submit(pool, by_engine, short)
     if not short:
         for architecture in ("qwen3moe", "qwen4exp"):
@@ -89,7 +92,7 @@ def main():
         finally:
             pool.shutdown(cancel_futures=True)
     sources = "".join(path.read_text(encoding="utf-8") for path in Path(gpu.__file__).parent.rglob("*.py"))
-    return report.conclude(launched, written=set(re.findall(r"def (_\w+_kernel)\(", sources)))
+    return report.conclude(launched, written=set(re.findall(r"def (_\w+_kernel)\(", sources)) - _NVIDIA_ONLY)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,10 @@ class Report:
 
     def conclude(self, launched, written):
         """Returns the exit code."""
-        faults = [f"{name} is never launched by the benchmark models" for name in sorted(written - launched)]
+        faults = [
+            f"{name} is never launched by the benchmark models"
+            for name in sorted(written.difference(*launched.values()))
+        ]
         print()
         self._print_costs()
         for family, by_key in self._findings.items():
@@ -35,7 +38,7 @@ class Report:
                 f"{len(errors)} runs, with errors up to {max(errors, default=0):.1e}"
             )
             faults += [_line(family, finding) for finding in findings if finding.faults]
-            unchecked = launched - {name for finding in findings for name in finding.ran}
+            unchecked = launched[family] - {name for finding in findings for name in finding.ran}
             faults += [f"{family}: no check in kernels/parity runs {name}" for name in sorted(unchecked)]
         with_dpas = {found.kernel for found in self._findings["battlemage"].values() if found.code and found.code.dpas}
         faults += [f"battlemage: no {name} has dpas" for name in sorted(_GEMMS - with_dpas)]

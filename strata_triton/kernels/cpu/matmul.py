@@ -11,7 +11,7 @@ import torch
 from ...device import phases
 from ...support.ggml_types import GgmlType
 from ..expert_shape import Arriving, ExpertPass
-from ..matrices import DECODE_ROWS, LONGEST_GRAPH, STEP_ROWS, Bytes, Matrices, pad_to_groups, padded_columns
+from ..matrices import DECODE_ROWS, LONGEST_GRAPH, Bytes, Matrices, pad_to_groups, padded_columns
 from ..paths import PathRules
 from ..scaled import CastRows, Results
 from . import prefill, workers

@@ -197,7 +197,7 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
 @triton.jit
 def load_constants(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
     """Load weights, with zeros where not `live`. No kernel writes them, so this may come before `await_inputs`."""
-    return tl.load(pointers, live, other=0)
+    return tl.load(pointers, live, other=0.0)
 
 
 @triton.jit

@@ -15,7 +15,6 @@ from ..tiles import Tile, ceil_div, decode_dense_tile, dense_options
 from .cast import Activations
 from .fragments import fragments_of
 from .launching import launch, note_call
-from .lookahead import load_upcoming, prefetch_upcoming, upcoming_of
 from .operands import operand, uses_ptx
 from .row_sums import first_cells, prefetch_the_rest, row_sums, tile_cells, token_tile
 
@@ -81,7 +80,6 @@ def _stacked_kernel(
     scales: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
-    upcoming: tl.tensor,
     GROUPS: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -99,7 +97,7 @@ def _stacked_kernel(
     """
     A_TILES: tl.constexpr = (A_ROWS + TILE_ROWS - 1) // TILE_ROWS
     B_TILES: tl.constexpr = (B_ROWS + TILE_ROWS - 1) // TILE_ROWS
-    tile, later = tl.num_programs(1) - 1 - tl.program_id(1), load_upcoming(upcoming, OVERLAP)
+    tile = tl.num_programs(1) - 1 - tl.program_id(1)
     if B_ROWS == 0 or tile < A_TILES:
         _fill_tile(
             a, a_codebook, A_DECODE, A_LAYOUT, A_ROWS, PTX, x, scales, out, tokens, tile,
@@ -116,7 +114,6 @@ def _stacked_kernel(
             tile - A_TILES - B_TILES, GROUPS, OUT_STRIDE, SPLITS, LANES, LANE_ROWS, TILE_TOKENS, TILE_ROWS, STEP, HELD,
             OVERLAP,
         )  # fmt: skip
-    prefetch_upcoming(later, OVERLAP)
 
 
 def multiply_rows(
@@ -132,13 +129,14 @@ def multiply_rows(
     options, tiles = dense_options(tile, device), sum(ceil_div(part.rows, tile.rows) for part in parts)
     launch(
         _stacked_kernel, (ceil_div(len(values), options["TILE_TOKENS"]), tiles, splits),
-        *operands, uses_ptx(device), values, scales, out, len(values), upcoming_of(parts[0]), parts[0].groups,
+        *operands, uses_ptx(device), values, scales, out, len(values), parts[0].groups,
         out.stride(0), splits, **options,
     )  # fmt: skip
 
 
 def stacked_tile(parts: Sequence[Matrices], exact: bool) -> Tile:
-    return decode_dense_tile(parts[0].table.device, sum(part.rows for part in parts), parts[0].groups, exact)
+    rows, has_float32 = sum(part.rows for part in parts), any(part.kind.name == "F32" for part in parts)
+    return decode_dense_tile(parts[0].table.device, rows, parts[0].groups, exact, has_float32)
 
 
 def project_stacked(x: Activations | CastRows, parts: Sequence[Matrices], out: torch.Tensor, exact: bool) -> None:

@@ -1,4 +1,4 @@
-"""Hyper-connections: the write to the residual streams, and in prefill the steps around two GEMMs. Also the n-grams' gate.
+"""Hyper-connections: the write to the residual streams, a prompt's read of them, and the n-grams' gate.
 
 The references are in `reference/hyper.py`.
 """

@@ -138,7 +138,8 @@ def add_tokens(
 ) -> tl.tuple:
     """Add the cells' products with up to four rows of `x`, each to its own sums.
 
-    `x_rows` has their numbers plus one, in 16 bits each. Those after the first go through a loop, so one token costs no more than it would in a kernel of its own.
+    `x_rows` has their numbers plus one, in 16 bits each. Those after the first go through a loop, so one token costs
+    no more than it would in a kernel of its own.
     """
     first, token = _add_token(sums[0], decoded, x, totals, x_rows, group, GROUPS, WHOLE, PTX), 1
     second, third, fourth = sums[1], sums[2], sums[3]

@@ -21,15 +21,7 @@ from .gemm import gemm
 from .launching import note_call
 from .library import library_gemm, library_linear
 from .matvec import matvec
-from .routing import (
-    SharedRoutes,
-    SortedRoutes,
-    combine,
-    combine_reference,
-    share_hits_and_misses,
-    share_routes,
-    sort_routes,
-)
+from .routing import SharedRoutes, SortedRoutes, combine, combine_reference, list_members, sort_routes
 from .staged import staged_gemm
 from .staged_dense import staged_linear
 
@@ -106,7 +98,9 @@ def multiply(
 def routes_for(ids: torch.Tensor, experts: int, first: Choice, second: Choice) -> SharedRoutes | SortedRoutes:
     """Group the routes by expert, as the layer's two matmuls take them."""
     if first.path == MATVEC:
-        return share_routes(ids, routes_per_program(first.tile))
+        if len(ids) == 1:  # a single token's routes share no expert
+            return SharedRoutes(ids, None)
+        return SharedRoutes(ids, list_members(ids, routes_per_program(first.tile), None, 0)[0])
     phases.begin("sort")
     return sort_routes(ids, experts, (first.tile.tokens, second.tile.tokens))
 
@@ -161,9 +155,8 @@ def expert_rows(
             load = None if chunk <= DECODE_ROWS and not rules.decode_too else chunk * ids.shape[1] / experts
             first, second = choose((gate, up), load, exact, rules), choose((down,), load, exact, rules)
             if arriving and arriving.missed is not None and load is None:
-                hits, routes = share_hits_and_misses(
-                    ids, routes_per_program(first.tile), arriving.missed, arriving.first
-                )
+                tables = list_members(ids, routes_per_program(first.tile), arriving.missed, arriving.first)
+                hits, routes = (SharedRoutes(ids, members) for members in tables)
             else:
                 routes = routes_for(ids, experts, first, second)
             hidden = empty_results(count, gate, True, first, exact)

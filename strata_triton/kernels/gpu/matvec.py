@@ -34,8 +34,6 @@ from .operands import locate, operand, uses_ptx
 from .results import GAIN
 from .routing import SharedRoutes, member_of
 
-PREFETCH = 1
-
 
 @triton.jit
 def _find_expert(ids: tl.tensor, first: tl.tensor, second: tl.tensor, EXPERTS: tl.constexpr) -> tl.tuple:
@@ -160,7 +158,6 @@ def _gate_up_kernel(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
-    PREFETCH: tl.constexpr = 1,
     OVERLAP: tl.constexpr = False,
 ) -> None:
     """A warp's 16 rows are a strip of gate and the same strip of up.
@@ -182,10 +179,6 @@ def _gate_up_kernel(
         row = tl.minimum(row, ROWS - 1)
     gate_record, gate_head = load_cells(gate_matrix, row, tl.minimum(group, GROUPS - 1), GROUPS, GATE_LAYOUT)
     up_record, up_head = load_cells(up_matrix, row, tl.minimum(group, GROUPS - 1), GROUPS, UP_LAYOUT)
-    if PREFETCH == 2:
-        first = tl.minimum(tl.program_id(0) * STRIPS, (ROWS - 1) // 8) * 8
-        prefetch_rows(gate_matrix, first, 8 * STRIPS, ROWS, GROUPS, GATE_LAYOUT, OVERLAP)
-        prefetch_rows(up_matrix, first, 8 * STRIPS, ROWS, GROUPS, UP_LAYOUT, OVERLAP)
     token, sums = tl.where(own < 0, tl.program_id(1), own) // FAN_OUT, no_fragment_sums(LANES)
     scale = tl.load(x_scales + route // FAN_OUT, route >= 0, other=0.0) * (1 / GAIN)
     for start in range(0, GROUPS, STEP):
@@ -240,7 +233,6 @@ def _down_kernel(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
-    PREFETCH: tl.constexpr = 1,
     OVERLAP: tl.constexpr = False,
 ) -> None:
     """It brings the strips of what `_gate_up_kernel` has stored to one scale, the largest.
@@ -253,7 +245,7 @@ def _down_kernel(
     is_idle = member_of(members, is_shared, 0) < 0
     matrix, _, is_elsewhere = _find_expert(ids, down, down, EXPERTS)
     if not (is_idle | is_elsewhere):
-        prefetch_rows(matrix, tl.program_id(0) * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, LAYOUT, OVERLAP and PREFETCH)
+        prefetch_rows(matrix, tl.program_id(0) * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, LAYOUT, OVERLAP)
     await_inputs(OVERLAP)
     if is_idle:
         return
@@ -314,14 +306,15 @@ def matvec(
         launch(
             _gate_up_kernel, (ceil_div(padded_columns(weights.rows), tile.rows // 2), count),
             *matrices, *fragments_of(Activations(x))[:2], *routes.operands, out.values, out.scales, *sizes,
-            count // len(x), **matvec_options(tile, device), PREFETCH=PREFETCH,
+            count // len(x), **matvec_options(tile, device),
         )  # fmt: skip
         return
     if tile.takes_fragments:
         assert isinstance(x, Results)
         launch(
             _down_kernel, (ceil_div(weights.rows, tile.rows), count),
-            *matrices[4:], x.values, x.scales, *routes.operands, out.values, *sizes, **matvec_options(tile, device), PREFETCH=PREFETCH,
+            *matrices[4:], x.values, x.scales, *routes.operands, out.values, *sizes,
+            **matvec_options(tile, device),
         )  # fmt: skip
         return
     values, scales, totals = x.values if isinstance(x, Results) else x, None, None

@@ -197,7 +197,10 @@ def _share_kernel(
 
 
 def list_members(ids: torch.Tensor, most: int, missed: torch.Tensor | None, first: int) -> torch.Tensor:
-    """Return a table of members, [routes, SHARING], or given the `missed` experts two: the hits', and theirs."""
+    """List the routes that share an expert, `most` at a time, as [tables, routes, SHARING].
+
+    Given a copy list of `missed` experts, in which expert 0 is `first`, the hits have one table and those another.
+    """
     note_call(list_members, ids, most, missed, first)
     members = ids.new_empty(1 if missed is None else 2, ids.numel(), SHARING.value)
     together = rows_per_program(ids.device)
@@ -208,20 +211,7 @@ def list_members(ids: torch.Tensor, most: int, missed: torch.Tensor | None, firs
     return members
 
 
-def share_routes(ids: torch.Tensor, most: int) -> SharedRoutes:
-    """List the routes that share an expert, `most` at a time. A single token's share none."""
-    return SharedRoutes(ids, None if len(ids) == 1 else list_members(ids, most, None, 0)[0])
-
-
-def share_hits_and_misses(
-    ids: torch.Tensor, most: int, missed: torch.Tensor, first: int
-) -> tuple[SharedRoutes, SharedRoutes]:
-    """As `share_routes`, with the routes of the experts in a copy list apart. That numbers expert 0 as `first`."""
-    hits, misses = list_members(ids, most, missed, first)
-    return SharedRoutes(ids, hits), SharedRoutes(ids, misses)
-
-
-def share_routes_reference(ids: torch.Tensor, most: int) -> torch.Tensor:
+def list_members_reference(ids: torch.Tensor, most: int) -> torch.Tensor:
     members = torch.full((ids.numel(), SHARING.value), -1, dtype=torch.int32)
     for run in torch.arange(ids.numel()).split(_SHARING_RUN):
         for expert in ids.flatten()[run].unique():

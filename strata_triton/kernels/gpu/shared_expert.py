@@ -11,7 +11,6 @@ from ..matrices import DECODE_ROWS, Matrices
 from ..scaled import Branch, CastRows, WeightedRows
 from ..tiles import ceil_div, decode_dense_tile, dense_options
 from .launching import launch, note_call
-from .lookahead import load_upcoming, prefetch_upcoming, upcoming_of
 from .matmul import linear
 from .operands import operand, uses_ptx
 from .routing import branch_operands, combine, load_branch
@@ -34,7 +33,6 @@ def _shared_expert_kernel(
     TOP_K: tl.constexpr,
     out: tl.tensor,
     tokens: tl.tensor,
-    upcoming: tl.tensor,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     HIDDEN_STRIDE: tl.constexpr,
@@ -51,9 +49,7 @@ def _shared_expert_kernel(
     cells = first_cells(down, LAYOUT, row, group, GROUPS, GROUPS, LANE_ROWS, STEP, HELD)
     prefetch_the_rest(cells, down, LAYOUT, tl.program_id(1) * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, GROUPS, STEP, OVERLAP)
     first, count = token_tile(tokens)
-    later = load_upcoming(upcoming, OVERLAP)
     await_inputs(OVERLAP)
-    prefetch_upcoming(later, OVERLAP)  # the experts have ended, and this kernel's own weights have arrived
     column = (tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
     token = (first + tl.arange(0, TILE_TOKENS))[None, :]
     known = tl.minimum(token, first + count - 1)
@@ -76,7 +72,7 @@ def add_in_decode(routed: Branch, hidden: CastRows, down: Matrices) -> torch.Ten
     launch(
         _shared_expert_kernel, (ceil_div(tokens, options["TILE_TOKENS"]), ceil_div(down.rows, tile.rows)),
         *operand(down, False), uses_ptx(device), hidden.values, hidden.scales, *branch_operands(routed), out, tokens,
-        upcoming_of(down), down.rows, down.groups, hidden.values.stride(0), **options,
+        down.rows, down.groups, hidden.values.stride(0), **options,
     )  # fmt: skip
     return out
 

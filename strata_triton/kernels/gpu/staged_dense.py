@@ -5,6 +5,8 @@ The references are `matmul.linear_reference` and `reference/hyper.py`.
 
 from __future__ import annotations
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -16,6 +18,8 @@ from .cast import Activations, cast_rows
 from .launching import launch, note_call
 from .results import GAIN
 from .staging import stage_dense
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -95,13 +99,14 @@ def _gated_mix_kernel(
     """A program gives some columns of the result, and computes their gates for each residual stream in turn."""
     token = tl.program_id(1) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
     column, known = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.minimum(token, tokens - 1)
-    scale, within = tl.load(scales + known)[:, None] / GAIN, (column < WIDTH)[None, :]
+    # `tl.sigmoid` would negate the sums, and then ptxas 12.8 may drop the matmul as unused.
+    scale, within = tl.load(scales + known)[:, None] * (-_LOG2_E / GAIN), (column < WIDTH)[None, :]
     normed += known.to(tl.int64)[:, None] * NORMED_STRIDE + column[None, :]
     total = tl.zeros((TILE_TOKENS, TILE_ROWS), tl.float32)
     for stream in range(COUNT):
         values = tl.load(normed + stream * WIDTH, within, other=0.0)
         gates = _product(low, staging, known, stream * WIDTH + tl.minimum(column, WIDTH - 1), LOW_STRIDE, RANK, STEP)
-        total += tl.sigmoid(gates * scale) * values
+        total += values / (1 + tl.exp2(gates * scale))
     target = out + token.to(tl.int64)[:, None] * WIDTH + column[None, :]
     tl.store(target, total * (1 / COUNT), (token < tokens)[:, None] & within)
 

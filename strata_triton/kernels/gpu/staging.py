@@ -69,7 +69,8 @@ def stage_dense(weights: Matrices) -> torch.Tensor:
     staging = torch.empty(weights.rows, weights.groups * 32, dtype=torch.float16, device=device)
     launch(
         _stage_kernel, (programs, 1),
-        *operand(weights, routed=False), uses_ptx(device), None, None, staging, 0, weights.rows, weights.groups, 0, block,
+        *operand(weights, routed=False), uses_ptx(device), None, None, staging, 0,
+        weights.rows, weights.groups, 0, block,
     )  # fmt: skip
     return staging
 

@@ -113,7 +113,7 @@ class Share(Check):
         missed = torch.tensor([0, 3, first, first + 7, first - 1, first + 1]) if self.by_hits else None  # 3 count
 
         def reference(most: int) -> torch.Tensor:
-            members, is_missed = routing.share_routes_reference(ids, most), torch.isin(ids, torch.tensor([0, 7]))
+            members, is_missed = routing.list_members_reference(ids, most), torch.isin(ids, torch.tensor([0, 7]))
             if not self.by_hits:
                 return members[None]
             return torch.stack([members.masked_fill(mask.view(-1, 1), -1) for mask in (is_missed, ~is_missed)])
@@ -185,4 +185,4 @@ class Combine(Check):
             )
             return [total, total + onto]
 
-        return Case(lambda: [routing.combine(*given), routing.combine(*given, onto=moved(onto, device))], reference)
+        return Case(lambda: [routing.combine(*given), routing.combine(*given, moved(onto, device))], reference)

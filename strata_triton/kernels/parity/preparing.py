@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import triton
@@ -12,10 +11,6 @@ import triton
 from ... import device as devices
 from ...support import installation
 from ..expert_shape import Part
-from ..gpu import dense_rows, hyper_decode, matmul, shared_expert
-from ..gpu.launching import dry_run
-from ..gpu.lookahead import look_ahead
-from ..matrices import Matrices
 from ..tiles import interpreted, triton_version
 from ..tuning.problems import telling_lengths
 from . import selftest
@@ -54,33 +49,6 @@ def prepare(
     if not interpreted(device):  # the interpreter has no compiler or driver that could fail
         warn_of_target(device)
         selftest.compile_and_check(every_choice, device, show)
-        if devices.overlaps_kernels(device):
-            plan_lookahead(lambda: forward(1))
-
-
-def plan_lookahead(step: Callable[[], object]) -> None:
-    """Find the order in which a decode step reads its dense matrices, and have each launch prefetch the next ones."""
-    runs, seen = [list[Sequence[Matrices]]()], set[Matrices]()
-
-    def note(operation: object, *arguments: Any) -> None:
-        parts: Sequence[Matrices] = ()
-        if operation is matmul.multiply:
-            runs.append([])
-        elif operation is matmul.project:
-            parts = [arguments[1]]
-        elif operation is dense_rows.project_stacked:
-            parts = arguments[1]
-        elif operation is shared_expert.add_in_decode:
-            parts = [arguments[2]]
-        elif operation is hyper_decode.read_in_decode:
-            parts = [*arguments[1].down, arguments[1].up]
-        if parts and parts[0] not in seen:  # the first step is the one that counts
-            seen.add(parts[0])
-            runs[-1].append(parts)
-
-    dry_run(step, note)
-    for run in runs:
-        look_ahead(run)
 
 
 def reads_host_memory(device: torch.device, part: Part, writes_too: bool = False) -> bool:
