@@ -71,7 +71,7 @@ def autotune(layers: Layers, device_name: str, seconds: float, again: bool) -> d
     warn_of_target(device)
     key = table.Key.of(device)
     problems = [Problem(Product(*product), bucket) for product in layers.matmuls for bucket in BUCKETS]
-    results = {} if again else table.stored(key)
+    results = {} if again else choosing.still_usable(device, table.stored(key))
     table.add(key, {})  # a folder that cannot be written is reported before the work
     waiting, status = [problem for problem in problems if not results.get(problem)], "complete"
     with devices.using(device), progress("Tuning", 2 * len(waiting), _log.isEnabledFor(logging.INFO)) as advance:

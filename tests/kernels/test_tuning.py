@@ -181,6 +181,15 @@ def test_the_h100s_table_is_shipped_and_the_users_results_come_first(monkeypatch
     assert [problem for problem in shipped if known[problem] != shipped[problem]] == [Problem(product, PROMPTS[1])]
 
 
+@pytest.mark.parametrize(("family", "tokens"), [("cuda", 8), ("battlemage", 1)])
+def test_a_decode_result_for_the_other_form_of_the_kernel_is_passed_over(monkeypatch, family, tokens):
+    device, problem = torch.device("cpu"), Problem(GATE_UP, DECODE_STEPS)
+    monkeypatch.setattr(devices, "family", lambda device: family)
+    for tile in (Tile(1, 8, 16, 4), Tile(8, 32, 16, 8)):
+        known = {problem: {"matvec": Measurement(tile, 2.0, 1e-3)}}
+        assert choosing.still_usable(device, known) == (known if tile.tokens == tokens else {})
+
+
 @pytest.mark.parametrize("family", ["hopper", "cuda", "turing", "rocm", "battlemage", "alchemist", "interpreter"])
 def test_every_candidate_can_be_stored(family):
     key = table.Key(family, "1", "3")

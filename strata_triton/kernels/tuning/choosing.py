@@ -113,15 +113,18 @@ def set_aside(device: torch.device, path: str) -> None:
 @functools.cache
 def _known(device: torch.device) -> table.Table:
     key = table.Key.of(device)
-    known, family = table.shipped(key) | table.stored(key), devices.family(device)
-    return {problem: outcome for problem, outcome in known.items() if not is_outdated(family, problem, outcome)}
+    return still_usable(device, table.shipped(key) | table.stored(key))
 
 
-def is_outdated(family: str, problem: Problem, outcome: Outcome) -> bool:
-    """Return whether a result is for the other form of a decode step's matmul than the one that the card takes now."""
-    if MATVEC not in outcome:
-        return False
-    return outcome[MATVEC].tile.takes_fragments != tiles_for(family, problem, MATVEC)[0].takes_fragments
+def still_usable(device: torch.device, known: table.Table) -> table.Table:
+    """Leave out the results for another form of a decode step's matmul than the one that the card takes."""
+    family = devices.family(device)
+    return {
+        problem: outcome
+        for problem, outcome in known.items()
+        if MATVEC not in outcome
+        or outcome[MATVEC].tile.takes_fragments == tiles_for(family, problem, MATVEC)[0].takes_fragments
+    }
 
 
 def forget() -> None:
