@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -174,10 +175,8 @@ class Combine(Check):
         if self.span:
             scales = normal(rng, ids.numel(), ceil_div(self.width, self.span))
             results = Results(results.values.half(), scales, self.span)
-        given, onto = (
-            moved(WeightedRows(results, ids, routing_weights, self.experts), device),
-            normal(rng, _TOKENS, self.width),
-        )
+        given = moved(WeightedRows(results, ids, routing_weights, self.experts), device)
+        combine, onto = functools.partial(routing.combine, *given), normal(rng, _TOKENS, self.width)
 
         def reference() -> list[torch.Tensor]:
             total = routing.combine_reference(
@@ -185,4 +184,4 @@ class Combine(Check):
             )
             return [total, total + onto]
 
-        return Case(lambda: [routing.combine(*given), routing.combine(*given, moved(onto, device))], reference)
+        return Case(lambda: [combine(), combine(moved(onto, device))], reference)
