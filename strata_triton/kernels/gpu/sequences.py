@@ -1,7 +1,7 @@
 """How kernels read the table of `Sequences`.
 
-On the device only `advance_chain` writes it, and never just ahead of a reader in one graph. So kernels may read it before
-`await_inputs`.
+On the device only `advance_chain` writes it, and never just ahead of a reader in one graph. So kernels may read it
+before `await_inputs`.
 """
 
 from __future__ import annotations
