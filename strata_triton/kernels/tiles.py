@@ -48,7 +48,6 @@ LANE_TOKENS = 4  # that share a decoded weight in a mat-vec without the matrix u
 _HELD_REGISTERS = 72  # of a thread, for weights that it loads while the kernel before it runs
 FEW_TOKENS, SOME_TOKENS = 32, 128  # up to these, a dense GEMM takes a lower tile, and more splits
 MANY_TOKENS = 1024  # beyond these, it has no splits, and may stage its weights
-_INTEL_LANE_ROWS = 4
 INTEL_WITHOUT_DPAS = Tile(16, 32, 1, 32, 1, 256)  # one sum a thread: each holds a whole step of both its operands
 NO_MATRIX_UNIT = Tile(32, 32, 1, 4)  # elsewhere: for float32, and on Turing, whose unit Triton leaves idle
 
@@ -142,8 +141,8 @@ def matvec_options(tile: Tile, device: torch.device) -> dict[str, Any]:
     if tile.takes_fragments:
         return launch_options(tile, device)
     threads, cells = warp_lanes(device) * tile.warps, tile.rows * tile.groups
-    if devices.is_intel(device) and cells == _INTEL_LANE_ROWS * threads:
-        lanes = {"LANES": threads, "LANE_ROWS": _INTEL_LANE_ROWS}
+    if devices.is_intel(device) and cells in (2 * threads, 4 * threads):
+        lanes = {"LANES": threads, "LANE_ROWS": cells // threads}
     else:
         lanes = {"LANES": max(min(threads, cells), 8 * tile.groups), "LANE_ROWS": 1}
     return launch_options(tile, device) | lanes | {"TILE_TOKENS": LANE_TOKENS}
@@ -162,22 +161,28 @@ def fragment_tile(tokens: int, rows: int, groups: int, registers: int = 0) -> Ti
     return Tile(tokens, rows, groups, rows // 16 * groups // 4, 1, registers)
 
 
-def intel_matvec_tile(step: int, rows: int = 8) -> Tile:
-    """A lane takes four neighbouring rows, so that it loads 16 bytes at a time. A program has at least two warps.
+def intel_lane_rows(family: str) -> int:
+    """Count the neighbouring rows that a lane of the mat-vec takes. Alchemist's registers are half as wide."""
+    return 2 if family == "alchemist" else 4
 
-    It holds their decoded weights while it goes through the tokens, which takes the 256 registers.
+
+def intel_matvec_tile(step: int, lane_rows: int, rows: int = 8) -> Tile:
+    """A lane loads a word of each of its rows at once. A program has at least two warps.
+
+    The lane holds their decoded weights while it goes through the tokens, which takes the 256 registers.
     """
-    rows = max(rows, 2 * 16 * _INTEL_LANE_ROWS // step)
-    return Tile(1, rows, step, rows * step // (16 * _INTEL_LANE_ROWS), 1, 256)
+    rows = max(rows, 2 * 16 * lane_rows // step)
+    return Tile(1, rows, step, rows * step // (16 * lane_rows), 1, 256)
 
 
-def matvec_tile(device: torch.device, rows: int, groups: int) -> Tile:
+def matvec_tile(device: torch.device, rows: int, groups: int, has_float32: bool = False) -> Tile:
     """Choose a dense layer's tile for the mat-vec without a matrix unit. Few rows need more threads on each."""
     if interpreted(device):
         return Tile(1, 256, min(power_of_two(groups), 32), 4)
     if devices.is_intel(device):
-        is_alchemist = devices.family(device) == "alchemist"  # its registers are half as wide
-        return intel_matvec_tile(min(max(power_of_two(groups), 4), 16 if rows > 2048 or is_alchemist else 32))
+        family = devices.family(device)
+        longest = 16 if rows > 2048 or has_float32 or family == "alchemist" else 32
+        return intel_matvec_tile(min(max(power_of_two(groups), 4), longest), intel_lane_rows(family))
     step = min(max(power_of_two(groups), 4), 16 if rows > 4096 else 32 if groups % 64 else 64)
     return Tile(1, 32 if rows > 32768 else 16 if rows > 8192 else 8, step, step // 4)
 
@@ -188,7 +193,7 @@ def decode_dense_tile(device: torch.device, rows: int, groups: int, exact: bool,
     A few rows of float32 beside a tall matrix would end long after it, unless they too get more warps.
     """
     if exact or not uses_fragments(device):
-        return matvec_tile(device, rows, groups)
+        return matvec_tile(device, rows, groups, has_float32)
     if rows > 32768:
         height, step = 32, 8
     elif rows > 4096:
@@ -212,7 +217,8 @@ def stream_tiles(device: torch.device, count: int, width: int, rank: int, exact:
     if interpreted(device):
         return Tile(1, 64, down, 4), splits, Tile(1, 32 * strips, up, 4)
     if devices.is_intel(device):
-        return matvec_tile(device, rank, groups), splits, intel_matvec_tile(max(16 // strips, 2), 8 * strips)
+        tile = intel_matvec_tile(max(16 // strips, 2), intel_lane_rows(devices.family(device)), 8 * strips)
+        return matvec_tile(device, rank, groups), splits, tile
     return Tile(1, 8, down, down // 4), splits, Tile(1, 8 * strips, up, max(strips * up // 8, up // 4))
 
 

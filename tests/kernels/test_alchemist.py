@@ -57,19 +57,22 @@ def test_dense_layers_through_the_library_in_several_bands(exact, tolerance, tri
     assert max(map(relative_error, found, x.double() @ torch.cat(values).T)) < tolerance
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "IQ1_M", "IQ2_XS", "MXFP4", "BF16"])
-def test_mat_vecs_with_four_rows_a_lane(name, triton_device, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "lane_rows"),
+    [("Q4_K", 4), ("Q6_K", 4), ("IQ1_M", 4), ("IQ2_XS", 4), ("MXFP4", 4), ("BF16", 4), ("Q5_K", 2)],
+)
+def test_mat_vecs_with_several_rows_a_lane(name, lane_rows, triton_device, monkeypatch):
     """Between them the types have every kind of plane. The last strip is not full, and the last step is not whole."""
     if triton_device.type != "cpu":
         pytest.skip("on a GPU, the first load checks its own form")
-    tile, shape = tiles.intel_matvec_tile(16), (13, 768)
+    tile, shape = tiles.intel_matvec_tile(16, lane_rows), (13, 768)
     with monkeypatch.context() as patch:
         patch.setattr(devices, "family", lambda device: "battlemage")
         patch.setattr(tiles, "launch_options", tiles.launch_options.__wrapped__)
         options = tiles.matvec_options.__wrapped__(tile, triton_device)
     monkeypatch.setattr(matvec, "matvec_options", lambda *_: options)
     monkeypatch.setattr(dense_rows, "dense_options", lambda *_: options | {"HELD": 0})
-    assert options["LANE_ROWS"] == 4
+    assert options["LANE_ROWS"] == lane_rows
     choice = Choice("matvec", tile)
     checks = [
         Dense(Product((name,), *shape), choice, True, shape[0]),

@@ -47,7 +47,7 @@ def _load(plane: tl.tensor, cell: tl.tensor, KIND: tl.constexpr, LANE_ROWS: tl.c
         values = tl.load(start)
     else:
         # A strip may start at any multiple of 8 bytes. Intel's cards, which take this form, ask for only 4.
-        run = tl.multiple_of(start[:, None] + tl.arange(0, LANE_ROWS)[None, :], (16, 16))
+        run = tl.multiple_of(start[:, None] + tl.arange(0, LANE_ROWS)[None, :], (4 * LANE_ROWS, 4 * LANE_ROWS))
         values = tl.reshape(tl.trans(tl.load(run)), (LANE_ROWS * cell.shape[0],))
     return values.to(tl.int32)
 
@@ -71,8 +71,8 @@ def load_cells(
 ) -> tl.tuple:
     """The cells' records as a tuple of int32 words, and their heads as one more word.
 
-    With 4 LANE_ROWS, each `row` stands for the half of a strip that it lies in, whose words are loaded 16 bytes at a
-    time. The result then has the first rows of all those halves, then their second rows, and so on.
+    With 2 or 4 LANE_ROWS, each `row` stands for the run of so many that it lies in, whose words are loaded together.
+    The result then has the first rows of all those runs, then their second rows, and so on.
     """
     RECORD_BYTES: tl.constexpr = LAYOUT & 255
     HEAD_BYTES: tl.constexpr = (LAYOUT >> 8) & 255

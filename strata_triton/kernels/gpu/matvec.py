@@ -12,6 +12,7 @@ import triton.language as tl
 from ..formats.decoders import WITH_OFFSETS
 from ..formats.intrinsics import await_inputs, dot_fragments
 from ..formats.planes import load_cells, prefetch_rows
+from ..formats.unpack import shifted
 from ..matrices import Matrices, padded_columns
 from ..scaled import Results
 from ..tiles import Tile, ceil_div, matvec_options
@@ -42,6 +43,14 @@ def _find_expert(ids: tl.tensor, first: tl.tensor, second: tl.tensor, EXPERTS: t
     expert = tl.minimum(tl.maximum(asked, 0), EXPERTS - 1)  # the weighted sum turns any other id into NaN
     first_matrix = locate(first, expert, True)
     return first_matrix, locate(second, expert, True), (first_matrix.to(tl.int64) == 0) | (asked < 0)
+
+
+@triton.jit
+def _without_shifts(decoded: tl.tuple) -> tl.tuple:
+    """Add an IQ1 type's shifts to its codes, which takes more instructions and fewer registers."""
+    if len(decoded) == 3:
+        decoded = (shifted(decoded), decoded[1])
+    return decoded
 
 
 @triton.jit(do_not_specialize=["is_shared"])
@@ -116,6 +125,8 @@ def _matvec_kernel(
         if AHEAD == 0:
             first_record, first_head = first_next
         decoded = FIRST_DECODE(first_record, first_head, first_codebook, PTX)
+        if GATED and LANE_ROWS > 1:
+            decoded = _without_shifts(decoded)
         first_sums = add_tokens(first_sums, decoded, x, totals, x_rows, lane_group, GROUPS, WHOLE, PTX)
         first_record, first_head = first_next
         if GATED:  # in a loop of its own, since the registers would not hold both matrices' weights
@@ -123,6 +134,8 @@ def _matvec_kernel(
                 second_next = load_cells(second_matrix, row, ahead, GROUPS, SECOND_LAYOUT, LANE_ROWS)
                 second_record, second_head = second_next
             other = SECOND_DECODE(second_record, second_head, second_codebook, PTX)
+            if LANE_ROWS > 1:
+                other = _without_shifts(other)
             second_sums = add_tokens(second_sums, other, x, totals, x_rows, lane_group, GROUPS, WHOLE, PTX)
             second_record, second_head = second_next
 

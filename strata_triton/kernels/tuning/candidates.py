@@ -14,6 +14,7 @@ from ..tiles import (
     ceil_div,
     fragment_tile,
     gemm_tile,
+    intel_lane_rows,
     intel_matvec_tile,
     matvec_tile,
     power_of_two,
@@ -95,11 +96,13 @@ def _matvec_tiles(family: str, problem: Problem) -> list[Tile]:
 
 
 def _intel_matvec(family: str, step: int, product: Product) -> list[Tile]:
-    """Four rows a lane come first, where the registers hold them: not those of two matrices of floats."""
-    floats, one_row = any(BY_NAME[name].is_float for name in product.types), Tile(1, 8, step, step // 2)
-    if floats and product.gated:
-        return [one_row._replace(registers=registers) for registers in ((256,) if family == "alchemist" else (0, 256))]
-    return [intel_matvec_tile(step), one_row]
+    """The default gives a lane as many rows as its registers hold. Gate and up leave room for fewer in some types."""
+    most = intel_lane_rows(family)
+    if product.gated and any(BY_NAME[name].is_float for name in product.types):
+        most = 1
+    elif product.gated and "Q2_K" in product.types:  # it has a scale and an offset for every 16 weights
+        most //= 2
+    return [intel_matvec_tile(step, lane_rows) for lane_rows in (4, 2, 1) if lane_rows <= most]
 
 
 def _cuda_fused(heights: tuple[int, ...], product: Product) -> list[Tile]:
