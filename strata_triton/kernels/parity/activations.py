@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from dataclasses import dataclass
 
@@ -175,8 +174,8 @@ class Combine(Check):
         if self.span:
             scales = normal(rng, ids.numel(), ceil_div(self.width, self.span))
             results = Results(results.values.half(), scales, self.span)
-        given = moved(WeightedRows(results, ids, routing_weights, self.experts), device)
-        combine, onto = functools.partial(routing.combine, *given), normal(rng, _TOKENS, self.width)
+        given: WeightedRows = moved(WeightedRows(results, ids, routing_weights, self.experts), device)
+        onto = normal(rng, _TOKENS, self.width)
 
         def reference() -> list[torch.Tensor]:
             total = routing.combine_reference(
@@ -184,4 +183,4 @@ class Combine(Check):
             )
             return [total, total + onto]
 
-        return Case(lambda: [combine(), combine(moved(onto, device))], reference)
+        return Case(lambda: [routing.combine(*given), routing.combine(*given, moved(onto, device))], reference)

@@ -66,8 +66,11 @@ def exact_tile(device: torch.device, problem: Problem, path: str) -> Tile:
     """Choose the tile for float32 activations, which take twice the registers."""
     if path != MATVEC:
         return gemm_tile(device, exact=True)
-    tile = _matvec_tiles(devices.family(device), problem)[0]
-    return tile._replace(registers=256) if devices.is_intel(device) else tile
+    family = devices.family(device)
+    tile = _matvec_tiles(family, problem)[0]
+    if family in _INTEL and problem.product.gated:
+        return intel_matvec_tile(tile.groups, min(_lane_rows(family, problem.product), intel_lane_rows(family) // 2))
+    return tile
 
 
 def _fragment_tiles(product: Product) -> list[Tile]:
@@ -86,7 +89,8 @@ def _matvec_tiles(family: str, problem: Problem) -> list[Tile]:
         return [matvec_tile(torch.device("cpu"), problem.product.rows, groups)]
     steps = [step for step in (16, 8) if groups % step == 0] or [4]
     if family in _INTEL:
-        return [tile for step in steps for tile in _intel_matvec(family, step, problem.product)]
+        most = _lane_rows(family, problem.product)
+        return [intel_matvec_tile(step, rows) for step in steps for rows in (4, 2, 1) if rows <= most]
     return [
         Tile(1, layers * warps * 32 // step, step, warps)
         for step in steps
@@ -95,14 +99,12 @@ def _matvec_tiles(family: str, problem: Problem) -> list[Tile]:
     ]
 
 
-def _intel_matvec(family: str, step: int, product: Product) -> list[Tile]:
-    """The default gives a lane as many rows as its registers hold. Gate and up leave room for fewer in some types."""
-    most = intel_lane_rows(family)
+def _lane_rows(family: str, product: Product) -> int:
+    """Count the rows that an Intel lane's registers hold. Gate and up leave room for fewer in some types."""
     if product.gated and any(BY_NAME[name].is_float for name in product.types):
-        most = 1
-    elif product.gated and "Q2_K" in product.types:  # it has a scale and an offset for every 16 weights
-        most //= 2
-    return [intel_matvec_tile(step, lane_rows) for lane_rows in (4, 2, 1) if lane_rows <= most]
+        return 1
+    has_many_scales = product.gated and "Q2_K" in product.types  # one, and an offset, for every 16 weights
+    return intel_lane_rows(family) // (2 if has_many_scales else 1)
 
 
 def _cuda_fused(heights: tuple[int, ...], product: Product) -> list[Tile]:
