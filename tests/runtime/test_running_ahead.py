@@ -54,7 +54,7 @@ def test_a_token_is_detokenized_after_the_next_step_is_launched(options, flash, 
         monkeypatch.setattr(Reply, "_add_chunk", lambda *given: order.append("c") or add_chunk(*given))
         found = list(llm.stream(PROMPT, max_tokens=20, **SAMPLING))
     assert [(chunk.text, chunk.tokens) for chunk in found] == [(chunk.text, chunk.tokens) for chunk in whole]
-    assert "".join(order) == "rc" + "r" + "rc" * 18 + "c"
+    assert "".join(order).lstrip("r") == "c" + "r" + "rc" * 18 + "c"  # the prompt may take several chunks
 
 
 def test_a_stop_string_ends_the_reply_at_its_token_and_checkpoint(flash, whole):

@@ -82,23 +82,13 @@ def _choose_kernel(
 ) -> None:
     """One program chooses a token's experts, and another beside it applies the shared expert's SwiGLU."""
     await_inputs(OVERLAP)
-    if INNER == 0 or tl.program_id(1) == 0:
+    if tl.program_id(1) == 0:
         _choose(projected + FIRST_LOGIT, ids, routing_weights, tokens, STRIDE, EXPERTS, TOP_K, TOKENS, BLOCK, SLOTS)
-    else:
+    elif INNER > 0:  # a test of its own, since Triton 3.3 compiles both branches of a mixed condition
         activate_rows(
-            projected,
-            hidden,
-            scales,
-            1.0,
-            tokens,
-            STRIDE,
-            INNER,
-            HIDDEN_WIDTH,
-            True,
-            AS_FRAGMENTS,
-            TOKENS,
+            projected, hidden, scales, 1.0, tokens, STRIDE, INNER, HIDDEN_WIDTH, True, AS_FRAGMENTS, TOKENS,
             HIDDEN_BLOCK,
-        )
+        )  # fmt: skip
 
 
 def route(
