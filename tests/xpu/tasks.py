@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from strata_triton.kernels.parity import suites
+from strata_triton.kernels.parity.activations import Choose
 from strata_triton.kernels.parity.attention import Attend
 from strata_triton.kernels.parity.placement import Fetch
 from strata_triton.kernels.parity.weights import Dequantize
@@ -70,7 +71,8 @@ def of_the_engine(files, short, done):
     tasks, covered = [], set()
     for check in [*(task.check for task in done if task.runs), *checks]:
         names = {variant.kernel.__name__ for variant in check.variants(CPU)}
-        if check in checks and not names <= covered:
+        has_no_shared_expert = isinstance(check, Choose) and not check.inner  # its kernel then gets None
+        if check in checks and (has_no_shared_expert or not names <= covered):
             if isinstance(check, Attend):
                 tasks += [Task(check, runs=False), Task(replace(check, size=_SHORT_HEAD), runs=True)]
             else:
