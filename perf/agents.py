@@ -15,9 +15,10 @@ from typing import Any
 from synth_model import token_ids
 
 import strata_triton as st
+from strata_triton.tools import benchmark
 
 Results = dict[str, Any]
-SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.95}
+SAMPLING = {name: getattr(benchmark.SAMPLING, name) for name in ("temperature", "top_k", "top_p")}
 _SEEDS = itertools.count(1)
 
 
@@ -46,7 +47,7 @@ def streamed(
     llm: st.Model, prompt: list[int] | None = None, settle: int = 128, tokens: int = 256, **more: Any
 ) -> Results:
     """Time `stream` with the benchmark's sampling, by a clock outside it. The first tokens settle the drafters."""
-    keywords = SAMPLING | endless(llm) | {"max_tokens": 1 + settle + tokens} | more
+    keywords = SAMPLING | {"seed": 0, "max_tokens": 1 + settle + tokens} | more
     marks, count = [], 0
     for chunk in llm.stream(prompt or text(512), **keywords):
         count += len(chunk.tokens)

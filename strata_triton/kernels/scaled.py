@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 LONGEST_STEP = 128  # columns, in any tile of the fused GEMM
+FRAGMENT_STEP, FRAGMENT_RUN = 4, 8  # the order of columns that a decode step's matrix unit takes
 LEAST_SPAN = 16  # rows, in any tile of a prefill matmul
 
 
@@ -16,6 +17,10 @@ class CastRows(NamedTuple):
     values: torch.Tensor
     scales: torch.Tensor
     run: int = 32  # as in `cast_rows`; at 32 the columns keep their order, which suits any matmul
+
+    @property
+    def is_fragments(self) -> bool:
+        return self.run == FRAGMENT_RUN
 
     @classmethod
     def empty(cls, rows: int, width: int, exact: bool, device: torch.device, zeros: bool = False) -> CastRows:

@@ -45,7 +45,7 @@ class Tile(NamedTuple):
 
 FRAGMENT_TRITON = 3, 6  # the first release whose layouts keep a lane's fragments in that lane
 LANE_TOKENS = 4  # that share a decoded weight in a mat-vec without the matrix unit
-_HELD_REGISTERS = 72  # of a thread, for weights that it loads while the kernel before it runs
+HELD_REGISTERS = 72  # of a thread, for weights that it loads while the kernel before it runs
 FEW_TOKENS, SOME_TOKENS = 32, 128  # up to these, a dense GEMM takes a lower tile, and more splits
 MANY_TOKENS = 1024  # beyond these, it has no splits, and may stage its weights
 INTEL_WITHOUT_DPAS = Tile(16, 32, 1, 32, 1, 256)  # one sum a thread: each holds a whole step of both its operands
@@ -152,13 +152,13 @@ def matvec_options(tile: Tile, device: torch.device) -> dict[str, Any]:
 def dense_options(tile: Tile, device: torch.device) -> dict[str, Any]:
     """The launch options of a kernel that builds `row_sums` in."""
     if tile.takes_fragments:
-        return launch_options(tile, device) | {"LANES": 32 * tile.warps, "LANE_ROWS": 1, "HELD": _HELD_REGISTERS}
+        return launch_options(tile, device) | {"LANES": 32 * tile.warps, "LANE_ROWS": 1, "HELD": HELD_REGISTERS}
     return matvec_options(tile, device) | {"HELD": 0}
 
 
-def fragment_tile(tokens: int, rows: int, groups: int, registers: int = 0) -> Tile:
+def fragment_tile(tokens: int, rows: int, groups: int) -> Tile:
     """Make a tile for the matrix unit, on which a warp takes 16 rows and 4 groups."""
-    return Tile(tokens, rows, groups, rows // 16 * groups // 4, 1, registers)
+    return Tile(tokens, rows, groups, rows // 16 * groups // 4)
 
 
 def intel_lane_rows(family: str) -> int:
@@ -237,6 +237,15 @@ def gemm_tile(device: torch.device, exact: bool, outputs: int = 0) -> Tile:
     if outputs >= 1 << 22 and devices.family(device) == "hopper":
         return Tile(128, 128, 4, 8, 3)
     return Tile(64, 64, 4, 4, 3)
+
+
+def has_room_for_codebook(device: torch.device, tile: Tile) -> bool:
+    """Return whether the fused GEMM may add a codebook to its shared memory.
+
+    Triton does not count it, and asks the driver for more than the usual 48 KB only if its own buffers exceed them.
+    """
+    activations = tile.stages * tile.tokens * tile.groups * GROUP * torch.float16.itemsize
+    return devices.family(device) == "hopper" and activations > 48 << 10
 
 
 def dense_splits(device: torch.device, tile: Tile, rows: int, groups: int, tokens: int) -> int:

@@ -35,6 +35,15 @@ class Tokens(NamedTuple):
     addresses: NDArray[np.int64]  # of the sequence's state, and then of its pages
 
 
+class HostInputs(NamedTuple):
+    """A batch's `Inputs` in a host buffer, as arrays. A decode step keeps them, since torch is slow to make one."""
+
+    entries: list[NDArray[np.int64]]  # the rows of the attention metadata
+    rows: list[Bytes]  # for each embedding table
+    tokens: int
+    is_step: bool
+
+
 class InputReader:
     """Lays a batch's inputs out in one buffer of bytes, and fills such a buffer on the host."""
 
@@ -62,33 +71,37 @@ class InputReader:
             rows[tensor] = buffer[first:end].view(count, size)
         return Inputs(sequences, rows, tokens)
 
+    def host_view(self, buffer: torch.Tensor, tokens: int, is_step: bool = False) -> HostInputs:
+        sequences, rows, _ = self.view(buffer, tokens, is_step)
+        return HostInputs(list(sequences.table.numpy()), [part.numpy() for part in rows.values()], tokens, is_step)
+
     def sample_ids(self, tokens: int) -> Ids:
         """Return token ids for a trial run, spread over the vocabulary."""
         vocabulary = next(table.tensor.data.shape[1] for table in self.tables if not table.hashed_rows)
         return (np.arange(1, tokens + 1) * vocabulary // (tokens + 1)).astype(np.int32)
 
-    def fill(self, inputs: Inputs, runs: Sequence[Tokens]) -> None:
-        """Fill inputs on the host. Rows beyond the runs' tokens are left as they are."""
-        self.place(inputs.sequences, runs)
+    def fill(self, inputs: HostInputs, runs: Sequence[Tokens]) -> None:
+        """Fill the inputs. Rows beyond the runs' tokens are left as they are."""
+        self.place(inputs, runs)
         copying.wait_for(self.read_rows(inputs, runs))
 
-    def place(self, sequences: Sequences, runs: Sequence[Tokens]) -> None:
+    def place(self, inputs: HostInputs, runs: Sequence[Tokens]) -> None:
         """Fill the attention metadata."""
-        entries = iter(sequences.table.numpy())
+        entries = iter(inputs.entries)
         for _, start, end, addresses in runs:
-            for position in range(start, end if sequences.is_step else start + 1):
+            for position in range(start, end if inputs.is_step else start + 1):
                 entry = next(entries)
                 entry[POSITION], entry[COUNT] = position, end - start if position == start else 0
                 entry[STATE : STATE + len(addresses)] = addresses
 
-    def read_rows(self, inputs: Inputs, runs: Sequence[Tokens]) -> list[Future[Any]]:
+    def read_rows(self, inputs: HostInputs, runs: Sequence[Tokens]) -> list[Future[Any]]:
         """Start reading the tokens' rows of the embedding tables, and return the reads."""
         reads: list[Future[Any]] = []
-        for tensor, _, hashed_rows in self.tables:
+        for (tensor, _, hashed_rows), room in zip(self.tables, inputs.rows, strict=True):
             found = [hashed_rows(ids, start, end) if hashed_rows else ids[start:end] for ids, start, end, _ in runs]
             rows = np.concatenate(found) if len(found) > 1 else found[0]
-            out = inputs.rows[tensor].numpy()[: len(rows)]
-            if hashed_rows and (inputs.sequences.is_step or inputs.tokens <= DECODE_ROWS):
+            out = room[: len(rows)]
+            if hashed_rows and (inputs.is_step or inputs.tokens <= DECODE_ROWS):
                 self._read_scattered(out, tensor, rows)
             elif self._frugal:
                 reads += _gather_frugally(out, tensor, rows)

@@ -28,7 +28,7 @@ class ChunkInputs:
         buffer = devices.host_buffer((self._reader.buffer_bytes(padded or end - start),), torch.uint8, self._device)
         if padded:
             buffer.numpy().fill(0)
-        return buffer, self._reader.read_rows(self._reader.view(buffer, padded or end - start), [tokens])
+        return buffer, self._reader.read_rows(self._reader.host_view(buffer, padded or end - start), [tokens])
 
     def start(self, batch: PrefillBatch) -> None:
         """Start reading a chunk's rows, unless the chunk before it has done so."""
@@ -41,7 +41,7 @@ class ChunkInputs:
         (buffer, reads), self._next = self._next, None
         wait_for(reads)
         tokens = batch.tokens.end - batch.tokens.start
-        self._reader.place(self._reader.view(buffer, 1).sequences, [batch.tokens])  # only now, since pages may move
+        self._reader.place(self._reader.host_view(buffer, 1), [batch.tokens])  # only now, since pages may move
         if padded := self._graphs.padded_length(tokens):
             on_device = self._graphs.buffer[: len(buffer)].copy_(buffer, non_blocking=True)
         else:

@@ -29,8 +29,17 @@ _MOST_FOR_MISSES = 0.9  # of a step's time, whatever their estimated cost
 _TIMINGS = 4  # of a step that misses nothing, after one that has fetched its experts
 
 
-def decode(decoder: Decoder, batch: ForwardBatch, cache: Cache, finish: Finish, breaks: devices.GraphBreaks) -> None:
+def decode(
+    decoder: Decoder,
+    batch: ForwardBatch,
+    cache: Cache,
+    finish: Finish,
+    breaks: devices.GraphBreaks,
+    copy_inputs: Callable[[], object] | None = None,
+) -> None:
     """Run a decode step's forward pass, through a model or a draft head."""
+    if copy_inputs:
+        copy_inputs()
     batch = replace(batch, breaks=breaks)
     state = decoder.embed(batch, cache)
     for block in decoder.blocks:
@@ -68,7 +77,7 @@ class DecodeStep:
     ) -> None:
         self._reader, self._experts, self._cache, self._device = reader, experts, cache, cache.device
         self._host_buffer = devices.host_buffer((reader.buffer_bytes(rows, True),), torch.uint8, self._device).zero_()
-        self._host_inputs = reader.view(self._host_buffer, rows, is_step=True)
+        self._host_inputs = reader.host_view(self._host_buffer, rows, is_step=True)
         self._is_single = rows <= buffers.longest_run  # all its rows may be one sequence's
         reader.fill(self._host_inputs, self._trials()[0])  # the run before a capture must find addresses there
         self._buffer = self._host_buffer.to(self._device, copy=True)
@@ -77,10 +86,14 @@ class DecodeStep:
         self.routes = rows * sum(layer.top_k for layer in layers)
         batch = experts.batch(Mode.DECODE, self.inputs, 0, experts.plan.context)
         self.graphs = {}
+        # A copy inside the graph spares the host a call. But a draft head's graph makes its own next inputs.
+        self._graph_copies = isinstance(decoder, CausalLM)
+        self._copy_inputs = functools.partial(self._buffer.copy_, self._host_buffer, non_blocking=True)
+        forward = functools.partial(decode, copy_inputs=self._copy_inputs if self._graph_copies else None)
         may_repeat = self._is_single and buffers.saved_state is not None
         # The CPU's buffers hold STEP_ROWS. A draft head's one layer gains less from it than the wait would cost.
         for serving in experts.servings(may_repeat, may_share=rows <= STEP_ROWS and isinstance(decoder, CausalLM)):
-            work = functools.partial(decode, decoder, replace(batch, serving=serving), cache.layers, buffers.finish)
+            work = functools.partial(forward, decoder, replace(batch, serving=serving), cache.layers, buffers.finish)
             self.graphs[serving] = devices.PiecewiseGraph(work, self._device, "decoding")
         self._layers, self._saved_state = len(layers), buffers.saved_state
         self._state: torch.Tensor | None = None  # of the running step's sequence, if it has only one
@@ -141,9 +154,10 @@ class DecodeStep:
         return results
 
     def upload(self, runs: Sequence[Tokens]) -> None:
-        """Make these tokens the graph's inputs. The last upload must have arrived."""
+        """Make these tokens the graph's inputs. The last ones must have reached the device."""
         self._reader.fill(self._host_inputs, runs)
-        self._buffer.copy_(self._host_buffer, non_blocking=True)
+        if not self._graph_copies:
+            self._copy_inputs()
 
     def begin(self, state: torch.Tensor | None = None, split: Split | None = None) -> None:
         """Get ready for `graph.run()`. Given a single sequence's `state`, the step may be repeated.

@@ -13,7 +13,7 @@ _WARM_UP, _STEADY = 4, 4  # steps
 _MARGIN = 0.02  # tokens; drafts must promise this much more than a plain step
 _NEAR = 0.85  # the second best is explored if it is this close
 _LEAST_WEIGHT = 0.15  # of a new sample in an average
-_MISS_WEIGHT = 1 / 16  # of a step in the cost of a row's misses, which varies widely
+_MISS_WEIGHT = 1 / 64  # of a step in the cost of a row's misses, which varies widely
 
 
 class _Average:

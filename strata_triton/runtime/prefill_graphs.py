@@ -113,7 +113,8 @@ class PrefillGraphs:
         host = devices.host_buffer(self.buffer.shape, torch.uint8, self.buffer.device).zero_()
         ids = self._reader.sample_ids(tokens)
         ids[:_TRIAL_TOKENS] = self._reader.sample_ids(_TRIAL_TOKENS)  # the cache keeps their experts for all trials
-        self._reader.fill(self._reader.view(host, tokens), [Tokens(ids, 0, tokens, self._cache.trial_addresses())])
+        prompt = Tokens(ids, 0, tokens, self._cache.trial_addresses())
+        self._reader.fill(self._reader.host_view(host, tokens), [prompt])
         inputs = self._reader.view(self.buffer.copy_(host), tokens)
         self._experts.prepare_chunk(Mode.PREFILL, tokens, all_logits=False)
         self._padding.begin_run(self._experts.batch(Mode.PREFILL, inputs, 0, _TRIAL_TOKENS))

@@ -82,7 +82,7 @@ class Speculator:
                     yield from self._run_chain(self.chain, batch, plan, most)
             finally:
                 self.chain.forget_start()
-        if most:
+        if any(self.round.proposals.values()):
             self._choose(batch, most)
 
     def _plan_chain(self, chain: DraftChain, sequences: list[Sequence], step: int) -> _ChainPlan:

@@ -6,6 +6,7 @@ import torch
 
 from strata_triton import device as devices
 from strata_triton.kernels import gpu, tiles
+from strata_triton.kernels.expert_shape import Arriving
 from strata_triton.kernels.gpu import matmul
 from strata_triton.kernels.gpu.cast import Activations
 from strata_triton.kernels.parity import hybrids, recurrent
@@ -48,7 +49,11 @@ def on_experts(types, rows, columns, fan_out, *tile):
         Stacked((("IQ4_NL", 17), ("BF16", 3)), 32 * 37, 20, exact=False),  # the last step is short, and the last warp
         Stacked((("F32", 8),), 32 * 70, 8, exact=False),  # too long to be held in registers
         on_experts(("IQ3_XXS", "Q4_K"), 40, 256, 2, 16, 4),  # the rows end inside a group
+        on_experts(("IQ2_S", "IQ2_S"), 16, 256, 2, 16, 8),  # on a card, these two codebooks go to shared memory
+        on_experts(("IQ3_S", "IQ3_S"), 16, 256, 2, 32, 8),
         on_experts(("Q5_1",), 40, 160, 1, 32, 8),
+        on_experts(("Q4_0",), 16, 288, 1, 16, 4),  # three steps, all held in registers
+        on_experts(("Q8_0",), 16, 544, 1, 16, 4),  # and too many for that
         hybrids.SharedExpert(False, "IQ4_NL", 24, 160, (5, 3)),
         hybrids.ReadStreams(False, 3, 128, 40, (("BF16", 40), ("F32", 3)), "F16"),
         hybrids.ReadStreams(False, 1, 32 * 70, 32, (("Q8_0", 32),), "Q8_0"),  # the last split is short
@@ -106,6 +111,20 @@ def test_shared_experts_keep_each_tokens_bits_at_any_size(size, either_form):
     expected = matmul.expert_ffn_reference(x.double(), *(part.double() for part in values), ids, weights.double())
     assert relative_error(together, expected) < 2e-3
     assert all(torch.equal(together[row], layer(slice(row, row + 1))[0]) for row in (0, 10))
+
+
+@pytest.mark.parametrize(
+    ("arrival", "expected"), [(None, [False]), ("down", [True]), ("after the hits", [False, True])]
+)
+def test_down_is_told_if_its_weights_may_still_be_arriving(arrival, expected, triton_device, monkeypatch):
+    """Otherwise it reads them before the kernel ahead of it has ended."""
+    told, rng = [], np.random.default_rng(0)
+    monkeypatch.setattr(matmul, "multiply", lambda x, weights, up, routes, *_: up or told.append(routes.is_arriving))
+    parts = [random_tensor("Q8_0", (3, 64, 64), triton_device, rng)[0]._matrices] * 3
+    missed = torch.tensor([1, 1, 2, 0], device=triton_device) if arrival == "after the hits" else None
+    x, ids = torch.zeros(2, 64, device=triton_device), torch.tensor([[0], [2]], dtype=torch.int32, device=triton_device)
+    gpu.expert_rows(x, [parts], ids, False, PathRules(), 1, arrival and Arriving(lambda: None, None, missed))
+    assert told == expected
 
 
 def test_a_dense_row_keeps_its_bits_in_any_place(either_form):

@@ -19,7 +19,7 @@ OVERLAPPING = [
     if name.endswith("_kernel") and "OVERLAP" in [argument.arg for argument in function.args.args]
 ]
 TABLE_READERS = {"token_of", "run_of", "in_state", "page_of"}  # of the attention metadata, which no kernel writes
-WEIGHT_READERS = {"first_cells", "load_constants"}  # of dense weights, which no kernel writes after the load
+WEIGHT_READERS = {"first_cells", "load_constants"}  # of weights that no kernel is writing
 ROUTE_READERS = {"member_of", "_find_expert"}  # for down alone: the kernel before it has waited for the routes
 
 
@@ -38,10 +38,10 @@ def awaits(statements, early=frozenset()):
             return False
         if isinstance(statement, ast.If | ast.For | ast.While):
             awaits([ast.Expr(statement.iter if isinstance(statement, ast.For) else statement.test)], early)
-            branches = awaits(statement.body, early), awaits(statement.orelse, early)
-            if all(branches):
+            unwaited = [branch for branch in (statement.body, statement.orelse) if not awaits(branch, early)]
+            if not unwaited:
                 return True
-            assert "return" not in ast.unparse(statement), "it may end before it waits"
+            assert not any("return" in ast.unparse(branch) for branch in unwaited), "it may end before it waits"
             continue
         for call in calls_in(statement):
             name = ast.unparse(call.func)

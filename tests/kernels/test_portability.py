@@ -45,6 +45,9 @@ def test_the_triton_kernels_compile_for_a_gpu(tiny, headed_models):
     assert set(report["kernels"]) == set(re.findall(r"def (_\w+_kernel)\(", sources))
     assert report["after load"] == [], "a prompt's length must not need a new kernel"
     assert report["unchecked"] == [], "the first load must check the very binaries that the model runs"
+    beside = report["buffers beside a codebook"]
+    assert max(beside) > 48 << 10
+    assert [size for size in beside if 40 << 10 < size <= 48 << 10] == [], "the driver would refuse such a launch"
     assert report["assembly on nvidia"] and not report["assembly elsewhere"]
 
 

@@ -246,7 +246,7 @@ def test_rows_that_leave_no_page_mapped_are_the_same_rows(count, tiny_models):
         reader = InputReader(model, frugal, 256, 256)
         buffers.append(torch.zeros(reader.buffer_bytes(count), dtype=torch.uint8))
         run = Tokens(np.array(tokens(count + 3), np.int32), 3, count + 3, np.zeros(2, np.int64))
-        reader.fill(reader.view(buffers[-1], count), [run])
+        reader.fill(reader.host_view(buffers[-1], count), [run])
     assert torch.equal(*buffers) and buffers[0][32:].any()
 
 

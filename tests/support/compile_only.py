@@ -84,6 +84,12 @@ if __name__ == "__main__":
         Dense(Product(("Q8_0",), 64, 256), choose_dense(weights_of("Q8_0"), 2048, False), False, 64),
     ):
         compile_in_parallel(check.variants(CPU), CPU, lambda count: None)
+    for tokens in (64, 96):  # the tallest tile that has no room for a codebook, and the lowest that has
+        choice = Choice("xmx", tiles.Tile(tokens, 64, 4, 4, 3))
+        compile_in_parallel(Experts(Product(("IQ3_S",) * 2, 64, 512), choice, False, 2, 1).variants(CPU), CPU, int)
+    report["buffers beside a codebook"] = [
+        binary.metadata.shared for binary in binaries.values() if "held[" in binary.asm["ptx"]
+    ]
     report["unchecked"] = unchecked
     report["kernels"] = [binary.name for binary in binaries.values()]
     report["assembly on nvidia"] = every_type(20)

@@ -146,18 +146,48 @@ def mask_and_set(words: tl.tensor, MASK: tl.constexpr, BITS: tl.constexpr, PTX: 
 
 
 @triton.jit
+def to_shared_memory(table: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+    """Copy a constant table, and return its address there, which `gather` takes in the table's place. PTX only.
+
+    A warp's gather from the L1 cache takes a turn for each line that it touches, and here only for each bank conflict.
+    """
+    return tl.inline_asm_elementwise(
+        f"{{ .shared .align 16 .b8 held[{BYTES}]; .reg .b32 at, each, to; .reg .b64 from; .reg .pred p;"
+        " mov.u32 $0, held; mov.u32 at, %tid.x; mov.u32 each, %ntid.x; shl.b32 at, at, 4; shl.b32 each, each, 4;"
+        f" next: setp.lt.u32 p, at, {BYTES}; cvt.u64.u32 from, at; add.u64 from, from, $1; add.u32 to, $0, at;"
+        " @p cp.async.ca.shared.global [to], [from], 16; add.u32 at, at, each;"
+        f" setp.lt.u32 p, at, {BYTES}; @p bra next; cp.async.wait_all; bar.sync 0; }}",
+        "=&r,l", [table.to(tl.int64)], tl.int32, False, 1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _gather_shared(address: tl.tensor, WORDS: tl.constexpr) -> tl.tuple:
+    if WORDS == 1:
+        words: tl.tuple = (tl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r", [address], tl.int32, True, 1),)
+    else:
+        first, second = tl.inline_asm_elementwise(
+            "ld.shared.v2.b32 {$0, $1}, [$2];", "=r,=r,r", [address], (tl.int32, tl.int32), True, 1
+        )
+        words = (first, second)
+    return words
+
+
+@triton.jit
 def gather(table: tl.tensor, offset: tl.tensor, MASK: tl.constexpr, WORDS: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
-    """One or two int32 from byte `offset & MASK` of a table that is aligned to its size.
+    """One or two int32 from byte `offset & MASK` of a table that is aligned to its size, or is in shared memory.
 
     Triton's pipeliner does not see the PTX form, and so does not route it through shared memory.
     """
-    if PTX and WORDS == 1:
+    if table.dtype == tl.int32:
+        words: tl.tuple = _gather_shared(table + (offset & MASK), WORDS)
+    elif PTX and WORDS == 1:
         word = tl.inline_asm_elementwise(
             "{ .reg .b32 l, h; .reg .b64 a; mov.b64 {l, h}, $1; lop3.b32 l, $2, $3, l, 0xEA; mov.b64 a, {l, h};"
             " ld.global.nc.b32 $0, [a]; }",
             "=r,l,r,r", [table.to(tl.int64), offset, _word(MASK)], tl.int32, True, 1,
         )  # fmt: skip
-        words: tl.tuple = (word,)
+        words = (word,)
     elif PTX:
         first, second = tl.inline_asm_elementwise(
             "{ .reg .b32 l, h; .reg .b64 a; mov.b64 {l, h}, $2; lop3.b32 l, $3, $4, l, 0xEA; mov.b64 a, {l, h};"

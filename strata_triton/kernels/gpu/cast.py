@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 
 from ..formats.intrinsics import await_inputs
-from ..scaled import CastRows
+from ..scaled import FRAGMENT_RUN, CastRows
 from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
 from .launching import launch
 
 SMALLEST_SCALE = tl.constexpr(1e-37)
 # Fragments of this size keep a scale of 1, and so are the ones that the kernel which made the row would have stored.
 _LEAST_UNSCALED, _MOST_UNSCALED = tl.constexpr(2.0**-6), tl.constexpr(2.0**14)
-_FRAGMENT_RUN = tl.constexpr(8)
+_FRAGMENT_RUN = tl.constexpr(FRAGMENT_RUN)
 
 
 class Activations:
@@ -89,7 +89,7 @@ def cast_rows(
 
 def cast_rows_reference(x: torch.Tensor, dtype: torch.dtype, step: int, run: int) -> tuple[torch.Tensor, torch.Tensor]:
     scales = x.abs().amax(1).clamp_min(SMALLEST_SCALE.value)
-    if run == _FRAGMENT_RUN.value:
+    if run == FRAGMENT_RUN:
         scales[(scales >= _LEAST_UNSCALED.value) & (scales <= _MOST_UNSCALED.value)] = 1
     padded = torch.nn.functional.pad(x / scales[:, None], (0, -x.shape[1] % (32 * step)))
     return padded.unflatten(1, (-1, step, 32 // run, run)).transpose(2, 3).flatten(1).to(dtype), scales

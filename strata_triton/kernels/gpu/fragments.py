@@ -10,17 +10,15 @@ import torch
 import triton
 import triton.language as tl
 
-from ..scaled import LONGEST_STEP, CastRows
+from ..scaled import FRAGMENT_RUN, FRAGMENT_STEP, LONGEST_STEP, CastRows
 from ..tiles import uses_fragments
 from .cast import Activations, attach_cast, cast_rows
 from .dequantize import scaled
 from .results import GAIN
 
-FRAGMENT_ORDER = 4, 8  # the step and the run that `cast_rows` is given
-
 
 def fragments_of(x: Activations | CastRows) -> CastRows:
-    return cast_rows(x, torch.float16, *FRAGMENT_ORDER)
+    return cast_rows(x, torch.float16, FRAGMENT_STEP, FRAGMENT_RUN)
 
 
 def room_for_fragments(x: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
@@ -30,8 +28,8 @@ def room_for_fragments(x: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tens
     """
     if not uses_fragments(x.device) or x.shape[1] % LONGEST_STEP:
         return None, None
-    cast = CastRows(torch.empty_like(x, dtype=torch.float16), x.new_empty(len(x)), FRAGMENT_ORDER[1])
-    attach_cast(x, cast, FRAGMENT_ORDER[0])
+    cast = CastRows(torch.empty_like(x, dtype=torch.float16), x.new_empty(len(x)), FRAGMENT_RUN)
+    attach_cast(x, cast, FRAGMENT_STEP)
     return cast.values, cast.scales
 
 
@@ -89,16 +87,27 @@ def fragment_lanes(LANES: tl.constexpr, STEP: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def load_fragments(
-    x: tl.tensor, row: tl.tensor, group: tl.tensor, start: tl.tensor, GROUPS: tl.constexpr, WHOLE: tl.constexpr
+    x: tl.tensor,
+    row: tl.tensor,
+    group: tl.tensor,
+    start: tl.tensor,
+    GROUPS: tl.constexpr,
+    WHOLE: tl.constexpr,
+    live: tl.tensor = None,
 ) -> tl.tuple:
-    """Load each lane's group, counted from `start`, of its row of `x`. Unless WHOLE, some lie past the row's end."""
+    """Load each lane's group, counted from `start`, of its row of `x`. Unless WHOLE, some lie past the row's end.
+
+    Those get zeros, and so do the lanes that are not `live`.
+    """
     at = (row * ((GROUPS + 3) // 4 * 128) + group // 4 * 128 + group % 4 * 8)[:, None] + tl.arange(0, 8)[None, :]
+    if not WHOLE:
+        live = start + group < GROUPS if live is None else live & (start + group < GROUPS)
     runs: tl.tuple = ()
     for run in tl.static_range(4):
-        if WHOLE:
+        if live is None:
             runs = runs + (tl.load(x + at + (start + run) * 32),)
         else:
-            runs = runs + (tl.load(x + at + (start + run) * 32, (start + group < GROUPS)[:, None], other=0.0),)
+            runs = runs + (tl.load(x + at + (start + run) * 32, live[:, None], other=0.0),)
     return runs
 
 

@@ -6,14 +6,15 @@ import torch
 import triton
 import triton.language as tl
 
+from ..formats.intrinsics import to_shared_memory
 from ..formats.planes import load_cells
 from ..matrices import Matrices
 from ..scaled import CastRows, Results
-from ..tiles import Tile, ceil_div, fragment_run, launch_options
+from ..tiles import Tile, ceil_div, fragment_run, has_room_for_codebook, launch_options
 from .cast import Activations, cast_rows
 from .dequantize import scaled
 from .launching import launch
-from .operands import locate, operand, uses_ptx
+from .operands import locate, operand, shared_codebook_bytes, uses_ptx
 from .results import GAIN, finish
 from .routing import SortedRoutes
 
@@ -65,6 +66,7 @@ def _gemm_kernel(
     GATED: tl.constexpr,
     RUN: tl.constexpr,
     SPLITS: tl.constexpr,
+    CODEBOOK_BYTES: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -115,6 +117,9 @@ def _gemm_kernel(
     group = tl.minimum(skipped + cell % STEP, GROUPS - 1)
     first_record, first_head = load_cells(first_matrix, row, group, GROUPS, FIRST_LAYOUT)
     second_record, second_head = load_cells(second_matrix, row, group, GROUPS, SECOND_LAYOUT)
+    if CODEBOOK_BYTES > 0:
+        first_codebook = to_shared_memory(first_codebook, CODEBOOK_BYTES)
+        second_codebook = first_codebook
     for start in range(0, GROUPS // SPLITS, STEP):
         ahead = tl.minimum(skipped + start + STEP + cell % STEP, GROUPS - 1)
         first_next = load_cells(first_matrix, row, ahead, GROUPS, FIRST_LAYOUT)
@@ -160,10 +165,11 @@ def gemm(
     order, spans = (routes.order, routes.spans[tile.tokens]) if routes else (None, None)
     token_tiles = ceil_div(tokens, tile.tokens) if spans is None else spans.shape[0]
     first = operand(weights, routed)
+    codebook_bytes = shared_codebook_bytes(weights, up) if up and has_room_for_codebook(device, tile) else 0
     launch(
         _gemm_kernel, (token_tiles * ceil_div(weights.rows, tile.rows), splits),
         *first, *(operand(up, routed) if up else first), uses_ptx(device),
         cast, scales, order, spans, out.values, out.scales, tokens,
         weights.rows, weights.groups, width, out.values.stride(0), routed, out.values.shape[0] // (splits * tokens),
-        up is not None, run, splits, **launch_options(tile, device),
+        up is not None, run, splits, codebook_bytes, **launch_options(tile, device),
     )  # fmt: skip

@@ -63,6 +63,14 @@ def _add_products(onto: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.te
 
 
 @triton.jit
+def without_shifts(decoded: tl.tuple) -> tl.tuple:
+    """Add an IQ1 type's shifts to its codes, which takes more instructions and fewer registers."""
+    if len(decoded) == 3:
+        decoded = (shifted(decoded), decoded[1])
+    return decoded
+
+
+@triton.jit
 def dot_cells(
     onto: tl.tensor,
     decoded: tl.tuple,
@@ -78,7 +86,7 @@ def dot_cells(
     PARTS: tl.constexpr = decoded[1].shape[1]
     if PTX and len(decoded) == 3:  # noqa: SIM102
         if decoded[2].shape[1] == 1:  # ptxas 12.9 crashes for sm_86 on LLVM's form of a sum of 32 float16
-            decoded = (shifted(decoded), decoded[1])
+            decoded = without_shifts(decoded)
     inputs = tl.reshape(x, (1, LANES, PARTS, 16 // PARTS, 2))
     codes = tl.reshape(decoded[0], (LAYERS, LANES, PARTS, 16 // PARTS, 2)).to(x.dtype)
     sums = tl.sum(dot_pairs(codes, inputs, PTX).to(tl.float32), 3)

@@ -159,6 +159,8 @@ def expert_rows(
                 hits, routes = (SharedRoutes(ids, members) for members in tables)
             else:
                 routes = routes_for(ids, experts, first, second)
+            if arriving and isinstance(routes, SharedRoutes):
+                routes = routes._replace(is_arriving=True)
             hidden = empty_results(count, gate, True, first, exact)
             results = empty_results(count, down, False, second, exact)
         if hits:  # they are computed while the misses cross the bus

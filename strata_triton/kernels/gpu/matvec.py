@@ -10,12 +10,11 @@ import triton
 import triton.language as tl
 
 from ..formats.decoders import WITH_OFFSETS
-from ..formats.intrinsics import await_inputs, dot_fragments
+from ..formats.intrinsics import await_inputs, dot_fragments, prefetch, to_shared_memory
 from ..formats.planes import load_cells, prefetch_rows
-from ..formats.unpack import shifted
 from ..matrices import Matrices, padded_columns
 from ..scaled import Results
-from ..tiles import Tile, ceil_div, matvec_options
+from ..tiles import HELD_REGISTERS, Tile, ceil_div, matvec_options
 from .cast import SMALLEST_SCALE, Activations, cast_rows
 from .dequantize import scaled
 from .fragments import (
@@ -29,11 +28,12 @@ from .fragments import (
     sum_last,
     warp_terms,
 )
-from .lanes import add_tokens, deal, lane_totals, no_sums
+from .lanes import add_tokens, deal, lane_totals, no_sums, without_shifts
 from .launching import launch
-from .operands import locate, operand, uses_ptx
+from .operands import locate, operand, shared_codebook_bytes, uses_ptx
 from .results import GAIN
 from .routing import SharedRoutes, member_of
+from .row_sums import cells_of, first_cells, prefetch_the_rest
 
 
 @triton.jit
@@ -41,16 +41,10 @@ def _find_expert(ids: tl.tensor, first: tl.tensor, second: tl.tensor, EXPERTS: t
     """Return the addresses of the program's matrices, and whether the CPU or the peer computes them instead."""
     asked = tl.load(ids + tl.program_id(1))
     expert = tl.minimum(tl.maximum(asked, 0), EXPERTS - 1)  # the weighted sum turns any other id into NaN
-    first_matrix = locate(first, expert, True)
-    return first_matrix, locate(second, expert, True), (first_matrix.to(tl.int64) == 0) | (asked < 0)
-
-
-@triton.jit
-def _without_shifts(decoded: tl.tuple) -> tl.tuple:
-    """Add an IQ1 type's shifts to its codes, which takes more instructions and fewer registers."""
-    if len(decoded) == 3:
-        decoded = (shifted(decoded), decoded[1])
-    return decoded
+    first_matrix, second_matrix = locate(first, expert, True), locate(second, expert, True)
+    # Both are tested, or the compiler would put off the second load until the first has arrived.
+    is_absent = (first_matrix.to(tl.int64) == 0) | (second_matrix.to(tl.int64) == 0)
+    return first_matrix, second_matrix, is_absent | (asked < 0)
 
 
 @triton.jit(do_not_specialize=["is_shared"])
@@ -126,7 +120,7 @@ def _matvec_kernel(
             first_record, first_head = first_next
         decoded = FIRST_DECODE(first_record, first_head, first_codebook, PTX)
         if GATED and LANE_ROWS > 1:
-            decoded = _without_shifts(decoded)
+            decoded = without_shifts(decoded)
         first_sums = add_tokens(first_sums, decoded, x, totals, x_rows, lane_group, GROUPS, WHOLE, PTX)
         first_record, first_head = first_next
         if GATED:  # in a loop of its own, since the registers would not hold both matrices' weights
@@ -135,7 +129,7 @@ def _matvec_kernel(
                 second_record, second_head = second_next
             other = SECOND_DECODE(second_record, second_head, second_codebook, PTX)
             if LANE_ROWS > 1:
-                other = _without_shifts(other)
+                other = without_shifts(other)
             second_sums = add_tokens(second_sums, other, x, totals, x_rows, lane_group, GROUPS, WHOLE, PTX)
             second_record, second_head = second_next
 
@@ -168,6 +162,7 @@ def _gate_up_kernel(
     OUT_STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
     FAN_OUT: tl.constexpr,
+    CODEBOOK_BYTES: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -179,6 +174,12 @@ def _gate_up_kernel(
     """
     STRIPS: tl.constexpr = TILE_ROWS // 16
     LANES: tl.constexpr = 8 * STRIPS * STEP
+    if tl.program_id(0) + tl.program_id(1) == 0:  # the last step's reads have pushed the address tables out of L2
+        prefetch(gate, tl.full((), 8 * EXPERTS, tl.int32), OVERLAP)
+        prefetch(up, tl.full((), 8 * EXPERTS, tl.int32), OVERLAP)
+    if CODEBOOK_BYTES > 0:
+        gate_codebook = to_shared_memory(gate_codebook, CODEBOOK_BYTES)
+        up_codebook = gate_codebook
     await_inputs(OVERLAP)
     slot, group = fragment_lanes(LANES, STEP)
     own, route = member_of(members, is_shared, slot), member_of(members, is_shared, tl.arange(0, TILE_TOKENS))[None, :]
@@ -192,13 +193,13 @@ def _gate_up_kernel(
         row = tl.minimum(row, ROWS - 1)
     gate_record, gate_head = load_cells(gate_matrix, row, tl.minimum(group, GROUPS - 1), GROUPS, GATE_LAYOUT)
     up_record, up_head = load_cells(up_matrix, row, tl.minimum(group, GROUPS - 1), GROUPS, UP_LAYOUT)
-    token, sums = tl.where(own < 0, tl.program_id(1), own) // FAN_OUT, no_fragment_sums(LANES)
+    token, sums = tl.maximum(own, 0) // FAN_OUT, no_fragment_sums(LANES)
     scale = tl.load(x_scales + route // FAN_OUT, route >= 0, other=0.0) * (1 / GAIN)
     for start in range(0, GROUPS, STEP):
         ahead = tl.minimum(start + STEP + group, GROUPS - 1)
         gate_next = load_cells(gate_matrix, row, ahead, GROUPS, GATE_LAYOUT)
         up_next = load_cells(up_matrix, row, ahead, GROUPS, UP_LAYOUT)
-        inputs = load_fragments(x, token, group, start, GROUPS, GROUPS % STEP == 0)
+        inputs = load_fragments(x, token, group, start, GROUPS, GROUPS % STEP == 0, own >= 0)
         gate_weights = scaled(GATE_DECODE(gate_record, gate_head, gate_codebook, PTX), GAIN, tl.float16)
         up_weights = scaled(UP_DECODE(up_record, up_head, up_codebook, PTX), GAIN, tl.float16)
         sums = dot_fragments(tl.permute(tl.join(gate_weights, up_weights), (2, 0, 1)), inputs, sums, PTX)
@@ -226,7 +227,27 @@ def _scales_of(scales: tl.tensor, route: tl.tensor, group: tl.tensor, GROUPS: tl
     return tl.load(scales + at[:, None] + tl.arange(0, 4)[None, :])
 
 
-@triton.jit(do_not_specialize=["is_shared"])
+@triton.jit
+def _rescaled(
+    x: tl.tensor,
+    scales: tl.tensor,
+    inverse: tl.tensor,
+    route: tl.tensor,
+    group: tl.tensor,
+    start: tl.tensor,
+    GROUPS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tuple:
+    """Load each lane's fragments of one step, times their scales and the `inverse` of the route's largest."""
+    inputs = load_fragments(x, route, group, start, GROUPS, GROUPS % STEP == 0)
+    factors = (_scales_of(scales, route, start + group, GROUPS) * inverse).to(tl.float16)
+    even, odd = tl.split(tl.reshape(factors, (route.shape[0], 1, 2, 2)))
+    a, c = tl.split(even)
+    b, d = tl.split(odd)
+    return inputs[0] * a, inputs[1] * b, inputs[2] * c, inputs[3] * d
+
+
+@triton.jit(do_not_specialize=["is_shared", "is_arriving"])
 def _down_kernel(
     down: tl.tensor,
     codebook: tl.tensor,
@@ -238,11 +259,13 @@ def _down_kernel(
     ids: tl.tensor,
     members: tl.tensor,
     is_shared: tl.tensor,
+    is_arriving: tl.tensor,
     out: tl.tensor,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
+    HELD: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -251,20 +274,17 @@ def _down_kernel(
     """It brings the strips of what `_gate_up_kernel` has stored to one scale, the largest.
 
     It starts only once that kernel has waited for the routes, so it may find its expert before it waits itself.
+    It then loads the weights too, unless another stream is still writing some.
     """
     LANES: tl.constexpr = TILE_ROWS * STEP // 2
     slot, lane_group = fragment_lanes(LANES, STEP)
     own, route = member_of(members, is_shared, slot), member_of(members, is_shared, tl.arange(0, TILE_TOKENS))[None, :]
     is_idle = member_of(members, is_shared, 0) < 0
     matrix, _, is_elsewhere = _find_expert(ids, down, down, EXPERTS)
-    if not (is_idle | is_elsewhere):
-        prefetch_rows(matrix, tl.program_id(0) * TILE_ROWS, TILE_ROWS, ROWS, GROUPS, LAYOUT, OVERLAP)
-    await_inputs(OVERLAP)
-    if is_idle:
-        return
     column = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
     target, live = out + route * OUT_STRIDE + column, (route >= 0) & (column < ROWS)
-    if is_elsewhere:
+    if is_idle | is_elsewhere:
+        await_inputs(OVERLAP)
         tl.store(target, 0.0, live)
         return
 
@@ -272,23 +292,32 @@ def _down_kernel(
     row = tl.program_id(0) * TILE_ROWS + line
     if ROWS % TILE_ROWS != 0:
         row = tl.minimum(row, ROWS - 1)
-    record, head = load_cells(matrix, row, tl.minimum(group, GROUPS - 1), GROUPS, LAYOUT)
+    top = tl.program_id(0) * TILE_ROWS
+    if is_arriving != 0:
+        prefetch_rows(matrix, top, TILE_ROWS, ROWS, GROUPS, LAYOUT, OVERLAP)
+        await_inputs(OVERLAP)
+    cells = first_cells(matrix, LAYOUT, row, group, GROUPS, GROUPS, 1, STEP, HELD)
+    prefetch_the_rest(cells, matrix, LAYOUT, top, TILE_ROWS, ROWS, GROUPS, GROUPS, STEP, OVERLAP)
+    await_inputs(OVERLAP)
     own, peaks = tl.where(own < 0, tl.program_id(1), own), tl.zeros((LANES, 4), tl.float32)
     for first in tl.static_range(0, GROUPS, 4):  # a route's four lanes share the search
         peaks = tl.maximum(peaks, _scales_of(x_scales, own, first + lane_group % 4, GROUPS))
     largest = tl.max(tl.reshape(tl.max(peaks, 1), (LANES // 4, 4)), 1)
     inverse = 1.0 / tl.reshape(tl.broadcast_to(largest[:, None], (LANES // 4, 4)), (LANES, 1))
     sums = no_fragment_sums(LANES)
-    for start in range(0, GROUPS, STEP):
-        ahead = load_cells(matrix, row, tl.minimum(start + STEP + group, GROUPS - 1), GROUPS, LAYOUT)
-        inputs = load_fragments(x, own, lane_group, start, GROUPS, GROUPS % STEP == 0)
-        factors = (_scales_of(x_scales, own, start + lane_group, GROUPS) * inverse).to(tl.float16)
-        even, odd = tl.split(tl.reshape(factors, (LANES, 1, 2, 2)))
-        a, c = tl.split(even)
-        b, d = tl.split(odd)
-        inputs = inputs[0] * a, inputs[1] * b, inputs[2] * c, inputs[3] * d
-        sums = dot_fragments(as_weights(DECODE(record, head, codebook, PTX)), inputs, sums, PTX)
-        record, head = ahead
+    LOADED: tl.constexpr = len(cells) // (((LAYOUT & 255) + 3) // 4 + 1)
+    record, head = cells_of(cells, 0, LAYOUT)
+    if LOADED * STEP >= GROUPS:
+        for step in tl.static_range(LOADED):
+            record, head = cells_of(cells, step, LAYOUT)
+            inputs = _rescaled(x, x_scales, inverse, own, lane_group, step * STEP, GROUPS, STEP)
+            sums = dot_fragments(as_weights(DECODE(record, head, codebook, PTX)), inputs, sums, PTX)
+    else:
+        for start in range(0, GROUPS, STEP):
+            ahead = load_cells(matrix, row, tl.minimum(start + STEP + group, GROUPS - 1), GROUPS, LAYOUT)
+            inputs = _rescaled(x, x_scales, inverse, own, lane_group, start, GROUPS, STEP)
+            sums = dot_fragments(as_weights(DECODE(record, head, codebook, PTX)), inputs, sums, PTX)
+            record, head = ahead
 
     scale = tl.reshape(
         tl.permute(tl.reshape(largest, (TILE_ROWS // 16, STEP // 4, 8)), (0, 2, 1)),
@@ -319,15 +348,15 @@ def matvec(
         launch(
             _gate_up_kernel, (ceil_div(padded_columns(weights.rows), tile.rows // 2), count),
             *matrices, *fragments_of(Activations(x))[:2], *routes.operands, out.values, out.scales, *sizes,
-            count // len(x), **matvec_options(tile, device),
+            count // len(x), shared_codebook_bytes(weights, up), **matvec_options(tile, device),
         )  # fmt: skip
         return
     if tile.takes_fragments:
         assert isinstance(x, Results)
         launch(
             _down_kernel, (ceil_div(weights.rows, tile.rows), count),
-            *matrices[4:], x.values, x.scales, *routes.operands, out.values, *sizes,
-            **matvec_options(tile, device),
+            *matrices[4:], x.values, x.scales, *routes.operands, int(routes.is_arriving), out.values, *sizes,
+            HELD_REGISTERS, **matvec_options(tile, device),
         )  # fmt: skip
         return
     values, scales, totals = x.values if isinstance(x, Results) else x, None, None

@@ -8,11 +8,11 @@ import triton.language as tl
 
 from ..formats.intrinsics import await_inputs, load_constants
 from ..matrices import STEP_ROWS
-from ..scaled import Branch, WeightedRows
+from ..scaled import Branch
 from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
 from .fragments import room_for_fragments, store_fragments
 from .launching import launch, note_call
-from .routing import branch_operands, branch_reference, combine, load_branch
+from .routing import branch_operands, branch_reference, in_float32, load_branch
 
 
 @triton.jit(do_not_specialize=["tokens", "cast_tokens"])
@@ -54,8 +54,7 @@ def add_norm(
     residual: torch.Tensor, branch: Branch, scale: float, weight: torch.Tensor, epsilon: float
 ) -> torch.Tensor:
     """Add scale * branch to `residual` in place, and return its RMS norm."""
-    if isinstance(branch, WeightedRows) and branch.results.span:  # a binary for float16 would sum in another order
-        branch = combine(*branch)
+    branch = in_float32(branch)
     note_call(add_norm, residual, branch, scale, weight, epsilon)
     tokens, width = residual.shape
     out, together = torch.empty_like(residual), rows_per_program(residual.device)

@@ -13,6 +13,10 @@ from ... import device as devices
 from ..formats import codebooks, decoders
 from ..formats.layouts import layout_of
 from ..matrices import Matrices
+from ..tiles import uses_fragments
+
+# In bytes. A smaller one has too few cache lines to gain, and a larger one outweighs a decode program's weights.
+_SHARED_CODEBOOKS = range(2048, 8193)
 
 
 @functools.cache
@@ -26,6 +30,14 @@ def format_of(name: str, device: torch.device) -> tuple[torch.Tensor, Any, int]:
 def operand(weights: Matrices, routed: bool) -> tuple[torch.Tensor, torch.Tensor, Any, int]:
     """The address table (or, unless routed, the one matrix itself), the codebook, the decoder and the layout."""
     return weights.table if routed else weights.memory[0], *format_of(weights.kind.name, weights.table.device)
+
+
+def shared_codebook_bytes(weights: Matrices, up: Matrices | None) -> int:
+    """Return the size of the one codebook that a matmul's programs should copy to shared memory, or else 0."""
+    device = weights.table.device
+    size = len(format_of(weights.kind.name, device)[0])
+    is_only_one = up is None or up.kind == weights.kind
+    return size if uses_ptx(device) and uses_fragments(device) and is_only_one and size in _SHARED_CODEBOOKS else 0
 
 
 def uses_ptx(device: torch.device) -> bool:

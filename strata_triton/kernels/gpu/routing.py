@@ -16,6 +16,7 @@ from ..matrices import DECODE_ROWS
 from ..scaled import Branch, CastRows, Results, WeightedRows
 from ..tiles import ceil_div, interpreted, power_of_two, rows_per_program, warps_of
 from .launching import launch, note_call
+from .ordering import key_of, value_of
 from .swiglu import activate_rows, room_for_hidden
 
 SHARING = tl.constexpr(8)  # the most routes that one program of a decode step takes
@@ -40,10 +41,8 @@ def _choose(
     expert = tl.arange(0, BLOCK)[None, :]
     slot = tl.arange(0, SLOTS)[None, :]
     values = tl.load(logits + token * STRIDE + expert, (token < tokens) & (expert < EXPERTS), other=0.0)
-    # Integers in the floats' order, with -0 as 0.
     # NaN ranks first, so it reaches the routing weights and the ids stay valid.
-    bits = tl.where(values == values, values + 0.0, float("inf")).to(tl.int32, bitcast=True)
-    keys = tl.where(expert < EXPERTS, bits ^ ((bits >> 31) & 0x7FFFFFFF), TAKEN)
+    keys = tl.where(expert < EXPERTS, key_of(tl.where(values == values, values, float("inf"))), TAKEN)
     chosen = tl.zeros((TOKENS, SLOTS), tl.int32)
     best = tl.zeros((TOKENS, SLOTS), tl.int32)
     for rank in tl.static_range(TOP_K):
@@ -52,7 +51,7 @@ def _choose(
         keys = tl.where(expert == winner, TAKEN, keys)
         chosen = tl.where(slot == rank, winner, chosen)
         best = tl.where(slot == rank, key, best)
-    kept = tl.where(slot < TOP_K, (best ^ ((best >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True), -float("inf"))
+    kept = tl.where(slot < TOP_K, value_of(best), -float("inf"))
     odds = tl.exp(kept - tl.max(kept, 1)[:, None])
     live = (token < tokens) & (slot < TOP_K)
     tl.store(ids + token * TOP_K + slot, chosen, live)
@@ -99,12 +98,13 @@ def route(
     (tokens, columns), device = projected.shape, projected.device
     ids = torch.empty(tokens, top_k, dtype=torch.int32, device=device)
     routing_weights = torch.empty(tokens, top_k, dtype=torch.float32, device=device)
-    values, scales, run = hidden or (None, None, 32)
+    values, scales = hidden[:2] if hidden else (None, None)
+    as_fragments = hidden is not None and hidden.is_fragments
     together, width = rows_per_program(device), 1 if values is None else values.shape[1]
     launch(
         _choose_kernel, (ceil_div(tokens, together), 2 if hidden else 1),
         projected, ids, routing_weights, values, scales, tokens, projected.stride(0), columns - experts, experts, top_k,
-        inner, width, run != 32, together, power_of_two(experts), power_of_two(width), power_of_two(top_k),
+        inner, width, as_fragments, together, power_of_two(experts), power_of_two(width), power_of_two(top_k),
         num_warps=warps_of(32, device),
     )  # fmt: skip
     return ids, routing_weights
@@ -134,6 +134,7 @@ class SharedRoutes(NamedTuple):
 
     ids: torch.Tensor
     members: torch.Tensor | None  # [routes, SHARING], ending in -1; without it, each route is by itself
+    is_arriving: bool = False  # another stream fetches some of their experts, and down may start before it ends
 
     @property
     def operands(self) -> tuple[torch.Tensor, torch.Tensor, int]:
@@ -378,6 +379,11 @@ def combine(
         width, results.span, experts, top_k, together, block,
     )  # fmt: skip
     return out
+
+
+def in_float32(branch: Branch) -> Branch:
+    """Sum rows of float16 in a launch of their own, since a reader's binary for them would sum in another order."""
+    return combine(*branch) if isinstance(branch, WeightedRows) and branch.results.span else branch
 
 
 def branch_reference(branch: Branch) -> torch.Tensor:

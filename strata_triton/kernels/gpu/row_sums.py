@@ -57,7 +57,8 @@ def first_cells(
 ) -> tl.tuple:
     """Load the cells of the first step, or those of all COUNT groups if a lane's take at most HELD registers.
 
-    Each step has its record's words, and then its head. Weights never change, so this may come before `await_inputs`.
+    Each step has its record's words, and then its head. Unless a kernel may still be writing these weights,
+    this may come before `await_inputs`.
     """
     STEPS: tl.constexpr = (COUNT + STEP - 1) // STEP
     cells: tl.tuple = ()
@@ -86,8 +87,9 @@ def prefetch_the_rest(
 
 
 @triton.jit
-def _cells_of(cells: tl.tuple, INDEX: tl.constexpr, WORDS: tl.constexpr) -> tl.tuple:
+def cells_of(cells: tl.tuple, INDEX: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tuple:
     """Return one step's record and head, of those that `first_cells` has loaded."""
+    WORDS: tl.constexpr = ((LAYOUT & 255) + 3) // 4
     record: tl.tuple = ()
     for word in tl.static_range(WORDS):
         record = record + (cells[INDEX * (WORDS + 1) + word],)
@@ -144,14 +146,13 @@ def row_sums(
     `tokens` columns mean anything. Rows of float16 lie a whole number of 128 columns apart.
     """
     WHOLE: tl.constexpr = GROUPS % COUNT == 0 and COUNT % STEP == 0
-    WORDS: tl.constexpr = ((LAYOUT & 255) + 3) // 4
-    LOADED: tl.constexpr = len(cells) // (WORDS + 1)
-    record, head = _cells_of(cells, 0, WORDS)
+    LOADED: tl.constexpr = len(cells) // (((LAYOUT & 255) + 3) // 4 + 1)
+    record, head = cells_of(cells, 0, LAYOUT)
     if TILE_TOKENS == 16:
         low, high = no_fragment_sums(LANES), no_fragment_sums(LANES)
         if LOADED * STEP >= COUNT:
             for step in tl.static_range(LOADED):
-                record, head = _cells_of(cells, step, WORDS)
+                record, head = cells_of(cells, step, LAYOUT)
                 decoded = DECODE(record, head, codebook, PTX)
                 low, high = _add_step(low, high, decoded, x, tokens, first + step * STEP, GROUPS, STEP, WHOLE, PTX)
         else:

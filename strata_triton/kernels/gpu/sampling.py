@@ -16,6 +16,7 @@ from ..tiles import ceil_div, interpreted, power_of_two, warps_of
 from . import sequences
 from .barrier import barrier
 from .launching import launch, note_call
+from .ordering import key_of
 
 _TEMPERATURE, _TOP_P, _LOG_MIN_P, _TOP_K = map(
     tl.constexpr, (sampling.TEMPERATURE, sampling.TOP_P, sampling.LOG_MIN_P, sampling.TOP_K)
@@ -39,13 +40,6 @@ _NO_COLUMN = tl.constexpr(1 << 24)  # columns below it are exact as floats
 @triton.jit
 def _float_at(address: tl.tensor) -> tl.tensor:
     return tl.load(address).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _key(values: tl.tensor) -> tl.tensor:
-    """Return integers in the floats' order, with -0 as 0."""
-    bits = (values + 0.0).to(tl.int32, bitcast=True)
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
 @triton.jit
@@ -167,7 +161,7 @@ def _top_k(
 ) -> tl.tuple:
     """Return a key that only the best `top_k` tokens and their ties reach, and the sum of those tokens' odds."""
     # A key that `top_k` blocks reach is a lower bound. It is good enough once they fit into one tile.
-    low, high = tl.full((), _LEAST_KEY, tl.int32), _key(peak) + 1
+    low, high = tl.full((), _LEAST_KEY, tl.int32), key_of(peak) + 1
     above = tl.sum((peak_keys >= low).to(tl.int32), 0)
     while (above > tl.maximum(top_k, TILE)) & (low + 1 < high):
         middle = _middle(low, high)
@@ -175,25 +169,25 @@ def _top_k(
         above = tl.where(found >= top_k, found, above)
         low, high = tl.where(found >= top_k, middle, low), tl.where(found >= top_k, high, middle)
 
-    count, high, above = _list_blocks(listed, peak_keys, low), _key(peak) + 1, top_k + 1
+    count, high, above = _list_blocks(listed, peak_keys, low), key_of(peak) + 1, top_k + 1
     first, _ = _load_listed(logits, listed, 0, count, COLUMNS, TILE)  # as a rule the only tile, so it stays loaded
     while (above > top_k) & (low + 1 < high):
         middle = _middle(low, high)
-        counts = (_key(first) >= middle).to(tl.int32)
+        counts = (key_of(first) >= middle).to(tl.int32)
         start = tl.full((), TILE, tl.int32)
         while start < count:
             values, _ = _load_listed(logits, listed, start, count, COLUMNS, TILE)
-            counts += (_key(values) >= middle).to(tl.int32)
+            counts += (key_of(values) >= middle).to(tl.int32)
             start += TILE
         found = tl.sum(tl.sum(counts, 1), 0)
         above = tl.where(found >= top_k, found, above)
         low, high = tl.where(found >= top_k, middle, low), tl.where(found >= top_k, high, middle)
 
-    odds = tl.where(_key(first) >= low, _odds(first, peak, temperature), 0.0)
+    odds = tl.where(key_of(first) >= low, _odds(first, peak, temperature), 0.0)
     start = tl.full((), TILE, tl.int32)
     while start < count:
         values, _ = _load_listed(logits, listed, start, count, COLUMNS, TILE)
-        odds += tl.where(_key(values) >= low, _odds(values, peak, temperature), 0.0)
+        odds += tl.where(key_of(values) >= low, _odds(values, peak, temperature), 0.0)
         start += TILE
     return low, tl.sum(tl.sum(odds, 1), 0)
 
@@ -217,7 +211,7 @@ def _best_above(
     start = tl.zeros((), tl.int32)
     while start < count:
         values, column = _load_listed(logits, listed, start, count, COLUMNS, TILE)
-        values = tl.where(_key(values) >= floor, values, -float("inf"))
+        values = tl.where(key_of(values) >= floor, values, -float("inf"))
         scores = _scores(values, _token(pages, column, COLUMNS, IS_DRAFT), settings)
         score = tl.max(tl.max(scores, 1), 0)
         winner = tl.where(score > best, tl.min(tl.min(tl.where(scores == score, column, _NO_COLUMN), 1), 0), winner)
@@ -251,14 +245,14 @@ def _draw_kernel(
     temperature, top_p = _float_at(settings + _TEMPERATURE), _float_at(settings + _TOP_P)
     top_k = tl.load(settings + _TOP_K)
 
-    peak, peak_keys, best = tl.max(peaks, 0), _key(peaks), tl.max(bests, 0)
+    peak, peak_keys, best = tl.max(peaks, 0), key_of(peaks), tl.max(bests, 0)
     column = tl.min(tl.where((bests == best) | (winners < 0), winners, _NO_COLUMN), 0)
     fault = tl.where(column < 0, _NOT_FINITE, tl.where(peak > -float("inf"), 0, _NONE_ALLOWED))
     column, score = tl.maximum(column, 0), best
-    key = _key(tl.load(logits + column))
+    key = key_of(tl.load(logits + column))
     # The best token passes every filter.
-    if (fault == 0) & (key < _key(peak)):
-        floor = _key(peak + temperature * _float_at(settings + _LOG_MIN_P))
+    if (fault == 0) & (key < key_of(peak)):
+        floor = key_of(peak + temperature * _float_at(settings + _LOG_MIN_P))
         total = tl.sum(sums * _odds(peaks, peak, temperature), 0)
         if top_k > 0:
             least, total = _top_k(logits, listed, peak_keys, peak, top_k, temperature, COLUMNS, TILE)
@@ -270,8 +264,8 @@ def _draw_kernel(
             )
             is_out = (key < floor) | (mass >= top_p * total)
             column, score = tl.where(is_out, next_column, column), tl.where(is_out, next_score, score)
-            key = _key(tl.load(logits + column))
-            is_open = is_out & (top_p < 1) & (key < _key(peak))
+            key = key_of(tl.load(logits + column))
+            is_open = is_out & (top_p < 1) & (key < key_of(peak))
 
     token, replacement = _token(pages, column, COLUMNS, IS_DRAFT), tl.load(settings + _REPLACEMENT)
     tl.store(out + 2 * row, tl.where(fault < 0, fault, tl.where(replacement >= 0, replacement, token)))

@@ -13,7 +13,7 @@ from ..tiles import ceil_div, decode_dense_tile, dense_options
 from .launching import launch, note_call
 from .matmul import linear
 from .operands import operand, uses_ptx
-from .routing import branch_operands, combine, load_branch
+from .routing import branch_operands, combine, in_float32, load_branch
 from .row_sums import first_cells, prefetch_the_rest, row_sums, tile_cells, token_tile
 
 
@@ -83,7 +83,6 @@ def add_shared_expert(
     """Return the routed experts' sum plus the shared expert. `hidden` comes from `route_with_shared`."""
     assert isinstance(hidden, CastRows)
     if (chunk or len(hidden.values)) <= DECODE_ROWS:
-        is_cast = isinstance(routed, WeightedRows) and routed.results.span
-        return add_in_decode(combine(*routed) if is_cast else routed, hidden, down)
+        return add_in_decode(in_float32(routed), hidden, down)
     shared = linear(hidden, [down], exact, chunk)
     return combine(*routed, onto=shared) if isinstance(routed, WeightedRows) else shared.add_(routed)

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 
 from ..matrices import padded_columns
-from ..scaled import CastRows
+from ..scaled import FRAGMENT_RUN, CastRows
 from ..tiles import ceil_div, power_of_two, rows_per_program, uses_fragments
 from .cast import SMALLEST_SCALE
-from .fragments import FRAGMENT_ORDER, fragment_place
+from .fragments import fragment_place
 from .launching import launch, note_call
 
 
@@ -47,7 +47,7 @@ def room_for_hidden(tokens: int, inner: int, is_decode: bool, exact: bool, devic
     if not is_decode:
         return CastRows.empty(tokens, inner, exact, device)
     if uses_fragments(device) and not exact:
-        return CastRows.empty(tokens, inner, False, device)._replace(run=FRAGMENT_ORDER[1])
+        return CastRows.empty(tokens, inner, False, device)._replace(run=FRAGMENT_RUN)
     values = torch.empty(tokens, padded_columns(inner), dtype=torch.float32, device=device)
     return CastRows(values, values.new_empty(tokens))
 

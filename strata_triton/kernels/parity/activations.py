@@ -65,7 +65,7 @@ class Choose(Check):
         sizes = experts, top_k, projected.shape[1] - experts, projected.stride(0) - projected.shape[1], inner
         if hidden is None:
             return cls(*sizes)
-        is_decode = hidden.run != 32 or hidden.values.shape[1] % LONGEST_STEP != 0
+        is_decode = hidden.is_fragments or hidden.values.shape[1] % LONGEST_STEP != 0
         return cls(*sizes, is_decode, hidden.values.dtype == torch.float32)
 
     @property
@@ -84,7 +84,7 @@ class Choose(Check):
             chosen = routing.route(moved(projected, device), self.experts, self.used, inner, hidden)
             if hidden is None:
                 return [*chosen]
-            values = hidden.values if hidden.run == 32 else in_column_order(hidden.values)
+            values = in_column_order(hidden.values) if hidden.is_fragments else hidden.values
             return [*chosen, values * hidden.scales[:, None]]
 
         def reference() -> list[torch.Tensor]:

@@ -89,7 +89,7 @@ class SharedExpert(_Casting):
 
         def kernels() -> list[torch.Tensor]:
             hidden = swiglu.room_for_hidden(DECODE_TOKENS, self.inner, True, self.exact, device)
-            hidden.values.copy_(pad_to_groups(x) if hidden.run == 32 else in_fragment_order(x))
+            hidden.values.copy_(in_fragment_order(x) if hidden.is_fragments else pad_to_groups(x))
             hidden.scales.fill_(4)
             return [shared_expert.add_in_decode(moved(routed, device), hidden, down)]
 

@@ -75,11 +75,12 @@ def exact_tile(device: torch.device, problem: Problem, path: str) -> Tile:
 
 def _fragment_tiles(product: Product) -> list[Tile]:
     """Gate and up are short, so several warps share a row. Half of such a tile's rows are gate's, and half are up's."""
-    groups = ceil_div(product.columns, 32)
     if product.gated:
-        shapes = [(32, 16), (16, 16), (16, 8)] if groups <= 64 else [(16, 16), (32, 16), (16, 8)]
+        shapes = [(16, 16), (32, 16), (16, 8)]
+    elif ceil_div(product.columns, 32) % 8 == 0:
+        shapes = [(32, 8), (64, 8), (64, 4)]
     else:
-        shapes = [(64, 8), (32, 8), (64, 4)] if groups % 8 == 0 else [(64, 4), (32, 4), (64, 8)]
+        shapes = [(64, 4), (32, 4), (64, 8)]
     return [fragment_tile(8, *shape) for shape in shapes]
 
 
