@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 # For Intel Arc: make demo TORCH_INDEX=https://download.pytorch.org/whl/xpu
 TORCH_INDEX ?=
 PROMPT ?= Why is the sky blue?
-# Each worker needs about 1 GiB for the tests, and up to 5 GB for xpu-check.
+# Each worker needs about 1 GiB for the tests, and up to 9 GB for the full xpu-check.
 JOBS ?= 2
 # For xpu-check: short, full or candidates; and types in place of the form's own.
 FORM ?= full
