@@ -281,7 +281,8 @@ def _down_kernel(
     own, route = member_of(members, is_shared, slot), member_of(members, is_shared, tl.arange(0, TILE_TOKENS))[None, :]
     is_idle = member_of(members, is_shared, 0) < 0
     matrix, _, is_elsewhere = _find_expert(ids, down, down, EXPERTS)
-    column = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+    top = tl.program_id(0) * TILE_ROWS
+    column = (top + tl.arange(0, TILE_ROWS))[:, None]
     target, live = out + route * OUT_STRIDE + column, (route >= 0) & (column < ROWS)
     if is_idle | is_elsewhere:
         await_inputs(OVERLAP)
@@ -289,10 +290,9 @@ def _down_kernel(
         return
 
     line, group = fragment_cells(TILE_ROWS, STEP)
-    row = tl.program_id(0) * TILE_ROWS + line
+    row = top + line
     if ROWS % TILE_ROWS != 0:
         row = tl.minimum(row, ROWS - 1)
-    top = tl.program_id(0) * TILE_ROWS
     if is_arriving != 0:
         prefetch_rows(matrix, top, TILE_ROWS, ROWS, GROUPS, LAYOUT, OVERLAP)
         await_inputs(OVERLAP)

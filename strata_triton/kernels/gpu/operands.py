@@ -32,11 +32,11 @@ def operand(weights: Matrices, routed: bool) -> tuple[torch.Tensor, torch.Tensor
     return weights.table if routed else weights.memory[0], *format_of(weights.kind.name, weights.table.device)
 
 
-def shared_codebook_bytes(weights: Matrices, up: Matrices | None) -> int:
-    """Return the size of the one codebook that a matmul's programs should copy to shared memory, or else 0."""
-    device = weights.table.device
-    size = len(format_of(weights.kind.name, device)[0])
-    is_only_one = up is None or up.kind == weights.kind
+def shared_codebook_bytes(gate: Matrices, up: Matrices) -> int:
+    """Return the size of the one codebook that gate and up's programs should copy to shared memory, or else 0."""
+    device = gate.table.device
+    size = len(format_of(gate.kind.name, device)[0])
+    is_only_one = up.kind == gate.kind
     return size if uses_ptx(device) and uses_fragments(device) and is_only_one and size in _SHARED_CODEBOOKS else 0
 
 
