@@ -14,8 +14,9 @@ BIN := .venv/bin
 GRANITE := .cache/granite-3.1-1b-a400m-instruct-IQ4_XS.gguf
 LLAMA := .cache/llama
 XPU := .cache/xpu
+CLIENTS := .cache/clients
 
-.PHONY: demo test test-slow xpu-check lint
+.PHONY: demo test test-slow test-clients xpu-check lint
 
 demo: $(GRANITE) .venv/.package
 	$(BIN)/strata-triton generate $(GRANITE) "$(PROMPT)" --temperature 0 --max-tokens 200
@@ -25,6 +26,10 @@ test: .venv/.tools
 
 test-slow: .venv/.tools $(LLAMA)/cpu/libllama.so
 	$(BIN)/python -m pytest -m slow
+
+# In a network namespace that has only loopback, so that no client can reach another host.
+test-clients: .venv/.tools $(CLIENTS)/.tools $(GRANITE)
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python -m pytest -m clients tests/clients'
 
 xpu-check: .venv/.tools $(XPU)/.tools
 	$(XPU)/venv/bin/python -m tests.xpu $(FORM) --jobs $(JOBS) --types $(TYPES)
@@ -50,6 +55,13 @@ lint: .venv/.tools
 
 $(XPU)/.tools: tests/xpu/setup.sh | .venv/.tools
 	bash tests/xpu/setup.sh $(XPU) $(BIN)/python
+	touch $@
+
+$(CLIENTS)/.tools: tests/clients/package.json tests/clients/requirements.txt
+	$(PYTHON) -m venv $(CLIENTS)/venv
+	$(CLIENTS)/venv/bin/python -m pip install -r tests/clients/requirements.txt
+	cp tests/clients/package.json $(CLIENTS)
+	npm install --prefix $(CLIENTS) --no-audit --no-fund
 	touch $@
 
 $(GRANITE): | .venv/.package

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Itera
 from typing import TYPE_CHECKING, Any
 
 from .options import LoadOptions, Sampling, options_of, parse, refuse_unknown
-from .runtime.results import Chunk, Completion, Listener, LoopListener, Stats, joined
+from .runtime.results import Chunk, Completion, Listener, Logprobs, LoopListener, Stats, joined
 from .support.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .runtime.output import Reply
     from .runtime.request import Request as Request
 
-__all__ = ["Chunk", "Completion", "Listener", "Model", "Prompt", "Stats", "generate", "joined", "load"]
+__all__ = ["Chunk", "Completion", "Listener", "Logprobs", "Model", "Prompt", "Stats", "generate", "joined", "load"]
 
 ModelName = str | os.PathLike[str]
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -38,11 +38,17 @@ class Model:
         # Imports come late, so that --help needs no numpy, and a wrong file or option is reported without torch.
         from .modelfile import open_model
 
-        file = open_model(model)
+        file, template = open_model(model), None
+        if options.chat_template is not None:
+            from .text.template_file import read_template
+
+            template = read_template(options.chat_template)
         from .models import read_model
-        from .runtime.driver import Driver
+        from .runtime.driver import Driver, begin_load
         from .runtime.engine import Engine
+        from .runtime.prompt_scores import ScoreCache
         from .runtime.request import RequestMaker
+        from .runtime.sampling_defaults import filters_of
         from .text.chat import ChatTemplate
         from .text.tokenizer import Tokenizer
 
@@ -52,10 +58,12 @@ class Model:
             raise file.metadata.error(
                 f"it has {len(self.tokenizer)} tokens but only {self.vocabulary} embeddings; convert the model again"
             )
-        self.template = ChatTemplate(file.metadata, self.tokenizer)
+        self.template = ChatTemplate(file.metadata, self.tokenizer, template)
+        self.filters, self._score_cache = filters_of(file.metadata), ScoreCache()
+        begin_load()
         self._driver = Driver(Engine(unloaded, options, learns))
         self.path, self.context, self.parallel = file.paths[0], self.engine.plan.context, self.engine.plan.parallel
-        self._requests = RequestMaker(self.tokenizer, self.template, self.vocabulary, self.context)
+        self._requests = RequestMaker(self.tokenizer, self.template, self.filters, self.vocabulary, self.context)
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Generator[Chunk, None, None]:
         """Yield the reply to text, token ids or chat messages as it is made. Bad input raises before that."""
@@ -113,6 +121,8 @@ class Model:
 
     def close(self) -> None:
         """Free the model's memory. Closing twice is harmless."""
+        if self._driver.is_inherited:  # its threads, and its template's process, are the parent's
+            return
         self.template.close()
         self._driver.close()
 
@@ -141,8 +151,13 @@ class Model:
         check_length(len(requests[0].ids))
         return requests
 
-    def count_tokens(self, prompt: Prompt, options: Sampling, reply_start: str = "") -> int:
-        return len(self._requests.encode(prompt, options, reply_start).ids)
+    def tokenize(self, prompt: Prompt, options: Sampling, reply_start: str = "") -> list[int]:
+        """Return the ids that a prompt comes to, even if the context cannot hold them."""
+        return self._requests.encode(prompt, options, reply_start, to_count=True).ids
+
+    def check_files(self) -> None:
+        """Raise if the model is closed, or its file has changed. Any thread may call this."""
+        self.engine.runner.check_files()
 
     def stream_request(self, request: Request) -> Generator[Chunk, None, None]:
         """The engine steps only while this caller, or another, is waiting for it."""
@@ -175,7 +190,7 @@ class Model:
     def _reply(self, request: Request, listener: Listener) -> Reply:
         from .runtime.output import Reply
 
-        return Reply(request, self.tokenizer, self.context, listener)
+        return Reply(request, self.tokenizer, self.context, listener, self._score_cache)
 
 
 def load(model: ModelName, **options: Any) -> Model:

@@ -18,7 +18,7 @@ from .support.card_names import listed_cards, parse_card
 from .support.errors import ArgumentError
 from .support.files import is_path, user_path
 from .support.kinds import ANYTHING, BOOLEAN, PATH, SIZE, Kind, integer, number, one_of, refuse
-from .text.tools import Tool, checked_schema, checked_tools, forced_tools
+from .text.tools import Tool, checked_schema, checked_tools, chosen_tools
 
 _log = logging.getLogger(__name__)
 
@@ -142,6 +142,7 @@ class LoadOptions:
     kv: str = option("f16", one_of("f16", "int8"), "f16, or int8 for a KV cache of about half the size.")
     prefix_cache: int | None = option(None, SIZE, "Most host memory for earlier conversations, such as 8GiB.")
     prefix_cache_dir: str | None = option(None, Kind(_check_folder), "A folder in which they outlive the process.")
+    chat_template: str | None = option(None, PATH, "A Jinja file whose template replaces the model's.")
 
     prompt_path: str = option("auto", PROMPT_PATH, "auto, xmx, xmx-staged or onemkl, for prefill.", "STRATA_PF_XMX")
     gate_up_max: int | None = option(
@@ -212,14 +213,15 @@ class LoadOptions:
 
 @dataclass(frozen=True)
 class Sampling:
-    """The keywords of `generate` and `stream`."""
+    """The keywords of `generate` and `stream`. Those that `Filters` has are None until the model is known."""
 
     max_tokens: int | None = option(None, integer(0), "Longest reply. By default, until the context is full.")
-    temperature: float = option(0.7, number(0), "0 always takes the best token.")
-    top_k: int = option(0, integer(0), "Keep this many tokens; 0 keeps all.")
-    top_p: float = option(1.0, number(0, 1), "Keep the best tokens up to this probability.")
-    min_p: float = option(0.0, number(0, 1), "Drop tokens under this share of the best odds.")
-    repetition_penalty: float = option(1.0, number(0.001), "For tokens seen so far.")
+    thinking_budget: int | None = option(None, integer(0), "Tokens of thinking, after which the model must answer.")
+    temperature: float | None = option(None, number(0), "0 always takes the best token. By default the file's, or 0.7.")
+    top_k: int | None = option(None, integer(0), "Keep this many tokens; 0 keeps all.")
+    top_p: float | None = option(None, number(0, 1), "Keep the best tokens up to this probability.")
+    min_p: float | None = option(None, number(0, 1), "Drop tokens under this share of the best odds.")
+    repetition_penalty: float | None = option(None, number(0.001), "For tokens seen so far.")
     presence_penalty: float = option(0.0, number(-100, 100), "Once, for tokens in the reply.")
     frequency_penalty: float = option(0.0, number(-100, 100), "For each use in the reply.")
     seed: int | None = option(None, integer(), "Repeats a reply.")
@@ -227,6 +229,7 @@ class Sampling:
     chat_template_kwargs: Mapping[str, Any] = option({}, Kind(_check_variables))
     logit_bias: Mapping[int, float] = option({}, Kind(_check_logit_bias))
     logprobs: int | None = option(None, integer(0, MOST_LOGPROBS))
+    prompt_logprobs: int | None = option(None, integer(0, MOST_LOGPROBS))
     json_schema: dict[str, Any] | None = option(None, Kind(checked_schema))
     tools: tuple[Tool, ...] = option((), Kind(lambda name, tools: checked_tools(tools)))
     tool_choice: Any = option("auto", ANYTHING)
@@ -236,7 +239,20 @@ class Sampling:
 
     def __post_init__(self) -> None:
         _resolve(self)
-        forced_tools(self.tools, self.tool_choice)  # it raises if the choice does not suit the tools
+        chosen_tools(self.tools, self.tool_choice)  # it raises if the choice does not suit the tools
+
+
+class Filters(NamedTuple):
+    """The sampling settings for which a model's file may give defaults. These hold where it gives none."""
+
+    temperature: float = 0.7
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+    def overridden_by(self, options: Sampling) -> Filters:
+        return self._replace(**{name: given for name in self._fields if (given := getattr(options, name)) is not None})
 
 
 Options = TypeVar("Options", LoadOptions, Sampling)

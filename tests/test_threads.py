@@ -85,3 +85,29 @@ def test_a_programs_own_handler_gets_the_interrupt_after_the_block():
 def test_any_thread_may_start_a_pool():
     with ThreadPoolExecutor(1) as other, ThreadPool(1, "test") as pool:
         assert other.submit(pool.submit, abs, -7).result().result() == 7
+
+
+FORKING = """
+import multiprocessing, sys
+import strata_triton as st
+
+def attempt(work):
+    try:
+        work()
+    except st.StrataError as error:
+        print("spawn" in str(error), flush=True)
+    llm.close()
+
+with st.load(sys.argv[1], device="cpu") as llm:
+    messages = [{"role": "user", "content": "a"}]
+    next(stream := llm.stream(messages, max_tokens=3, seed=0))
+    for work in (lambda: llm.generate(messages), lambda: list(stream), lambda: st.load(sys.argv[1])):
+        (child := multiprocessing.get_context("fork").Process(target=attempt, args=[work], daemon=True)).start()
+        child.join(60)
+    print(len(list(stream)), len(llm.generate(messages, max_tokens=3, seed=0).tokens))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_forked_child_gets_an_error_and_leaves_its_parents_model_alone(tiny):
+    assert run_python("-c", FORKING, tiny.gguf).stdout.split() == ["True", "True", "True", "2", "3"]

@@ -13,7 +13,8 @@ from ..api import Model
 from ..options import LoadOptions, Sampling
 from ..server.options import ServerOptions
 from ..support.errors import ArgumentError
-from ..support.signals import handling
+from ..support.lossy_log import lossy_stderr
+from ..support.signals import handling, hangup_as_termination
 from .arguments import ModelName, with_loading_flags, with_sampling_flags
 
 _log = logging.getLogger(__name__)
@@ -41,7 +42,11 @@ def serve(
         from ..server.running import Server
     except ModuleNotFoundError as error:
         raise ArgumentError(f"serve needs {error.name}; install it with pip install 'strata-triton[server]'") from None
-    with listening.bind(host, port) as listener:
+    with (
+        lossy_stderr(logging.getLogger("strata_triton")),
+        hangup_as_termination(),
+        listening.bind(host, port) as listener,
+    ):
         if api_key is None and not listening.is_local(listener):
             _log.warning(
                 "warning: anyone who can reach %s may use the model; set --api-key", listening.url_of(listener)

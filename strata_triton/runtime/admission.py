@@ -69,15 +69,17 @@ class Admission:
             if (prefill := other.prefilling) and other.marks and not other.is_paused:
                 shared = shared_length(other.memory.ids[: prefill.end], ids)
                 is_same = shared == len(ids) == prefill.end
-                if shared == len(ids) and not is_same:
-                    shared -= 1  # its last token must run, to give logits
+                if sequence.on_prompt_logits and not other.on_prompt_logits:  # that one leaves no scores to share
+                    continue
+                if (shared == len(ids) or sequence.on_prompt_logits) and not is_same:
+                    shared -= 1  # that token must run, to give logits
                 if shared > other.memory.length and (is_same or shared - prefill.start >= _WORTH_WAITING):
                     prefill.checkpoints[shared] = Role.SHARED
                     return True
         return False
 
     def _start(self, sequence: Sequence, ids: Ids) -> bool:
-        if not (start := self._cache.start(ids, sequence.marks, sequence.swapped)):
+        if not (start := self._cache.start(ids, sequence.marks, sequence.swapped, sequence.reusable_tokens())):
             return False
         table, end = start.table, len(ids)
         if sequence.cached_tokens is None:

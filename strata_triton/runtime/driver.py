@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator
 
@@ -13,6 +14,18 @@ from .engine import Engine
 from .sequence import Sequence
 
 _CLOSED = "the model is closed; load it again"
+_FORKED = (
+    "this process was forked from one that had loaded a model, whose threads stayed behind; "
+    "start processes with multiprocessing's 'spawn' method, or share the model between threads"
+)
+_loaders: set[int] = set()  # the processes that have loaded a model; a fork inherits this
+
+
+def begin_load() -> None:
+    """Raise in a fork of a process that has loaded a model, where OpenMP would wait for its threads for ever."""
+    if _loaders - {os.getpid()}:
+        raise ArgumentError(_FORKED)
+    _loaders.add(os.getpid())
 
 
 class Driver:
@@ -23,9 +36,17 @@ class Driver:
         self.lock = threading.RLock()  # the thread that steps the engine has it
         self._waiters: dict[threading.Event, Callable[[], object]] = {}  # each with what its thread is waiting for
         self._background = ThreadPool(1, "model")  # its thread starts with the first `submit`
+        self._process = os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the one that has loaded the model."""
+        return os.getpid() != self._process
 
     @property
     def engine(self) -> Engine:
+        if self.is_inherited:
+            raise ArgumentError(_FORKED)
         if self._engine is None:
             raise ArgumentError(_CLOSED)
         return self._engine
@@ -40,6 +61,8 @@ class Driver:
                     other.set()
             return is_leader and not is_done()
 
+        if self.is_inherited:  # a thread that is gone may have the lock
+            raise ArgumentError(_FORKED)
         woken, is_leader = threading.Event(), False
         try:
             self._waiters[woken] = is_done

@@ -56,7 +56,7 @@ def _draw(sequence: Sequence, run: Tokens, rows: list[Row | Exception]) -> list[
             if isinstance(row, Exception):
                 return row
             drawn.append(token := sequence.draw(row))
-            if position == run.end or token != run.ids.item(position):
+            if position == run.end or token != run.ids.item(position) or sequence.has_new_rules:
                 break
     except Exception as error:
         return error
@@ -174,6 +174,8 @@ class Engine:
                 drawn = []
             elif len(drawn) > 1:
                 self.runner.kv_cache.accept_drafts(sequence.memory.state, first, len(drawn) - 1)
+            if sequence.has_new_rules and self.runner.chain:  # the device may have gone on from a later draft
+                self.runner.chain.forget_start()
             step.drawn.append(drawn)
             first = end
         self.scheduler.after_step(batch, list(map(len, step.drawn)), step.seconds)
@@ -199,10 +201,11 @@ class Engine:
         """Keep a prefill chunk's checkpoints, and draw the first token if it was the last chunk."""
         sequence, position, rows = batch.sequence, batch.tokens.start, output.rows()
         for logits in output.logits:
+            rows = rows if sequence.sampler else [logits[-1].cpu().numpy()]
             if sequence.on_prompt_logits:
                 sequence.on_prompt_logits(position, logits)
                 position += len(logits)
-            rows = rows if sequence.sampler else [logits[-1]]
+            del logits  # the plan has room for one such tensor
         if rows and isinstance(rows[0], NumericalError):  # so that no checkpoint is kept
             raise NumericalError(*rows[0].args)
         if batch.holds_up_others:  # its time decides the next one's length

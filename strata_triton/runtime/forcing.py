@@ -32,7 +32,9 @@ class ForcedSequence(Sequence):
 
     def prefill(self, on_prompt_logits: Callable[[int, Logits], None] | None = None) -> Logits:
         """Run the prompt, and return the logits after its last token."""
-        self.on_prompt_logits, self._is_due = on_prompt_logits, True
+        if on_prompt_logits:
+            self.on_prompt_logits = lambda first, logits: on_prompt_logits(first, logits.cpu().numpy())
+        self._is_due = True
         self._engine.add(self)
         try:
             return self._run()[0]

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import replace
+from typing import Any
 
+from ..text.call_hold import CallHold
+from ..text.calls import Delta
 from ..text.replies import Parts
 from ..text.streaming import TextStream
+from ..text.thinking import END_THINK, ThinkingSplitter
 from ..text.tokenizer import Tokenizer
+from .prompt_scores import PromptScores, ScoreCache
 from .request import Request
 from .results import Chunk, FinishReason, Listener, Logprobs, Stats
 from .sampler import Sampler
@@ -17,20 +22,42 @@ from .sequence import Row, Sampled, Sequence
 class Reply(Sequence):
     """It makes a chunk of each token, and hands a step's chunks to the listener when that step has ended."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, context: int, listener: Listener) -> None:
+    sampler: Sampler
+
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, context: int, listener: Listener, score_cache: ScoreCache
+    ) -> None:
         super().__init__(request.ids, request.marks)
-        self._request, self._tokenizer, self._listener = request, tokenizer, listener
-        self.sampler = Sampler(request.options, len(request.ids), request.matcher)
-        self._text, self._end_tokens = TextStream(request.options.stop), tokenizer.end_tokens
-        # Only a reply whose text may end it must be detokenized before its next step.
-        self._ends_by_text = bool(request.options.stop) or request.options.parallel_tool_calls is False
+        options, self._request, self._tokenizer, self._listener = request.options, request, tokenizer, listener
+        self.sampler = Sampler(options, len(request.ids), request.matcher)
+        self._end_tokens = tokenizer.end_tokens
+        self._hold = CallHold(request.call_matcher) if request.call_matcher else None
+
+        # A reply to text is not taken apart, so stop strings apply to all of it.
+        self._thinking, self._budget = ThinkingSplitter(request.thinking), options.thinking_budget
+        self._reasoning_tokens = 0
+        self._text = TextStream(options.stop, self._thinking, spares_thinking=request.parser is not None)
+        # Only a reply whose text may end it, or change its sampling, must be detokenized before its next step.
+        self._depends_on_text = bool(options.stop or options.tools) or self._budget is not None
         self._unparsed = deque[tuple[list[int], FinishReason | None, Logprobs | None]]()
-        most = request.options.max_tokens
-        self._end = context if most is None else min(context, len(request.ids) + most)  # the greatest length of `ids`
         self._chunks: list[Chunk] = []
         self._draws, self._is_decoding, self._prefill_seconds, self._decode_seconds = 0, False, 0.0, 0.0
-        if self._end == len(self.ids):
+
+        self._score_cache, self._scores = score_cache, None
+        if options.prompt_logprobs is not None:
+            self._scores = PromptScores(request.ids, options.prompt_logprobs)
+            self.on_prompt_logits = self._scores.add
+        most = options.max_tokens
+        self._end = context if most is None else min(context, len(request.ids) + most)  # the greatest length of `ids`
+        if self._end == len(self.ids) and most != 0 and not self._scores:  # nobody has asked for the prefill alone
             self._add([], "length")
+        self._close_thinking_if_due()
+
+    def reusable_tokens(self) -> int | None:
+        if self._scores is None:
+            return None
+        self._score_cache.share(self._scores)
+        return None if self._scores.is_whole else self._scores.known
 
     @property
     def room(self) -> int:
@@ -49,19 +76,35 @@ class Reply(Sequence):
         assert isinstance(row, Sampled)
         token, logprobs = row
         self._draws += 1
-        if token in self._end_tokens:
-            self._add([], "stop")
-            return None
+        if len(self.ids) == self._end:  # only the prefill was wanted
+            self._add([], "length")
+        elif token in self._end_tokens:
+            self._add([], "stop", logprobs)
+        else:
+            self._append(token, logprobs)
+        return None if self.is_finished else token
+
+    def _append(self, token: int, logprobs: Logprobs | None) -> None:
         self.ids.append(token)
         reason: FinishReason | None = "length" if len(self.ids) == self._end else None
         if matcher := self._request.matcher:
             matcher.accept(token)
             reason = "stop" if matcher.is_complete else reason
+        rules = self.sampler.matcher, self.sampler.script
         self._add([token], reason, logprobs)
-        return None if self.is_finished else token
+        if self._hold and (parser := self._request.parser) and not self.is_finished:
+            self._hold.follow(token, parser.open_call, self._text.held_back)
+            self.sampler.matcher = self._hold.matcher
+        self._close_thinking_if_due()
+        self.has_new_rules = self.sampler.matcher is not rules[0] or self.sampler.script is not rules[1]
+
+    def _close_thinking_if_due(self) -> None:
+        if self._budget is not None and self._thinking.is_thinking and self._reasoning_tokens >= self._budget:
+            self.sampler.force(len(self.ids), self._tokenizer.encode(f"\n{END_THINK}"))
+            self._budget = None
 
     def _add(self, tokens: list[int], reason: FinishReason | None, logprobs: Logprobs | None = None) -> None:
-        if self._ends_by_text:
+        if self._depends_on_text:
             self._add_chunk(tokens, reason, logprobs)
         else:
             self._unparsed.append((tokens, reason, logprobs))
@@ -69,15 +112,23 @@ class Reply(Sequence):
 
     def _add_chunk(self, tokens: list[int], reason: FinishReason | None, logprobs: Logprobs | None) -> None:
         """Detokenize and parse. A stop string or a first tool call may end the reply here."""
+        self._reasoning_tokens += len(tokens) if self._thinking.is_thinking else 0
         text = self._text.push(b"".join(map(self._tokenizer.bytes_of, tokens)), last=reason is not None)
-        if self._text.stopped:
-            reason = "stop"
-        parser = self._request.parser
-        parts = parser.push(text, last=reason is not None) if parser else Parts(content=text)
-        if parts.tool_calls and self._request.options.parallel_tool_calls is False:
-            parts.tool_calls, reason = parts.tool_calls[:1], "stop"
-        listed, stop_string = [logprobs] if logprobs else [], self._text.stop_string
-        self._chunks.append(Chunk(text, tokens, reason, **vars(parts), logprobs=listed, stop_string=stop_string))
+        is_cut = self._text.stopped or reason in ("length", "cancelled")
+        reason = "stop" if self._text.stopped else reason
+        if parser := self._request.parser:
+            deltas = parser.deltas(text, reason is not None, is_cut)
+        else:
+            deltas = [Delta("content", text)] if text else []
+        if self._request.options.parallel_tool_calls is False and "end" in (kinds := [delta.kind for delta in deltas]):
+            deltas, reason = deltas[: kinds.index("end") + 1], "stop"
+        details: dict[str, Any] = vars(Parts.of(deltas)) | {"deltas": deltas, "stop_string": self._text.stop_string}
+        if logprobs:
+            details |= {"logprobs": [logprobs]} if tokens else {"end_logprobs": logprobs}
+        if self._scores and self._draws:
+            details |= {"prompt_logprobs": self._scores.listed(), "first_token": self.ids[0]}
+            self._scores = self.on_prompt_logits = None
+        self._chunks.append(Chunk(text, tokens, reason, **details))
         self.is_finished |= reason is not None
 
     def stop_if_cancelled(self) -> bool:
@@ -118,6 +169,7 @@ class Reply(Sequence):
             prompt_tok_s=(prompt - cached) / self._prefill_seconds if self._draws else 0.0,
             decode_tok_s=(self._draws - 1) / self._decode_seconds if self._draws > 1 else 0.0,
             cached_tokens=cached,
+            reasoning_tokens=self._reasoning_tokens,
             expert_hits=self.counters.expert_hits,
             **counts,
         )

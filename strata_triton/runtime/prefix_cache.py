@@ -50,17 +50,19 @@ class PrefixCache:
         if folder:  # a stored conversation comes back too fast to hide the pinning for its checkpoints
             self._prepare_states(2)
 
-    def start(self, ids: Ids, marks: Marks | None, swapped: Checkpoint | None) -> Start | None:
+    def start(self, ids: Ids, marks: Marks | None, swapped: Checkpoint | None, most: int | None = None) -> Start | None:
         """Give memory to a sequence of these tokens, or return None if the running ones leave too little.
 
-        Without `marks` it reuses nothing but what it has `swapped` out itself, and nothing is kept of it.
+        Without `marks` it reuses nothing but what it has `swapped` out itself, and nothing is kept of it. Of what
+        others have left, it reuses at `most` so many tokens.
         """
         layout, checkpoints, pager = self._layout, self._checkpoints, self.pager
+        reusable = ids if most is None else np.append(ids[:most], np.int32(-1))  # no checkpoint goes on like that
         if swapped and swapped in checkpoints.kept:
             position, origin, branch = Match(len(swapped.ids), swapped)
         else:
-            position, origin, branch = checkpoints.find(ids) if marks else Match()
-        stored = self._folder.find(ids) if self._folder and marks else None
+            position, origin, branch = checkpoints.find(reusable) if marks else Match()
+        stored = self._folder.find(reusable) if self._folder and marks else None
         if stored and stored.position < position + layout.page:
             stored = None
         known = origin.pages[: layout.pages_for(position)] if origin else []
@@ -79,7 +81,7 @@ class PrefixCache:
                 pages = [self._kv.page(page.slot) for page in table.pages[shared : layout.pages_for(stored.position)]]
                 if not self._folder.read(stored, shared, pages, table.state):
                     pager.running.remove(table)
-                    return self.start(ids, marks, swapped)
+                    return self.start(ids, marks, swapped, most)
                 table.length = position = stored.position
                 self.checkpoint(table, Role.TURN if stored.is_turn else Role.SHARED)
         except BaseException:

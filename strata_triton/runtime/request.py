@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+import json
+import logging
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..options import Sampling
+from ..options import Filters, Sampling
+from ..support.errors import ArgumentError
+from ..text.calls import Form
 from ..text.chat import ChatTemplate
-from ..text.grammar import Grammar
+from ..text.grammar import call_grammar, reply_grammar
 from ..text.matcher import GrammarCompiler, GrammarMatcher
 from ..text.prompt import EncodedPrompt, PromptEncoder
 from ..text.replies import ReplyParser
 from ..text.tokenizer import Tokenizer, check_ids
-from ..text.tools import Tool, forced_tools
+from ..text.tools import Tool, chosen_tools
 from .prefix_cache import Marks
+
+_log = logging.getLogger(__name__)
+
+_KEPT_CALL_GRAMMARS = 16  # an agent sends the same tools with every turn
 
 
 class Request(NamedTuple):
@@ -24,43 +33,64 @@ class Request(NamedTuple):
     options: Sampling
     parser: ReplyParser | None  # for a reply to messages
     matcher: GrammarMatcher | None  # for a reply that must follow a schema or call a tool
+    call_matcher: GrammarMatcher | None = None  # for the calls of a reply that is free; other requests share it
+    thinking: bool = False  # the prompt has opened the reply's thinking
 
 
 class RequestMaker:
     """Renders the chat template, tokenizes, and compiles the grammar."""
 
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, vocabulary: int, context: int) -> None:
-        self._tokenizer, self._form, self._vocabulary = tokenizer, template.form, vocabulary
+    def __init__(
+        self, tokenizer: Tokenizer, template: ChatTemplate, filters: Filters, vocabulary: int, context: int
+    ) -> None:
+        """`filters` are the model's defaults."""
+        self._tokenizer, self._form, self._filters, self._vocabulary = tokenizer, template.form, filters, vocabulary
         self._encode = PromptEncoder(tokenizer, template, vocabulary, context)
         self._compile = GrammarCompiler(tokenizer)
+        compile_calls = functools.partial(_call_matcher, self._compile, self._form)
+        self._call_matcher = functools.lru_cache(_KEPT_CALL_GRAMMARS)(compile_calls)
 
-    def encode(self, prompt: Any, options: Sampling, reply_start: str = "") -> EncodedPrompt:
-        return self._encode(prompt, options.chat_template_kwargs, _offered(options), options.parse_special, reply_start)
+    def encode(self, prompt: Any, options: Sampling, reply_start: str = "", to_count: bool = False) -> EncodedPrompt:
+        offered = () if options.tool_choice == "none" else options.tools
+        return self._encode(prompt, options.chat_template_kwargs, offered, options.parse_special, reply_start, to_count)
 
     def make(self, prompt: Any, options: Sampling, reply_start: str = "", choices: int = 1) -> list[Request]:
         """Make a request for each of a prompt's choices. They take consecutive seeds, or they would all be alike."""
         check_ids(list(options.logit_bias), self._vocabulary)
+        options = replace(options, **self._filters.overridden_by(options)._asdict())
         encoded, requests = self.encode(prompt, options, reply_start), []
-        marks = Marks(encoded.turn, encoded.system)
+        marks, (tools, is_forced) = (
+            Marks(encoded.turn, encoded.system),
+            chosen_tools(options.tools, options.tool_choice),
+        )
+        is_free = not is_forced and options.json_schema is None
+        call_matcher = self._call_matcher(json.dumps(list(map(_rules_of, tools)))) if is_free and tools else None
         for choice in range(choices):
             seeded = replace(options, seed=options.seed + choice) if choice and options.seed is not None else options
-            parser = ReplyParser(_offered(options), encoded.thinking) if encoded.is_chat else None
-            requests.append(Request(encoded.ids, marks, seeded, parser, self._matcher(encoded, options)))
+            parser = ReplyParser(tools, encoded.thinking) if encoded.is_chat else None
+            matcher = None if is_free else self._matcher(encoded, options, tools, is_forced)
+            requests.append(Request(encoded.ids, marks, seeded, parser, matcher, call_matcher, encoded.thinking))
         return requests
 
-    def _matcher(self, prompt: EncodedPrompt, options: Sampling) -> GrammarMatcher | None:
+    def _matcher(
+        self, prompt: EncodedPrompt, options: Sampling, tools: tuple[Tool, ...], is_forced: bool
+    ) -> GrammarMatcher:
         """Compile the reply's grammar. A forced call overrides a schema; beside a schema, a call is allowed too."""
-        forced = forced_tools(options.tools, options.tool_choice)
-        if not forced and options.json_schema is None:
-            return None
-        lark = Grammar(self._tokenizer, self._form).lark(
-            None if forced else options.json_schema,
-            forced or _offered(options),
-            many=bool(options.parallel_tool_calls),
-            after_thinking=prompt.thinking or prompt.may_think,
-        )
-        return self._compile(lark, prompt.thinking, prompt.may_think)
+        schema, many = None if is_forced else options.json_schema, bool(options.parallel_tool_calls)
+        thinking = prompt.thinking and prompt.is_chat
+        lark = reply_grammar(self._tokenizer, self._form, schema, tools, many, thinking or prompt.may_think)
+        is_strict = schema is not None or any(tool["function"].get("strict") for tool in tools)
+        return self._compile(lark, is_strict, thinking, prompt.may_think)
 
 
-def _offered(options: Sampling) -> tuple[Tool, ...]:
-    return () if options.tool_choice == "none" else options.tools
+def _rules_of(tool: Tool) -> Tool:
+    return {"function": {key: tool["function"].get(key) for key in ("name", "parameters", "strict")}}
+
+
+def _call_matcher(compile_grammar: GrammarCompiler, form: Form, tools: str) -> GrammarMatcher | None:
+    """The tools come as JSON, which a cache can take as its key."""
+    try:
+        return compile_grammar(call_grammar(form, json.loads(tools)), is_strict=False)
+    except ArgumentError as error:
+        _log.warning("calls to these tools are not held to their schemas: %s", error)
+        return None

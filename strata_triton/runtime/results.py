@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ..support.sizes import size_text
-from ..text.calls import ToolCall
+from ..text.calls import Delta, ToolCall
+from ..text.replies import merged
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -30,6 +31,7 @@ class Stats:
     accepted: int = 0
     helper_bytes: int = 0  # of experts that helpers lent
     peer_rows: int = 0  # routes that the peer computed; they count as hits
+    reasoning_tokens: int = 0  # of the reply's, those of its thinking
 
     def summary(self) -> str:
         cached = f" ({self.cached_tokens} cached)" if self.cached_tokens else ""
@@ -63,7 +65,14 @@ class _Details:
     content: str = field(default="", repr=False, compare=False)
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] = field(default_factory=list, repr=False)  # in the first chunk
     stop_string: str | None = field(default=None, compare=False)
+
+    # These serve the server: the parts in their order, with calls in pieces, the score of the turn's end token,
+    # and the token that `prompt_logprobs` start after.
+    deltas: list[Delta] = field(default_factory=list, repr=False, compare=False)
+    end_logprobs: Logprobs | None = field(default=None, repr=False, compare=False)
+    first_token: int | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -175,5 +184,9 @@ def joined(chunks: list[Chunk]) -> Completion:
         content="".join(chunk.content for chunk in chunks),
         tool_calls=[call for chunk in chunks for call in chunk.tool_calls],
         logprobs=[logprobs for chunk in chunks for logprobs in chunk.logprobs],
+        prompt_logprobs=chunks[0].prompt_logprobs,
         stop_string=last.stop_string,
+        deltas=merged(delta for chunk in chunks for delta in chunk.deltas),
+        end_logprobs=last.end_logprobs,
+        first_token=chunks[0].first_token,
     )

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from .. import device as devices
@@ -37,7 +36,7 @@ from .planner.needs import LOGIT_ROWS
 from .prefill import prefill, prefill_group
 from .prefill_graphs import LENGTHS, PrefillGraphs
 from .scheduler import Batch, CancelledError, DecodeBatch, PrefillBatch
-from .sequence import Logits, Row
+from .sequence import Row
 from .timeline import Timeline
 
 
@@ -45,7 +44,7 @@ class Output(NamedTuple):
     """The result of a batch that has been queued on the device."""
 
     rows: Callable[[], list[Row | Exception]]  # it waits: for each row of a step, or for a prompt's last token
-    logits: Iterator[Logits] = iter(())  # of a prompt, a few rows at a time, on the host
+    logits: Iterator[torch.Tensor] = iter(())  # of a prompt, a few rows at a time
     last_hidden: torch.Tensor | None = None  # of a prompt's last token, on the host
     step: DecodeStep | None = None
 
@@ -245,16 +244,15 @@ class Runner:
             return contextlib.nullcontext()
         return phases.timed(label, self.backend.device, self.other_devices, self.timeline.add)
 
-    def _logits_of(self, chunks: list[torch.Tensor]) -> Iterator[Logits]:
+    def _logits_of(self, chunks: list[torch.Tensor]) -> Iterator[torch.Tensor]:
         """No matmul spans two chunks, since its number of rows chooses its kernel, and so its bits."""
         for rows in (rows for hidden in chunks for rows in hidden.split(LOGIT_ROWS)):
-            logits = self.model.head(rows).cpu().numpy()
-            self._check_finite(logits)
-            yield logits
+            yield self._checked(self.model.head(rows))
 
-    def _check_finite(self, values: Logits) -> None:
-        if not np.isfinite(values).all():
+    def _checked(self, logits: torch.Tensor) -> torch.Tensor:
+        if not (logits.amax().isfinite() and logits.amin().isfinite()):  # these need no memory, and pass NaN on
             raise NumericalError(self._not_finite)
+        return logits
 
     def close(self) -> None:
         with devices.using(self.backend.device):

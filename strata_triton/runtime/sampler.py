@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels.sampling import LEAST_EXPONENT, MASK, REPLACEMENT, SEED_HIGH, SEED_LOW, SETTINGS, TOP_K, UNSET
-from ..options import Sampling
+from ..options import Filters, Sampling
 from ..text.matcher import GrammarMatcher
 
 _MOST_TEMPERATURE = 1e30  # the noise that it scales must stay finite
@@ -22,10 +22,10 @@ _MOST_TEMPERATURE = 1e30  # the noise that it scales must stay finite
 
 def settings_of(options: Sampling, seed: int = 0) -> NDArray[np.int32]:
     """Return a row of the kernels' settings, which still lacks its position."""
-    row = np.zeros(SETTINGS, np.int32)
-    log_min_p = math.log(options.min_p) if options.min_p else LEAST_EXPONENT
-    row.view(np.float32)[:TOP_K] = min(options.temperature, _MOST_TEMPERATURE), options.top_p, log_min_p
-    row[TOP_K] = options.top_k if options.top_k < 1 << 24 else 0  # no vocabulary is so large
+    row, filters = np.zeros(SETTINGS, np.int32), Filters().overridden_by(options)
+    log_min_p = math.log(filters.min_p) if filters.min_p else LEAST_EXPONENT
+    row.view(np.float32)[:TOP_K] = min(filters.temperature, _MOST_TEMPERATURE), filters.top_p, log_min_p
+    row[TOP_K] = filters.top_k if filters.top_k < 1 << 24 else 0  # no vocabulary is so large
     # The hash adds the position to the seed, so seeds that are near each other must be scattered first.
     row[SEED_LOW : SEED_HIGH + 1] = np.random.SeedSequence(seed % 2**64).generate_state(2).view(np.int32)
     row[MASK] = row[REPLACEMENT] = UNSET
@@ -48,14 +48,19 @@ class Sampler:
     def __init__(self, options: Sampling, prompt_tokens: int, matcher: GrammarMatcher | None = None) -> None:
         seed = int(np.random.default_rng(None).integers(2**63)) if options.seed is None else options.seed
         self.options, self.matcher, self.settings = options, matcher, settings_of(options, seed)
-        self.script: Sequence[int] = ()  # by position, the tokens that a benchmark puts in place of those drawn
-        self._repeats = options.repetition_penalty != 1
+        self.script: Sequence[int] = ()  # by position, the tokens to put in place of those drawn
+        self._repetition_penalty = Filters().overridden_by(options).repetition_penalty
+        self._repeats = self._repetition_penalty != 1
         self._penalizes = bool(self._repeats or options.presence_penalty or options.frequency_penalty)
         self._prompt_tokens, self._counted = prompt_tokens, 0  # the edits reflect so many tokens
         self._replied: Counter[int] = Counter()
         self._places = {token: place for place, token in enumerate(options.logit_bias)}
         values = np.array([(bias, 1, 0) for bias in options.logit_bias.values()], np.float32).reshape(-1, 3)
         self._edits = Edits(np.fromiter(options.logit_bias, np.int64), values)
+
+    def force(self, position: int, tokens: Sequence[int]) -> None:
+        """Put these tokens in place of those that will be drawn from a position on."""
+        self.script = [UNSET] * position + list(tokens)
 
     def edits(self, ids: Sequence[int], drafts: Sequence[int]) -> list[Edits]:
         """Return the edits for the token after `ids`, and for the one after each draft. Empty if there are none."""
@@ -89,4 +94,4 @@ class Sampler:
         bias = options.logit_bias.get(token, 0.0)
         penalty = options.presence_penalty + options.frequency_penalty * uses if uses else 0.0
         # Without a factor between them the two are one sum, which takes the device a single kernel.
-        return (bias, options.repetition_penalty, penalty) if self._repeats else (bias - penalty, 1.0, 0.0)
+        return (bias, self._repetition_penalty, penalty) if self._repeats else (bias - penalty, 1.0, 0.0)

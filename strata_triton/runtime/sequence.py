@@ -20,6 +20,7 @@ from .results import Logprobs
 from .sampler import Sampler
 
 Logits = NDArray[np.float32]
+OnLogits = Callable[[int, torch.Tensor], None]  # gets a position, and the rows from it on, which it may overwrite
 
 
 class Sampled(NamedTuple):
@@ -53,8 +54,9 @@ class Sequence(abc.ABC):
         self.counters = Counters()
         self.is_finished = False
         self.is_dropped = False  # nobody wants its tokens any more; any thread may set this
-        self.on_prompt_logits: Callable[[int, Logits], None] | None = None  # gets a position, and the rows from it on
+        self.on_prompt_logits: OnLogits | None = None
         self.sampler: Sampler | None = None  # without one, it gets its logits on the host
+        self.has_new_rules = False  # its last token has changed its sampler, so the step's further rows are void
         self.acceptance: Acceptance | None = None  # of its drafts
         self.followed_tokens = 0  # that the draft head's vocabulary has seen
 
@@ -93,6 +95,10 @@ class Sequence(abc.ABC):
 
         The device is idle meanwhile, so whatever can wait should be left to `on_step_end`.
         """
+
+    def reusable_tokens(self) -> int | None:
+        """Return the most tokens that it may take from the prefix cache now, or None if there is no limit."""
+        return None
 
     def replace_drafts(self, drafts: list[int]) -> list[int]:
         """Return what is to be verified in place of the head's drafts. Only a benchmark changes them."""

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from .bodies import Body, Fields, Items, checked, effort_variables, one_system_message, stops_of, text_of
+from .bodies import MOST_TOKENS_NAMES, Body, Fields, Items, checked, effort_variables, stops_of
 from .exchange import Ask
-from .refusals import RefusalError
+from .messages import Messages, can_be_continued, is_agents, one_system_message, reply_start_of, text_of
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _BILLING = "x-anthropic-billing-header:"  # a client's block that changes with each request, and would defeat reuse
@@ -22,7 +22,7 @@ class _Thought(Fields):
 class _Use(Fields):
     id: str
     name: str
-    input: dict[str, Any]
+    input: Any = None
 
 
 class _Result(Fields):
@@ -35,15 +35,16 @@ class _Message(Fields):
     role: Literal["system", "user", "assistant"]
     content: str | Items[dict[str, Any]]
 
-    def plain(self, index: int) -> Iterator[dict[str, Any]]:
+    def plain(self, index: int, earlier: Messages) -> Iterator[dict[str, Any]]:
         """The results of tools are messages of their own."""
         blocks = [{"type": "text", "text": self.content}] if isinstance(self.content, str) else self.content
-        texts, thoughts, calls, has_results = [], [], [], False
+        has_results = self.role == "user" and any(block.get("type") == "tool_result" for block in blocks)
+        texts, thoughts, calls, is_automatic = [], [], [], has_results or is_agents(self.role, earlier)
         for number, block in enumerate(blocks):
             where, kind = f"messages.{index}.content.{number}", (self.role, block.get("type"))
             if kind == ("user", "tool_result"):
-                result, has_results = checked(_Result, block, where), True
-                text = "Error: " * result.is_error + text_of(result.content, f"{where}.content", "\n")
+                result = checked(_Result, block, where)
+                text = "Error: " * result.is_error + text_of(result.content, f"{where}.content", is_agents=True)
                 yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
             elif kind == ("assistant", "tool_use"):
                 use = checked(_Use, block, where)
@@ -51,10 +52,10 @@ class _Message(Fields):
             elif kind == ("assistant", "thinking"):
                 thoughts.append(checked(_Thought, block, where).thinking)
             elif kind != ("assistant", "redacted_thinking"):
-                texts.append(text_of([block], where))
+                texts.append(text_of([block], where, is_automatic))
         extras = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
         if texts or not has_results:
-            yield {"role": self.role, "content": "".join(texts)} | {
+            yield {"role": self.role, "content": "\n".join(texts)} | {
                 name: value for name, value in extras.items() if value
             }
 
@@ -105,29 +106,26 @@ class CountBody(Body):
     def ask(self) -> Ask:
         messages, choice = self._messages(), self.tool_choice
         form, parallel = self.output_config.format or self.output_format, choice.disable_parallel_tool_use
-        start = ""
-        if len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
-            start = messages.pop()["content"]
-        if start and (form or choice.type in ("any", "tool")):
-            raise RefusalError(400, "a reply that is begun for the model cannot be held to a schema; end with the user")
-        thinks = self.thinking.type != "disabled" and not start
-        variables = effort_variables((self.output_config.effort or "max") if thinks else "none")
-        keywords = self.keywords() | {
+        is_begun = can_be_continued(messages) and messages[-1]["content"]
+        thinks = self.thinking.type != "disabled" and not is_begun
+        keywords = self.keywords(effort_variables((self.output_config.effort or "max") if thinks else "none")) | {
             "stop": stops_of(self.stop_sequences, "stop_sequences"),
             "tools": [tool.plain() for tool in self.tools],
             "tool_choice": _CHOICES.get(choice.type, {"function": {"name": choice.name}}),
             "parallel_tool_calls": None if parallel is None else not parallel,
             "json_schema": form and form.definition,
-            "chat_template_kwargs": variables | self.chat_template_kwargs,
         }
+        start = reply_start_of(messages.pop(), keywords) if can_be_continued(messages) else ""
         return Ask([messages], keywords, self.stream, start)
 
-    def _messages(self) -> list[dict[str, Any]]:
+    def _messages(self) -> Messages:
         parts = self.system if isinstance(self.system, list) else [{"type": "text", "text": self.system}]
         system = [text for part in parts if (text := text_of([part], "system")) and not text.startswith(_BILLING)]
-        messages = [plain for index, message in enumerate(self.messages) for plain in message.plain(index)]
+        messages: Messages = []
+        for index, message in enumerate(self.messages):
+            messages += list(message.plain(index, messages))
         return one_system_message([{"role": "system", "content": text} for text in system] + messages)
 
 
 class MessagesBody(CountBody):
-    max_tokens: int = Field(ge=1)
+    max_tokens: int = Field(ge=-1, validation_alias=MOST_TOKENS_NAMES)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ..text import strict_json
+from .exchange import Unset
 from .refusals import RefusalError
 
-LARGEST_BODY = 8 << 20
+LARGEST_BODY = 32 << 20  # an agent's history may hold pictures
 _MOST_STOPS, _LONGEST_STOP = 64, 1024  # each token is compared with them all
 
 Item = TypeVar("Item")
@@ -28,24 +29,54 @@ class Fields(BaseModel):
         return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
+_BUDGET_NAMES = AliasChoices(
+    "thinking_budget",
+    "thinking_budget_tokens",  # llama-server's two
+    "reasoning_budget",
+    "thinking_token_budget",  # vLLM's
+    AliasPath("thinking", "budget_tokens"),  # Anthropic's
+    AliasPath("reasoning", "max_tokens"),  # OpenRouter's
+)
+MOST_TOKENS_NAMES = AliasChoices("max_tokens", "n_predict")
+
+
+def limit_of(given: int | None) -> int | Unset | None:
+    """To llama-server, a negative limit is none."""
+    return Unset.UNSET if given is not None and given < 0 else given
+
+
 class Body(Fields):
     """What every protocol takes. The library checks the ranges that a protocol leaves open."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
 
     stream: bool = False
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = None
+    repetition_penalty: float | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     seed: int | None = None
-    max_tokens: int | None = Field(None, ge=0)
+    max_tokens: int | None = Field(None, ge=-1, validation_alias=MOST_TOKENS_NAMES)
+    thinking_budget: int | None = Field(None, ge=-1, validation_alias=_BUDGET_NAMES)
+    enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
-    def keywords(self) -> dict[str, Any]:
-        fields = {name: getattr(self, name) for name in Body.model_fields if name != "stream"}
-        return fields | ({"top_k": 0} if self.top_k == -1 else {})  # vLLM's way to keep all
+    def keywords(self, variables: dict[str, Any] | None = None) -> dict[str, Any]:
+        """`variables` are what the protocol's own fields give the template. A prompt without one has None."""
+        plain = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+        keywords = {name: getattr(self, name) for name in plain} | {
+            "top_k": 0 if self.top_k == -1 else self.top_k,
+            "seed": Unset.UNSET if self.seed == -1 else self.seed,
+            "max_tokens": limit_of(self.max_tokens),
+            "thinking_budget": limit_of(self.thinking_budget),
+        }
+        switch = {} if variables is None or self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
+        return keywords | {"chat_template_kwargs": (variables or {}) | switch | self.chat_template_kwargs}
 
 
 def stops_of(stop: str | list[str] | None, param: str) -> list[str] | None:
@@ -63,27 +94,6 @@ def effort_variables(effort: str | None) -> dict[str, Any]:
     return {"enable_thinking": effort != "none"} | ({"reasoning_effort": level} if level else {})
 
 
-def text_of(content: Any, param: str, separator: str = "") -> str:
-    """Of a string, or a list of text parts."""
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise RefusalError(400, f"{param} must be a string or a list of text parts", param)
-    for part in content:
-        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-            message = f"{param} has a part of type {str(kind)[:50]!r} and no text; this server reads text only"
-            raise RefusalError(400, f"{message}, so leave out images, audio and files", param)
-    return separator.join(part["text"] for part in content)
-
-
-def one_system_message(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Templates take one at the start, and clients may send several."""
-    count = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
-    merged = {"role": "system", "content": "\n\n".join(message["content"] for message in messages[:count])}
-    return [merged, *messages[count:]] if count > 1 else messages
-
-
 Kind = TypeVar("Kind", bound=Fields)
 
 
@@ -99,6 +109,10 @@ def checked(kind: type[Kind], value: Any, where: str = "") -> Kind:
 
 
 async def read(request: Request, kind: type[Kind]) -> Kind:
+    return checked(kind, await read_json(request))
+
+
+async def read_json(request: Request) -> Any:
     too_large = RefusalError(413, f"the body is larger than {LARGEST_BODY >> 20} MiB; send less")
     if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
         raise too_large
@@ -108,7 +122,6 @@ async def read(request: Request, kind: type[Kind]) -> Kind:
         if len(data) > LARGEST_BODY:
             raise too_large
     try:
-        value = strict_json.loads(bytes(data))
+        return strict_json.loads(bytes(data))
     except ValueError as error:
         raise RefusalError(400, f"the body is not acceptable JSON: {error}") from None
-    return checked(kind, value)

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import enum
 import json
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from pydantic_core import from_json
+
 from ..api import Chunk, Completion, Prompt
 from .refusals import RefusalError
+
+
+class Unset(enum.Enum):
+    """A keyword's value that sets the server's flag aside, as llama-server's -1 does."""
+
+    UNSET = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -19,12 +28,12 @@ class Ask:
     streams: bool
     reply_start: str = ""
     n: int = 1  # choices for each prompt; they are numbered through the prompts
+    ignores_end: bool = False  # the model may not end its turn
+    lists_prompt_logprobs: bool = False  # in vLLM's field, which `echo` does not ask for
 
 
 class Writer(Protocol):
     """Of one request's choices: whole, or as server-sent events."""
-
-    keep_alive: str
 
     def whole(self, completions: list[Completion]) -> dict[str, Any]: ...
 
@@ -32,12 +41,19 @@ class Writer(Protocol):
 
     def events(self, index: int, chunk: Chunk) -> Iterable[str]: ...
 
+    def keep_alive(self) -> str: ...
+
     def failure(self, refusal: RefusalError) -> str: ...
 
 
 def event(data: dict[str, Any], name: str | None = None) -> str:
     """In ASCII, since some clients take U+2028 for the end of a line."""
     return f"event: {name}\n" * bool(name) + f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+
+
+def arguments_so_far(text: str, with_open_string: bool = False) -> dict[str, Any]:
+    """Return what is whole of a call's arguments, whose JSON may have been cut short."""
+    return dict(from_json(text or "{}", allow_partial="trailing-strings" if with_open_string else True))
 
 
 def new_id(prefix: str) -> str:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from ..api import Chunk, Completion, Listener, Model, joined
 from ..options import Sampling
 from ..support.threads import ThreadPool
-from .exchange import Ask
+from .exchange import Ask, Unset
 from .metrics import Metrics
 from .refusals import RefusalError, refusal_of
 
@@ -139,6 +139,7 @@ class Jobs:
         self._llm, self._defaults, self._most_waiting, self._metrics = llm, defaults, most_waiting, metrics
         self._checker, self._open = ThreadPool(1, "checker"), dict[Job, asyncio.Task[None]]()
         self._is_closed = False
+        self.has_failed = False  # the latest request that ran has ended in a failure of the engine
 
     @property
     def running(self) -> int:
@@ -160,16 +161,23 @@ class Jobs:
         task.add_done_callback(lambda _: self._finish(job))
         return job
 
-    async def count_tokens(self, ask: Ask) -> int:
-        options = self._options(ask, None)
-        counting = self._checker.submit(self._llm.count_tokens, ask.prompts[0], options, ask.reply_start)
-        return await asyncio.wrap_future(counting)
+    async def tokenize(self, ask: Ask) -> list[int]:
+        encoding = self._checker.submit(self._llm.tokenize, ask.prompts[0], self._options(ask, None), ask.reply_start)
+        return await asyncio.wrap_future(encoding)
+
+    async def detokenize(self, ids: list[int]) -> str:
+        return await asyncio.wrap_future(self._checker.submit(self._llm.tokenizer.decode, ids))
 
     def _options(self, ask: Ask, cancel: threading.Event | None) -> Sampling:
         given = {name: value for name, value in ask.keywords.items() if value is not None}
+        given |= {name: None for name, value in given.items() if value is Unset.UNSET}
+        variables = given.get("chat_template_kwargs", {})
         if isinstance(prompt := ask.prompts[0], list) and prompt and isinstance(prompt[0], dict):
-            variables = {**self._defaults.chat_template_kwargs, **given["chat_template_kwargs"]}
-            given |= {"chat_template_kwargs": variables, "parse_special": False}
+            variables = {**self._defaults.chat_template_kwargs, **variables}
+            given["parse_special"] = False
+        if ask.ignores_end:
+            given["logit_bias"] = given.get("logit_bias", {}) | dict.fromkeys(self._llm.tokenizer.end_tokens, -100)
+        given["chat_template_kwargs"] = variables
         return dataclasses.replace(self._defaults, **given, cancel=cancel)
 
     def _make_requests(self, ask: Ask, options: Sampling) -> list[Request]:
@@ -185,8 +193,10 @@ class Jobs:
                 self._llm.submit(request, _Choice(job, index))
             if failure := await asyncio.wrap_future(job.outcome):
                 raise failure
+            self.has_failed &= job.is_abandoned
         except Exception as error:
             job.refusal = refusal_of(error, job.accepted.is_set())
+            self.has_failed |= job.accepted.is_set() and job.refusal.status == 500
 
     def _finish(self, job: Job) -> None:
         del self._open[job]

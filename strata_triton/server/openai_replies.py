@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..api import Chunk, Completion, Stats
-from ..text.calls import ToolCall
+from ..api import Chunk, Completion, Logprobs, Stats
 from ..text.tokenizer import Tokenizer
 from .exchange import Ask, event, new_id
 from .refusals import RefusalError
 
 
 class _Writer:
-    keep_alive = ": keep-alive\n\n"
-
     def __init__(self, prefix: str, kind: str, model: str, tokenizer: Tokenizer, ask: Ask, with_usage: bool) -> None:
         self._head = {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": model}
         self._tokenizer, self._ask, self._with_usage = tokenizer, ask, with_usage
@@ -34,6 +30,7 @@ class _Writer:
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(s.reasoning_tokens for s in self._stats.values())},
         }
 
     def _whole(self, choices: list[dict[str, Any]], completions: list[Completion]) -> dict[str, Any]:
@@ -54,8 +51,37 @@ class _Writer:
             yield event(self._head | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
+    def _prompt_logprobs(self, part: Chunk | Completion) -> dict[str, Any]:
+        """Return vLLM's field for the scores of the prompt, if they were asked for by its name."""
+        if not (self._ask.lists_prompt_logprobs and part.prompt_logprobs):
+            return {}
+
+        def entries(scored: Logprobs) -> dict[str, Any]:
+            ranks = {token: rank for rank, token in enumerate(scored.best, 1)}
+            return {
+                str(token): {"logprob": value, "rank": ranks.get(token), "decoded_token": self._spelling(token)}
+                for token, value in ({scored.token: scored.logprob} | scored.best).items()
+            }
+
+        return {"prompt_logprobs": [None, *map(entries, part.prompt_logprobs)]}
+
+    def _spelling(self, token: int) -> str:
+        """Parts of characters must differ too, since they are keys."""
+        data = self._tokenizer.bytes_of(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
+
     def failure(self, refusal: RefusalError) -> str:
         return event(refusal.body(for_anthropic=False))
+
+
+def _without_index(call: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in call.items() if name != "index"}
 
 
 class ChatWriter(_Writer):
@@ -64,10 +90,11 @@ class ChatWriter(_Writer):
         self._calls = [0 for _ in self._choices]
 
     def whole(self, completions: list[Completion]) -> dict[str, Any]:
-        return self._whole(list(map(self._choice, self._choices, completions)), completions)
+        choices = list(map(self._choice, self._choices, completions))
+        return self._whole(choices, completions) | self._prompt_logprobs(completions[0])
 
     def _choice(self, index: int, completion: Completion) -> dict[str, Any]:
-        calls = [self._call(index, call) for call in completion.tool_calls]
+        calls = [_without_index(call) for call in self._calls_in(index, completion)]
         message: dict[str, Any] = {"role": "assistant", "content": completion.content or (None if calls else "")}
         message |= {"reasoning_content": completion.reasoning} if completion.reasoning else {}
         message |= {"tool_calls": calls} if calls else {}
@@ -81,18 +108,30 @@ class ChatWriter(_Writer):
         return [self._event(index, {"delta": {"role": "assistant", "content": ""}}) for index in self._choices]
 
     def events(self, index: int, chunk: Chunk) -> Iterator[str]:
-        calls = [{"index": self._calls[index], **self._call(index, call)} for call in chunk.tool_calls]
+        calls = self._calls_in(index, chunk)
         parts = {"reasoning_content": chunk.reasoning, "content": chunk.content, "tool_calls": calls}
-        if (delta := {name: part for name, part in parts.items() if part}) or chunk.logprobs:
-            yield self._event(index, {"delta": delta, "logprobs": self._logprobs(chunk)})
+        if (delta := {name: part for name, part in parts.items() if part}) or chunk.logprobs or chunk.prompt_logprobs:
+            yield self._event(
+                index, {"delta": delta, "logprobs": self._logprobs(chunk), **self._prompt_logprobs(chunk)}
+            )
         if chunk.stats:
             yield self._event(index, {"delta": {}, "finish_reason": self._reason(index, chunk)})
             yield from self._closing(index, chunk.stats)
 
-    def _call(self, index: int, call: ToolCall) -> dict[str, Any]:
-        self._calls[index] += 1
-        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-        return {"id": new_id("call_"), "type": "function", "function": function}
+    def _calls_in(self, index: int, part: Chunk | Completion) -> list[dict[str, Any]]:
+        """Return the calls that begin or go on in a part of a reply."""
+        calls: list[dict[str, Any]] = []
+        for kind, text, _ in part.deltas:
+            if kind == "name":
+                function = {"name": text, "arguments": ""}
+                calls.append(
+                    {"index": self._calls[index], "id": new_id("call_"), "type": "function", "function": function}
+                )
+                self._calls[index] += 1
+            elif kind == "arguments":
+                calls = calls or [{"index": self._calls[index] - 1, "function": {}}]
+                calls[-1]["function"]["arguments"] = text
+        return calls
 
     def _reason(self, index: int, last: Chunk | Completion) -> str | None:
         return "tool_calls" if self._calls[index] and last.finish_reason == "stop" else last.finish_reason
@@ -112,48 +151,44 @@ class ChatWriter(_Writer):
 class TextWriter(_Writer):
     def __init__(self, model: str, tokenizer: Tokenizer, ask: Ask, with_usage: bool, echo: bool) -> None:
         super().__init__("cmpl-", "text_completion", model, tokenizer, ask, with_usage)
-        self._echoes, self._offsets = echo, [0 for _ in self._choices]
-
-    def _echo(self, index: int) -> str:
-        if not self._echoes:
-            return ""
-        prompt: Any = self._ask.prompts[index // self._ask.n]
-        return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
+        self._echoes, self._offsets, self._begun = echo, [0 for _ in self._choices], set[int]()
 
     def whole(self, completions: list[Completion]) -> dict[str, Any]:
-        choices = [self._choice(i, whole) | {"text": self._echo(i) + whole.text} for i, whole in enumerate(completions)]
-        return self._whole(choices, completions)
+        return self._whole(list(map(self._choice, self._choices, completions)), completions)
 
     def opening(self, prompt_tokens: int) -> Iterable[str]:
-        return [self._event(index, {"text": self._echo(index)}) for index in self._choices if self._echoes]
+        return []
 
     def events(self, index: int, chunk: Chunk) -> Iterator[str]:
-        if chunk.text or chunk.logprobs or chunk.stats:
+        if chunk.text or chunk.logprobs or chunk.stats or index not in self._begun:
             yield self._event(index, self._choice(index, chunk))
         if chunk.stats:
             yield from self._closing(index, chunk.stats)
 
     def _choice(self, index: int, part: Chunk | Completion) -> dict[str, Any]:
-        offsets = []
-        for scored in part.logprobs:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += sum(
-                byte & 0xC0 != 0x80 for byte in self._tokenizer.bytes_of(scored.token)
-            )  # characters
-        logprobs = {
-            "tokens": [self._spelling(scored.token) for scored in part.logprobs],
-            "token_logprobs": [scored.logprob for scored in part.logprobs],
-            "top_logprobs": [
-                {self._spelling(t): value for t, value in scored.best.items()} for scored in part.logprobs
-            ],
-            "text_offset": offsets,
-        }
-        return {"text": part.text, "logprobs": logprobs if offsets else None, "finish_reason": part.finish_reason}
+        text, scored = part.text, list[Logprobs | int](part.logprobs)
+        prompt: Any = self._ask.prompts[index // self._ask.n]
+        if self._echoes and part.end_logprobs:  # lm-eval takes the last entry for that of a token that was drawn
+            scored.append(part.end_logprobs)
+        if self._echoes and index not in self._begun:
+            text = (prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)) + text
+            if self._ask.keywords["logprobs"] is not None and part.first_token is not None:
+                scored = [part.first_token, *part.prompt_logprobs, *scored]
+                if isinstance(prompt, str) and self._tokenizer.with_bos([]) == [part.first_token]:
+                    bos = self._spelling(part.first_token)
+                    self._offsets[index] = 0 if prompt.startswith(bos) else -len(bos)  # the text lacks it
+        self._begun.add(index)
+        choice = {"text": text, "logprobs": self._logprobs(index, scored), "finish_reason": part.finish_reason}
+        return choice | self._prompt_logprobs(part)
 
-    def _spelling(self, token: int) -> str:
-        """Parts of characters must differ too, since they are keys."""
-        data = self._tokenizer.bytes_of(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+    def _logprobs(self, index: int, scored: list[Logprobs | int]) -> dict[str, Any] | None:
+        """A prompt's first token has no score, and comes as its id."""
+        columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for entry in scored:
+            token, logprob, best = (entry, None, None) if isinstance(entry, int) else vars(entry).values()
+            best = best and {self._spelling(other): value for other, value in best.items()}
+            row = self._spelling(token), logprob, best, max(self._offsets[index], 0)
+            for column, value in zip(columns.values(), row, strict=True):
+                column.append(value)
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.bytes_of(token))  # characters
+        return columns if scored else None

@@ -32,6 +32,7 @@ class RefusalError(Exception):
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
     def response(self, scope: Scope) -> JSONResponse:
+        scope["refusal"] = self.message  # for the log
         return JSONResponse(self.body(speaks_anthropic(scope)), self.status, _HEADERS.get(self.status))
 
 

@@ -55,9 +55,9 @@ class Reply(Response):
             events += [event for news in job.take() if not job.is_abandoned for event in writer.events(*news)]
             if has_ended and job.refusal:
                 events.append(writer.failure(job.refusal))
-            # Also while tokens come, since a tool call is held back until it is whole.
+            # Also while tokens come, since text is held back while it may be a call.
             if events or has_ended or time.monotonic() - written >= KEEP_ALIVE_SECONDS:
-                body = "".join(events) or writer.keep_alive * (not has_ended)
+                body = "".join(events) or ("" if has_ended else writer.keep_alive())
                 await send({"type": "http.response.body", "body": body.encode(), "more_body": not has_ended})
                 events, written = [], time.monotonic()
             await job.wait(written + KEEP_ALIVE_SECONDS - time.monotonic())

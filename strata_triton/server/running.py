@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import socket
 
@@ -10,6 +11,7 @@ import uvicorn
 from ..api import Model
 from ..options import Sampling
 from .app import App
+from .connections import LoopErrors, TimedProtocol
 from .listening import is_local, listen, url_of
 from .options import ServerOptions
 
@@ -25,6 +27,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             self.app,
             interface="asgi3",
+            http=TimedProtocol,
             lifespan="off",
             ws="none",
             log_level="warning",
@@ -42,6 +45,10 @@ class Server(uvicorn.Server):
             self.run([self._listener])
         finally:
             self.app.jobs.close()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_exception_handler(LoopErrors())
+        await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.app.jobs.refuse_all()  # or it would wait for every reply to end

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Any, TextIO
 
 Advance = Callable[[float], None]
 
@@ -15,39 +16,63 @@ _NEXT_LINE_SECONDS = 5.0
 _showing = threading.Lock()
 
 
+class _Forgiving:
+    """A stream whose failures do not fail the work that it reports on. A closed one raises ValueError."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def isatty(self) -> bool:
+        with contextlib.suppress(OSError, ValueError):
+            return self._stream.isatty()
+        return False
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._stream.write(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._stream.flush()
+
+
 @contextlib.contextmanager
 def progress(label: str, total: float, enabled: bool = True) -> Iterator[Advance]:
     """Yield a function that adds to the work done. Work inside other work is not shown."""
-    if not (enabled and _showing.acquire(blocking=False)):
+    if not (enabled and sys.stderr and _showing.acquire(blocking=False)):
         yield lambda amount: None
         return
     try:
-        with (_bar if sys.stderr.isatty() else _lines)(label, total) as advance:
+        stream = _Forgiving(sys.stderr)
+        with (_bar if stream.isatty() else _lines)(label, total, stream) as advance:
             yield advance
     finally:
         _showing.release()
 
 
 @contextlib.contextmanager
-def _bar(label: str, total: float) -> Iterator[Advance]:
+def _bar(label: str, total: float, stream: Any) -> Iterator[Advance]:
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn
 
     columns = SpinnerColumn(), *Progress.get_default_columns()  # the spinner turns while kernels compile
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    with Progress(*columns, console=Console(file=stream), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=total)
         yield lambda amount: bar.advance(task, amount)
 
 
 @contextlib.contextmanager
-def _lines(label: str, total: float) -> Iterator[Advance]:
+def _lines(label: str, total: float, stream: Any) -> Iterator[Advance]:
     done, due = 0.0, time.monotonic() + _FIRST_LINE_SECONDS
 
     def advance(amount: float) -> None:
         nonlocal done, due
         done += amount
         if time.monotonic() >= due:
-            print(f"{label}: {done / total:.0%}", file=sys.stderr, flush=True)
+            print(f"{label}: {done / total:.0%}", file=stream, flush=True)
             due = time.monotonic() + _NEXT_LINE_SECONDS
 
     yield advance

@@ -18,6 +18,13 @@ def handling(number: int, handler: Callable[[int, FrameType | None], object]) ->
         signal.signal(number, previous)
 
 
+def hangup_as_termination() -> contextlib.AbstractContextManager[None]:
+    """Have SIGHUP do what SIGTERM does, unless it is ignored, as under nohup."""
+    if not hasattr(signal, "SIGHUP") or signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        return contextlib.nullcontext()
+    return handling(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
+
+
 @contextlib.contextmanager
 def deferred_interrupt() -> Iterator[None]:
     """Hold back Ctrl-C until the end of a short block."""

@@ -1,22 +1,21 @@
-"""The three forms in which models write a tool call."""
+"""A tool call: its tags, and its arguments as JSON in the types that the tool asks for."""
 
 from __future__ import annotations
 
 import json
-import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from . import strict_json
-from .tools import Schema, typed
+from .literals import json_text, value_of
+from .schemas import KINDS, Schema, kinds_of, properties_of
+from .tools import meant_name
 
 Form = Literal["json", "xml", "granite"]
 
 OPEN, CLOSE, GRANITE_OPEN = "<tool_call>", "</tool_call>", "<|tool_call|>"
-_FUNCTION = re.compile(r"<function=([^>\n]*)>\s*")
-_PARAMETER = re.compile(r"<parameter=([^>\n]*)>")
-_PARAMETER_END = re.compile(r"</parameter>\s*(?=<parameter=|</function>)")
-_FUNCTION_END = "</function>"
+FUNCTION, FUNCTION_END = "<function=", "</function>"
+PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
+ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 @dataclass(frozen=True)
@@ -25,50 +24,56 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
-class UnfinishedError(ValueError):
-    """The text ends inside a value."""
+class Delta(NamedTuple):
+    """A piece of a reply. A call is its `name`, the pieces of its `arguments`, and then its `end` if it is whole."""
+
+    kind: Literal["reasoning", "content", "name", "arguments", "end"]
+    text: str = ""
+    call: ToolCall | None = None  # at its end
 
 
 def form_of(template: str) -> Form:
-    return "xml" if "<function=" in template else "granite" if GRANITE_OPEN in template else "json"
+    return "xml" if FUNCTION in template else "granite" if GRANITE_OPEN in template else "json"
 
 
-def parse_calls(text: str, parameters: dict[str, Schema]) -> tuple[list[ToolCall], str]:
-    """The calls that follow an opening tag, and the text after them. Raises ValueError if there are none."""
-    is_xml = (text := text.lstrip()).startswith("<")
-    found, rest = _xml_call(text) if is_xml else _json_calls(text)
-    if not found or not all(isinstance(name, str) and name in parameters for name, _ in found):
-        raise ValueError("no such tool")
-    return [ToolCall(name, typed(arguments, parameters[name], is_xml)) for name, arguments in found], rest
+class OpenCall:
+    """Writes a call's deltas while it is being read. The whole call is made from these, so the two always agree."""
+
+    def __init__(self, name: str, parameters: Schema, deltas: list[Delta]) -> None:
+        self._name, self._parameters, self._deltas = name, parameters, deltas
+        self._properties, self._pieces = properties_of(parameters), list[str]()
+        deltas.append(Delta("name", name))
+
+    def lists(self, key: str) -> bool:
+        return meant_name(key, self._properties) is not None
+
+    def write(self, piece: str) -> None:
+        self._pieces.append(piece)
+        self._deltas.append(Delta("arguments", piece))
+
+    def write_key(self, key: str) -> set[str]:
+        """Begin an argument, and return the types that it may have."""
+        key = meant_name(key, self._properties) or key
+        self.write(f"{', ' if self._pieces else '{'}{json_text(key)}: ")
+        return kinds_of(self._properties.get(key), self._parameters)
+
+    def end(self) -> None:
+        self.write("}" if self._pieces else "{}")
+        self._deltas.append(Delta("end", call=ToolCall(self._name, json.loads("".join(self._pieces)))))
 
 
-def _json_calls(text: str) -> tuple[list[tuple[Any, dict[str, Any]]], str]:
-    try:
-        value, rest = strict_json.first_value(text)
-    except json.JSONDecodeError as error:
-        raise (UnfinishedError if error.msg.startswith("Unterminated string") else ValueError)(error.msg) from None
-    found = []
-    for call in value if isinstance(value, list) else [value]:
-        if not isinstance(call, dict):
-            raise ValueError("a call is an object")
-        arguments = call.get("arguments", call.get("parameters", {} if len(call) == 1 else None))
-        if not isinstance(arguments := strict_json.loads(arguments) if isinstance(arguments, str) else arguments, dict):
-            raise ValueError("arguments are an object")
-        found.append((call.get("name"), arguments))
-    return found, rest
+def typed(value: Any, kinds: set[str], is_text: bool = False) -> Any:
+    """Return an argument in one of these types. One that has no such reading is left for the tool to refuse.
 
-
-def _xml_call(text: str) -> tuple[list[tuple[Any, dict[str, Any]]], str]:
-    if not (function := _FUNCTION.match(text)):
-        raise ValueError("no function")
-    arguments, at = {}, function.end()
-    while parameter := _PARAMETER.match(text, at):
-        if not (end := _PARAMETER_END.search(text, parameter.end())):
-            raise (ValueError if text.rstrip().endswith(_FUNCTION_END) else UnfinishedError)("a parameter is open")
-        value = text[parameter.end() : end.start()]
-        if "\n<parameter=" in value:
-            raise ValueError("a parameter runs into the next")
-        arguments[parameter[1].strip()], at = value.removeprefix("\n").removesuffix("\n"), end.end()
-    if not text.startswith(_FUNCTION_END, at):
-        raise ValueError("the function is open")
-    return [(function[1].strip(), strict_json.checked(arguments))], text[at + len(_FUNCTION_END) :]
+    An argument that `is_text` had no type of its own, so there a 3 is a number wherever one is allowed.
+    """
+    if not is_text and (not kinds or KINDS[type(value)] in kinds):
+        return value
+    read = value_of(value) if isinstance(value, str) else value
+    if isinstance(read, float) and read.is_integer() and "integer" in kinds and "number" not in kinds:
+        return int(read)
+    if isinstance(read, str):
+        return value
+    if not kinds or KINDS[type(read)] in kinds:
+        return read
+    return json_text(value) if "string" in kinds and isinstance(value, int | float) else value

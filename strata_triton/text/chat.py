@@ -5,28 +5,31 @@ from __future__ import annotations
 import functools
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..modelfile.metadata import Metadata
 from ..support.errors import ArgumentError, ModelFileError
 from .calls import GRANITE_OPEN, form_of
+from .history import Message, plain_message
 from .renderer import Renderer
-from .replies import THINK
+from .thinking import THINK
 from .tokenizer import Tokenizer
 from .tools import Tool
 
 _log = logging.getLogger(__name__)
 
-Message = Mapping[str, Any]
+_GO_ON = {"role": "user", "content": "Continue."}
 
 
 class ChatTemplate:
-    def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
-        self._source = source = metadata.text("tokenizer.chat_template", "")
+    """The file's template, or one that replaces it."""
+
+    def __init__(self, metadata: Metadata, tokenizer: Tokenizer, replacement: str | None = None) -> None:
+        self.source = source = metadata.text("tokenizer.chat_template", "") if replacement is None else replacement
         self._tokenizer, self._render = tokenizer, Renderer(source)
         named = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
-        self._tokens = {name: "" if token is None else tokenizer.decode([token]) for name, token in named.items()}
+        self.tokens = {name: "" if token is None else tokenizer.decode([token]) for name, token in named.items()}
         self.present, self.form = bool(source), form_of(source)
         self.may_think = "enable_thinking" in source and THINK in source
 
@@ -42,31 +45,30 @@ class ChatTemplate:
         Without `parse_special`, the special tokens in all of these come out marked as text.
         """
         if not self.present:
-            raise ModelFileError("the model has no chat template; pass the prompt as text")
+            raise ModelFileError("the model has no chat template; pass the prompt as text, or load with chat_template")
         if arguments and "messages" in arguments:
             raise ArgumentError("chat_template_kwargs cannot hold 'messages'; pass those as the prompt")
-        flattened = [_flatten(message, index) for index, message in enumerate(messages)]
+        flattened = [plain_message(message, index) for index, message in enumerate(messages)]
         given = {**(arguments or {}), **({"tools": list(tools)} if tools and self._takes_tools else {})}
         if not parse_special:
             flattened, given = list(map(self._marked_message, flattened)), self._marked(given)
-        if self.form == "granite" and "tool_calls" not in self._source:
+        if self.form == "granite" and "tool_calls" not in self.source:
             flattened = list(map(_with_granite_calls, flattened))
-        variables = {"add_generation_prompt": True, **self._tokens, **given}
-        try:
-            return self._render(variables | {"messages": flattened})
-        except ArgumentError:
-            # Agents put reminders in later system messages, which Qwen's newer templates refuse.
-            later = [entry | {"role": "user"} if entry["role"] == "system" else entry for entry in flattened[1:]]
-            if later == flattened[1:]:
-                raise
-            return self._render(variables | {"messages": flattened[:1] + later})
+        variables = {"add_generation_prompt": True, **self.tokens, **given}
+        refusals = []
+        for attempt in _repairs(flattened):
+            try:
+                return self._render(variables | {"messages": attempt})
+            except ArgumentError as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
 
     def close(self) -> None:
         self._render.close()
 
     @functools.cached_property
     def _takes_tools(self) -> bool:
-        if not (takes := "tools" in self._source):
+        if not (takes := "tools" in self.source):
             _log.warning("the model's chat template has no place for tools; describe them in a system message")
         return takes
 
@@ -83,24 +85,17 @@ class ChatTemplate:
         return self._tokenizer.as_text(value) if isinstance(value, str) else value
 
 
-def _flatten(message: Message, index: int) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ArgumentError(f"message {index} must be a dict with a 'role' and a 'content'")
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    elif isinstance(content, list | tuple):
-        content = "".join(_text_of(part, index) for part in content)
-    elif not isinstance(content, str):
-        raise ArgumentError(f"the content of message {index} must be a string or a list of text parts")
-    return {**message, "content": content}
-
-
-def _text_of(part: Any, index: int) -> str:
-    if isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str):
-        return str(part["text"])
-    found = repr(part.get("type")) if isinstance(part, Mapping) else type(part).__name__
-    raise ArgumentError(f"message {index} has a part of type {found}; give only {{'type': 'text', 'text': ...}} parts")
+def _repairs(messages: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    """Yield the messages, and then the changes to try if the template refuses them, as Qwen's newer ones may."""
+    yield messages
+    # Agents put reminders in later system messages.
+    later = [entry | {"role": "user"} if entry["role"] == "system" else entry for entry in messages[1:]]
+    if later != messages[1:]:
+        yield (messages := messages[:1] + later)
+    # An agent that has shortened its history may be left without a user's turn.
+    if all(entry["role"] != "user" or entry["content"].lstrip().startswith("<tool_response>") for entry in messages):
+        first = int(messages[0]["role"] == "system")
+        yield [*messages[:first], _GO_ON, *messages[first:]]
 
 
 def _with_granite_calls(message: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..support.errors import ArgumentError
-from .replies import END_THINK, THINK
+from .thinking import END_THINK, THINK
 from .tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
 
 Mask = NDArray[np.uint32]  # a bit for each token, the lowest first
 
@@ -30,13 +34,14 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        texts, self._encode = [*map(tokenizer.bytes_of, range(len(tokenizer))), b""], tokenizer.encode_plain
-        unprintable = {*tokenizer.special.values(), *tokenizer.end_tokens}
+        texts, self._tokenizer = [*map(tokenizer.bytes_of, range(len(tokenizer))), b""], tokenizer
+        # Tags such as <think> are text, which an argument may hold. Control tokens are not.
+        unprintable = {*tokenizer.special.values()} - tokenizer.tags | tokenizer.end_tokens
         self.special_token_ids = [token for token, text in enumerate(texts) if token in unprintable or not text]
         self.tokens, self.eos_token_id = [text or b"<unused>" for text in texts], len(tokenizer)
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._encode(text.decode())
+        return self._tokenizer.encode_marked(self._tokenizer.as_text(text.decode(), keep_tags=True))
 
 
 class GrammarCompiler:
@@ -51,35 +56,58 @@ class GrammarCompiler:
 
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer)))
 
-    def __call__(self, lark: str, thinking: bool, may_think: bool) -> GrammarMatcher:
+    def __call__(self, lark: str, is_strict: bool, thinking: bool = False, may_think: bool = False) -> GrammarMatcher:
+        """Unless it `is_strict`, a matcher that fails in the middle of a reply lets that go on freely."""
         import llguidance
 
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(self._vocabulary, lark, log_level=0, limits=limits)
-        return GrammarMatcher(matcher, self._tokenizer, thinking, may_think)
+        matcher.compute_bitmask()  # some faults of a schema show only now
+        if matcher.is_error():
+            raise _refusal(matcher)
+        return GrammarMatcher(matcher, self._vocabulary, self._tokenizer, is_strict, thinking, may_think)
+
+
+def _refusal(matcher: Any) -> ArgumentError:
+    reason = " ".join(matcher.get_error().split())[:300]
+    return ArgumentError(f"the schema cannot be enforced ({reason}); simplify it")
 
 
 class GrammarMatcher:
     """Says which tokens may come next in one reply. The grammar starts where the thinking ends."""
 
-    def __init__(self, matcher: Any, tokenizer: Tokenizer, thinking: bool, may_think: bool) -> None:
-        self._matcher, self._tokenizer = matcher, tokenizer
+    def __init__(
+        self, matcher: Any, vocabulary: Any, tokenizer: Tokenizer, is_strict: bool, thinking: bool, may_think: bool
+    ) -> None:
+        self._matcher, self._vocabulary, self._tokenizer = matcher, vocabulary, tokenizer
         self._thought = b"" if thinking else None  # its last bytes
         self._opener = tokenizer.special.get(THINK) if may_think else None
         self._ends = list(tokenizer.end_tokens)
-        self._matcher.compute_bitmask()  # some faults of a schema show only now
-        self._check()
+        self._is_strict, self._has_failed = is_strict, False
+
+    def after(self, text: bytes) -> GrammarMatcher | None:
+        """Return a copy that has read this text, or None if the grammar does not allow that."""
+        other, tokens = copy.copy(self), self._vocabulary.tokenize_bytes(text)
+        other._matcher = self._matcher.deep_copy()
+        return other if other._matcher.try_consume_tokens(tokens) == len(tokens) else None
 
     @property
     def is_complete(self) -> bool:
-        return bool(self._matcher.is_stopped())
+        return bool(self._matcher.is_stopped()) and not self._has_failed
 
     def fill_masks(self, masks: NDArray[np.int32], drafts: Sequence[int]) -> int:
         """Write the bitmask for the next token, and for the one after each draft. Return how many were written.
 
         A draft that cannot be drawn, or that would end the reply, ends the look-ahead. The matcher stays as it was.
         """
-        thought, opener, consumed, rows = self._thought, self._opener, 0, masks.view(np.uint32)
+        if self._has_failed:
+            return 0
+        written = self._look_ahead(masks.view(np.uint32), drafts)
+        self._check()
+        return 0 if self._has_failed else written
+
+    def _look_ahead(self, rows: Mask, drafts: Sequence[int]) -> int:
+        thought, opener, consumed = self._thought, self._opener, 0
         try:
             self._fill(rows[0])
             for row, draft in enumerate(drafts):
@@ -99,14 +127,12 @@ class GrammarMatcher:
             self._thought, self._opener = thought, opener
             if consumed:
                 self._matcher.rollback(consumed)
-            self._check()
 
     def _fill(self, mask: Mask) -> None:
         size = len(self._tokenizer)
         words = size // 32 + 1  # the grammar's own end token comes after the real ones
         if self._thought is None:
             mask[:words] = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, words)
-            self._check()
         else:
             mask[:words] = 0xFFFFFFFF
         may_end = self._thought is None and _has(mask, size)
@@ -136,6 +162,8 @@ class GrammarMatcher:
         return self._tokenizer.encode_plain(rest.decode(errors="replace")) if rest.strip() else []
 
     def _check(self) -> None:
-        if self._matcher.is_error():
-            reason = self._matcher.get_error().strip().partition("\n")[0][:300]
-            raise ArgumentError(f"the schema cannot be enforced ({reason}); simplify it")
+        if self._matcher.is_error() and not self._has_failed:
+            if self._is_strict:
+                raise _refusal(self._matcher)
+            self._has_failed = True
+            _log.warning("the rest of a call is not held to its schema: %s", _refusal(self._matcher))

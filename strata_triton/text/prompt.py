@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 
 from ..support.errors import ArgumentError, PromptTooLongError
 from .chat import ChatTemplate
-from .replies import END_THINK, THINK
+from .thinking import END_THINK, THINK
 from .tokenizer import Tokenizer, check_ids, check_text
 from .tools import Tool
 
 _REMEMBERED_PROMPTS = 3
 _LONGEST_OPENING = 64  # tokens by which a template opens a reply
 _MARGINS = {True: 32, False: 8}  # where no end token shows that: for messages, and for other prompts
-_ALWAYS_COUNTED = 1 << 20  # characters, which take about a second
+_OPENED_THINKING = re.compile(rf"{THINK}\s*({END_THINK}\s*)?\Z")
+_SLICE = 1 << 17  # characters, which take about a tenth of a second
+_MOST_COUNTED = 1 << 21  # tokens of a prompt that is only counted
 
 
 class EncodedPrompt(NamedTuple):
@@ -27,6 +29,13 @@ class EncodedPrompt(NamedTuple):
     is_chat: bool = False
     thinking: bool = False  # it has opened the reply's thinking
     may_think: bool = False  # it leaves that to the model
+
+
+def _continued(text: str, reply_start: str) -> tuple[str, bool]:
+    """Return a prompt that the start of a reply can follow, and whether that reply is then still thinking."""
+    if reply_start.lstrip().startswith(THINK):
+        return _OPENED_THINKING.sub("", text), END_THINK not in reply_start
+    return (f"{text}\n{END_THINK}\n\n" if text.rstrip().endswith(THINK) else text), False
 
 
 class PromptEncoder:
@@ -44,39 +53,54 @@ class PromptEncoder:
         tools: Sequence[Tool] = (),
         parse_special: bool = True,
         reply_start: str = "",
+        to_count: bool = False,
     ) -> EncodedPrompt:
+        """A prompt that is only `to_count` may be far longer than the context."""
+        most = max(self._context, _MOST_COUNTED) if to_count else self._context
         kinds = set(map(type, prompt)) if isinstance(prompt, list | tuple) else ()
         if any(issubclass(kind, Mapping) for kind in kinds):
             text = self._template.render(prompt, arguments, tools, parse_special)
+            thinking = text.rstrip().endswith(THINK)
+            may_think = self._template.may_think and not (reply_start or text.rstrip().endswith((THINK, END_THINK)))
             if reply_start:
-                text += f"\n{END_THINK}\n\n" * text.rstrip().endswith(THINK) + self._tokenizer.as_text(
-                    reply_start, True
-                )
-            ids, ending = self._encode(text, is_marked=not parse_special), text.rstrip()
-            may_think = self._template.may_think and not ending.endswith((THINK, END_THINK))
-            return EncodedPrompt(ids, self._turn(ids, True), self._system(ids), True, ending.endswith(THINK), may_think)
+                text, thinking = _continued(text, reply_start)
+                text += self._tokenizer.as_text(reply_start, keep_tags=True)
+            ids = self._encode(text, not parse_special or bool(reply_start), most)
+            return EncodedPrompt(ids, self._turn(ids, True), self._system(ids), True, thinking, may_think)
         if arguments or tools:
             name = "chat_template_kwargs" if arguments else "tools"
             raise ArgumentError(f"text and token ids use no chat template; pass messages, or no {name}")
         if isinstance(prompt, str):
-            ids = self._encode(prompt if parse_special else self._tokenizer.as_text(prompt), not parse_special)
+            ids = self._encode(prompt if parse_special else self._tokenizer.as_text(prompt), not parse_special, most)
         elif isinstance(prompt, Sequence) or hasattr(prompt, "tolist"):
             ids = check_ids(prompt, self._vocabulary)
         else:
             kind = type(prompt).__name__
             raise ArgumentError(f"a prompt must be text, token ids or a list of chat messages, not {kind}")
-        return EncodedPrompt(ids, self._turn(ids, False), self._system(ids))
+        thinking = self._tokenizer.decode(ids[-_LONGEST_OPENING:]).rstrip().endswith(THINK)
+        return EncodedPrompt(ids, self._turn(ids, False), self._system(ids), thinking=thinking)
 
-    def _encode(self, text: str, is_marked: bool) -> list[int]:
+    def _encode(self, text: str, is_marked: bool, most: int) -> list[int]:
         if not is_marked:
             check_text(text)
-        if len(text) > _ALWAYS_COUNTED and (least := len(text) // self._tokenizer.longest) > self._context:
-            raise PromptTooLongError(least, self._context, is_estimate=True)
         pieces, latest = self._separators.split(text), self._latest
         known = ChainMap(*latest)
+        self._refuse_if_far_too_long(pieces, known, most)
         encoded = {piece: known.get(piece) or self._tokenizer.encode_marked(piece) for piece in pieces}
         self._latest = (encoded, *latest)[:_REMEMBERED_PROMPTS]
         return self._tokenizer.with_bos(list(itertools.chain.from_iterable(map(encoded.__getitem__, pieces))))
+
+    def _refuse_if_far_too_long(self, pieces: list[str], known: Mapping[str, list[int]], most: int) -> None:
+        """Count a long prompt slice by slice, and stop as soon as it has a quarter more tokens than the `most`."""
+        if sum(len(piece) for piece in pieces if piece not in known) <= max(4 * most, _SLICE):
+            return
+        count = 0
+        for piece in pieces:
+            for start in range(0, len(piece), _SLICE):
+                tokens = len(self._tokenizer.encode_marked(piece[start : start + _SLICE]))
+                count += max(tokens - _LONGEST_OPENING * (len(piece) > _SLICE), 1)  # a cut may add a few
+                if count > 1.25 * most:
+                    raise PromptTooLongError(count, self._context, is_estimate=True)
 
     def _system(self, ids: list[int]) -> int:
         ends = self._tokenizer.end_tokens

@@ -41,7 +41,9 @@ class Renderer:
         if outcome == "refused":
             raise ArgumentError(f"the model's chat template refuses these messages: {text}")
         if outcome != "done":
-            raise ModelFileError(f"the model's chat template failed ({text}); check the messages, or pass text")
+            raise ModelFileError(
+                f"the model's chat template failed ({text}); check the messages, or replace it with chat_template"
+            )
         return text
 
     def _ask(self, request: bytes) -> tuple[str, str]:

@@ -12,7 +12,9 @@ import sys
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2.ext import loopcontrols
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 _MOST_BYTES = 1 << 30
@@ -37,13 +39,37 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         raise SecurityError(f"it reaches for the forbidden attribute {attribute!r}")
 
 
+class _Generation(Extension):
+    """Transformers marks the assistant's text with this block, for training. Here it is only its body."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja's own type
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+_EXTENSIONS = (loopcontrols, _Generation)
+
+
 @functools.lru_cache(maxsize=1)
 def _compiled(source: str) -> jinja2.Template:
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=_EXTENSIONS)
     sandbox.filters["tojson"] = _to_json
     sandbox.globals["raise_exception"] = _refuse
     sandbox.globals["strftime_now"] = lambda layout: datetime.datetime.now().strftime(layout)
     return sandbox.from_string(source)
+
+
+def syntax_error(source: str) -> str | None:
+    """Say what is wrong with a template's syntax, if anything is. None of it runs."""
+    try:
+        _Sandbox(extensions=_EXTENSIONS).parse(source)
+    except jinja2.TemplateSyntaxError as error:
+        return f"line {error.lineno}: {error.message}"
+    except RecursionError:
+        return "it is nested too deeply"
+    return None
 
 
 def render(source: str, variables: dict[str, Any]) -> tuple[str, str]:

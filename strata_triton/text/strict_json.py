@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 DEEPEST = 64
 _TOO_DEEP = f"it is nested more than {DEEPEST} levels deep"
-_DECODER = json.JSONDecoder(strict=False)  # models put line breaks inside strings
+_HALF = re.compile("[\ud800-\udfff]")
+
+
+class _HalfError(ValueError):
+    pass
+
+
+def without_halves(text: str) -> str:
+    """Replace each half of a surrogate pair, which a program leaves behind when it cuts UTF-16 text."""
+    return _HALF.sub("\ufffd", text)
 
 
 def checked(value: Any) -> Any:
-    """Raises ValueError for deep nesting, NaN, infinity, half a character, or what is not JSON at all."""
+    """Raise ValueError for deep nesting, NaN, infinity, half a character, or what is not JSON at all."""
     try:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     except UnicodeEncodeError:
-        raise ValueError("it holds half of a surrogate pair") from None
+        raise _HalfError("it holds half of a surrogate pair") from None
     except TypeError as error:
         raise ValueError(str(error)) from None
     level = [value]
@@ -34,16 +44,11 @@ def checked(value: Any) -> Any:
 
 
 def loads(text: str | bytes) -> Any:
+    """Parse and check a text. Half a character becomes U+FFFD."""
     try:
-        return checked(json.loads(text))
+        value = json.loads(text)
+        return checked(value)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
-
-
-def first_value(text: str) -> tuple[Any, str]:
-    """The value that the text starts with, and the rest."""
-    try:
-        value, end = _DECODER.raw_decode(text)
-    except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
-    return checked(value), text[end:]
+    except _HalfError:
+        return loads(without_halves(json.dumps(value, ensure_ascii=False)))

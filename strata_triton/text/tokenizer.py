@@ -70,6 +70,7 @@ class Tokenizer:
         ids = {text: index for index, text in enumerate(self._tokens)}
         special = [text for text, kind in zip(self._tokens, self._types, strict=True) if kind in _SPECIAL and text]
         self.special = {text: ids[text] for text in special}
+        self.tags = frozenset(token for token in self.special.values() if self._types[token] == TokenType.USER_DEFINED)
         self._plain, self._encoder = _encoders(metadata, ids, special, SPLITS[split])
 
         def named(role: str) -> int | None:
@@ -115,7 +116,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _starts(self) -> list[re.Pattern[str]]:
-        control = [text for text, token in self.special.items() if self._types[token] != TokenType.USER_DEFINED]
+        control = [text for text, token in self.special.items() if token not in self.tags]
         return [_first_characters(self.special), _first_characters(control + self.separators)]
 
     @functools.cached_property
@@ -125,11 +126,6 @@ class Tokenizer:
     @functools.cached_property
     def _unmarked(self) -> re.Pattern[str]:
         return re.compile(f"({_any_of(self.special)})(?!{_MARK})")
-
-    @functools.cached_property
-    def longest(self) -> int:
-        """The most characters that a token covers."""
-        return max(map(len, self._tokens))
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are spelled out. Bytes that are not UTF-8 become U+FFFD."""

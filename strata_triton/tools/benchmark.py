@@ -19,6 +19,7 @@ from ..runtime.counters import Counters
 from ..runtime.engine import Engine
 from ..runtime.forcing import prefill_afresh
 from ..runtime.output import Reply
+from ..runtime.prompt_scores import ScoreCache
 from ..runtime.sequence import Logits
 from ..support.errors import ArgumentError
 from ..support.progress import progress
@@ -56,8 +57,8 @@ class _Text(Reply):
         request = llm.make_request(text[:depth], SAMPLING)._replace(marks=None)
         self.listener, self._script = Listener(), text
         self.goal = depth + 1  # it pauses at this length
-        super().__init__(request, llm.tokenizer, llm.context + 1, self.listener)  # its last token is never run
-        assert self.sampler
+        context = llm.context + 1  # its last token is never run
+        super().__init__(request, llm.tokenizer, context, self.listener, ScoreCache())
         self.sampler.script, self._end_tokens = text, frozenset()
         self._guesses = None if acceptance is None else _guesses(text, acceptance, llm.vocabulary)
 

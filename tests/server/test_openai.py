@@ -103,13 +103,6 @@ def test_thinking_and_tool_calls(form, servers, monkeypatch):
         assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (f"Wait.\n\n{CALLS[form]}", "stop")
 
 
-def test_a_call_that_does_not_parse_is_text(served, monkeypatch):
-    make_say(monkeypatch, served.llm, text := '<tool_call>\n{"name": "weather", "arguments": {city}}\n</tool_call>')
-    for reply in both_ways(served, tools=[WEATHER]):
-        (choice,) = reply.choices
-        assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (text, None, "stop")
-
-
 @pytest.mark.parametrize(
     ("form", "call"),
     [

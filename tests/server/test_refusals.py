@@ -10,7 +10,7 @@ from strata_triton.server.options import ServerOptions
 from tests.support.serving import serving
 from tests.support.talking import CLOCK, HELLO, WEATHER
 
-CHAT, TEXT, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
+CHAT, TEXT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"
 GOOD = {"messages": HELLO, "prompt": "a", "max_tokens": 1}
 
 
@@ -26,22 +26,21 @@ def schema(**definition):
     ("path", "change", "message"),
     [
         (TEXT, {"prompt": [5] * 2049}, "2049 tokens > 2048"),
-        (TEXT, {"prompt": "?" * (2 << 20)}, "at least 161319 tokens > 2048"),
+        (TEXT, {"prompt": "?" * (2 << 20)}, "at least 131008 tokens > 2048"),
         (TEXT, {"prompt": ""}, "empty"),
         (TEXT, {"prompt": [331]}, "not in the vocabulary"),
         (TEXT, {"prompt": HELLO}, "a list of either"),
         (TEXT, {"prompt": None}, "prompt: Field required"),
         (TEXT, {"suffix": "a"}, "suffix"),
-        (TEXT, {"echo": True, "logprobs": 1}, "echo"),
         (CHAT, saying([{"type": "image_url", "image_url": {"url": "data:,"}}]), "leave out images"),
         (CHAT, saying(None), "messages.0.content must be"),
         (CHAT, saying("a", "king"), "messages.0.role"),
-        (CHAT, saying("", "assistant", tool_calls=[{"function": {"name": "a", "arguments": "{"}}]), "JSON object"),
+        (CHAT, {"continue_final_message": True}, "needs an assistant's message"),
         (CHAT, {"messages": []}, "messages: List should have at least 1"),
         (CHAT, {"temperature": 2.5}, "temperature: Input should be less than or equal to 2"),
         (CHAT, {"temperature": "1"}, "temperature"),
         (CHAT, {"top_p": -0.1}, "top_p"),
-        (CHAT, {"max_completion_tokens": -1}, "max_completion_tokens"),
+        (CHAT, {"max_completion_tokens": -2}, "max_completion_tokens"),
         (CHAT, {"repetition_penalty": 0}, "repetition_penalty"),
         (CHAT, {"n": 129}, "less than or equal to 128"),
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
@@ -61,17 +60,26 @@ def schema(**definition):
         (CHAT, {"chat_template_kwargs": {"messages": 1}}, "cannot hold 'messages'"),
         (MESSAGES, saying("?" * 2049), "tokens > 2048"),
         (MESSAGES, saying([{"type": "image", "source": {}}]), "leave out images"),
-        (MESSAGES, saying([{"type": "tool_result", "tool_use_id": "1", "content": [{"type": "image"}]}]), "images"),
         (MESSAGES, saying([{"type": "tool_use"}], "assistant"), "messages.0.content.0.id: Field required"),
         (MESSAGES, {"max_tokens": None}, "max_tokens: Field required"),
         (MESSAGES, {"temperature": 1.5}, "temperature"),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "a"}]}, "tools.0.input_schema"),
+        (RESPONSES, {"input": []}, "no message"),
+        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "leave out images"),
+        (RESPONSES, {"input": [{"type": "function_call"}]}, "input.0.name: Field required"),
+        (RESPONSES, {"input": [{"id": "msg_gone_0"}]}, "send the whole conversation"),
+        (RESPONSES, {"previous_response_id": "resp_gone"}, "send the whole conversation"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+        (RESPONSES, {"tools": [CLOCK]}, "tools.0.name: Field required"),
+        (RESPONSES, {"background": True}, "stream it"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_mistake_is_refused_before_any_stream(path, change, message, served):
     for stream in (False, True):
-        status, body, _ = served.ask(path, GOOD | change | {"stream": stream})
+        status, body, _ = served.ask(
+            path, ({"input": "a"} if path == RESPONSES else GOOD) | change | {"stream": stream}
+        )
         assert (status, body["error"]["type"]) == (400, "invalid_request_error")
         assert message in body["error"]["message"]
         assert set(body) == ({"type", "error"} if path == MESSAGES else {"error"})
@@ -79,7 +87,7 @@ def test_a_mistake_is_refused_before_any_stream(path, change, message, served):
 
 def test_bodies_that_are_no_json_or_too_much_of_it(served):
     deep = b'{"a": ' + b"[" * 64 + b"]" * 64 + b"}"
-    for data in (b"", b"{", b"\xff\xfe\xfd", b"[1]", b'{"top_p": NaN}', b'{"prompt": "\\ud800"}', deep, b"[" * 10**6):
+    for data in (b"", b"{", b"\xff\xfe\xfd", b"[1]", b'{"top_p": NaN}', deep, b"[" * 10**6):
         status, body, _ = served.ask(TEXT, data)
         assert status == 400 and "body" in body["error"]["message"]
     assert served.ask(TEXT, GOOD | json.loads(deep.replace(b"[]", b"")))[0] == 200
@@ -113,11 +121,26 @@ def test_no_value_in_any_place_makes_a_server_error(servers):
         CHAT: saying([{"type": "text", "text": "a"}], "assistant", tool_calls=[call])
         | {"tools": [WEATHER], "tool_choice": {"function": {"name": "weather"}}, "stop": ["a"], "seed": 1, "top_k": 1},
         MESSAGES: saying([use], "assistant") | {"tools": [tool], "tool_choice": {"type": "any"}, "system": "a"},
-        TEXT: {"prompt": [[1]], "logit_bias": {"1": 1}, "echo": True} | schema(type="string", maxLength=1),
+        RESPONSES: {
+            "input": [
+                {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+                {"type": "reasoning", "summary": [], "encrypted_content": "strata1:aG0="},
+                {"type": "function_call", "call_id": "1", "name": "clock", "namespace": "n", "arguments": "{}"},
+                {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image"}]},
+            ],
+            "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "function", **WEATHER["function"]}]}],
+            "tool_choice": {
+                "type": "allowed_tools",
+                "mode": "auto",
+                "tools": [{"type": "function", "name": "weather"}],
+            },
+        },
+        TEXT: {"prompt": [[1]], "logit_bias": [[1, 1]], "echo": True, "logprobs": 1}
+        | schema(type="string", maxLength=1),
     }
     values = [None, True, -1, 10**30, 1e300, "", "a", "<|im_end|>", [], [[]], {}, {"type": []}, {"$ref": "#"}]
     rng, statuses = random.Random(0), set()
-    for path, seed in list(seeds.items()) * 80:
+    for path, seed in list(seeds.items()) * 100:
         node = body = json.loads(json.dumps(seed))
         while True:
             key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))

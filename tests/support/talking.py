@@ -58,6 +58,24 @@ CALLS = {
 HELLO = [{"role": "user", "content": "hello"}]
 
 
+def tool(name, required=(), **properties):
+    schemas = {key: {"type": kind} if isinstance(kind, str) else kind for key, kind in properties.items()}
+    parameters = {"type": "object", "properties": schemas, "required": list(required)}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def xml(name, **arguments):
+    body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
+
+
+AGENT_TOOLS = [
+    tool("read", ["path"], path="string", lines="integer"),
+    tool("write", ["path", "text"], path="string", text="string"),
+    tool("plan", steps={"type": "array", "items": {"type": "object"}}, options="object", title="string"),
+]
+
+
 def write_talker(tiny, path, form):
     contents = Contents.read(tiny)
     tokens, types = contents.keys["tokenizer.ggml.tokens"], contents.keys["tokenizer.ggml.token_type"]
@@ -66,12 +84,18 @@ def write_talker(tiny, path, form):
     return contents.write(path)
 
 
-def make_say(monkeypatch, llm, text):
-    """Every reply is this text from now on, as far as a grammar allows it."""
-    script, edits = llm.tokenizer.encode(text + "<|im_end|>"), Sampler.edits
+def make_say(monkeypatch, llm, text, ends=True):
+    """Every reply is this text from now on, as far as a grammar allows it. Unless it `ends`, chance goes on."""
+    script = llm.tokenizer.encode(text + "<|im_end|>" * ends)
+    make_recite(monkeypatch, lambda sampler, ids: script)
+
+
+def make_recite(monkeypatch, script_for):
+    """`script_for` gives a reply's tokens, from its sampler and its tokens so far."""
+    edits = Sampler.edits
 
     def recite(sampler, ids, drafts):
-        rows = []
+        script, rows = script_for(sampler, ids), []
         for said, row in enumerate(edits(sampler, ids, drafts) or [sampler._edits] * (1 + len(drafts))):
             values = dict(zip(row.tokens.tolist(), row.values, strict=True))
             for token in script[replied(sampler, ids) + said :][:1]:

@@ -1,3 +1,4 @@
+import json
 import sys
 
 import psutil
@@ -69,3 +70,37 @@ def test_the_callers_own_objects_reach_the_template(impatient):
     assert Renderer("{{ shout('a') }}")({"shout": lambda text: text.upper()}) == "A"
     with pytest.raises(st.StrataError, match="seconds"):
         Renderer(LOOPS)({"thing": object()})
+
+
+def test_a_generation_block_is_its_body():
+    assert Renderer("a{% generation %}{{ b }}{%- endgeneration %}c")({"b": 1}) == "a1c"
+
+
+@pytest.mark.parametrize("name", ["template.jinja", "tokenizer_config.json"])
+def test_chat_template_replaces_a_broken_one(name, contents, tmp_path, call):
+    contents.keys["tokenizer.chat_template"], source = "{% broken", "é {{ messages[0].content }}"
+    path, messages = contents.write(tmp_path / "broken.gguf"), [{"role": "user", "content": "the fox"}]
+    text = json.dumps({"chat_template": source}) if name.endswith(".json") else source + "\r\n"
+    (template := tmp_path / name).write_bytes(text.encode("utf-8-sig"))
+    with pytest.raises(st.StrataError, match="replace it with chat_template"):
+        st.generate(path, messages, device="cpu")
+    expected = st.generate(path, "é the fox", device="cpu", temperature=0, max_tokens=5).text
+    flags = ("--chat-template", template, "--device", "cpu", "--temperature", 0, "--max-tokens", 5)
+    assert call("generate", path, "the fox", *flags)[1] == expected + "\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("absent", None, "No such file"),
+        ("a.jinja", b"\n{% if %}", "line 2"),
+        ("a.jinja", b" ", "empty"),
+        ("a.jinja", b"\xff", "utf-8"),
+        ("a.json", b"{}", "key 'chat_template'"),
+    ],
+)
+def test_a_bad_chat_template_is_refused_at_the_load(name, data, cause, tiny, tmp_path):
+    if data:
+        (tmp_path / name).write_bytes(data)
+    with pytest.raises(st.StrataError, match=cause):
+        st.load(tiny.gguf, chat_template=tmp_path / name)

@@ -84,8 +84,8 @@ def test_bad_text_and_ids(tiny):
 
 
 def test_content_may_be_a_list_of_text_parts(tiny):
-    parts = [{"type": "text", "text": "hel"}, {"type": "text", "text": "lo"}]
-    expected = "<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n"
+    parts = [{"type": "text", "text": "first"}, {"type": "text", "text": "second"}]
+    expected = "<|im_start|>user\nfirst\nsecond<|im_end|>\n<|im_start|>assistant\n"
     assert text_parts(tiny)[1].render([{"role": "user", "content": parts}]) == expected
 
 
