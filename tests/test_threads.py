@@ -13,6 +13,7 @@ import pytest
 from strata_triton.runtime.experts.cpu.threads import WorkerThreads
 from strata_triton.support.signals import deferred_interrupt
 from strata_triton.support.threads import ThreadPool
+from tests.support.command import run_python
 from tests.support.processes import exit_code, running
 
 

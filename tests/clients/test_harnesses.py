@@ -31,7 +31,7 @@ print(Agent("openai:any", tools=[get_weather]).run_sync(question).output)
 CAPITALS = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Spain": "Madrid"}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def served():
     with st.load(GRANITE) as llm, serving(llm, Sampling(temperature=0, max_tokens=200)) as served:
         yield served
