@@ -242,7 +242,8 @@ class Sampling:
         chosen_tools(self.tools, self.tool_choice)  # it raises if the choice does not suit the tools
 
 
-class Filters(NamedTuple):
+@dataclass(frozen=True)
+class Filters:
     """The sampling settings for which a model's file may give defaults. These hold where it gives none."""
 
     temperature: float = 0.7
@@ -252,7 +253,8 @@ class Filters(NamedTuple):
     repetition_penalty: float = 1.0
 
     def overridden_by(self, options: Sampling) -> Filters:
-        return self._replace(**{name: given for name in self._fields if (given := getattr(options, name)) is not None})
+        given = {name: value for name in vars(self) if (value := getattr(options, name)) is not None}
+        return dataclasses.replace(self, **given)
 
 
 Options = TypeVar("Options", LoadOptions, Sampling)

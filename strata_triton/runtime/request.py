@@ -57,7 +57,7 @@ class RequestMaker:
     def make(self, prompt: Any, options: Sampling, reply_start: str = "", choices: int = 1) -> list[Request]:
         """Make a request for each of a prompt's choices. They take consecutive seeds, or they would all be alike."""
         check_ids(list(options.logit_bias), self._vocabulary)
-        options = replace(options, **self._filters.overridden_by(options)._asdict())
+        options = replace(options, **vars(self._filters.overridden_by(options)))
         encoded, requests = self.encode(prompt, options, reply_start), []
         marks, (tools, is_forced) = (
             Marks(encoded.turn, encoded.system),

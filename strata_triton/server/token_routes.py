@@ -62,7 +62,7 @@ class TokenRoutes:
 
     async def props(self) -> dict[str, Any]:
         llm, defaults = self._llm, self._defaults
-        params = llm.filters.overridden_by(defaults)._asdict()
+        params = vars(llm.filters.overridden_by(defaults)).copy()
         params["repeat_penalty"] = params.pop("repetition_penalty")
         params |= {"presence_penalty": defaults.presence_penalty, "frequency_penalty": defaults.frequency_penalty}
         limits = {"seed": defaults.seed, "n_predict": defaults.max_tokens, "max_tokens": defaults.max_tokens}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from typing import Any, NamedTuple
 
@@ -27,11 +26,15 @@ def json_rule(schema: Schema, spacing: bool = True, coerces: bool = True) -> str
     return "%json " + json.dumps(schema | {"x-guidance": options | {"coerce_one_of": coerces}}, ensure_ascii=False)
 
 
-@functools.lru_cache(4096)
 def compiles(rule: str) -> bool:
     import llguidance
 
     return not llguidance.LLMatcher.validate_grammar_with_warnings(f"start: {rule}")[0]
+
+
+def enforced_whole(schema: Schema) -> Reduced:
+    """Return a schema for a whole reply. One that compiles stays as it is, so its `$ref`s may lead to an `$id`."""
+    return Reduced(schema, []) if compiles(json_rule(schema, coerces=False)) else reduced(schema, strict=True)
 
 
 def reduced(schema: Schema, strict: bool) -> Reduced:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..support.errors import ArgumentError
 from .calls import ARGUMENT_KEYS, CLOSE, FUNCTION, FUNCTION_END, GRANITE_OPEN, OPEN, PARAMETER, PARAMETER_END, Form
-from .enforceable import json_rule, reduced
+from .enforceable import enforced_whole, json_rule, reduced
 from .schemas import Schema, branches, kinds_of, properties_of
 from .tokenizer import Tokenizer
 from .tools import NAME, Tool, meant_name
@@ -42,7 +42,7 @@ def reply_grammar(
     """Return the grammar of a whole reply: JSON that follows the schema, or else one call, or `many`."""
     rules, choices = Rules(), []
     if schema is not None:
-        enforced, dropped = reduced(schema, strict=True)
+        enforced, dropped = enforced_whole(schema)
         if dropped:
             raise ArgumentError(f"the schema cannot be enforced because of {dropped[0]}; remove or correct that")
         choices.append(rules.add(json_rule(enforced)))

@@ -139,6 +139,8 @@ class Values:
     def _json(self, node: Schema) -> str:
         if '"$ref"' in json.dumps(node) and node is not self._root:
             node = _moved(node, "#/$defs/root") | {"$defs": {"root": _moved(self._root, "#/$defs/root")}}
+        if not compiles(json_rule(node)):  # no value fits it, as with an empty enum, which its object alone may hide
+            node = {}
         return self._rules.add(json_rule(node, spacing=not self._is_loose))
 
     def _loose(self, node: Schema) -> str:

@@ -73,7 +73,7 @@ def model(tiny_models, tmp_path_factory):
 
 
 @pytest.mark.parametrize("agent", [codex, opencode, qwen_code, claude_code])
-def test_an_agent_fixes_a_file(agent, model, run_client, monkeypatch):
+def test_an_agent_fixes_a_file(agent, model, run_client, monkeypatch, caplog):
     (text := run_client.project / "hello.txt").write_text("hello wrold\n")
     matplotlib.image.imsave(picture := run_client.project / "screen.png", np.eye(32))
     look, read, edit = calls_for(agent, text, picture)
@@ -100,6 +100,7 @@ def test_an_agent_fixes_a_file(agent, model, run_client, monkeypatch):
         assert DONE in agent(run_client, served.url)
         assert served.metric("refusals_total", status="400") == served.metric("refusals_total", status="500") == 0
         assert served.metric("cached_tokens_total") > served.metric("prompt_tokens_total") / 2
+    assert "not held" not in caplog.text and "broken call" not in caplog.text
     assert text.read_text() == "hello world\n"
     assert any("hello wrold" in prompt and "A picture first." in prompt for prompt in prompts)
     assert agent is qwen_code or "An image was left out" in prompts[-1]  # that one sends none to an unknown model

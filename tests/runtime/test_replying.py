@@ -31,7 +31,7 @@ def test_the_files_sampling_keys_are_the_defaults_key_by_key(tiny, contents, tmp
 def test_a_senseless_or_unsupported_key_is_passed_over_with_a_warning(contents, tmp_path, caplog):
     keys = {"temp": float("nan"), "top_p": "high", "top_k": -1, "min_p": 0.25, "mirostat": 2, "xtc_probability": 0.0}
     with st.load(with_keys(contents, tmp_path / "keys.gguf", keys), device="cpu") as llm:
-        assert llm.filters._asdict() == PLAIN | {"min_p": 0.25}
+        assert vars(llm.filters) == PLAIN | {"min_p": 0.25}
     assert [message.split()[2].removeprefix("general.sampling.") for message in caplog.messages] == [
         *("temp", "top_p", "mirostat")
     ]

@@ -11,7 +11,7 @@ from strata_triton.kernels.reference import sampling as reference
 from strata_triton.kernels.sampling import POSITION
 from strata_triton.models.inputs import Tokens
 from strata_triton.models.layers.base import Backend
-from strata_triton.options import Sampling
+from strata_triton.options import Filters, Sampling
 from strata_triton.runtime.batch_sampler import BatchSampler
 from strata_triton.runtime.sampler import Sampler, settings_of
 
@@ -67,7 +67,7 @@ def test_the_distribution_is_that_of_transformers(keywords, device):
     """The draws differ in their seed or in their position."""
     logits, draws = 3 * np.random.default_rng(0).standard_normal(2000, np.float32), 3000
     prompt = [int(logits.argmax()), int(logits.argmin())]
-    expected = expected_distribution(logits, Sampling(**keywords), prompt)
+    expected = expected_distribution(logits, Filters(**keywords), prompt)
     if device.type == "cpu" and runs_triton(device):  # the interpreter is too slow, so it must equal the reference
         requests = [(Sampling(seed=seed, **keywords), prompt, [], prompt[:1]) for seed in range(3)]
         assert sample(device, logits, requests) == sample(device, logits, requests, reference)

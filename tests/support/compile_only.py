@@ -48,7 +48,7 @@ def compile_without_checking(checks, device, show, also):
 def pretend(card):
     targets.pretend(card)
     triton.JITFunction.run = compile_instead
-    Runner._check_finite = lambda runner, logits: None  # nothing runs, so they hold anything
+    Runner._checked = lambda runner, logits: logits  # nothing runs, so they hold anything
     CpuExecutor._check = lambda executor, outcome, layer: None
     selftest.run_checks = compile_without_checking
 

@@ -1,6 +1,8 @@
 """Random weights would say anything, so all the order here is the grammar's. Pydantic judges the results."""
 
 import json
+import os
+import random
 import re
 from typing import Annotated, Literal
 
@@ -208,3 +210,65 @@ def test_the_look_ahead_gives_the_masks_of_single_steps_and_leaves_no_trace(form
             assert ahead.fill_masks(found, [token, *llm.tokenizer.encode("??")]) == 2
         ahead.accept(token)
     assert ahead.is_complete
+
+
+def test_no_schema_of_a_tool_that_is_not_strict_fails_a_request(talkers, caplog):
+    llm, rng = talkers("xml"), random.Random(0)
+    keys = [
+        "type",
+        "enum",
+        "const",
+        "$ref",
+        "anyOf",
+        "oneOf",
+        "allOf",
+        "items",
+        "prefixItems",
+        "properties",
+        "required",
+    ]
+    keys += ["additionalProperties", "patternProperties", "minItems", "maxItems", "minLength", "maxLength", "pattern"]
+    keys += ["format", "minimum", "exclusiveMaximum", "multipleOf", "minProperties", "$id", "$defs"]
+    values = [
+        None,
+        True,
+        False,
+        -1,
+        0,
+        2,
+        1.5,
+        10**30,
+        "",
+        "a/",
+        "(",
+        "#",
+        "#/$defs/Point",
+        "#/properties/name",
+        "date",
+    ]
+    values += [
+        "string",
+        "object",
+        "array",
+        [],
+        ["x"],
+        ["string", "array"],
+        [{}],
+        [False],
+        {},
+        {"a": False},
+        {"a b": {}},
+    ]
+    for _ in range(int(os.environ.get("FUZZ_SCALE", 1)) * 100):
+        schema = Plain.model_json_schema()
+        nodes = [
+            schema,
+            *schema["properties"].values(),
+            schema["$defs"]["Point"],
+            schema["properties"]["note"]["anyOf"][0],
+        ]
+        for _ in range(rng.randint(1, 4)):
+            rng.choice(nodes)[rng.choice(keys)] = rng.choice(values)
+        for choice in ("auto", "required"):
+            llm.make_request(HELLO, Sampling(tools=[{"name": "f", "parameters": schema}], tool_choice=choice))
+        assert not caplog.text, schema
