@@ -112,7 +112,8 @@ class _Call:
         """Where bare text cannot hold to the schema, the call is written as JSON, which parses as well."""
         suits_xml = self._is_plain and self._others is False and all(NAME.fullmatch(key) for key, _ in self._members)
         if form == "xml" and suits_xml and all(self._xml_value(schema, "end") for _, schema in self._members):
-            return f"{literal(f'{FUNCTION}{self._name}>' + chr(10))} {self._xml_arguments()}"
+            opening = literal(f"{FUNCTION}{self._name}>\n")
+            return f"{opening} {self._xml_arguments()}"
         schema = self._schema
         if self._is_plain:
             schema = schema | {"properties": dict(self._members) | self._properties}
