@@ -238,6 +238,7 @@ def test_asyncio(talkers):
         return "".join([chunk.text async for chunk in llm.astream(prompt, **sampling)])
 
     async def cancelled(coroutine):
+        wait_until(lambda: not llm.engine.admission.running)  # a reply leaves just after its last chunk
         task = asyncio.create_task(coroutine)
         while not llm.engine.admission.running:
             await asyncio.sleep(0.001)
