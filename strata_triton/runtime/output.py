@@ -37,8 +37,6 @@ class Reply(Sequence):
         self._thinking, self._budget = ThinkingSplitter(request.thinking), options.thinking_budget
         self._reasoning_tokens = 0
         self._text = TextStream(options.stop, self._thinking, spares_thinking=request.parser is not None)
-        # Only a reply whose text may end it, or change its sampling, must be detokenized before its next step.
-        self._depends_on_text = bool(options.stop or options.tools) or self._budget is not None
         self._unparsed = deque[tuple[list[int], FinishReason | None, Logprobs | None]]()
         self._chunks: list[Chunk] = []
         self._draws, self._is_decoding, self._prefill_seconds, self._decode_seconds = 0, False, 0.0, 0.0
@@ -104,11 +102,21 @@ class Reply(Sequence):
             self._budget = None
 
     def _add(self, tokens: list[int], reason: FinishReason | None, logprobs: Logprobs | None = None) -> None:
-        if self._depends_on_text:
-            self._add_chunk(tokens, reason, logprobs)
-        else:
-            self._unparsed.append((tokens, reason, logprobs))
-            self.is_finished |= reason is not None
+        self._unparsed.append((tokens, reason, logprobs))
+        self.is_finished |= reason is not None
+        if tokens and self._cannot_wait(tokens[0]):
+            self._parse()
+
+    def _cannot_wait(self, token: int) -> bool:
+        """Return whether a token's text may end the reply or change its sampling. The device is idle meanwhile."""
+        parser, replied = self._request.parser, len(self.ids) - self.prompt_tokens
+        if self._budget is not None and replied >= self._budget and self._thinking.answer_start is None:
+            return True
+        return bool(self._request.options.stop or (parser and parser.may_turn_at(self._tokenizer.bytes_of(token))))
+
+    def _parse(self) -> None:
+        while self._unparsed:
+            self._add_chunk(*self._unparsed.popleft())
 
     def _add_chunk(self, tokens: list[int], reason: FinishReason | None, logprobs: Logprobs | None) -> None:
         """Detokenize and parse. A stop string or a first tool call may end the reply here."""
@@ -149,8 +157,7 @@ class Reply(Sequence):
         else:
             self._prefill_seconds += seconds
         self._is_decoding = self._draws > 0
-        while self._unparsed:
-            self._add_chunk(*self._unparsed.popleft())
+        self._parse()
         chunks, self._chunks = self._chunks, []
         for chunk in chunks:
             self._listener.on_chunk(replace(chunk, stats=self._stats()) if chunk.finish_reason else chunk)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,8 @@ from .call_reader import CallReader
 from .calls import Delta, ToolCall
 from .thinking import ThinkingSplitter
 from .tools import Tool, checked_tools, parameters_of
+
+_BRACKET = re.compile(rb"[<>{}\]]")
 
 
 @dataclass
@@ -60,6 +63,11 @@ class ReplyParser:
         """The reader of the call that the answer is in the middle of."""
         reader = self._answer.reader
         return reader if reader and reader.is_open else None
+
+    def may_turn_at(self, data: bytes) -> bool:
+        """Return whether a call may begin or end in these next bytes. Others can be parsed later."""
+        reader = self._answer.reader
+        return bool(self._tools) and bool(_BRACKET.search(data) or (reader and not reader.is_open))
 
     def push(self, text: str, last: bool = False) -> Parts:
         """Return what has become certain. A call comes whole, once it is closed. With `last`, nothing is held back."""
