@@ -109,10 +109,10 @@ class Reply(Sequence):
 
     def _cannot_wait(self, token: int) -> bool:
         """Return whether a token's text may end the reply or change its sampling. The device is idle meanwhile."""
-        parser, replied = self._request.parser, len(self.ids) - self.prompt_tokens
+        options, parser, replied = self._request.options, self._request.parser, len(self.ids) - self.prompt_tokens
         if self._budget is not None and replied >= self._budget and self._thinking.answer_start is None:
             return True
-        return bool(self._request.options.stop or (parser and parser.may_turn_at(self._tokenizer.bytes_of(token))))
+        return bool(options.stop or (options.tools and parser and parser.may_turn_at(self._tokenizer.bytes_of(token))))
 
     def _parse(self) -> None:
         while self._unparsed:

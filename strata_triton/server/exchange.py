@@ -14,6 +14,8 @@ from pydantic_core import from_json
 from ..api import Chunk, Completion, Prompt
 from .refusals import RefusalError
 
+KEEP_ALIVE_COMMENT = ": keep-alive\n\n"
+
 
 class Unset(enum.Enum):
     """A keyword's value that sets the server's flag aside, as llama-server's -1 does."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..api import Chunk, Completion, Logprobs, Stats
 from ..text.tokenizer import Tokenizer
-from .exchange import Ask, event, new_id
+from .exchange import KEEP_ALIVE_COMMENT, Ask, event, new_id
 from .refusals import RefusalError
 
 
@@ -74,7 +74,7 @@ class _Writer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def keep_alive(self) -> str:
-        return ": keep-alive\n\n"
+        return KEEP_ALIVE_COMMENT
 
     def failure(self, refusal: RefusalError) -> str:
         return event(refusal.body(for_anthropic=False))

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..api import Chunk, Completion, Stats
 from ..text.calls import Delta
-from .exchange import arguments_so_far, event, new_id
+from .exchange import KEEP_ALIVE_COMMENT, arguments_so_far, event, new_id
 from .refusals import RefusalError
 from .responses_store import Item, item_id, sealed
 from .responses_tools import INPUT, Toolset
@@ -47,7 +47,7 @@ class ResponseWriter:
     def keep_alive(self) -> str:
         self._comments += 1
         if self._comments % _COMMENTS_PER_EVENT:
-            return ": keep-alive\n\n"
+            return KEEP_ALIVE_COMMENT
         return self._event("in_progress", {"response": self._response()})
 
     def failure(self, refusal: RefusalError) -> str:
@@ -67,15 +67,16 @@ class ResponseWriter:
         if not part.stats:
             return
         is_cut = part.finish_reason == "length"
+        status = "incomplete" if is_cut else "completed"
         if not (self._output or self._open):
             yield from self._start("message")
         # A call that is still open is broken. It is handed over all the same, for the tool to report to the model.
-        yield from self._finish("incomplete" if is_cut else "completed")
-        self._head |= {"status": "incomplete" if is_cut else "completed", "usage": _usage(part.stats)}
+        yield from self._finish(status)
+        self._head |= {"status": status, "usage": _usage(part.stats)}
         self._head |= {"incomplete_details": {"reason": "max_output_tokens"} if is_cut else None}
         if self._keep:
             self._keep(self._response())
-        yield "incomplete" if is_cut else "completed", {"response": self._response()}
+        yield status, {"response": self._response()}
 
     def _take(self, delta: Delta) -> Iterator[_Event]:
         if delta.kind == "end":

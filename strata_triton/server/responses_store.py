@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import base64
-import binascii
 import json
 from collections import OrderedDict
 from typing import Any
 
+from ..text.literals import json_text
 from .refusals import RefusalError
 
 Item = dict[str, Any]
@@ -25,7 +25,7 @@ def unsealed(content: str) -> str:
     """Another server's content cannot be read, and gives no text."""
     try:
         return base64.b64decode(content.removeprefix(_SEAL)).decode() if content.startswith(_SEAL) else ""
-    except (binascii.Error, ValueError):
+    except ValueError:
         return ""
 
 
@@ -34,20 +34,24 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
+def _encoded(value: Any) -> bytes:
+    return json_text(value).encode()
+
+
 class ResponseStore:
     """Each response is kept with its whole conversation, as JSON. The least recently used ones go first."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[str, bytes] = OrderedDict()
+        self._kept: OrderedDict[str, tuple[bytes, bytes]] = OrderedDict()  # apart, as an item needs only the first
         self._bytes = 0
 
     def keep(self, response: dict[str, Any], conversation: list[Item]) -> None:
-        self._kept[response["id"]] = data = json.dumps([response, conversation], ensure_ascii=False).encode()
-        self._bytes += len(data)
+        self._kept[response["id"]] = kept = _encoded(response), _encoded(conversation)
+        self._bytes += sum(map(len, kept))
         while len(self._kept) > MOST_RESPONSES or self._bytes > MOST_BYTES:
-            self._bytes -= len(self._kept.popitem(last=False)[1])
+            self.delete(next(iter(self._kept)))
 
-    def _find(self, response_id: str, param: str | None) -> tuple[dict[str, Any], list[Item]]:
+    def _find(self, response_id: str, param: str | None) -> tuple[bytes, bytes]:
         if response_id not in self._kept:
             raise RefusalError(
                 400 if param else 404,
@@ -56,23 +60,22 @@ class ResponseStore:
                 "previous_response_not_found" if param else None,
             )
         self._kept.move_to_end(response_id)
-        response, conversation = json.loads(self._kept[response_id])
-        return response, conversation
+        return self._kept[response_id]
 
-    def response(self, response_id: str) -> dict[str, Any]:
-        return self._find(response_id, None)[0]
+    def response(self, response_id: str, param: str | None = None) -> dict[str, Any]:
+        return dict(json.loads(self._find(response_id, param)[0]))
 
     def delete(self, response_id: str) -> None:
-        self._find(response_id, None)
-        self._bytes -= len(self._kept.pop(response_id))
+        self._bytes -= sum(map(len, self._find(response_id, None)))
+        del self._kept[response_id]
 
     def conversation_after(self, response_id: str) -> list[Item]:
-        response, conversation = self._find(response_id, "previous_response_id")
-        return conversation + response["output"]
+        response, conversation = map(json.loads, self._find(response_id, "previous_response_id"))
+        return [*conversation, *response["output"]]
 
     def item(self, reference: str) -> Item:
         _, _, rest = reference.partition("_")
-        for item in self._find(f"resp_{rest.partition('_')[0]}", "input")[0]["output"]:
+        for item in self.response(f"resp_{rest.partition('_')[0]}", "input")["output"]:
             if item["id"] == reference:
                 return dict(item)
         raise RefusalError(400, f"there is no item {reference[:100]!r}; send the item itself", "input")

@@ -20,7 +20,7 @@ from .calls import (
     typed,
 )
 from .literals import BRACKETS, QUOTES, LiteralReader, escaped, has_item, json_text, read_key, read_value, value_of
-from .scanner import CutError, MismatchError, Scan, Scanner
+from .scanner import BEFORE_TAG, CutError, MismatchError, Scan, Scanner
 from .schemas import Schema
 from .tools import meant_name
 
@@ -29,7 +29,7 @@ _XML_TAGS = (PARAMETER_END, PARAMETER, FUNCTION_END, CLOSE)
 _ELEMENT = re.compile(r"<parameter[\s>]")
 _XML_NAME = re.compile(r"[^<>\n]*")
 _JSON_NAMES = {quote: re.compile(rf"[^<\n{quote}]*") for quote in QUOTES}
-_WITHIN_LINE, _BEFORE_TAG = re.compile(r"[^<\n]*"), re.compile(r"[^<]*")
+_WITHIN_LINE = re.compile(r"[^<\n]*")
 _LONGEST_SCALAR = 64  # characters, beyond which bare text is no number or word of JSON
 
 
@@ -78,10 +78,10 @@ class CallReader:
         """Move past what is left of a broken call."""
         scanner = self._scanner
         try:
-            yield from scanner.span(_BEFORE_TAG)
+            yield from scanner.span(BEFORE_TAG)
             while not (yield from scanner.ends_or_sees(CLOSE, *_OPENERS)):
                 scanner.at += 1
-                yield from scanner.span(_BEFORE_TAG)
+                yield from scanner.span(BEFORE_TAG)
         except CutError:
             scanner.at = len(scanner.text)
         yield from self._closing()

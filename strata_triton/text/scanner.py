@@ -9,6 +9,7 @@ from typing import TypeVar
 Result = TypeVar("Result")
 Scan = Generator[None, None, Result]  # it yields whenever it needs more text
 
+BEFORE_TAG = re.compile(r"[^<]*")
 _BLANKS = re.compile(r"\s*")
 
 

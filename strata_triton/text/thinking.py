@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import re
-
-from .scanner import Scan, Scanner
+from .scanner import BEFORE_TAG, Scan, Scanner
 
 THINK, END_THINK = "<think>", "</think>"
-
-_BEFORE_TAG = re.compile(r"[^<]*")
 
 
 class ThinkingSplitter:
@@ -50,7 +46,7 @@ class ThinkingSplitter:
             scanner.at = 0
             return
         while True:
-            yield from scanner.span(_BEFORE_TAG, self._thought.append)
+            yield from scanner.span(BEFORE_TAG, self._thought.append)
             if (yield from scanner.ends_or_sees(END_THINK)):
                 break
             self._thought.append((yield from scanner.takes("<")))

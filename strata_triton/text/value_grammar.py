@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .enforceable import compiles, json_rule
+from .literals import json_text
 from .schemas import KINDS, Schema, branches, listed, target_of, values_of
 
 BLANKS, BLANK_TEXT = "blanks", r"/[ \t\n]{1,64}/?"  # a rule and its text: bounded, or a model could go on for ever
@@ -21,9 +22,7 @@ _CONSTRAINTS = _STRING_KEYS | _OBJECT_KEYS | _ARRAY_KEYS | _OTHER_KEYS | {"minPr
 _CONSTRAINTS |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _ANY_STRING = r"""/"([^"\\]|\\(?s:.))*"/ | /'([^'\\]|\\(?s:.))*'/"""
 
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+literal = json_text  # Lark spells a string as JSON does
 
 
 def constraints_of(node: Schema) -> set[str]:
@@ -75,16 +74,17 @@ class Rules:
             options = [f"{member(index, 'further')} {name} | {member(index, 'end')}" for index in range(count)]
             return self.define(name, " | ".join(options))
         has_required, options = f"is_ones([0:{required}])" if required else "true", []
+        last_other = other("end")
+        has_more = "true" if last_other else f"bit_count_lt([0:{count}], {count - 1})"
         for index in range(count):
             is_new, going_on = f"bit_clear({index})", f"{name}::set_bit({index})"
             may_end = f"bit_count_eq([0:{required}], {required - 1})" if index < required else has_required
-            has_more = "true" if other("end") else f"bit_count_lt([0:{count}], {count - 1})"
             options.append(f"{member(index, 'end')} %if and({is_new}, {may_end})")
             options.append(f"{member(index, 'further')} {going_on} %if and(and({is_new}, {may_end}), {has_more})")
             if required > (index < required):
                 options.append(f"{member(index, 'due')} {going_on} %if and({is_new}, not({may_end}))")
-        if other("end"):
-            options += [f"{other('end')} %if {has_required}", f"{other('further')} {name}::_"]
+        if last_other:
+            options += [f"{last_other} %if {has_required}", f"{other('further')} {name}::_"]
         self._bodies[f"{name}::_"] = " | ".join(options)
         return f"{name}::0x0"
 
