@@ -24,5 +24,5 @@ class GgmlType(NamedTuple):
 
 
 BY_NUMBER = {int(kind): GgmlType(int(kind), kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
-BY_NUMBER[42] = GgmlType(42, "Q2_0", 64, 18)  # newer than gguf 0.19
+BY_NUMBER |= {42: GgmlType(42, "Q2_0", 64, 18), 43: GgmlType(43, "F8_E4M3", 1, 1)}  # newer than gguf 0.19
 BY_NAME = {kind.name: kind for kind in BY_NUMBER.values()}

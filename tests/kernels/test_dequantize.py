@@ -4,6 +4,7 @@ import torch
 
 import strata_triton as st
 from strata_triton.kernels import QuantTensor
+from strata_triton.kernels.backend import kernels_for
 from strata_triton.kernels.formats.layouts import SUPPORTED, UNUSED, layout_of
 from strata_triton.kernels.formats.samples import random_blocks, values_of
 from strata_triton.kernels.gpu import repack
@@ -42,9 +43,38 @@ def test_mxfp4_exponents_from_the_subnormal_ones_up(device):
     assert_matches_ggml("MXFP4", raw, (252, 32), device)
 
 
+def test_nvfp4_has_ggmls_value_for_every_pair_of_scale_bytes(device):
+    """Subnormal ones count, 0x7F is 0, and the top bit is no sign. A group's two scales are decoded together."""
+    raw = np.random.default_rng(0).integers(0, 256, (1 << 15, 36), dtype=np.uint8)
+    raw[:, :4] = np.arange(1 << 16, dtype=np.uint16).view(np.uint8).reshape(-1, 4)
+    found = QuantTensor.from_bytes(raw, 40, (256, 8192), device).dequantize()
+    assert torch.equal(found.cpu().view(-1, 64), values_of("NVFP4", raw))
+
+
+def test_f8_e4m3_has_torchs_value_for_every_byte_in_every_place(device):
+    raw = np.stack([np.roll(np.arange(256, dtype=np.uint8), by) for by in range(32)])
+    found = QuantTensor.from_bytes(raw, 43, raw.shape, device).dequantize()
+    expected = torch.from_numpy(raw).view(torch.float8_e4m3fn).float()
+    torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_q1_0_has_a_bit_for_each_sign_from_the_lowest_up(device):
+    raw = np.frombuffer(np.float16(0.5).tobytes() + bytes([0b00000101] + [0] * 14 + [0b10000000]), np.uint8)
+    assert QuantTensor.from_bytes(raw, 41, (128,), device).dequantize().tolist() == [0.5, -0.5, 0.5, *[-0.5] * 124, 0.5]
+
+
+def test_rows_of_an_fp8_table_expand_from_the_files_layout(device):
+    values = torch.randn(16, 160, generator=torch.Generator().manual_seed(0)).to(torch.float8_e4m3fn)
+    found = kernels_for(device).expand(values.view(torch.uint8).to(device), BY_NAME["F8_E4M3"], 160)
+    assert torch.equal(found.cpu(), values.float())
+
+
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("Q8_0", (96,)), ("IQ4_NL", (3, 160)), ("Q2_0", (2, 3, 5, 64)), ("F32", (7, 5)), ("F16", (3, 50)), ("BF16", (1,))],
+    [
+        *[("Q8_0", (96,)), ("IQ4_NL", (3, 160)), ("Q2_0", (2, 3, 5, 64)), ("Q1_0", (3, 384)), ("NVFP4", (3, 192))],
+        *[("F32", (7, 5)), ("F16", (3, 50)), ("BF16", (1,)), ("F8_E4M3", (3, 37))],
+    ],
 )
 def test_awkward_shapes(name, shape, device):
     tensor, expected = random_tensor(name, shape, device, np.random.default_rng(0))
@@ -81,7 +111,7 @@ def test_q4_k_and_q5_k_take_no_more_than_in_the_file(name, block_bytes):
     assert repack.stored_bytes(BY_NAME[name], 16, 512) == 16 * 2 * block_bytes
 
 
-@pytest.mark.parametrize("name", ["IQ1_M", "IQ2_XS", "Q5_K", "Q2_0", "MXFP4", "F16"])
+@pytest.mark.parametrize("name", ["IQ1_M", "IQ2_XS", "Q5_K", "Q2_0", "MXFP4", "NVFP4", "Q1_0", "F8_E4M3", "F16"])
 def test_repack_matches_its_reference(name, triton_device):
     kind = BY_NAME[name]
     source = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (2, 11, kind.size_of([512])), dtype=np.uint8))

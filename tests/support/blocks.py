@@ -6,8 +6,8 @@ from strata_triton.support.ggml_types import BY_NAME
 
 TYPES = [
     *["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"],
-    *["Q2_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"],
-    *["MXFP4", "F16", "BF16", "F32"],
+    *["Q1_0", "Q2_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"],
+    *["MXFP4", "NVFP4", "F8_E4M3", "F16", "BF16", "F32"],
 ]
 
 

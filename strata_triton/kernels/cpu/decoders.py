@@ -64,8 +64,8 @@ class Step:
         spread = self.read(I8, count // per_byte, offset).widen().repeat(per_byte)
         return (spread >> [lane % per_byte * bits for lane in range(count)]) & (1 << bits) - 1
 
-    def level(self, offset: int, start: int) -> Vector:
-        return self.simd.look_up(codebooks.levels(self.kind.name).tolist(), self.sliced(offset, 4, 16, start))
+    def level(self, offset: int, start: int, span: int = 16) -> Vector:
+        return self.simd.look_up(codebooks.levels(self.kind.name).tolist(), self.sliced(offset, 4, span, start))
 
     def grid(self, indices: Vector) -> Vector:
         return self.simd.gather(codebooks.grid(self.kind.name), indices)
@@ -108,6 +108,23 @@ def f16(step: Step) -> Decoded:
 
 def bf16(step: Step) -> Decoded:
     return Decoded(lambda start: (step.read(I16, step.width, 0).widen() << 16).view(F32))
+
+
+def f8_e4m3(step: Step) -> Decoded:
+    def values(start: int) -> Vector:
+        """As a float16's sign and its bits 7 to 13, a value is too small by 256. Only NaN carries into bit 14."""
+        bits = (step.read(I8, step.width, 0).widen(I16, signed=True) << 7) & 0xBF80
+        return (bits | ((bits + 0x80) & 0x4000)).from_halves() * 256
+
+    return Decoded(values)
+
+
+def q1_0(step: Step) -> Decoded:
+    def codes(start: int) -> Vector:
+        bits = step.read(I8, step.width // 8, 2 + start // 128 * 18 + start % 128 // 8)
+        return _signed(step.simd.constant(I8, [-1] * step.width), bits)
+
+    return Decoded(codes, step.half(0))
 
 
 def q2_0(step: Step) -> Decoded:
@@ -267,3 +284,9 @@ def mxfp4(step: Step) -> Decoded:
     exponent = step.of_each_block(I8, 0).widen()  # the scale is 2**(exponent - 128); the two smallest are subnormal
     scales = (exponent < 2).where((exponent + 1) << 21, (exponent - 1) << 23).view(F32)
     return Decoded(lambda start: step.level(1, start), scales)
+
+
+def nvfp4(step: Step) -> Decoded:
+    steps = step.of_each_block(I32, 0).view(I8).widen(I16)  # E4M3 whose sign is ignored, and in which 0x7F is 0
+    scales = (steps ^ 0x7F).has(0xFF).where((steps & 0x7F) << 7, 0).from_halves() * 128
+    return Decoded(lambda start: step.level(4, start, span=8), scales)

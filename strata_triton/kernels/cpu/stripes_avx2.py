@@ -149,6 +149,20 @@ def _levels(step: Step, offset: int, stride: int) -> _Codes:
     return _any_codes(step.simd, (step.simd.look_up(levels, nibbles) for nibbles in _nibbles(step, offset, stride)))
 
 
+def _fp4(step: Step, nibbles: Iterable[Vector]) -> _Codes:
+    """The levels are small, so they are raised to be unsigned, and still add up in 16 bits."""
+    levels = (codebooks.levels(step.kind.name) + 12).tolist()
+    return _Codes((step.simd.look_up(levels, vector) for vector in nibbles), 24, excess=12)
+
+
+def _nvfp4(step: Step) -> _Codes:
+    """Each half of a group has 8 bytes, with its second half in their upper bits."""
+    starts = [group // 2 * step.kind.block_bytes + 4 + group % 2 * 16 for group in range(8)]
+    packed = _four_vectors([step.read(I8, 16, start) for start in starts])
+    halves = packed[:2], packed[2:]
+    return _fp4(step, ((words.view(I32) >> by).view(I8) & 15 for half in halves for by in (0, 4) for words in half))
+
+
 def _entries(simd: Simd, table: NDArray[np.int8], index: _Index) -> Iterator[Vector]:
     def rows(entries: Iterable[int]) -> Vector:
         return simd.rows_at(table, [index(entry) for entry in entries])
@@ -188,6 +202,11 @@ def _folded_grid(step: Step, bits: Vector) -> _Codes:
 
     entries = _entries(simd, table, lambda entry: step.read(I8, 1, 2 + entry))
     return _Codes((sizes(*numbered) for numbered in enumerate(entries)), int(levels[-1]), _signs(bits))
+
+
+def _q1_0(step: Step) -> _Codes:
+    bits = concatenate([step.read(I32, 4, 2 + block * step.kind.block_bytes) for block in range(2)])
+    return _Codes(itertools.repeat(step.simd.constant(I8, [1] * GROUP)), 1, _signs(bits ^ -1))
 
 
 def _q2_0(step: Step) -> _Codes:
@@ -287,6 +306,7 @@ def _iq3_xxs(step: Step) -> _Codes:
 
 
 _DIRECT: dict[str, Callable[[Step], _Codes]] = {
+    "Q1_0": _q1_0,
     "Q2_0": _q2_0,
     "Q2_K": lambda step: _Codes(_crumbs(step, 16), 3),
     "Q3_K": lambda step: _Codes(_with_top_bits(step, _crumbs(step, 32), 0, 4), 7, excess=4),
@@ -296,6 +316,8 @@ _DIRECT: dict[str, Callable[[Step], _Codes]] = {
     "Q5_1": _q5_1,
     "IQ4_NL": lambda step: _levels(step, 2, step.kind.block_bytes),
     "IQ4_XS": lambda step: _levels(step, 8, 16),
+    "MXFP4": lambda step: _fp4(step, _nibbles(step, 1, step.kind.block_bytes)),
+    "NVFP4": _nvfp4,
     "IQ1_S": _iq1_s,
     "IQ1_M": _iq1_m,
     "IQ2_XXS": _iq2_xxs,

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ..formats import codebooks
 from .decoders import STRIPE, Decoded, Step
-from .simd import F32, I1, I8, I16, I32, I64, Simd, Vector
+from .simd import F32, I1, I8, I16, I32, I64, Simd, Vector, concatenate
 
 RUN = 16
 _SCALES, _BIASES, _SUMS = 0, 64, 128  # in place of a stripe's scales, each with a lane for every run
@@ -163,6 +163,11 @@ def _iq3(step: Step, look_up: Callable[[NDArray[np.uint8]], Vector], signs: Vect
     return _flagged(codes, [*levels, *(-level for level in levels)], signs, place)
 
 
+def _q1_0(step: Step) -> list[Vector]:
+    bits = concatenate([step.read(I32, 4, 2 + block * step.kind.block_bytes) for block in range(2)]).widen(I64)
+    return [_levels(_spread(bits, _in_order, j), [-1, 1]) for j in range(4)]
+
+
 def _q2_0(step: Step) -> list[Vector]:
     codes = _picked(step, I16, [block * step.kind.block_bytes + i for block in range(4) for i in range(2, 18, 2)])
     return [_levels(_spread(codes, lambda weight: 2 * weight, j), [-1, 0, 1, 2]) for j in range(4)]
@@ -209,6 +214,20 @@ def _iq4_xs(step: Step) -> list[Vector]:
     return [_levels(codes, codebooks.levels("IQ4_XS").tolist()) for codes in nibbles]
 
 
+def _mxfp4(step: Step) -> list[Vector]:
+    blocks = [step.read(I8, 16, 1 + block * step.kind.block_bytes) for block in range(8)]
+    nibbles = _nibbles([concatenate(blocks[:4]), concatenate(blocks[4:])], 16)
+    return [_levels(codes, codebooks.levels("MXFP4").tolist()) for codes in nibbles]
+
+
+def _nvfp4(step: Step) -> list[Vector]:
+    """A run is two words, with its second half in their upper nibbles."""
+    runs = [run // 4 * step.kind.block_bytes + 4 + run % 4 * 8 for run in range(16)]
+    words = [_picked(step, I32, [run + skip for run in runs]) for skip in (0, 4)]
+    levels = codebooks.levels("NVFP4").tolist()
+    return [_levels((word >> shift).view(I8), levels) for shift in (0, 4) for word in words]
+
+
 def _iq1_m(step: Step) -> list[Vector]:
     high = _per_group(step, I16, 32)
     codes, levels = _octets(step, _with_high_bits(step, 0, high, 4))
@@ -247,12 +266,15 @@ def _iq3_s(step: Step) -> list[Vector]:
 
 
 _DIRECT: dict[str, Callable[[Step], list[Vector]]] = {
+    "Q1_0": _q1_0,
     "Q2_0": _q2_0,
     "Q4_K": _q4_k,
     "Q5_K": _q5_k,
     "Q5_1": _q5_1,
     "IQ4_NL": _iq4_nl,
     "IQ4_XS": _iq4_xs,
+    "MXFP4": _mxfp4,
+    "NVFP4": _nvfp4,
     "IQ1_M": _iq1_m,
     "IQ2_XXS": _iq2_xxs,
     "IQ2_XS": _iq2_xs,

@@ -9,7 +9,8 @@ from gguf import quants
 from numpy.typing import NDArray
 
 _GRIDS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
-_LEVELS = {"IQ4_NL": quants.IQ4_NL.kvalues, "IQ4_XS": quants.IQ4_NL.kvalues, "MXFP4": quants.MXFP4.kvalues}
+_LEVELS = {"IQ4_NL": quants.IQ4_NL.kvalues, "IQ4_XS": quants.IQ4_NL.kvalues}
+_FP4_LEVELS = {"MXFP4": quants.MXFP4.kvalues, "NVFP4": quants.NVFP4.kvalues}  # only the CPU looks these up
 
 
 @functools.cache
@@ -22,7 +23,7 @@ def grid(name: str) -> NDArray[np.int8]:
 
 def levels(name: str) -> NDArray[np.int8]:
     """The 16 codes that a nibble stands for."""
-    return np.array(_LEVELS[name], np.int8)
+    return np.array((_LEVELS | _FP4_LEVELS)[name], np.int8)
 
 
 def iq4_magnitudes() -> tuple[int, ...]:

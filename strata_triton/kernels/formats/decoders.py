@@ -16,13 +16,16 @@ import triton.language as tl
 
 from .unpack import (
     BYTE_SIGNS,
+    e2m1,
+    e4m3,
+    e4m3_scales,
     eighth,
     grid_pairs,
     halves,
     integers,
     iq4_levels,
     low_half,
-    nibble_levels,
+    plus_or_minus_one,
     signed,
     stack,
     step,
@@ -49,6 +52,16 @@ def bf16(record: tl.tuple, head: tl.tensor, codebook: tl.tensor, PTX: tl.constex
     words = stack(record)
     bits = tl.reshape(tl.join(words << 16, words & -0x10000), (head.shape[0], 32))
     return bits.to(tl.float32, bitcast=True), tl.full((head.shape[0], 1), 1.0, tl.float32)
+
+
+@triton.jit
+def f8_e4m3(record: tl.tuple, head: tl.tensor, codebook: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
+    return e4m3(record, PTX), tl.full((head.shape[0], 1), 256.0, tl.float32)
+
+
+@triton.jit
+def q1_0(record: tl.tuple, head: tl.tensor, codebook: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
+    return plus_or_minus_one(record[0], PTX), low_half(head)
 
 
 @triton.jit
@@ -169,4 +182,9 @@ def iq4_xs(record: tl.tuple, head: tl.tensor, codebook: tl.tensor, PTX: tl.const
 def mxfp4(record: tl.tuple, head: tl.tensor, codebook: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
     exponent = record[4]  # the scale is 2**(exponent - 128); the two smallest are subnormal
     bits = tl.where(exponent < 2, 0x200000 << (exponent & 1), (exponent - 1) << 23)
-    return nibble_levels(record, codebook, PTX), bits.to(tl.float32, bitcast=True)[:, None]
+    return e2m1(record, PTX), bits.to(tl.float32, bitcast=True)[:, None]
+
+
+@triton.jit
+def nvfp4(record: tl.tuple, head: tl.tensor, codebook: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
+    return e2m1(record, PTX), e4m3_scales(record[4], PTX)

@@ -83,6 +83,23 @@ def _paired(*code_bits: Bits) -> Bits:
     return streams.transpose(0, 2, 1, 3)
 
 
+def _as_small_floats(codes: Bits, places: list[list[int]]) -> Bits:
+    """Put each word's even weights in its low half and odd ones in its high, with the n-th pair's bits at `places[n]`.
+
+    The places are those from which one shift or product takes a sign and a size to where float16 has them.
+    """
+    halves = codes.reshape(-1, len(places), 2, codes.shape[1]).transpose(0, 2, 1, 3).reshape(-1, 16)
+    return halves[:, np.argsort(np.ravel(places))]
+
+
+def _e2m1(codes: Bits) -> Bits:
+    return _as_small_floats(codes, [[9, 10, 11, 15], [6, 7, 8, 12], [3, 4, 5, 13], [0, 1, 2, 14]])
+
+
+def _e4m3(codes: Bits) -> Bits:
+    return _as_small_floats(codes, [[*range(7, 14), 15], [*range(7), 14]])
+
+
 def _sign_word(*sign_bits: Bits) -> Bits:
     """Put the sign of weight 8o + 2p + e at bit 16e + 4p + o: one shift signs a pair.
 
@@ -156,6 +173,8 @@ _LAYOUTS: dict[str, Callable[[], Layout]] = {
     "F32": lambda: _layout(_fields(0, 32, 32), groups=1),
     "F16": lambda: _layout(_half(0, 32), groups=1),
     "BF16": lambda: _layout(_half(0, 32), groups=1),
+    "F8_E4M3": lambda: _layout(_e4m3(_fields(0, 32, 8)), groups=1),
+    "Q1_0": lambda: _layout(_paired(_fields(2, 128, 1)), groups=4, head=_half(0)),
     "Q2_0": lambda: _layout(_paired(_fields(2, 64, 2)), groups=2, head=_half(0)),
     "Q4_0": lambda: _layout(_paired(_sliced(2, 32, 4, 16)), groups=1, head=_half(0)),
     "Q4_1": lambda: _layout(_paired(_sliced(4, 32, 4, 16)), groups=1, head=_half(0, 2)),
@@ -176,7 +195,8 @@ _LAYOUTS: dict[str, Callable[[], Layout]] = {
     "IQ3_S": _iq3_s,
     "IQ4_NL": lambda: _layout(_sliced(2, 32, 4, 16), groups=1, head=_half(0)),
     "IQ4_XS": lambda: _layout(_sliced(8, 256, 4, 16), _fields(4, 8, 4), _fields(2, 8, 2), head=_half(0)),
-    "MXFP4": lambda: _layout(_sliced(1, 32, 4, 16), _fields(0, 1, 8), groups=1),
+    "MXFP4": lambda: _layout(_e2m1(_sliced(1, 32, 4, 16)), _fields(0, 1, 8), groups=1),
+    "NVFP4": lambda: _layout(_e2m1(_sliced(4, 64, 4, 8)), _fields(0, 4, 8), groups=2),
 }
 
 SUPPORTED = tuple(_LAYOUTS)

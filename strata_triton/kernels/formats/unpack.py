@@ -11,6 +11,8 @@ from .intrinsics import gather, mask_and_set, permute_bytes, split_halves
 SIGN_BITS = tl.constexpr(-0x7FFF8000)  # 0x80008000 as an int32
 BYTE_SIGNS = tl.constexpr(-0x7F7F7F80)  # 0x80808080
 UPPER_BYTES = tl.constexpr(-0xFF0100)  # 0xFF00FF00
+E2M1_BITS = tl.constexpr(-0x71FF7200)  # 0x8E008E00
+E4M3_BITS = tl.constexpr(-0x407F4080)  # 0xBF80BF80
 IQ4_0, IQ4_4, IQ4_8, IQ4_12 = map(tl.constexpr, iq4_magnitudes())
 
 
@@ -89,6 +91,55 @@ def integers(record: tl.tuple, WIDTH: tl.constexpr, ZERO: tl.constexpr, PTX: tl.
     at = tl.arange(0, 32) // 2 * WIDTH % 16
     place = tl.where(at + WIDTH > 16, 0, tl.where(at + WIDTH > 10, at - 6, at))
     return halves(pairs, PTX) - ((1024 >> place) + ZERO).to(tl.float16)[None, :]
+
+
+@triton.jit
+def plus_or_minus_one(bits: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """1 for each of a word's bits that is set, and -1 for the others."""
+    pairs: tl.tuple = ()
+    for pair in tl.static_range(16):
+        pairs = pairs + (mask_and_set(~bits << (15 - pair), SIGN_BITS, 0x3C003C00, PTX),)
+    return halves(pairs, PTX)
+
+
+@triton.jit
+def e2m1(record: tl.tuple, PTX: tl.constexpr) -> tl.tensor:
+    """The record's first 32 four-bit floats, doubled as ggml's codes are.
+
+    As a float16's sign and its bits 9 to 11, such a float is too small by 2**14, even if it is subnormal.
+    Each product shifts a size and its sign by different amounts, and no two of the copies meet.
+    """
+    pairs: tl.tuple = ()
+    for i in tl.static_range(4):
+        word = record[i]
+        third, fourth = (word & 0x20382038) * (1 << 6 | 1 << 2), (word & 0x40074007) * (1 << 9 | 1 << 1)
+        pairs = pairs + (word & E2M1_BITS, (word << 3) & E2M1_BITS, third & E2M1_BITS, fourth & E2M1_BITS)
+    return halves(pairs, PTX) * tl.full((), 1 << 15, tl.float16)
+
+
+@triton.jit
+def e4m3(record: tl.tuple, PTX: tl.constexpr) -> tl.tensor:
+    """The record's 32 eight-bit floats, over 256: as a float16's sign and its bits 7 to 13."""
+    pairs: tl.tuple = ()
+    for i in tl.static_range(8):
+        second = ((record[i] << 7) & 0x3F803F80) | ((record[i] << 1) & SIGN_BITS)
+        pairs = pairs + (_with_nan(record[i] & E4M3_BITS), _with_nan(second))
+    return halves(pairs, PTX)
+
+
+@triton.jit
+def _with_nan(pair: tl.tensor) -> tl.tensor:
+    """A size of all ones is NaN. Only that one carries into bit 14, which makes it float16's NaN."""
+    return pair | ((pair + 0x00800080) & 0x40004000)
+
+
+@triton.jit
+def e4m3_scales(word: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Half the sizes of a word's two eight-bit floats, as float32 [cells, 2]. As in ggml, 0x7F is 0."""
+    pair = ((word << 7) | (word << 15)) & 0x7F807F80
+    is_zero = (pair + 0x00800080) & ~pair & 0x40004000
+    low, high = split_halves(pair & 0x3F803F80 & ~(is_zero - (is_zero >> 7)), PTX)
+    return (tl.join(low, high) * tl.full((), 128, tl.float16)).to(tl.float32)
 
 
 @triton.jit
