@@ -140,11 +140,15 @@ class Tiny(NamedTuple):
 def tiny_models(tmp_path_factory):
     from strata_triton.modelfile.convert import convert
     from tests.support.checkpoints import write_checkpoint
+    from tests.support.families import FORMS, write_family
     from tests.support.hybrids import HYBRIDS, write_hybrid
 
     @functools.cache
     def build(architecture):
+        """It also takes the name of one of `FORMS`."""
         folder = tmp_path_factory.mktemp(architecture)
+        if architecture in FORMS:
+            return Tiny(None, folder / "tiny.gguf", write_family(architecture, folder / "tiny.gguf"))
         if architecture in HYBRIDS:
             return Tiny(None, folder / "tiny.gguf", write_hybrid(folder, architecture))
         reference = write_checkpoint(folder / "checkpoint", architecture)

@@ -1,6 +1,9 @@
 """Tiny Hugging Face checkpoints from a seed, with transformers as the oracle."""
 
+import functools
 import json
+import tempfile
+from pathlib import Path
 
 import tokenizers
 import torch
@@ -8,6 +11,7 @@ import transformers
 from tokenizers import pre_tokenizers
 
 from strata_triton.modelfile.splits import SPLITS
+from strata_triton.modelfile.vocabulary import tokenizer_keys
 
 VOCABULARY = 331  # no multiple of a strip, and larger than the tokenizer
 CHAT_TEMPLATE = (
@@ -32,6 +36,14 @@ def write_tokenizer(folder, architecture):
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"eos_token": "<|im_end|>", "chat_template": CHAT_TEMPLATE})
     )
+
+
+@functools.cache
+def vocabulary_keys(size=VOCABULARY):
+    """The GGUF keys of the tiny Qwen tokenizer."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_tokenizer(Path(folder), "qwen3moe")
+        return tokenizer_keys(Path(folder), size)
 
 
 def write_checkpoint(folder, architecture, **changes):

@@ -3,6 +3,7 @@
 import itertools
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -11,10 +12,18 @@ from perf import synth_model
 from strata_triton.modelfile import open_model
 
 
+class Blocks(NamedTuple):
+    """A quantized tensor."""
+
+    ggml_type: int
+    shape: tuple
+    data: np.ndarray  # bytes
+
+
 @dataclass
 class Contents:
     keys: dict
-    tensors: dict  # name -> array; F16 and F32 only
+    tensors: dict  # name -> array of F16 or F32; `write` also takes Blocks
 
     @classmethod
     def read(cls, path):
@@ -33,7 +42,10 @@ class Contents:
             items = gguf.GGUFValueType.UINT64 if is_wide else None
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), items)
         for name, data in self.tensors.items():
-            writer.add_tensor(name, data)
+            if isinstance(data, Blocks):  # as int8, so that `gguf` need not know the type
+                writer.add_tensor(name, data.data.view(np.int8), data.shape, data.ggml_type)
+            else:
+                writer.add_tensor(name, data)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

@@ -1,5 +1,6 @@
 """Tiny hybrids from a seed, with transformers as the oracle, and their GGUF as llama.cpp's converter writes it."""
 
+import copy
 import re
 from typing import NamedTuple
 
@@ -7,8 +8,7 @@ import numpy as np
 import torch
 import transformers
 
-from strata_triton.modelfile.vocabulary import tokenizer_keys
-from tests.support.checkpoints import VOCABULARY, write_tokenizer
+from tests.support.checkpoints import VOCABULARY, vocabulary_keys
 from tests.support.files import Contents
 
 HYBRIDS = ("qwen35moe", "qwen4exp")
@@ -28,6 +28,8 @@ _NAMES = {
     "mlp.gate": "ffn_gate_inp", "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
     "mlp.experts.down_proj": "ffn_down_exps", "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
+    "linear_attn.in_proj_qkvz": "ssm_in", "linear_attn.in_proj_ba": "ssm_ba",
     "ple.ple_embedding.ngram_embedding": "per_layer_token_embd", "ple.key_proj": "ple_key",
     "ple.value_proj": "ple_value", "ple.conv1d": "ple_conv1d",
     **{f"ple.norm_{part}": f"ple_norm_{part}" for part in ("key", "query", "conv")},
@@ -45,20 +47,29 @@ _NAMES = {
 }  # fmt: skip
 
 
-def _model(architecture, layers=("linear_attention", "full_attention"), seed=0):
+def hybrid_model(architecture, layers=("linear_attention", "full_attention"), seed=0, scaling=None, **changes):
+    """`scaling` has further RoPE parameters."""
     rope = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+    if architecture == "qwen3next":
+        del rope["mrope_section"]
     sizes = {
         "vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": len(layers), "num_attention_heads": 3,
         "num_key_value_heads": 1, "head_dim": 32, "linear_key_head_dim": _SIZE, "linear_value_head_dim": _SIZE,
-        "linear_num_key_heads": _KEY_HEADS, "linear_num_value_heads": _HEADS, "moe_intermediate_size": 32,
-        "shared_expert_intermediate_size": 40, "num_experts": 3, "num_experts_per_tok": 2, "rope_parameters": rope,
-        "layer_types": list(layers),
+        "linear_num_key_heads": _KEY_HEADS, "linear_num_value_heads": _HEADS, "layer_types": list(layers),
+        "rope_parameters": rope | (scaling or {}), "max_position_embeddings": 2048, **changes,
     }  # fmt: skip
-    if architecture == "qwen35moe":
-        config = transformers.Qwen3_5MoeTextConfig(**sizes)
+    experts = {
+        "moe_intermediate_size": 32, "shared_expert_intermediate_size": 40, "num_experts": 3, "num_experts_per_tok": 2,
+    }  # fmt: skip
+    if architecture == "qwen35":
+        config = transformers.Qwen3_5TextConfig(**sizes, intermediate_size=96)
+    elif architecture == "qwen35moe":
+        config = transformers.Qwen3_5MoeTextConfig(**sizes, **experts)
+    elif architecture == "qwen3next":
+        config = transformers.Qwen3NextConfig(**sizes, **experts)
     else:  # with so many of the indexer's heads, no two scores are both zero
         config = transformers.Qwen4ExpTextConfig(
-            **sizes, hc_count=_STREAMS, hc_lowrank=8, output_gate_type="sigmoid", eos_token_id=NGRAM_END,
+            **sizes, **experts, hc_count=_STREAMS, hc_lowrank=8, output_gate_type="sigmoid", eos_token_id=NGRAM_END,
             ple_layer_ids=[1] * (len(layers) > 1), heads_per_ngram=2, ngram_vocab_size_base=50, split_ngram_parts=1,
             indexer_n_heads=_INDEXER_HEADS, indexer_kv_heads=1, indexer_head_dim=16, indexer_budget=7 * _RATIO,
             indexer_compress_ratio=_RATIO,
@@ -81,17 +92,18 @@ def _tiled(rows, first=0):
 
 
 def _tensors(model):
+    tiled = (lambda rows, first=0: rows) if model.config.model_type == "qwen3_next" else _tiled
     for name, weight in model.named_parameters():
         layer, stem = re.fullmatch(r"(?:model\.)?(?:layers\.(\d+)\.)?(.*?)(?:\.weight)?", name).groups()
         ours, weight = _NAMES[stem], weight.data.squeeze(1) if "conv1d" in stem else weight.data
         if "norm" in ours and ours != "ssm_norm":
             weight = 1 + weight
         elif ours in ("attn_qkv", "ssm_conv1d"):
-            weight = _tiled(weight, 2 * _KEY_HEADS * _SIZE)
+            weight = tiled(weight, 2 * _KEY_HEADS * _SIZE)
         elif ours in ("attn_gate", "ssm_beta", "ssm_alpha", "ssm_dt", "ssm_a"):
-            weight = _tiled(-weight.exp() if ours == "ssm_a" else weight)
+            weight = tiled(-weight.exp() if ours == "ssm_a" else weight)
         elif ours == "ssm_out":
-            weight = _tiled(weight.T).T
+            weight = tiled(weight.T).T
         block = "" if layer is None or ours == "per_layer_token_embd" else f"blk.{layer}."
         if ours == "indexer.q_proj":
             yield f"{block}indexer.k_proj.weight", weight[-16:].half()
@@ -111,12 +123,19 @@ def _keys(model, architecture):
         "attention.head_count": config.num_attention_heads, "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": config.head_dim, "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "rope.dimension_count": config.head_dim // 2, "rope.freq_base": 500.0, "rope.dimension_sections": [3, 3, 2, 0],
-        "expert_count": config.num_experts, "expert_used_count": config.num_experts_per_tok,
-        "expert_feed_forward_length": config.moe_intermediate_size,
-        "expert_shared_feed_forward_length": config.shared_expert_intermediate_size,
         "ssm.conv_kernel": 4, "ssm.state_size": _SIZE, "ssm.group_count": _KEY_HEADS, "ssm.time_step_rank": _HEADS,
         "ssm.inner_size": _HEADS * _SIZE,
     }  # fmt: skip
+    if architecture == "qwen35":
+        keys["feed_forward_length"] = config.intermediate_size
+    else:
+        keys |= {
+            "expert_count": config.num_experts, "expert_used_count": config.num_experts_per_tok,
+            "expert_feed_forward_length": config.moe_intermediate_size,
+            "expert_shared_feed_forward_length": config.shared_expert_intermediate_size,
+        }  # fmt: skip
+    if architecture == "qwen3next":
+        del keys["rope.dimension_sections"]
     if architecture == "qwen4exp":
         hashing = model.model.layers[0].ple.ple_embedding
         keys |= {
@@ -132,12 +151,15 @@ def _keys(model, architecture):
     return {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()}
 
 
+def hybrid_contents(model, architecture):
+    tensors = {name: np.ascontiguousarray(weight.numpy()) for name, weight in _tensors(model)}
+    return Contents(_keys(model, architecture) | copy.deepcopy(vocabulary_keys()), tensors)
+
+
 def write_hybrid(folder, architecture):
     """Write tiny.gguf, and return the model."""
-    model = _model(architecture)
-    write_tokenizer(folder, "qwen3moe")
-    tensors = {name: np.ascontiguousarray(weight.numpy()) for name, weight in _tensors(model)}
-    Contents(_keys(model, architecture) | tokenizer_keys(folder, VOCABULARY), tensors).write(folder / "tiny.gguf")
+    model = hybrid_model(architecture)
+    hybrid_contents(model, architecture).write(folder / "tiny.gguf")
     return model
 
 
@@ -151,7 +173,8 @@ class Head(NamedTuple):
 
     @classmethod
     def beside(cls, trunk, architecture):
-        model, streams = _model(architecture, ["full_attention"], seed=1), _STREAMS if architecture == "qwen4exp" else 1
+        model = hybrid_model(architecture, ["full_attention"], seed=1)
+        streams = _STREAMS if architecture == "qwen4exp" else 1
         model.lm_head.weight.copy_(trunk.lm_head.weight)
         model.model.embed_tokens.weight.copy_(trunk.model.embed_tokens.weight)
         return cls(model, 1 + torch.randn(64) / 5, 1 + torch.randn(streams, 64) / 5, torch.randn(64, 128) / 11)
