@@ -91,8 +91,8 @@ def _tiled(rows, first=0):
     return torch.cat([rows[:first], grouped.transpose(0, 1).flatten(0, 2)])
 
 
-def _tensors(model):
-    tiled = (lambda rows, first=0: rows) if model.config.model_type == "qwen3_next" else _tiled
+def _tensors(model, reordered=True):
+    tiled = _tiled if reordered else lambda rows, first=0: rows
     for name, weight in model.named_parameters():
         layer, stem = re.fullmatch(r"(?:model\.)?(?:layers\.(\d+)\.)?(.*?)(?:\.weight)?", name).groups()
         ours, weight = _NAMES[stem], weight.data.squeeze(1) if "conv1d" in stem else weight.data
@@ -151,8 +151,9 @@ def _keys(model, architecture):
     return {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()}
 
 
-def hybrid_contents(model, architecture):
-    tensors = {name: np.ascontiguousarray(weight.numpy()) for name, weight in _tensors(model)}
+def hybrid_contents(model, architecture, reordered=True):
+    """Unless `reordered`, the value heads keep the checkpoint's order."""
+    tensors = {name: np.ascontiguousarray(weight.numpy()) for name, weight in _tensors(model, reordered)}
     return Contents(_keys(model, architecture) | copy.deepcopy(vocabulary_keys()), tensors)
 
 

@@ -67,6 +67,7 @@ FORMS = {
     "minimax-m2": minimax_m2,
     "minimax-m2-linear": lambda: minimax_m2(LINEAR),
     "qwen3moe-yarn": lambda: qwen3moe(YARN),
+    "qwen3moe-yarn-tuned": lambda: qwen3moe(YARN | {"beta_fast": 16.0, "beta_slow": 2.0, "attention_factor": 1.3}),
     "qwen3moe-linear": lambda: qwen3moe(LINEAR),
     "qwen3moe-factor-alone": lambda: with_keys(qwen3moe(LINEAR), _UNTYPED),
     "qwen3moe-legacy-factor": lambda: with_keys(
@@ -76,6 +77,9 @@ FORMS = {
     "qwen35moe-yarn": lambda: hybrid("qwen35moe", YARN),
     "qwen35moe-scaled": lambda: rewriting.scaled(hybrid("qwen35moe")),
     "qwen35moe-ollama": lambda: rewriting.as_ollama_writes(hybrid("qwen35moe")),
+    "qwen35moe-ollama-grouped": lambda: with_keys(
+        rewriting.as_ollama_writes(hybrid("qwen35moe", reordered=False)), {"ssm.v_head_reordered": False}
+    ),
     "qwen35moe-ollama-blob": lambda: rewriting.with_vision_and_mtp_inside(
         rewriting.as_ollama_writes(hybrid("qwen35moe"))
     ),

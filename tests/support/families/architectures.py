@@ -1,5 +1,6 @@
 """Each family's tiny model and its file. The keywords choose among the forms that the converter writes."""
 
+import numpy as np
 import torch
 import transformers
 
@@ -18,7 +19,7 @@ from tests.support.families.converting import (
 from tests.support.hybrids import hybrid_contents, hybrid_model
 
 # The host's kernels are compiled for each head size, so there are few.
-WINDOW, HEAD_SIZE, LATENT, ROTARY = 12, 32, 48, 16
+WINDOW, HEAD_SIZE, LATENT, ROTARY = 12, 32, 64, 32
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 _SIZES = {
@@ -62,9 +63,9 @@ def _shared_expert_keys(config, dense_layers):
     return keys | ({"expert_weights_norm": True} if config.norm_topk_prob else {})
 
 
-def hybrid(architecture, scaling=None, **changes):
+def hybrid(architecture, scaling=None, reordered=True, **changes):
     model = hybrid_model(architecture, scaling=scaling, **changes)
-    contents = hybrid_contents(model, architecture)
+    contents = hybrid_contents(model, architecture, reordered)
     contents.keys |= {
         f"{architecture}.{key}": value for key, value in scaling_keys(model.config.rope_parameters).items()
     }
@@ -73,7 +74,11 @@ def hybrid(architecture, scaling=None, **changes):
 
 def qwen3next(scaling=None, ssm_in=False):
     """Old files have `ssm_in`, which is the checkpoint's matrix: each key head's q, k, v and z in turn."""
-    model, contents = hybrid("qwen3next", scaling)
+    model, contents = hybrid("qwen3next", scaling, reordered=False)
+    contents.keys |= {"qwen3next.feed_forward_length": 80, "qwen3next.attention.recurrent_layers": [True, False]}
+    for block in named(contents.tensors, "ffn_gate_up_exps.weight"):
+        gate, up = np.split(contents.tensors.pop(f"{block}ffn_gate_up_exps.weight"), 2, axis=1)
+        contents.tensors |= {f"{block}ffn_gate_exps.weight": gate.copy(), f"{block}ffn_up_exps.weight": up.copy()}
     if not ssm_in:
         config = model.config
         heads, size = config.linear_num_key_heads, config.linear_key_head_dim
@@ -121,7 +126,7 @@ def deepseek2(kind="Glm4MoeLite", scaling=None, attn_kv_b=False, **changes):
     """`kind` names the class of transformers. Old files have `attn_kv_b`, and no `_mla` keys."""
     sizes = _SIZES | _SHARED_EXPERTS | _rope(scaling) | {
         "num_attention_heads": 4, "num_key_value_heads": 4, "q_lora_rank": 40, "kv_lora_rank": LATENT,
-        "qk_rope_head_dim": ROTARY, "qk_nope_head_dim": 32, "v_head_dim": 24, "first_k_dense_replace": 1,
+        "qk_rope_head_dim": ROTARY, "qk_nope_head_dim": 48, "v_head_dim": 24, "first_k_dense_replace": 1,
     }  # fmt: skip
     model = seeded(config := getattr(transformers, f"{kind}Config")(**sizes | changes))
     plain, heads = config.qk_nope_head_dim, config.num_attention_heads

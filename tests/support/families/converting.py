@@ -27,6 +27,7 @@ _FLOAT32 = re.compile(r"(ffn_gate_inp|_conv|_clip|_query|rel_bias|_ctrl_\w+)\.we
 _SCALING_KEYS = {
     "rope_type": "type", "factor": "factor", "original_max_position_embeddings": "original_context_length",
     "truncate": "yarn_truncate", "beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow",
+    "attention_factor": "yarn_attn_factor",
 }  # fmt: skip
 
 
