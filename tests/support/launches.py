@@ -26,7 +26,7 @@ def model_files(folder, with_demo):
     """A few layers of each benchmark model, without weights."""
     specs = _BENCHMARKS | ({"demo": _DEMO} if with_demo else {})
     return [
-        write_hollow(folder / f"{name}.gguf", spec, 4 if spec.gdn_heads else 1, mtp=bool(spec.gdn_heads))
+        write_hollow(folder / f"{name}.gguf", spec, 1 if spec.arch == "qwen3moe" else 4, mtp=bool(spec.gdn_heads))
         for name, spec in specs.items()
     ]
 
