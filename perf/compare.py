@@ -10,6 +10,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 from expert_layer import PAIRS, Layer, floor_microseconds, peer_microseconds
+from llama_peer import BATCH
 from synth_model import MODELS
 
 from strata_triton import StrataError
@@ -27,12 +28,12 @@ def python(*arguments: object) -> str:
     return subprocess.run([sys.executable, *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def whole_model(name: str, lib: Path, device: str, folder: Path | None) -> Results:
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+def whole_model(name: str, args: argparse.Namespace) -> Results:
+    with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
         model, ids = Path(scratch, f"{name}.gguf"), Path(scratch, "ids.npy")
         python(HERE / "synth_model.py", model, "--model", name, "--ids", ids)
-        peer = python(HERE / "llama_peer.py", model, "--lib", lib, "--bindings", lib)
-        ours = python("-m", "strata_triton", "bench", model, "--ids", ids, "--device", device, "--json")
+        peer = python(HERE / "llama_peer.py", model, "--lib", args.lib, "--bindings", args.lib, "--ubatch", args.ubatch)
+        ours = python("-m", "strata_triton", "bench", model, "--ids", ids, "--device", args.device, "--json")
     print(peer, ours, sep="", end="", file=sys.stderr, flush=True)
     return {"strata_triton": json.loads(ours), "llama.cpp": json.loads(peer)}
 
@@ -127,14 +128,15 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--pairs", type=str.upper, nargs="+", default=PAIRS, help="such as IQ3_XXS/IQ4_NL")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["qwen3-30b"], help="each must fit in VRAM")
+    parser.add_argument("--ubatch", type=int, default=BATCH, help="prompt tokens in a pass of llama.cpp's")
     parser.add_argument("--no-model", action="store_true", help="skip the whole models")
     parser.add_argument("--no-layer", action="store_true", help="skip the single expert layers")
-    parser.add_argument("--scratch", type=Path, help="where to write a model (14 to 48 GB), such as /dev/shm")
+    parser.add_argument("--scratch", type=Path, help="where to write a model (14 to 64 GB), such as /dev/shm")
     parser.add_argument("--terabytes", type=float, default=3, help="per second, for the floor; an H100's by default")
     parser.add_argument("--teraflops", type=float, default=800, help="likewise")
     args = parser.parse_args()
     args.lib = args.lib.resolve()
-    if not (args.lib / "ggml_ffn").exists():
+    if not (args.no_layer or (args.lib / "ggml_ffn").exists()):
         parser.error(f"{args.lib} has no ggml_ffn; build it with llama_build.sh")
     try:
         device = devices.resolve(args.device)
@@ -145,7 +147,7 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     # The models come first, while this process holds no VRAM that would be counted.
     names = [] if args.no_model else args.models
-    results = {"models": {name: whole_model(name, args.lib, args.device, args.scratch) for name in names}}
+    results = {"models": {name: whole_model(name, args) for name in names}}
     results |= ({} if args.no_layer else layers(args)) | {"device": devices.name_and_driver(device)[0]}
     (args.out / "results.json").write_text(json.dumps(results, indent=1))
     (args.out / "results.md").write_text(text := report(results))

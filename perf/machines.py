@@ -2,6 +2,8 @@
 
 A small PC has 28 GiB of RAM left, and starts with none of the file in the page cache. The narrow PC has eight cores
 and an emulated link of a third of the speed. Prints a JSON line for each run, and then a table.
+
+llama.cpp's settings suit one model. They are for flash-next, except on gpt-oss-11: gpt-oss-120b with --layers 24.
 """
 
 import argparse
@@ -47,6 +49,15 @@ MACHINES = {
     "small-11-four": Machine("11GiB", [], is_small=True, prompts="64", sequences=4),
     "narrow-four": Machine("11GiB", [], is_narrow=True, prompts="64", sequences=4),
 }
+_FOR_FLASH_NEXT = list(MACHINES)
+# A layer's experts take 1,614 MiB, and the rest about 4,000. Whichever of these overshoots the VRAM does not count.
+MACHINES["gpt-oss-11"] = Machine(
+    "11GiB",
+    [
+        "--no-mmap --cpu-moe 24 --moe-cache-mib 6400,7200,8000 --cpu-share 0,0.5 --runs 0",
+        "--no-mmap --cpu-moe 19,20 --runs 1",
+    ],
+)
 
 
 def disk_rate(path: Path) -> float:
@@ -66,8 +77,8 @@ def disk_rate(path: Path) -> float:
     return round(size / (time.perf_counter() - began) / 1e9, 2)
 
 
-def run(machine: Machine, model: Path, words: list[object]) -> Results:
-    """Run a Python program on a machine. Return its last line, with the most memory that it has held."""
+def run(machine: Machine, model: Path, words: list[object]) -> list[Results]:
+    """Run a Python program on a machine. Return its lines of JSON, each with the most memory that it has held."""
     command, environment = [sys.executable, *words], dict(os.environ)
     if machine.is_narrow:
         command = ["taskset", "-c", "0-7", *command]
@@ -84,18 +95,20 @@ def run(machine: Machine, model: Path, words: list[object]) -> Results:
                 break
             time.sleep(0.25)
         lines = process.communicate()[0].splitlines()
-    result = json.loads(lines[-1]) if lines and not process.returncode else {"error": process.returncode}
-    return result | {"peak_rss_mib": peak >> 20, "seconds": round(time.perf_counter() - began)}
+    results = [json.loads(line) for line in lines if line.startswith("{")]
+    if process.returncode or not results:
+        results.append({"error": process.returncode})
+    return [result | {"peak_rss_mib": peak >> 20, "seconds": round(time.perf_counter() - began)} for result in results]
 
 
 def ours(machine: Machine, args: argparse.Namespace) -> Results:
     start = [HERE / "slow_bus.py", 3] if machine.is_narrow else ["-m", "strata_triton"]
     flags = ["--ids", args.ids, "--vram", machine.vram, "--prompt", machine.prompts]
     flags += ["--sequences", machine.sequences, "--json"]
-    return run(machine, args.model, [*start, "bench", args.model, *flags])
+    return run(machine, args.model, [*start, "bench", args.model, *flags])[-1]
 
 
-def peer(machine: Machine, args: argparse.Namespace, flags: str) -> Results:
+def peer(machine: Machine, args: argparse.Namespace, flags: str) -> list[Results]:
     start = [HERE / "slow_bus.py", 3, "--run", sys.executable] if machine.is_narrow else []
     shared = [args.model, "--lib", args.lib, "--bindings", args.lib, "--ids", args.ids]
     return run(machine, args.model, [*start, HERE / "llama_peer.py", *shared, *flags.split()])
@@ -107,10 +120,16 @@ def figures(result: Results) -> dict[str, float]:
     return {name: speed for name, speed in speeds.items() if speed}
 
 
+def fits(result: Results, machine: Machine) -> bool:
+    """Return whether a run of llama.cpp stayed within the machine's VRAM, give or take a hundredth."""
+    return (result.get("vram_mib") or 0) <= 1.01 * 1024 * float(machine.vram.removesuffix("GiB"))
+
+
 def report(results: dict[str, list[Results]]) -> str:
     columns, rows = list({name: 0 for runs in results.values() for name in figures(runs[0])}), []
     for name, (first, *others) in results.items():
         rows.append([name])
+        others = [run for run in others if fits(run, MACHINES[name])]
         for column in columns:
             speed, best = figures(first).get(column), max((figures(run).get(column, 0) for run in others), default=0)
             rows[-1].append(
@@ -121,18 +140,19 @@ def report(results: dict[str, list[Results]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", type=Path, help="flash-next, from synth_model.py; on a disk for the small PCs")
+    parser.add_argument("model", type=Path, help="from synth_model.py; on a disk for the small PCs")
     parser.add_argument("--ids", type=Path, required=True, help="the ids that synth_model.py has saved")
     parser.add_argument("--lib", type=Path, help="the folder that llama_build.sh made; without it, only ours runs")
-    parser.add_argument("--machines", nargs="+", choices=MACHINES, default=list(MACHINES))
+    parser.add_argument("--machines", nargs="+", choices=MACHINES, default=_FOR_FLASH_NEXT)
     args, results = parser.parse_args(), dict[str, list[Results]]()
     if any(MACHINES[name].is_small for name in args.machines):
         print(json.dumps({"disk_gb_s": disk_rate(args.model)}), flush=True)
     for name in args.machines:
         machine, results[name] = MACHINES[name], []
         for flags in [None, *(machine.peer_runs if args.lib else ())]:
-            results[name].append(peer(machine, args, flags) if flags else ours(machine, args))
-            print(json.dumps({"machine": name, "llama.cpp": flags} | results[name][-1]), flush=True)
+            for result in peer(machine, args, flags) if flags else [ours(machine, args)]:
+                results[name].append(result)
+                print(json.dumps({"machine": name, "llama.cpp": flags} | result), flush=True)
     print(report(results))
 
 

@@ -23,6 +23,7 @@ def our_logits(args: argparse.Namespace, ids: list[int], precision: str, chunk: 
 def peer_logits(api: Any, model: Any, ids: list[int], chunk: int) -> torch.Tensor:
     params = api.llama_context_default_params()
     params.n_ctx = params.n_batch = params.n_ubatch = len(ids)
+    params.swa_full = False  # as llama-server
     params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED
     context = api.llama_init_from_model(model, params) or sys.exit("llama.cpp cannot create the context")
     batch, vocabulary = api.llama_batch_ext_init(context), api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
