@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..support.ggml_types import GgmlType
+from .activation import SILU, Activation
 from .formats.layouts import GROUP, STRIP, layout_of
 
 Bytes = NDArray[np.uint8]
@@ -44,6 +45,10 @@ class Matrices:
     table: torch.Tensor  # int64 [matrices] on the device: where each one starts
     memory: tuple[Any, ...]  # what those addresses point into
     present: torch.Tensor | None = None  # int64: the only ones to multiply, if not all; the others' addresses are 0
+    # The experts' epilogue. A dense matmul has none.
+    scales: torch.Tensor | None = None  # float32 [matrices]: a factor for each one's products
+    biases: torch.Tensor | None = None  # float32 [matrices, rows], added after that
+    activation: Activation = SILU  # gate's joins its results with up's
 
     @property
     def groups(self) -> int:

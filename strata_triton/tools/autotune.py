@@ -5,15 +5,20 @@ from __future__ import annotations
 import logging
 import time
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import device as devices
+from ..kernels.activation import SILU, Activation
 from ..kernels.backend import kernels_for
+from ..kernels.epilogue import PLAIN_FORM, EpilogueForm
 from ..modelfile import ModelFile
-from ..models.finder import TensorFinder
+from ..modelfile.metadata import ANOTHER_CONVERSION
+from ..models import read_model
+from ..models.finder import FileTensor, TensorFinder
 from ..models.layers.moe import find_experts
 from ..support import settings
-from ..support.errors import ArgumentError
+from ..support.errors import ArgumentError, ModelFileError
 from ..support.progress import progress
 
 if TYPE_CHECKING:
@@ -21,11 +26,14 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
+Matmul = tuple[tuple[str, ...], int, int]  # types, rows and columns
+
 
 class Layers(NamedTuple):
-    matmuls: list[tuple[tuple[str, ...], int, int]]  # types, rows and columns; the most used first
+    matmuls: list[Matmul]  # the most used first
     experts: int
     top_k: int
+    forms: Mapping[Matmul, EpilogueForm] = {}  # the epilogue that each is timed with, which is its most used
 
 
 _FLASH_NEXT = Layers(
@@ -38,23 +46,39 @@ _FLASH_NEXT = Layers(
 )
 
 
+def _activation_of(file: ModelFile) -> Activation:
+    """Return the experts' activation. Only the architecture knows it, so a model that cannot run gets SwiGLU."""
+    try:
+        return next((layer.activation for layer in read_model(file).moe_layers), SILU)
+    except ModelFileError:
+        return SILU
+
+
+def _matmul_of(parts: Sequence[FileTensor], activation: Activation) -> tuple[Matmul, EpilogueForm]:
+    first, last, gated = parts[0], parts[-1], len(parts) == 2
+    scaled, biased = (bool(first.scale), gated and bool(last.scale)), (bool(first.bias), gated and bool(last.bias))
+    matmul = tuple(part.kind.name for part in parts), first.data.shape[1], first.columns
+    return matmul, EpilogueForm(activation, scaled, biased)
+
+
 def layers_of(file: ModelFile | None) -> Layers:
     """List a file's expert matmuls. All architectures name those tensors alike, so even an unsupported one will do."""
     if file is None:
         return _FLASH_NEXT
-    keys, finder, experts = file.metadata, TensorFinder(file), 0
-    prefix, matmuls = keys.text("general.architecture"), Counter[tuple[tuple[str, ...], int, int]]()
+    keys, finder, experts, activation = file.metadata, TensorFinder(file), 0, _activation_of(file)
+    prefix, found = keys.text("general.architecture"), list[tuple[Matmul, EpilogueForm]]()
     for name, tensor in file.tensors.items():
         if name.endswith(".ffn_down_exps.weight") and len(tensor.shape) == 3:
             block, (experts, width, inner) = name.removesuffix("ffn_down_exps.weight"), tensor.shape
             if not experts * width * inner:
-                raise keys.error(f"tensor {name!r} is empty; download or convert the model again")
-            gate, up, down = find_experts(finder, block, experts, width, inner)
-            matmuls.update([((gate.kind.name, up.kind.name), inner, width), ((down.kind.name,), width, inner)])
-    if not matmuls:
-        raise keys.error("it has no routed experts; name a mixture-of-experts model")
-    top_k = keys.integer(f"{prefix}.expert_used_count", most=experts)
-    return Layers([matmul for matmul, _ in matmuls.most_common()], experts, top_k)
+                raise keys.error(f"tensor {name!r} is empty; {ANOTHER_CONVERSION}")
+            gate, up, down = find_experts(finder, block, experts, width, inner, biased=True)
+            found += [_matmul_of([gate, up], activation), _matmul_of([down], SILU)]
+    if not found:
+        raise keys.error("it has no routed experts, and only those are tuned; name a mixture-of-experts model")
+    top_k = keys.largest(f"{prefix}.expert_used_count", most=experts)
+    matmuls = [matmul for matmul, _ in Counter(matmul for matmul, _ in found).most_common()]
+    return Layers(matmuls, experts, top_k, dict(pair for pair, _ in reversed(Counter(found).most_common())))
 
 
 def autotune(layers: Layers, device_name: str, seconds: float, again: bool) -> dict[str, Any]:
@@ -79,7 +103,8 @@ def autotune(layers: Layers, device_name: str, seconds: float, again: bool) -> d
         try:
             for product in dict.fromkeys(problem.product for problem in waiting):
                 buckets = [problem.bucket for problem in waiting if problem.product == product]
-                for problem, outcome in tuner.tune(product, layers.experts, layers.top_k, buckets):
+                form = layers.forms.get(product, PLAIN_FORM)
+                for problem, outcome in tuner.tune(product, layers.experts, layers.top_k, buckets, form):
                     table.add(key, {problem: outcome})
                     results[problem] = outcome
         except TimeoutError:

@@ -6,14 +6,18 @@ import torch
 
 from strata_triton import device as devices
 from strata_triton.kernels import gpu, tiles
+from strata_triton.kernels.activation import CLAMPED, GELU, SILU, Glu, capped
+from strata_triton.kernels.epilogue import PLAIN_FORM, EpilogueForm
 from strata_triton.kernels.expert_shape import Arriving
 from strata_triton.kernels.gpu import matmul
 from strata_triton.kernels.gpu.cast import Activations
+from strata_triton.kernels.gpu.ffn import RowForm
 from strata_triton.kernels.parity import hybrids, recurrent
-from strata_triton.kernels.parity.activations import Choose, Norm
+from strata_triton.kernels.parity.activations import ActivateAndCast, Choose, Norm
 from strata_triton.kernels.parity.attention import Attend
-from strata_triton.kernels.parity.weights import Experts, Stacked
+from strata_triton.kernels.parity.weights import Dense, Experts, Stacked
 from strata_triton.kernels.paths import PathRules
+from strata_triton.kernels.router import Routing
 from strata_triton.kernels.tiles import fragment_tile
 from strata_triton.kernels.tuning.problems import MATVEC, Choice, Product
 from tests.support.blocks import random_tensor, relative_error
@@ -38,8 +42,8 @@ def either_form(request):
     return request.getfixturevalue(request.param)
 
 
-def on_experts(types, rows, columns, fan_out, *tile):
-    return Experts(Product(types, rows, columns), Choice(MATVEC, fragment_tile(8, *tile)), False, 3, fan_out)
+def on_experts(types, rows, columns, fan_out, *tile, form=PLAIN_FORM):
+    return Experts(Product(types, rows, columns), Choice(MATVEC, fragment_tile(8, *tile)), False, 3, fan_out, form)
 
 
 @pytest.mark.parametrize(
@@ -50,10 +54,16 @@ def on_experts(types, rows, columns, fan_out, *tile):
         Stacked((("F32", 8),), 32 * 70, 8, exact=False),  # too long to be held in registers
         on_experts(("IQ3_XXS", "Q4_K"), 40, 256, 2, 16, 4),  # the rows end inside a group
         on_experts(("IQ2_S", "IQ2_S"), 16, 256, 2, 16, 8),  # on a card, these two codebooks go to shared memory
-        on_experts(("IQ3_S", "IQ3_S"), 16, 256, 2, 32, 8),
+        on_experts(("IQ3_S", "IQ3_S"), 32, 256, 2, 32, 8),
         on_experts(("Q5_1",), 40, 160, 1, 32, 8),
         on_experts(("Q4_0",), 16, 288, 1, 16, 4),  # three steps, all held in registers
         on_experts(("Q8_0",), 16, 544, 1, 16, 4),  # and too many for that
+        on_experts(("MXFP4",) * 2, 40, 64, 2, 16, 4, form=EpilogueForm(CLAMPED, (True, False), (True, True))),
+        on_experts(("Q8_0",) * 2, 20, 64, 2, 32, 4, form=EpilogueForm(capped(4, 25), (False, True))),
+        on_experts(("MXFP4",), 20, 32 * 18, 1, 16, 16, form=EpilogueForm(SILU, (True, False), (True, False))),
+        Dense(Product(("Q8_0",), 20, 160), Choice(MATVEC, fragment_tile(16, 16, 4)), False, 20, cast=True, cast_run=8),
+        ActivateAndCast(600, GELU, RowForm(torch.float16, 4, 8)),
+        Choose(12, 2, 80, 0, 40, True, False, Routing(True, True, 2.5, 4, 2), (False, True), gated=False),
         hybrids.SharedExpert(False, "IQ4_NL", 24, 160, (5, 3)),
         hybrids.ReadStreams(False, 3, 128, 40, (("BF16", 40), ("F32", 3)), "F16"),
         hybrids.ReadStreams(False, 1, 32 * 70, 32, (("Q8_0", 32),), "Q8_0"),  # the last split is short
@@ -134,3 +144,14 @@ def test_a_dense_row_keeps_its_bits_in_any_place(either_form):
     together = gpu.linear(x, [weights._matrices], False, 1)
     for row in (0, 7, 15, 17):
         assert torch.equal(together[row], gpu.linear(x[row : row + 1].clone(), [weights._matrices], False, 1)[0])
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_a_dense_ffn_keeps_each_tokens_bits_at_any_size(size, either_form):
+    rng, shapes = np.random.default_rng(0), [(160, 32), (160, 32), (32, 160)]
+    tensors, (gate, up, down) = zip(*(random_tensor("Q8_0", shape, either_form, rng) for shape in shapes), strict=True)
+    *gate_and_up, stored = (tensor._matrices for tensor in tensors)
+    x = size * torch.from_numpy(rng.standard_normal((10, 32), np.float32))
+    together, alone = (gpu.dense_ffn(rows.to(either_form), gate_and_up, stored, Glu(), False, 1) for rows in (x, x[9:]))
+    expected = (torch.nn.functional.silu(x.double() @ gate.T) * (x.double() @ up.T)) @ down.T
+    assert relative_error(together, expected) < 2e-3 and torch.equal(together[9:], alone)

@@ -6,13 +6,15 @@ import torch
 
 import strata_triton as st
 from strata_triton.kernels import QuantTensor, expert_ffn, gpu
+from strata_triton.kernels.activation import CLAMPED, GELU, SILU, Glu, capped
 from strata_triton.kernels.backend import kernels_for
+from strata_triton.kernels.epilogue import Epilogue
 from strata_triton.kernels.formats.samples import random_blocks, values_of
 from strata_triton.kernels.gpu.matmul import expert_ffn_reference, linear_reference
 from strata_triton.kernels.paths import PathRules
 from strata_triton.support.ggml_types import BY_NAME
 from tests.support.blocks import TYPES, random_tensor, relative_error
-from tests.support.layer import Layer, tolerance
+from tests.support.layer import PATHS, Layer, tolerance
 
 FEW, MANY = 2, 21  # tokens for the mat-vec and for the GEMM
 both_kernels = pytest.mark.parametrize("tokens", [FEW, MANY])
@@ -172,3 +174,107 @@ def test_bad_arguments():
         layer.run(x, ids, routing_weights, path="cublas")
     with pytest.raises(st.StrataError, match="gate must be a QuantTensor"):
         expert_ffn(x, *layer.values, ids, routing_weights)
+
+
+def soft_cap(values, cap):
+    return cap * torch.tanh(values / cap)
+
+
+FORMULAS = {
+    SILU: lambda g, u: g / (1 + torch.exp(-g)) * u,
+    GELU: lambda g, u: g / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (g + 0.044715 * g**3))) * u,
+    CLAMPED: lambda g, u: g.clamp(max=7) / (1 + torch.exp(-1.702 * g.clamp(max=7))) * (u.clamp(-7, 7) + 1),
+    capped(4, 25): lambda g, u: soft_cap(g, 4) / (1 + torch.exp(-g)) * soft_cap(u, 25),
+}
+
+
+class WithEpilogue:
+    """A layer whose products pass the activations' limits. `scaled` and `biased` name the parts that have those."""
+
+    def __init__(self, layer, activation, scaled=(0, 1, 2), biased=(0, 1, 2), gain=1.0):
+        self.layer, self.activation, draws = layer, activation, torch.Generator().manual_seed(0)
+        self.scales, self.biases = [None] * 3, [None] * 3
+        for part in scaled:
+            self.scales[part] = (4 + 4 * torch.rand(len(layer.values[part]), generator=draws)) / gain
+        for part in biased:
+            self.biases[part] = 3 * torch.randn(layer.values[part].shape[:2], generator=draws)
+        constants = ([c if c is None else c.to(layer.device) for c in kind] for kind in (self.scales, self.biases))
+        self.parts = Epilogue(activation, *constants).attach([tensor._matrices for tensor in layer.tensors])
+
+    def expected(self, x, ids, routing_weights):
+        def product(part, rows):
+            sums = torch.einsum("tkrc,tkc->tkr", self.layer.values[part][ids], rows)
+            sums = sums if self.scales[part] is None else sums * self.scales[part][ids, None]
+            return sums if self.biases[part] is None else sums + self.biases[part][ids]
+
+        rows = x.double()[:, None].expand(-1, ids.shape[1], -1)
+        hidden = FORMULAS[self.activation](product(0, rows), product(1, rows))
+        return (product(2, hidden) * routing_weights[:, :, None]).sum(1)
+
+    def run(self, x, ids, routing_weights, exact=False, path="auto"):
+        x, ids, routing_weights = (part.to(self.layer.device).contiguous() for part in (x, ids, routing_weights))
+        return kernels_for(x.device).expert_ffn(x, *self.parts, ids, routing_weights, exact, PathRules(path))
+
+    def error(self, tokens, **options):
+        inputs = self.layer.inputs(tokens)
+        return relative_error(self.run(*inputs, **options), self.expected(*inputs))
+
+
+@both_kernels
+@pytest.mark.parametrize("activation", FORMULAS, ids=str)
+def test_each_activation_with_scales_and_biases_is_exact_on_request(activation, tokens, device):
+    layer = WithEpilogue(Layer(device, ("F32",) * 3, experts=3, width=50, inner=97), activation)
+    assert layer.error(tokens, exact=True) < 2e-6
+
+
+@pytest.mark.parametrize("tokens", [FEW, MANY, 70])  # the last takes the CPU's GEMM
+@pytest.mark.parametrize(("scaled", "biased"), [((0, 2), (1,)), ((1,), (0, 2))])
+def test_each_part_has_its_own_scales_and_biases(scaled, biased, tokens, device):
+    layer = WithEpilogue(Layer(device, experts=3), CLAMPED, scaled, biased)
+    assert layer.error(tokens) < tolerance(device)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_the_epilogue_of_each_path_with_weights_as_large_as_nvfp4s(path, triton_device):
+    """Before their scales, the sums of rows that agree with the weights in sign pass float16."""
+    layer = WithEpilogue(Layer(triton_device, ("Q8_0",) * 3, experts=3, width=128, gain=1e4), capped(4, 25), gain=1e4)
+    x, ids, routing_weights = layer.layer.inputs(MANY)
+    x[0] = layer.layer.values[0][ids[0, 0], 0].sign()
+    assert layer.layer.values[0][ids[0, 0], 0].abs().sum() > 65504
+    found = layer.run(x, ids, routing_weights, path=path)
+    assert relative_error(found, layer.expected(x, ids, routing_weights)) < tolerance(triton_device)
+
+
+def test_the_soft_caps_keep_small_values_precise(device):
+    layer = WithEpilogue(Layer(device, ("F32",) * 3, experts=2), capped(4, 25), biased=(), gain=1e4)
+    assert layer.error(FEW, exact=True) < 2e-6
+
+
+@pytest.mark.parametrize("activation", [CLAMPED, capped(4, 25)], ids=str)
+def test_a_limit_does_not_lose_nan_and_a_row_keeps_its_bits(activation, device):
+    layer = WithEpilogue(Layer(device, ("F32",) * 3, experts=2), activation)
+    x, ids, routing_weights = layer.layer.inputs(3)
+    x[1, 7] = torch.nan
+    found = layer.run(x, ids, routing_weights)
+    assert found.isnan().all(1).tolist() == [False, True, False]
+    assert torch.equal(found[2:], layer.run(x[2:], ids[2:], routing_weights[2:]))
+
+
+@both_kernels
+@pytest.mark.parametrize(
+    ("activation", "types", "inner", "size", "exact"),
+    [
+        (SILU, ("Q8_0", "Q8_0", "Q4_0"), 288, 1e6, False),
+        (GELU, ("Q8_0", "F16", "F16"), 72, 1e-6, False),
+        (GELU, ("F32", "F32", "F32"), 601, 2.0, True),
+    ],
+    ids=["large", "small", "exact"],
+)
+def test_a_dense_ffn(activation, types, inner, size, exact, tokens, device):
+    rng, shapes = np.random.default_rng(0), [(inner, 64), (inner, 64), (64, inner)]
+    tensors, (gate, up, down) = zip(*map(random_tensor, types, shapes, [device] * 3, [rng] * 3), strict=True)
+    *gate_and_up, stored = (tensor._matrices for tensor in tensors)
+    x = size * torch.from_numpy(rng.standard_normal((tokens, 64), np.float32))
+    found = kernels_for(device).dense_ffn(x.to(device), gate_and_up, stored, Glu(activation, 1.5, 0.7, -0.3), exact)
+    expected = FORMULAS[activation](1.5 * x.double() @ gate.T, 0.7 * x.double() @ up.T) @ down.T * -0.3
+    assert relative_error(found, expected) < (2e-6 if exact else tolerance(device))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from strata_triton.kernels.activation import Glu
 from strata_triton.kernels.backend import kernels_for
 from strata_triton.kernels.gpu import attention, cast, norm, rope, routing, staging
 from strata_triton.kernels.gpu.library import plan_batches
@@ -11,6 +12,7 @@ from strata_triton.kernels.heads import HeadNorms, RopeTable
 from strata_triton.kernels.parity.check import moved
 from strata_triton.kernels.parity.memory import SampleSequences, sample_cache
 from strata_triton.kernels.paths import staged_experts
+from strata_triton.kernels.router import SOFTMAX, Router, Routing, choose_experts_reference
 from strata_triton.kernels.scaled import Results
 from tests.support.blocks import random_tensor, relative_error
 
@@ -35,16 +37,63 @@ def test_add_norm(tokens, width, device):
 def test_choose_experts(tokens, experts, top_k, device):
     logits = (4 * torch.randn(tokens, experts) - 9).round(decimals=1)  # with ties, and of either sign
     ids, routing_weights = kernels_for(device).choose_experts(logits.to(device), top_k)
-    expected_ids, expected_weights = routing.choose_experts_reference(logits, top_k)
+    expected_ids, expected_weights = choose_experts_reference(logits, top_k)
     assert torch.equal(ids.cpu(), expected_ids)
     assert relative_error(routing_weights, expected_weights) < 1e-6
 
 
-def test_a_nan_logit_gives_valid_ids_and_nan_routing_weights(device):
-    logits = torch.randn(2, 7)
+ROUTINGS = {
+    "gpt-oss": (128, 4, SOFTMAX, (True, False)),
+    "softmax that is not renormalised": (20, 6, Routing(False, False, 16.0), (False, False)),
+    "biased softmax": (20, 3, Routing(False, True), (True, True)),
+    "GLM": (64, 4, Routing(True, True, 1.8), (False, True)),
+    "sigmoid that is not renormalised": (7, 7, Routing(True, False), (False, False)),
+    "DeepSeek-V3": (256, 8, Routing(True, True, 2.5, 8, 4), (False, True)),
+    "groups of five": (15, 6, Routing(True, True, 1.0, 3, 2), (False, True)),
+    "groups without a bias": (24, 4, Routing(False, False, 1.0, 6, 1), (False, False)),
+}
+
+
+def route_one_token(logits, top_k, routing, choice_bias):
+    """Follow the models' descriptions in plain Python."""
+    odds = 1 / (1 + np.exp(-logits)) if routing.sigmoid else np.exp(logits) / np.exp(logits).sum()
+    scores, groups = odds + choice_bias, np.split(np.arange(len(logits)), routing.groups)
+    kept = sorted(groups, key=lambda group: -sum(sorted(scores[group])[-2:]))[: routing.groups_used]
+    ids = sorted(sorted(np.concatenate(kept)), key=lambda expert: -scores[expert])[:top_k]
+    return ids, odds[ids] / (odds[ids].sum() if routing.normed else 1) * routing.scale
+
+
+@pytest.mark.parametrize("name", ROUTINGS)
+def test_each_way_of_routing(name, device):
+    (experts, top_k, routing, biased), draws = ROUTINGS[name], torch.Generator().manual_seed(0)
+    logits = (2 * torch.randn(33, experts, generator=draws)).round(decimals=1)  # with ties
+    biases = [torch.randn(experts, generator=draws) / 3 - 1 if is_biased else None for is_biased in biased]
+    logit_bias, choice_bias = (0 if bias is None else bias.double().numpy() for bias in biases)
+    expected = [route_one_token(row / 2 + logit_bias, top_k, routing, choice_bias) for row in logits.double().numpy()]
+    expected_ids, expected_weights = (torch.from_numpy(np.array(part)) for part in zip(*expected, strict=True))
+    router = Router(routing, 0.5, *biases)
+    found = kernels_for(device).choose_experts(logits.to(device), top_k, moved(router, device))
+    for ids, routing_weights in (found, choose_experts_reference(logits, top_k, router)):
+        assert ids.tolist() == expected_ids.tolist()
+        assert relative_error(routing_weights, expected_weights) < 1e-6
+
+
+@pytest.mark.parametrize("routing", [SOFTMAX, Routing(True), Routing(False, True, 1.0, 3, 2)], ids=repr)
+def test_a_nan_logit_gives_valid_ids_and_nan_routing_weights(routing, device):
+    logits = torch.randn(2, 9)
     logits[0, 3], logits[1] = -torch.nan, torch.nan
-    ids, routing_weights = kernels_for(device).choose_experts(logits.to(device), 3)
-    assert ids.min() >= 0 and ids.max() < 7 and routing_weights.isnan().all()
+    ids, routing_weights = kernels_for(device).choose_experts(logits.to(device), 3, Router(routing))
+    assert ids.min() >= 0 and ids.max() < 9 and routing_weights.isnan().all()
+
+
+@pytest.mark.parametrize("weight_scale", [None, 0.5])
+def test_the_shared_experts_activations_with_and_without_a_weight(weight_scale, device):
+    projected, glu = torch.randn(3, 2 * 40 + 8 + 5), Glu(gate_scale=2.0, up_scale=3.0, weight_scale=weight_scale)
+    *_, hidden = kernels_for(device).route_with_shared(projected.to(device), 5, 2, 40, True, 0, Router(), glu)
+    found = hidden if isinstance(hidden, torch.Tensor) else hidden.values[:, :40] * hidden.scales[:, None]
+    weight = 1 if weight_scale is None else (projected[:, 80:81] / 2).sigmoid()
+    expected = torch.nn.functional.silu(2 * projected[:, :40]) * 3 * projected[:, 40:80] * weight
+    assert relative_error(found, expected) < 1e-6
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from ..activation import GATED_SHARED_EXPERT, Glu
 from ..heads import RopeTable
 from ..hybrids import Connection, Convolution, DeltaRule, DraftUpdates, HyperState, Indexer, Selection
 from ..matrices import Matrices
 from ..reference import hyper as hyper_reference
 from ..reference import indexer as indexer_reference
 from ..reference import recurrent
-from ..reference.shared_expert import shared_hidden
+from ..router import PLAIN_ROUTER, Router
 from ..scaled import Branch, CastRows
 from ..sequences import Run, Sequences
 from . import workers
@@ -28,13 +29,13 @@ Floats = NDArray[np.float32]
 @kernel(parallel=True)
 def _recur(
     states: Floats, queries: Floats, keys: Floats, values: Floats, fades: Floats, strengths: Floats, out: Floats,
-    updates: Floats,
+    updates: Floats, grouped: bool,
 ) -> None:  # fmt: skip
     """Run the recurrence. `updates` [heads, columns] is left with the last token's update."""
     tokens, heads, size = values.shape
     for task in numba.prange(heads):
         head = np.intp(task)
-        state, shared = states[head], head % keys.shape[1]
+        state, shared = states[head], head // (heads // keys.shape[1]) if grouped else head % keys.shape[1]
         correction, read = np.empty(size, np.float32), np.empty(size, np.float32)
         for token in range(tokens):
             fade = fades[token, head]
@@ -70,7 +71,7 @@ def delta_rule(projected: torch.Tensor, rule: DeltaRule, sequences: Sequences, e
             read = projected.new_empty(updates.values.shape)
             with workers.turn:
                 workers.count()  # sets this thread's count, if nothing has yet
-                _recur(*(part.contiguous().numpy() for part in (state, *updates, read, log)))
+                _recur(*(part.contiguous().numpy() for part in (state, *updates, read, log)), rule.grouped)
             results.append(recurrent.gated_norm(read, projected[run.rows], rule))
     return torch.cat(results)
 
@@ -155,10 +156,17 @@ def hyper_connection(
 
 
 def route_with_shared(
-    projected: torch.Tensor, experts: int, top_k: int, inner: int, exact: bool, chunk: int = 0
+    projected: torch.Tensor,
+    experts: int,
+    top_k: int,
+    inner: int,
+    exact: bool,
+    chunk: int = 0,
+    router: Router = PLAIN_ROUTER,
+    glu: Glu = GATED_SHARED_EXPERT,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    hidden = each_token(lambda rows: shared_hidden(projected[rows], inner), len(projected), chunk)
-    return *choose_experts(projected[:, -experts:], top_k), hidden
+    hidden = each_token(lambda rows: glu.reference(projected[rows], inner), len(projected), chunk)
+    return *choose_experts(projected[:, -experts:], top_k, router), hidden
 
 
 def add_shared_expert(

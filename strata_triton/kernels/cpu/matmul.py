@@ -16,9 +16,10 @@ from ..paths import PathRules
 from ..scaled import CastRows, Results
 from . import prefill, workers
 from .compiling import at, keep_alive, kernel, take_ticket
+from .epilogue import Constants, activate, constants_of, scale_and_bias
 from .prefill import Indices
 from .rows import PLANES, TASK_ROWS, Operand, call_multiplier, expander, geometry, operand_of, quantize_row
-from .tokenwise import combine, swiglu
+from .tokenwise import combine
 
 
 def store(parts: Sequence[Bytes], kind: GgmlType, columns: int, device: torch.device) -> list[Matrices]:
@@ -155,19 +156,30 @@ def sort_routes(ids: int, routes: int, experts: int, table: int) -> tuple[Indice
 
 
 @kernel()
+def _scale_and_bias_routes(constants: Constants, spans: Indices, order: Indices, out: int, out_stride: int) -> None:
+    for span in range(len(spans)):
+        for route in order[spans[span, 1] : spans[span, 2]]:
+            scale_and_bias(constants, spans[span, 0], 0, constants[2], out + route * out_stride)
+
+
+@kernel()
 def _expert_matmuls(
-    threads: int, gate: Operand, up: Operand, down: Operand, experts: int, x: int, ids: int, tokens: int, top_k: int,
-    results: int,
+    threads: int, gate: Operand, up: Operand, down: Operand, constants: tuple[Constants, Constants, Constants],
+    experts: int, x: int, ids: int, tokens: int, top_k: int, results: int,
 ) -> None:  # fmt: skip
     routes, inner, width = tokens * top_k, down[4], down[3]
     spans, order = sort_routes(ids, routes, experts, gate[2])
-    hidden, lifted = np.zeros(routes * inner, np.float32), np.zeros(routes * inner, np.float32)
-    _multiply(threads, gate, spans, order, x, tokens, np.intp(hidden.ctypes.data), 4 * inner)
-    _multiply(threads, up, spans, order, x, tokens, np.intp(lifted.ctypes.data), 4 * inner)
-    swiglu(np.intp(hidden.ctypes.data), np.intp(lifted.ctypes.data), len(hidden))
+    hidden = np.zeros((2, routes * inner), np.float32)
+    gates, ups = np.intp(hidden[0].ctypes.data), np.intp(hidden[1].ctypes.data)
+    _multiply(threads, gate, spans, order, x, tokens, gates, 4 * inner)
+    _scale_and_bias_routes(constants[0], spans, order, gates, 4 * inner)
+    _multiply(threads, up, spans, order, x, tokens, ups, 4 * inner)
+    _scale_and_bias_routes(constants[1], spans, order, ups, 4 * inner)
+    for route in range(routes):  # one by one, so that a value has the same place in its vector in any step
+        activate(constants[0], gates + 4 * route * inner, ups + 4 * route * inner, inner)
+    _multiply(threads, down, spans, order, ups, routes, results, 4 * width)
+    _scale_and_bias_routes(constants[2], spans, order, results, 4 * width)
     keep_alive(hidden)
-    _multiply(threads, down, spans, order, np.intp(lifted.ctypes.data), routes, results, 4 * width)
-    keep_alive(lifted)
 
 
 def _prefill_experts(
@@ -227,7 +239,8 @@ def expert_rows(
         with workers.turn:
             _expert_matmuls(
                 workers.count(), operand_of(gate, exact), operand_of(up, exact), operand_of(down, exact),
-                gate.table.shape[0], x.data_ptr(), ids.data_ptr(), tokens, top_k, results.data_ptr(),
+                (constants_of(gate), constants_of(up), constants_of(down)), gate.table.shape[0], x.data_ptr(),
+                ids.data_ptr(), tokens, top_k, results.data_ptr(),
             )  # fmt: skip
     return Results(results)
 

@@ -16,7 +16,8 @@ from ..expert_shape import ExpertPass
 from ..mailbox import COPY_LIST_ROWS, HEAD_WORDS, MailboxShape
 from ..matrices import STEP_ROWS, padded_columns
 from ..slot_table import Integers
-from .compiling import at, exp, float_from_bits, kernel
+from .compiling import at, float_from_bits, kernel
+from .epilogue import activate, constants_of, scale_and_bias
 from .matmul import Indices, operand_of, sort_routes
 from .rows import PLANES, call_multiplier, quantize_row
 from .spinning import FOR_EVER, PATIENCE, add, claim, idle, raise_and_wait, read, wait_for, yielder
@@ -46,6 +47,7 @@ class _Bench(NamedTuple):
     counters: int  # an address
     give_way: int
     operands: Integers  # [layers, 3, 6]
+    constants: Integers  # likewise, of the epilogues
     experts: int
     job: Indices  # the layer, its busy experts, and the first task's number
     spans: Indices  # as `sort_routes` gives them
@@ -79,6 +81,8 @@ def _multiply(bench: _Bench, matrix: int, busy: int, first: int, end: int, lists
     weights = read(table + 8 * expert) + first * row_bytes
     inputs, outputs = np.intp(lists[0].ctypes.data), np.intp(lists[1].ctypes.data)
     call_multiplier(function, (weights, end - first, row_bytes, columns, inputs, outputs, stop - begin))
+    for i in range(stop - begin):
+        scale_and_bias(bench.constants[layer, matrix], expert, first, end - first, lists[1, i])
 
 
 @kernel()
@@ -105,8 +109,7 @@ def _gate_and_up(bench: _Bench, busy: int, part: int, lists: Indices) -> None:
     if add(progress, 1) == bench.parts:
         for route in routes:
             gate, up = bench.hidden[0, route], bench.hidden[1, route]
-            for i in range(inner):
-                up[i] *= gate[i] / (np.float32(1) + exp(-gate[i]))
+            activate(bench.constants[bench.job[0], 0], np.intp(gate.ctypes.data), np.intp(up.ctypes.data), inner)
             if operands[2, 1]:
                 quantize_row(np.intp(up.ctypes.data), len(up), np.intp(bench.planes[STEP_ROWS + route].ctypes.data))
         add(progress, 1)
@@ -216,6 +219,7 @@ class ExpertPool:
         self._bench = _Bench(
             threads, self._counters.ctypes.data, yielder(),
             np.array([[operand_of(matrix, exact) for matrix in layer] for layer in layers], np.int64),
+            np.array([[constants_of(matrix) for matrix in layer] for layer in layers], np.int64),
             len(layers[0][0].table) - 1,
             np.zeros(3, np.intp), np.zeros((routes, 3), np.intp), np.zeros(routes, np.intp), rows, shape.used,
             _aligned_zeros(2 * routes, 4 * inner).view(np.float32).reshape(2, routes, inner),

@@ -19,9 +19,9 @@ from ..expert_shape import ExpertPass
 from ..matrices import Matrices, padded_columns
 from . import workers
 from .compiling import at, keep_alive, kernel, take_ticket
+from .epilogue import activate, constants_of, scale_and_bias
 from .gemm import SCRATCH_BYTES, panel_multiplier, round_row, rounded_bytes
 from .rows import PLANES, TASK_ROWS, call_multiplier, expander, geometry, multiplier, quantize_row, rounds_activations
-from .tokenwise import swiglu
 
 Indices = NDArray[np.intp]
 
@@ -128,7 +128,8 @@ def _work(
 ) -> None:  # fmt: skip
     """Run one thread: take tasks, each some rows of the operands for a span's routes, until none is left.
 
-    A row of `operands` is an `Operand`, then the addresses of the GEMM and of the expander. The first span is longest.
+    A row of `operands` is an `Operand`, the addresses of the GEMM and of the expander, and the epilogue's `Constants`.
+    The first span is longest.
     """
     rows, longest = operands[0, 3], spans[0, 2] - spans[0, 1]
     strips, sums_bytes = (rows + TASK_ROWS - 1) // TASK_ROWS, 4 * TASK_ROWS * longest
@@ -145,7 +146,7 @@ def _work(
         begin, first = spans[task // strips, 1], task % strips * TASK_ROWS
         tokens, count = spans[task // strips, 2] - begin, min(TASK_ROWS, rows - first)
         for part in range(len(operands)):
-            row_loop, rounded, _, _, columns, row_bytes, gemm, expand = operands[part]
+            row_loop, rounded, _, _, columns, row_bytes, gemm, expand = operands[part, :8]
             form = _FLOATS if not rounded else _WORDS if tokens >= gemm_from else _PLANES
             weights, target = _weights_of(operands[part], spans, task), sums + part * sums_bytes
             for i in range(tokens):
@@ -161,9 +162,13 @@ def _work(
             call_multiplier(
                 gemm, (expand, weights, count, row_bytes, columns, inputs, tokens, target, scratch, next_up)
             )
+        for part in range(len(operands)):
+            constants, expert = operands[part, 8:], spans[task // strips, 0]
+            for i in range(tokens if constants[0] or constants[1] else 0):
+                scale_and_bias(constants, expert, first, count, sums + part * sums_bytes + 4 * TASK_ROWS * i)
         found = sums + (len(operands) - 1) * sums_bytes
         if len(operands) == 2:
-            swiglu(sums, found, tokens * TASK_ROWS)
+            activate(operands[0, 8:], sums, found, tokens * TASK_ROWS)
         for i in range(tokens):
             source = at(found + 4 * TASK_ROWS * i, np.float32)
             result = at(out + order[begin + i] * out_stride + 4 * first, np.float32)
@@ -187,7 +192,7 @@ def _operand(part: Matrices, exact: bool, spans: Indices, gemm_from: int) -> tup
     number, rounded, lengths = part.kind.number, rounds_activations(part, exact), spans[:, 2] - spans[:, 1]
     row_loop = multiplier(number, rounded).address if lengths[-1] < gemm_from else 0
     gemm = (panel_multiplier(rounded).address, expander(number).address) if lengths[0] >= gemm_from else (0, 0)
-    return row_loop, rounded, *geometry(part), *gemm
+    return row_loop, rounded, *geometry(part), *gemm, *constants_of(part)
 
 
 def _tasks(
@@ -199,7 +204,7 @@ def _tasks(
 
 
 def multiply(inputs: Inputs, parts: Sequence[Matrices], exact: bool, out: torch.Tensor) -> None:
-    """Write each route's product with one part to its row of `out`. Two are gate and up, and give their SwiGLU."""
+    """Write each route's product with one part to its row of `out`. Two are gate and up, and give their activation."""
     spans, order, fan_out, gemm_from, forms, _ = inputs
     threads, ticket = workers.count(), np.zeros(1, np.int64)
     operands, spans = _tasks(parts, exact, spans, gemm_from, threads)
@@ -248,10 +253,15 @@ class ExpertWork:
         inputs, hidden = (x.new_zeros(len(out), padded_columns(width)) for width in (x.shape[1], expert_width))
         self._forms, self._targets = [_forms(rows, True, True) for rows in (inputs, hidden)], (hidden, out)
 
-    def prepare(self, matrices: ExpertPass, loads: Indices, tokens: Indices) -> Callable[[], None]:
-        """Return the call. The routes are sorted by expert: each expert has so many `loads`, and each route a token."""
+    def prepare(
+        self, matrices: ExpertPass, loads: Indices, tokens: Indices, experts: Indices | None = None
+    ) -> Callable[[], None]:
+        """Return the call. The routes are sorted by expert: each expert has so many `loads`, and each route a token.
+
+        Unless the `experts` are listed, they are the first.
+        """
         ends, matmuls = np.cumsum(loads), []
-        spans = np.stack([np.arange(len(loads)), ends - loads, ends], 1)
+        spans = np.stack([np.arange(len(loads)) if experts is None else experts, ends - loads, ends], 1)
         for parts, (forms, _), out in zip((matrices[:2], matrices[2:]), self._forms, self._targets, strict=True):
             gemm_from = max(gemm_tokens(part, False) for part in parts)
             tasks = _tasks(parts, False, spans, gemm_from, self._threads)

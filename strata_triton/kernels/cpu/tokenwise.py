@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..matrices import DECODE_ROWS, STEP_ROWS
+from ..router import LEAST_MASS, PLAIN_ROUTER, Router
 from ..scaled import Branch, Results, WeightedRows
 from ..sequences import Run, Sequences
 from . import workers
@@ -39,14 +40,6 @@ def normalize(values: NDArray[np.float32], weight: int, epsilon: float, out: NDA
     inverse = np.float32(1 / np.sqrt(squares / len(values) + epsilon))
     for i in range(len(values)):
         out[i] = values[i] * inverse * at(weight, np.float32)[i]
-
-
-@kernel()
-def swiglu(gate: int, up: int, count: int) -> None:
-    """Multiply so many floats of `up` by the SiLU of those of `gate`."""
-    gates, ups = at(gate, np.float32), at(up, np.float32)
-    for i in range(count):
-        ups[i] *= gates[i] / (np.float32(1) + exp(-gates[i]))
 
 
 @kernel()
@@ -107,31 +100,94 @@ def add_norm(
 
 
 @kernel()
-def _choose(logits: int, tokens: int, experts: int, top_k: int, ids_out: int, weights_out: int) -> None:
-    for token in range(tokens):
-        values = at(logits + 4 * token * experts, np.float32)
-        ids, best = at(ids_out + 4 * token * top_k, np.int32), at(weights_out + 4 * token * top_k, np.float32)
-        for expert in range(experts):  # insertion into the sorted best
-            # NaN ranks first, so it reaches the routing weights and the ids stay valid.
-            value = np.float32(np.inf) if np.isnan(values[expert]) else values[expert]
-            slot = min(expert, top_k)
-            while slot > 0 and value > best[slot - 1]:
-                if slot < top_k:
-                    ids[slot], best[slot] = ids[slot - 1], best[slot - 1]
-                slot -= 1
+def _rank(scores: NDArray[np.float32], ids: NDArray[np.int32], best: NDArray[np.float32]) -> None:
+    """Fill `ids` and `best` with the highest scores, by insertion. Of equals, the first ranks higher."""
+    top_k = len(ids)
+    for index in range(len(scores)):
+        # NaN ranks first, so it reaches the routing weights and the ids stay valid.
+        value = np.float32(np.inf) if np.isnan(scores[index]) else scores[index]
+        slot = min(index, top_k)
+        while slot > 0 and value > best[slot - 1]:
             if slot < top_k:
-                ids[slot], best[slot] = expert, value
-        peak, mass = best[0], np.float32(0)
-        for slot in range(top_k):
-            best[slot] = exp(best[slot] - peak)
-            mass += best[slot]
-        for slot in range(top_k):
-            best[slot] /= mass
+                ids[slot], best[slot] = ids[slot - 1], best[slot - 1]
+            slot -= 1
+        if slot < top_k:
+            ids[slot], best[slot] = index, value
 
 
-def choose_experts(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each token's `top_k` best experts, best first, and the softmax over them."""
-    logits, (tokens, experts) = logits.contiguous(), logits.shape
+@kernel()
+def _softmax(values: NDArray[np.float32], peak: np.float32) -> None:
+    mass = np.float32(0)
+    for i in range(len(values)):
+        values[i] = exp(values[i] - peak)
+        mass += values[i]
+    for i in range(len(values)):
+        values[i] /= mass
+
+
+@kernel()
+def _drop_groups(scores: NDArray[np.float32], groups: int, used: int) -> None:
+    """Set the scores of all but the best groups to minus infinity."""
+    size, totals = len(scores) // groups, np.empty(groups, np.float32)
+    ids, best = np.empty(groups, np.int32), np.empty(groups, np.float32)
+    for group in range(groups):
+        _rank(scores[group * size : (group + 1) * size], ids[:2], best[:2])
+        totals[group] = best[0] + best[1]
+    _rank(totals, ids, best)
+    for group in ids[used:]:
+        for i in range(size):
+            scores[group * size + i] = -np.inf
+
+
+@kernel()
+def _choose(
+    logits: int, tokens: int, experts: int, top_k: int, ids_out: int, weights_out: int, logit_scale: float,
+    logit_bias: int, choice_bias: int, ranks_logits: bool, sigmoid: bool, normed: bool, scale: float, groups: int,
+    groups_used: int,
+) -> None:  # fmt: skip
+    values, scores = np.empty(experts, np.float32), np.empty(experts, np.float32)
+    for token in range(tokens):
+        ids = numba.carray(at(ids_out + 4 * token * top_k, np.int32), top_k)
+        best = numba.carray(at(weights_out + 4 * token * top_k, np.float32), top_k)
+        for expert in range(experts):
+            values[expert] = at(logits + 4 * token * experts, np.float32)[expert] * np.float32(logit_scale)
+        for expert in range(experts if logit_bias else 0):
+            values[expert] += at(logit_bias, np.float32)[expert]
+        factor = np.float32(scale)
+        if ranks_logits:
+            _rank(values, ids, best)
+            _softmax(best, best[0])
+        else:
+            if sigmoid:
+                for expert in range(experts):
+                    values[expert] = np.float32(1) / (np.float32(1) + exp(-values[expert]))
+            else:
+                _softmax(values, values.max())
+            for expert in range(experts):
+                scores[expert] = values[expert] + (
+                    at(choice_bias, np.float32)[expert] if choice_bias else np.float32(0)
+                )
+            if groups > 1:
+                _drop_groups(scores, groups, groups_used)
+            _rank(scores, ids, best)
+            for slot in range(top_k):
+                best[slot] = values[ids[slot]]
+            if normed:
+                factor /= best.sum() + np.float32(LEAST_MASS)
+        for slot in range(top_k):
+            best[slot] *= factor
+
+
+def choose_experts(
+    logits: torch.Tensor, top_k: int, router: Router = PLAIN_ROUTER
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each token's `top_k` best experts, best first, and their routing weights."""
+    logits, (tokens, experts), routing = logits.contiguous(), logits.shape, router.routing
     ids, routing_weights = logits.new_empty(tokens, top_k, dtype=torch.int32), logits.new_empty(tokens, top_k)
-    _choose(logits.data_ptr(), tokens, experts, top_k, ids.data_ptr(), routing_weights.data_ptr())
+    biases = (0 if bias is None else bias.data_ptr() for bias in (router.logit_bias, router.choice_bias))
+    _choose(
+        logits.data_ptr(), tokens, experts, top_k, ids.data_ptr(), routing_weights.data_ptr(), router.logit_scale,
+        *biases, router.ranks_logits, routing.sigmoid, routing.normed, routing.scale, routing.groups,
+        routing.groups_used,
+    )  # fmt: skip
     return ids, routing_weights

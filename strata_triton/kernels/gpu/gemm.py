@@ -15,7 +15,7 @@ from .cast import Activations, cast_rows
 from .dequantize import scaled
 from .launching import launch
 from .operands import locate, operand, shared_codebook_bytes, uses_ptx
-from .results import GAIN, finish
+from .results import GAIN, epilogue_operands, finish
 from .routing import SortedRoutes
 
 
@@ -57,6 +57,13 @@ def _gemm_kernel(
     out: tl.tensor,
     out_scales: tl.tensor,
     tokens: tl.tensor,
+    first_scales: tl.tensor,
+    first_biases: tl.tensor,
+    second_scales: tl.tensor,
+    second_biases: tl.tensor,
+    FORM: tl.constexpr,
+    GATE_CAP: tl.constexpr,
+    UP_CAP: tl.constexpr,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -141,7 +148,8 @@ def _gemm_kernel(
         finish(
             first_sums[piece], second_sums[piece],
             tl.load(x_scales + routes[piece] // FAN_OUT, live[piece], other=0.0) / GAIN,
-            routes[piece], live[piece], row_tile, out, out_scales, ROWS, OUT_STRIDE, GATED,
+            routes[piece], live[piece], row_tile, out, out_scales, expert,
+            first_scales, first_biases, second_scales, second_biases, FORM, GATE_CAP, UP_CAP, ROWS, OUT_STRIDE, GATED,
         )  # fmt: skip
 
 
@@ -169,7 +177,7 @@ def gemm(
     launch(
         _gemm_kernel, (token_tiles * ceil_div(weights.rows, tile.rows), splits),
         *first, *(operand(up, routed) if up else first), uses_ptx(device),
-        cast, scales, order, spans, out.values, out.scales, tokens,
+        cast, scales, order, spans, out.values, out.scales, tokens, *epilogue_operands(weights, up),
         weights.rows, weights.groups, width, out.values.stride(0), routed, out.values.shape[0] // (splits * tokens),
         up is not None, run, splits, codebook_bytes, **launch_options(tile, device),
     )  # fmt: skip

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from ...device import phases
+from ..epilogue import NO_EPILOGUE, Epilogue
 from ..expert_shape import Arriving, ExpertPass
 from ..formats.layouts import STRIP
 from ..matrices import DECODE_ROWS, Matrices, pad_to_groups, padded_columns
@@ -29,7 +30,10 @@ _GEMMS = {"xmx": gemm, "xmx-staged": staged_gemm, "onemkl": library_gemm}
 
 
 def linear(x: torch.Tensor | CastRows, parts: Sequence[Matrices], exact: bool, chunk: int = 0) -> torch.Tensor:
-    """`x` times the transpose of the parts, which are stacked along their rows. Only prefill may pass `CastRows`."""
+    """`x` times the transpose of the parts, which are stacked along their rows.
+
+    In a decode step, `CastRows` must be fragments for a tile that takes them.
+    """
     rows = x if isinstance(x, CastRows) else Activations(pad_to_groups(x))
     tokens = rows.values.shape[0]
     out = torch.empty(tokens, sum(part.rows for part in parts), dtype=torch.float32, device=rows.values.device)
@@ -66,7 +70,7 @@ def linear_reference(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
 
 
 def empty_results(routes: int, weights: Matrices, gated: bool, choice: Choice, exact: bool) -> Results:
-    """Allocate what `multiply` writes. SwiGLU's rows are padded with zeros, ready for the next matmul."""
+    """Allocate what `multiply` writes. Gate and up's rows are padded with zeros, ready for the next matmul."""
     device, width = weights.table.device, padded_columns(weights.rows) if gated else weights.rows
     if gated and choice.path == MATVEC and choice.tile.takes_fragments:
         values = CastRows.empty(routes, width, False, device).values
@@ -106,15 +110,25 @@ def routes_for(ids: torch.Tensor, experts: int, first: Choice, second: Choice) -
 
 
 def multiply_reference(
-    x: torch.Tensor, weights: torch.Tensor, up: torch.Tensor | None, ids: torch.Tensor
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    up: torch.Tensor | None,
+    ids: torch.Tensor,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> torch.Tensor:
-    """Compute what `multiply` does from dequantized experts, in the precision of the arguments."""
+    """Compute what `multiply` does from dequantized experts, in the precision of the arguments.
+
+    Of the epilogue it takes gate's and up's part, or without `up` down's.
+    """
     results = x.new_zeros(ids.numel(), weights.shape[1])
     for expert in ids.unique().tolist():
         routes = (ids.flatten() == expert).nonzero().flatten()
         rows = x[routes // (ids.numel() // len(x))]
-        sums = rows @ weights[expert].T
-        results[routes] = sums if up is None else torch.nn.functional.silu(sums) * (rows @ up[expert].T)
+        if up is None:
+            results[routes] = epilogue.reference(2, expert, rows @ weights[expert].T)
+        else:
+            both = (epilogue.reference(part, expert, rows @ it[expert].T) for part, it in enumerate((weights, up)))
+            results[routes] = epilogue.activation.reference(*both)
     return results
 
 
@@ -195,7 +209,7 @@ def expert_ffn_reference(
     down: torch.Tensor,
     ids: torch.Tensor,
     routing_weights: torch.Tensor,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> torch.Tensor:
-    return combine_reference(
-        multiply_reference(multiply_reference(x, gate, up, ids), down, None, ids), ids, routing_weights, len(gate)
-    )
+    hidden = multiply_reference(x, gate, up, ids, epilogue)
+    return combine_reference(multiply_reference(hidden, down, None, ids, epilogue), ids, routing_weights, len(gate))

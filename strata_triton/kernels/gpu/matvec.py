@@ -15,6 +15,7 @@ from ..formats.planes import load_cells, prefetch_rows
 from ..matrices import Matrices, padded_columns
 from ..scaled import Results
 from ..tiles import HELD_REGISTERS, Tile, ceil_div, matvec_options
+from .activation import activated
 from .cast import SMALLEST_SCALE, Activations, cast_rows
 from .dequantize import scaled
 from .fragments import (
@@ -31,20 +32,20 @@ from .fragments import (
 from .lanes import add_tokens, deal, lane_totals, no_sums, without_shifts
 from .launching import launch
 from .operands import locate, operand, shared_codebook_bytes, uses_ptx
-from .results import GAIN
+from .results import GAIN, epilogue_operands, load_bias, times_scale
 from .routing import SharedRoutes, member_of
 from .row_sums import cells_of, first_cells, prefetch_the_rest
 
 
 @triton.jit
 def _find_expert(ids: tl.tensor, first: tl.tensor, second: tl.tensor, EXPERTS: tl.constexpr) -> tl.tuple:
-    """Return the addresses of the program's matrices, and whether the CPU or the peer computes them instead."""
+    """Return the program's expert, its matrices' addresses, and whether the CPU or the peer computes it instead."""
     asked = tl.load(ids + tl.program_id(1))
     expert = tl.minimum(tl.maximum(asked, 0), EXPERTS - 1)  # the weighted sum turns any other id into NaN
     first_matrix, second_matrix = locate(first, expert, True), locate(second, expert, True)
     # Both are tested, or the compiler would put off the second load until the first has arrived.
     is_absent = (first_matrix.to(tl.int64) == 0) | (second_matrix.to(tl.int64) == 0)
-    return first_matrix, second_matrix, is_absent | (asked < 0)
+    return expert, first_matrix, second_matrix, is_absent | (asked < 0)
 
 
 @triton.jit(do_not_specialize=["is_shared"])
@@ -65,6 +66,13 @@ def _matvec_kernel(
     members: tl.tensor,
     is_shared: tl.tensor,
     out: tl.tensor,
+    first_scales: tl.tensor,
+    first_biases: tl.tensor,
+    second_scales: tl.tensor,
+    second_biases: tl.tensor,
+    FORM: tl.constexpr,
+    GATE_CAP: tl.constexpr,
+    UP_CAP: tl.constexpr,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
@@ -88,7 +96,7 @@ def _matvec_kernel(
     x_rows = tl.zeros((), tl.int64)
     for slot in tl.static_range(TILE_TOKENS):
         x_rows |= ((member_of(members, is_shared, slot) + FAN_OUT) // FAN_OUT).to(tl.int64) << (16 * slot)
-    first_matrix, second_matrix, is_elsewhere = _find_expert(ids, first, second, EXPERTS)
+    expert, first_matrix, second_matrix, is_elsewhere = _find_expert(ids, first, second, EXPERTS)
     if x_rows == 0:
         return
     route = member_of(members, is_shared, tl.arange(0, TILE_TOKENS))[None, :]
@@ -133,9 +141,14 @@ def _matvec_kernel(
             second_sums = add_tokens(second_sums, other, x, totals, x_rows, lane_group, GROUPS, WHOLE, PTX)
             second_record, second_head = second_next
 
-    result = lane_totals(first_sums, STEP, LANE_ROWS) * scale
+    result = lane_totals(first_sums, STEP, LANE_ROWS) * times_scale(scale, first_scales, expert)
+    if first_biases is not None:
+        result += load_bias(first_biases, expert, column, ROWS)
     if GATED:
-        result *= tl.sigmoid(result) * (lane_totals(second_sums, STEP, LANE_ROWS) * scale)
+        up = lane_totals(second_sums, STEP, LANE_ROWS) * times_scale(scale, second_scales, expert)
+        if second_biases is not None:
+            up += load_bias(second_biases, expert, column, ROWS)
+        result = activated(result, up, FORM, GATE_CAP, UP_CAP)
     tl.store(target, result, live)
 
 
@@ -157,6 +170,13 @@ def _gate_up_kernel(
     is_shared: tl.tensor,
     out: tl.tensor,
     out_scales: tl.tensor,
+    gate_scales: tl.tensor,
+    gate_biases: tl.tensor,
+    up_scales: tl.tensor,
+    up_biases: tl.tensor,
+    FORM: tl.constexpr,
+    GATE_CAP: tl.constexpr,
+    UP_CAP: tl.constexpr,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
@@ -184,7 +204,7 @@ def _gate_up_kernel(
     slot, group = fragment_lanes(LANES, STEP)
     own, route = member_of(members, is_shared, slot), member_of(members, is_shared, tl.arange(0, TILE_TOKENS))[None, :]
     is_idle = member_of(members, is_shared, 0) < 0
-    gate_matrix, up_matrix, is_elsewhere = _find_expert(ids, gate, up, EXPERTS)
+    expert, gate_matrix, up_matrix, is_elsewhere = _find_expert(ids, gate, up, EXPERTS)
     if is_idle | is_elsewhere:
         return
     strip = tl.program_id(0) * STRIPS + tl.arange(0, LANES) // (8 * STEP)
@@ -195,6 +215,13 @@ def _gate_up_kernel(
     up_record, up_head = load_cells(up_matrix, row, tl.minimum(group, GROUPS - 1), GROUPS, UP_LAYOUT)
     token, sums = tl.maximum(own, 0) // FAN_OUT, no_fragment_sums(LANES)
     scale = tl.load(x_scales + route // FAN_OUT, route >= 0, other=0.0) * (1 / GAIN)
+    # The epilogue's constants are loaded here, so that the loop hides their latency.
+    column = (tl.program_id(0) * (8 * STRIPS) + tl.arange(0, 8 * STRIPS))[:, None]
+    gate_scale, up_scale = times_scale(scale, gate_scales, expert), times_scale(scale, up_scales, expert)
+    if gate_biases is not None:
+        gate_bias = load_bias(gate_biases, expert, column, ROWS)
+    if up_biases is not None:
+        up_bias = load_bias(up_biases, expert, column, ROWS)
     for start in range(0, GROUPS, STEP):
         ahead = tl.minimum(start + STEP + group, GROUPS - 1)
         gate_next = load_cells(gate_matrix, row, ahead, GROUPS, GATE_LAYOUT)
@@ -208,9 +235,12 @@ def _gate_up_kernel(
 
     terms = tl.reshape(tl.permute(warp_terms(sums, STEP), (0, 2, 3, 1, 4)), (8 * STRIPS, 16, STEP // 4))
     gates, ups = tl.split(tl.reshape(sum_last(terms), (8 * STRIPS, 8, 2)))
-    column = (tl.program_id(0) * (8 * STRIPS) + tl.arange(0, 8 * STRIPS))[:, None]
-    gates *= scale
-    hidden = tl.reshape(tl.where(column < ROWS, gates * tl.sigmoid(gates) * (ups * scale), 0.0), (STRIPS, 8, 8))
+    gates, ups = gates * gate_scale, ups * up_scale
+    if gate_biases is not None:
+        gates += gate_bias
+    if up_biases is not None:
+        ups += up_bias
+    hidden = tl.reshape(tl.where(column < ROWS, activated(gates, ups, FORM, GATE_CAP, UP_CAP), 0.0), (STRIPS, 8, 8))
     peak = tl.maximum(tl.max(tl.abs(hidden), 1), SMALLEST_SCALE)
     peak = (peak.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     SPANS: tl.constexpr = (ROWS + 31) // 32 * 4
@@ -261,6 +291,8 @@ def _down_kernel(
     is_shared: tl.tensor,
     is_arriving: tl.tensor,
     out: tl.tensor,
+    scales: tl.tensor,
+    biases: tl.tensor,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
@@ -280,7 +312,7 @@ def _down_kernel(
     slot, lane_group = fragment_lanes(LANES, STEP)
     own, route = member_of(members, is_shared, slot), member_of(members, is_shared, tl.arange(0, TILE_TOKENS))[None, :]
     is_idle = member_of(members, is_shared, 0) < 0
-    matrix, _, is_elsewhere = _find_expert(ids, down, down, EXPERTS)
+    expert, matrix, _, is_elsewhere = _find_expert(ids, down, down, EXPERTS)
     top = tl.program_id(0) * TILE_ROWS
     column = (top + tl.arange(0, TILE_ROWS))[:, None]
     target, live = out + route * OUT_STRIDE + column, (route >= 0) & (column < ROWS)
@@ -299,6 +331,9 @@ def _down_kernel(
     cells = first_cells(matrix, LAYOUT, row, group, GROUPS, GROUPS, 1, STEP, HELD)
     prefetch_the_rest(cells, matrix, LAYOUT, top, TILE_ROWS, ROWS, GROUPS, GROUPS, STEP, OVERLAP)
     await_inputs(OVERLAP)
+    factor = times_scale(1 / GAIN, scales, expert)
+    if biases is not None:
+        bias = load_bias(biases, expert, column, ROWS)
     own, peaks = tl.where(own < 0, tl.program_id(1), own), tl.zeros((LANES, 4), tl.float32)
     for first in tl.static_range(0, GROUPS, 4):  # a route's four lanes share the search
         peaks = tl.maximum(peaks, _scales_of(x_scales, own, first + lane_group % 4, GROUPS))
@@ -323,8 +358,10 @@ def _down_kernel(
         tl.permute(tl.reshape(largest, (TILE_ROWS // 16, STEP // 4, 8)), (0, 2, 1)),
         (TILE_ROWS // 16, 1, 1, 8, STEP // 4),
     )
-    terms = warp_terms(sums, STEP) * (scale * (1 / GAIN))
-    tl.store(target, sum_last(tl.reshape(terms, (TILE_ROWS, 8, STEP // 4))), live)
+    result = sum_last(tl.reshape(warp_terms(sums, STEP) * (scale * factor), (TILE_ROWS, 8, STEP // 4)))
+    if biases is not None:
+        result += bias
+    tl.store(target, result, live)
 
 
 def matvec(
@@ -338,16 +375,17 @@ def matvec(
 ) -> None:
     """Fill `out` [routes, rows]. Consecutive routes share a row of `x` when it has fewer.
 
-    With `up`, the result is silu(weights @ x) * (up @ x). On the matrix unit, down's `x` must be such a result.
+    With `up`, the result is the activation of both products. On the matrix unit, down's `x` must be such a result.
     """
     second, device, count = up or weights, weights.table.device, len(out.values)
     matrices = *operand(weights, True), *operand(second, True), uses_ptx(device)
     sizes = weights.rows, weights.groups, out.values.stride(0), len(weights.table)
+    epilogue = epilogue_operands(weights, up)
     if tile.takes_fragments and up:
         assert isinstance(x, torch.Tensor)
         launch(
             _gate_up_kernel, (ceil_div(padded_columns(weights.rows), tile.rows // 2), count),
-            *matrices, *fragments_of(Activations(x))[:2], *routes.operands, out.values, out.scales, *sizes,
+            *matrices, *fragments_of(Activations(x))[:2], *routes.operands, out.values, out.scales, *epilogue, *sizes,
             count // len(x), shared_codebook_bytes(weights, up), **matvec_options(tile, device),
         )  # fmt: skip
         return
@@ -355,8 +393,8 @@ def matvec(
         assert isinstance(x, Results)
         launch(
             _down_kernel, (ceil_div(weights.rows, tile.rows), count),
-            *matrices[4:], x.values, x.scales, *routes.operands, int(routes.is_arriving), out.values, *sizes,
-            HELD_REGISTERS, **matvec_options(tile, device),
+            *matrices[4:], x.values, x.scales, *routes.operands, int(routes.is_arriving), out.values, *epilogue[:2],
+            *sizes, HELD_REGISTERS, **matvec_options(tile, device),
         )  # fmt: skip
         return
     values, scales, totals = x.values if isinstance(x, Results) else x, None, None
@@ -366,6 +404,6 @@ def matvec(
         values, scales, _ = cast_rows(Activations(values), torch.float16, totals=totals)
     launch(
         _matvec_kernel, (ceil_div(weights.rows, tile.rows), count),
-        *matrices, values, scales, totals, *routes.operands, out.values, *sizes, count // len(values), up is not None,
-        **matvec_options(tile, device),
+        *matrices, values, scales, totals, *routes.operands, out.values, *epilogue, *sizes, count // len(values),
+        up is not None, **matvec_options(tile, device),
     )  # fmt: skip

@@ -11,51 +11,19 @@ import torch
 import triton
 import triton.language as tl
 
+from ..activation import GATED_SHARED_EXPERT, Glu
 from ..formats.intrinsics import await_inputs
 from ..matrices import DECODE_ROWS
+from ..router import PLAIN_ROUTER, Router
 from ..scaled import Branch, CastRows, Results, WeightedRows
 from ..tiles import ceil_div, interpreted, power_of_two, rows_per_program, warps_of
 from .launching import launch, note_call
-from .ordering import key_of, value_of
-from .swiglu import activate_rows, room_for_hidden
+from .swiglu import activate_shared, room_for_hidden
+from .top_k import choose
 
 SHARING = tl.constexpr(8)  # the most routes that one program of a decode step takes
 _SHARING_RUN = 256  # routes, among which they are looked for
-
-
-@triton.jit
-def _choose(
-    logits: tl.tensor,
-    ids: tl.tensor,
-    routing_weights: tl.tensor,
-    tokens: tl.tensor,
-    STRIDE: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    TOKENS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    SLOTS: tl.constexpr,
-) -> None:
-    TAKEN: tl.constexpr = -0x7FFFFFFF
-    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
-    expert = tl.arange(0, BLOCK)[None, :]
-    slot = tl.arange(0, SLOTS)[None, :]
-    values = tl.load(logits + token * STRIDE + expert, (token < tokens) & (expert < EXPERTS), other=0.0)
-    # NaN ranks first, so it reaches the routing weights and the ids stay valid.
-    keys = tl.where(expert < EXPERTS, key_of(tl.where(values == values, values, float("inf"))), TAKEN)
-    chosen = tl.zeros((TOKENS, SLOTS), tl.int32)
-    best = tl.zeros((TOKENS, SLOTS), tl.int32)
-    for rank in tl.static_range(TOP_K):
-        key = tl.max(keys, 1)[:, None]
-        winner = tl.min(tl.where(keys == key, expert, BLOCK), 1)[:, None]
-        keys = tl.where(expert == winner, TAKEN, keys)
-        chosen = tl.where(slot == rank, winner, chosen)
-        best = tl.where(slot == rank, key, best)
-    kept = tl.where(slot < TOP_K, value_of(best), -float("inf"))
-    odds = tl.exp(kept - tl.max(kept, 1)[:, None])
-    live = (token < tokens) & (slot < TOP_K)
-    tl.store(ids + token * TOP_K + slot, chosen, live)
-    tl.store(routing_weights + token * TOP_K + slot, odds / tl.sum(odds, 1)[:, None], live)
+_THREAD_COLUMNS = 32  # the most that a thread holds of the shared expert's activations
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -66,6 +34,22 @@ def _choose_kernel(
     hidden: tl.tensor,
     scales: tl.tensor,
     tokens: tl.tensor,
+    logit_scale: tl.tensor,
+    logit_bias: tl.tensor,
+    choice_bias: tl.tensor,
+    RANKS_LOGITS: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    NORMED: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUPS_USED: tl.constexpr,
+    gate_scale: tl.tensor,
+    up_scale: tl.tensor,
+    down_scale: tl.tensor,
+    weight_scale: tl.tensor,
+    FORM: tl.constexpr,
+    GATE_CAP: tl.constexpr,
+    UP_CAP: tl.constexpr,
     STRIDE: tl.constexpr,
     FIRST_LOGIT: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -75,58 +59,70 @@ def _choose_kernel(
     AS_FRAGMENTS: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
+    MEMBERS: tl.constexpr,
     HIDDEN_BLOCK: tl.constexpr,
     SLOTS: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
-    """One program chooses a token's experts, and another beside it applies the shared expert's SwiGLU."""
+    """One program chooses a token's experts, and another beside it applies the shared expert's activation."""
     await_inputs(OVERLAP)
     if tl.program_id(1) == 0:
-        _choose(projected + FIRST_LOGIT, ids, routing_weights, tokens, STRIDE, EXPERTS, TOP_K, TOKENS, BLOCK, SLOTS)
+        choose(
+            projected + FIRST_LOGIT, ids, routing_weights, tokens, logit_scale, logit_bias, choice_bias, RANKS_LOGITS,
+            SIGMOID, NORMED, SCALE, GROUPS, GROUPS_USED, STRIDE, EXPERTS, TOP_K, TOKENS, BLOCK, MEMBERS, SLOTS,
+        )  # fmt: skip
     elif INNER > 0:  # a test of its own, since Triton 3.3 compiles both branches of a mixed condition
-        activate_rows(
-            projected, hidden, scales, 1.0, tokens, STRIDE, INNER, HIDDEN_WIDTH, True, AS_FRAGMENTS, TOKENS,
-            HIDDEN_BLOCK,
+        activate_shared(
+            projected, hidden, scales, tokens, gate_scale, up_scale, down_scale, weight_scale, FORM, GATE_CAP, UP_CAP,
+            STRIDE, INNER, HIDDEN_WIDTH, AS_FRAGMENTS, TOKENS, HIDDEN_BLOCK,
         )  # fmt: skip
 
 
 def route(
-    projected: torch.Tensor, experts: int, top_k: int, inner: int, hidden: CastRows | None
+    projected: torch.Tensor, experts: int, top_k: int, inner: int, hidden: CastRows | None, router: Router, glu: Glu
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Choose among the experts whose logits are the last columns, and fill `hidden` from the first."""
-    note_call(route, projected, experts, top_k, inner, hidden)
-    (tokens, columns), device = projected.shape, projected.device
+    note_call(route, projected, experts, top_k, inner, hidden, router, glu)
+    (tokens, columns), device, routing = projected.shape, projected.device, router.routing
     ids = torch.empty(tokens, top_k, dtype=torch.int32, device=device)
     routing_weights = torch.empty(tokens, top_k, dtype=torch.float32, device=device)
     values, scales = hidden[:2] if hidden else (None, None)
     as_fragments = hidden is not None and hidden.is_fragments
     together, width = rows_per_program(device), 1 if values is None else values.shape[1]
+    members, threads = power_of_two(experts // routing.groups), max(power_of_two(width) // _THREAD_COLUMNS, 32)
     launch(
         _choose_kernel, (ceil_div(tokens, together), 2 if hidden else 1),
-        projected, ids, routing_weights, values, scales, tokens, projected.stride(0), columns - experts, experts, top_k,
-        inner, width, as_fragments, together, power_of_two(experts), power_of_two(width), power_of_two(top_k),
-        num_warps=warps_of(32, device),
+        projected, ids, routing_weights, values, scales, tokens, router.logit_scale, router.logit_bias,
+        router.choice_bias, router.ranks_logits, routing.sigmoid, routing.normed, routing.scale, routing.groups,
+        routing.groups_used, glu.gate_scale, glu.up_scale, glu.down_scale, glu.weight_scale, *glu.activation,
+        projected.stride(0), columns - experts, experts, top_k, inner, width, as_fragments, together,
+        members * power_of_two(routing.groups), members, power_of_two(width), power_of_two(top_k),
+        num_warps=warps_of(min(threads, 512), device),
     )  # fmt: skip
     return ids, routing_weights
 
 
-def choose_experts(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each token's `top_k` best experts, best first, and the softmax over them."""
-    return route(logits, logits.shape[1], top_k, 0, None)
+def choose_experts(
+    logits: torch.Tensor, top_k: int, router: Router = PLAIN_ROUTER
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each token's `top_k` best experts, best first, and their routing weights."""
+    return route(logits, logits.shape[1], top_k, 0, None, router, GATED_SHARED_EXPERT)
 
 
 def route_with_shared(
-    projected: torch.Tensor, experts: int, top_k: int, inner: int, exact: bool, chunk: int = 0
+    projected: torch.Tensor,
+    experts: int,
+    top_k: int,
+    inner: int,
+    exact: bool,
+    chunk: int = 0,
+    router: Router = PLAIN_ROUTER,
+    glu: Glu = GATED_SHARED_EXPERT,
 ) -> tuple[torch.Tensor, torch.Tensor, CastRows]:
     """Return what `choose_experts` does, and the shared expert's activations."""
     is_decode = (chunk or len(projected)) <= DECODE_ROWS
     hidden = room_for_hidden(len(projected), inner, is_decode, exact, projected.device)
-    return *route(projected, experts, top_k, inner, hidden), hidden
-
-
-def choose_experts_reference(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    best, ids = logits.sort(dim=1, descending=True, stable=True)
-    return ids[:, :top_k].int(), best[:, :top_k].softmax(1)
+    return *route(projected, experts, top_k, inner, hidden, router, glu), hidden
 
 
 class SharedRoutes(NamedTuple):

@@ -1,4 +1,4 @@
-"""The second half of the expert that every token uses. The reference is in `reference/shared_expert.py`."""
+"""The second half of the expert that every token uses."""
 
 from __future__ import annotations
 

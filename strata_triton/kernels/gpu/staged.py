@@ -11,7 +11,7 @@ from ..scaled import CastRows, Results
 from ..tiles import Tile, ceil_div, launch_options
 from .cast import Activations, cast_rows
 from .launching import launch
-from .results import GAIN, finish
+from .results import GAIN, epilogue_operands, finish
 from .routing import SortedRoutes
 from .staging import stage, staging_slots
 
@@ -27,6 +27,13 @@ def _staged_kernel(
     out: tl.tensor,
     out_scales: tl.tensor,
     first: tl.tensor,
+    first_scales: tl.tensor,
+    first_biases: tl.tensor,
+    second_scales: tl.tensor,
+    second_biases: tl.tensor,
+    FORM: tl.constexpr,
+    GATE_CAP: tl.constexpr,
+    UP_CAP: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
@@ -59,7 +66,10 @@ def _staged_kernel(
                 tile = tl.load(weights + ROWS * WIDTH + start, within[None, :], other=0.0)
                 second_sums = tl.dot(tile, activations, second_sums, input_precision="ieee")
         scale = tl.load(x_scales + route // FAN_OUT) / GAIN
-        finish(first_sums, second_sums, scale, route, place < end, row_tile, out, out_scales, ROWS, OUT_STRIDE, GATED)
+        finish(
+            first_sums, second_sums, scale, route, place < end, row_tile, out, out_scales, expert,
+            first_scales, first_biases, second_scales, second_biases, FORM, GATE_CAP, UP_CAP, ROWS, OUT_STRIDE, GATED,
+        )  # fmt: skip
         begin += tl.num_programs(1) * TILE_TOKENS
 
 
@@ -81,6 +91,6 @@ def staged_gemm(
         launch(
             _staged_kernel, (ceil_div(weights.rows, tile.rows), programs, len(staging)),
             staging, experts, routes.bounds, routes.order, cast, scales, out.values, out.scales, first,
-            weights.rows, cast.shape[1], out.values.stride(0), count // len(cast), up is not None,
-            **launch_options(tile, scales.device),
+            *epilogue_operands(weights, up), weights.rows, cast.shape[1], out.values.stride(0), count // len(cast),
+            up is not None, **launch_options(tile, scales.device),
         )  # fmt: skip

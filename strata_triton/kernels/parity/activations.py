@@ -8,11 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..gpu import norm, routing
+from ..activation import GATED_SHARED_EXPERT, SILU, Activation, Glu
+from ..formats.layouts import GROUP
+from ..gpu import ffn, norm, routing
+from ..gpu.cast import cast_rows_reference
 from ..gpu.fragments import in_column_order
 from ..gpu.launching import in_dry_run
 from ..gpu.swiglu import room_for_hidden
-from ..reference.shared_expert import shared_hidden
+from ..router import SOFTMAX, Router, Routing, choose_experts_reference
 from ..scaled import LONGEST_STEP, Branch, CastRows, Results, WeightedRows
 from ..tiles import ceil_div
 from .check import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Case, Check, moved, normal, paired
@@ -59,40 +62,92 @@ class Choose(Check):
     inner: int = 0  # of the shared expert
     is_decode: bool = False
     exact: bool = True
+    routing: Routing = SOFTMAX
+    biased: tuple[bool, bool] = False, False  # the logits, and the choice
+    activation: Activation = SILU  # of the shared expert
+    gated: bool = True  # it has a weight
 
     @classmethod
-    def of(cls, projected: torch.Tensor, experts: int, top_k: int, inner: int, hidden: CastRows | None) -> Check:
+    def of(
+        cls,
+        projected: torch.Tensor,
+        experts: int,
+        top_k: int,
+        inner: int,
+        hidden: CastRows | None,
+        router: Router,
+        glu: Glu,
+    ) -> Check:
         sizes = experts, top_k, projected.shape[1] - experts, projected.stride(0) - projected.shape[1], inner
+        biased = router.logit_bias is not None, router.choice_bias is not None
         if hidden is None:
-            return cls(*sizes)
+            return cls(*sizes, routing=router.routing, biased=biased)
         is_decode = hidden.is_fragments or hidden.values.shape[1] % LONGEST_STEP != 0
-        return cls(*sizes, is_decode, hidden.values.dtype == torch.float32)
+        exact = hidden.values.dtype == torch.float32
+        return cls(*sizes, is_decode, exact, router.routing, biased, glu.activation, glu.weight_scale is not None)
 
     @property
     def tolerance(self) -> float:
         return FLOAT32_TOLERANCE if self.exact else FLOAT16_TOLERANCE
 
     def __str__(self) -> str:
-        return "choice of experts, with the shared one's SwiGLU" if self.inner else "choice of experts"
+        return "choice of experts" + (f", with the shared one's {self.activation}" if self.inner else "")
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         columns, inner = self.columns_before + self.experts, self.inner
         projected = normal(rng, _TOKENS, columns + self.spare_columns).round(decimals=1)[:, :columns]  # with ties
+        biases = [normal(rng, self.experts) / 4 if is_biased else None for is_biased in self.biased]
+        router = Router(self.routing, 0.5, *biases)
+        glu = Glu(self.activation, 1.5, 0.7, 0.3, 1.2 if self.gated else None) if inner else GATED_SHARED_EXPERT
 
         def kernels() -> list[torch.Tensor]:
             hidden = room_for_hidden(_TOKENS, inner, self.is_decode, self.exact, device) if inner else None
-            chosen = routing.route(moved(projected, device), self.experts, self.used, inner, hidden)
+            sizes = self.experts, self.used, inner
+            chosen = routing.route(moved(projected, device), *sizes, hidden, moved(router, device), glu)
             if hidden is None:
                 return [*chosen]
             values = in_column_order(hidden.values) if hidden.is_fragments else hidden.values
             return [*chosen, values * hidden.scales[:, None]]
 
         def reference() -> list[torch.Tensor]:
-            chosen = routing.choose_experts_reference(projected[:, -self.experts :], self.used)
+            chosen = choose_experts_reference(projected[:, -self.experts :], self.used, router)
             if not inner:
                 return [*chosen]
             width = room_for_hidden(0, inner, self.is_decode, self.exact, device).values.shape[1]
-            return [*chosen, torch.nn.functional.pad(shared_hidden(projected, inner), (0, width - inner))]
+            return [*chosen, torch.nn.functional.pad(glu.reference(projected, inner), (0, width - inner))]
+
+        return Case(kernels, reference)
+
+
+@dataclass(frozen=True)
+class ActivateAndCast(Check):
+    inner: int
+    activation: Activation
+    form: ffn.RowForm
+
+    @classmethod
+    def of(cls, projected: torch.Tensor, glu: Glu, form: ffn.RowForm) -> Check:
+        return cls(projected.shape[1] // 2, glu.activation, form)
+
+    @property
+    def tolerance(self) -> float:
+        return FLOAT32_TOLERANCE if self.form.dtype == torch.float32 else FLOAT16_TOLERANCE
+
+    def __str__(self) -> str:
+        return f"{self.activation} of a dense FFN"
+
+    def case(self, device: torch.device, rng: np.random.Generator) -> Case:
+        projected, glu, form = normal(rng, _TOKENS, 2 * self.inner), Glu(self.activation, 1.5, 0.7, 0.3), self.form
+
+        def kernels() -> list[torch.Tensor]:
+            hidden = ffn.activate_and_cast(projected.to(device), glu, form)
+            return [hidden.values * hidden.scales[:, None] if isinstance(hidden, CastRows) else hidden]
+
+        def reference() -> list[torch.Tensor]:
+            padding = -self.inner % (LONGEST_STEP if form.scaled else GROUP)
+            hidden = torch.nn.functional.pad(glu.reference(projected.double(), self.inner), (0, padding))
+            values, scales = cast_rows_reference(hidden, torch.float64, form.step, form.run)
+            return [values * scales[:, None]]
 
         return Case(kernels, reference)
 

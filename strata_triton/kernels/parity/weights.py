@@ -9,18 +9,21 @@ import numpy as np
 import torch
 
 from ...support.ggml_types import BY_NAME, GgmlType
+from ..epilogue import PLAIN_FORM, EpilogueForm
+from ..formats.layouts import GROUP
 from ..formats.samples import random_weights, values_of
 from ..gpu import matmul
-from ..gpu.cast import Activations
+from ..gpu.cast import Activations, cast_rows_reference
 from ..gpu.dense_rows import project_stacked, stacked_tile
 from ..gpu.dequantize import dequantize_rows, expand
+from ..gpu.ffn import RowForm
 from ..gpu.routing import SharedRoutes, SortedRoutes
 from ..matrices import DECODE_ROWS, Matrices, pad_to_groups
 from ..quant_tensor import as_matrices
-from ..scaled import CastRows, Results
+from ..scaled import LONGEST_STEP, CastRows, Results
 from ..tiles import ceil_div
 from ..tuning.problems import MATVEC, TOLERANCE, Choice, Product
-from ..tuning.workload import as_input, on_device, rows_written
+from ..tuning.workload import as_input, on_device, random_epilogue, rows_written, with_epilogue
 from .check import DECODE_TOKENS, FLOAT32_TOLERANCE, Case, Check, normal
 
 _MOST_ROWS = 32768  # an output layer is checked on fewer rows than it has, with its own tile
@@ -144,12 +147,14 @@ class Dense(_Multiplication):
     stride: int  # of the result, which may be shared with other matrices
     offset: int = 0  # past a multiple of 16 bytes
     cast: bool = False  # the activations, by the kernel that made them
+    cast_run: int = GROUP  # as in `CastRows`
 
     @classmethod
     def of(cls, x: Activations | CastRows, weights: Matrices, out: torch.Tensor, choice: Choice, exact: bool) -> Check:
         cut = max(weights.rows - _MOST_ROWS, 0) // 256 * 256
         product = Product((weights.kind.name,), weights.rows - cut, weights.columns)
-        return cls(product, choice, exact, out.stride(0) - cut, int(out.storage_offset()) % 4, isinstance(x, CastRows))
+        cast = (True, x.run) if isinstance(x, CastRows) else (False, GROUP)
+        return cls(product, choice, exact, out.stride(0) - cut, int(out.storage_offset()) % 4, *cast)
 
     def __str__(self) -> str:
         return f"dense {self.product.types[0]} {self.product.rows}x{self.product.columns} ({self.choice.path})"
@@ -164,8 +169,10 @@ class Dense(_Multiplication):
             out = torch.full((len(x), self.stride), torch.nan, dtype=torch.float32, device=device)[:, self.offset :]
             given: Activations | CastRows = Activations(pad_to_groups(x).to(device))
             if self.cast:
-                given = CastRows.empty(len(x), columns, self.exact, device, zeros=True)
-                given.values[:, :columns], given.scales[:] = (x / 4).to(device), 4
+                form = RowForm.read_by(self.choice, self.exact, device)
+                padded = torch.nn.functional.pad(x, (0, -columns % LONGEST_STEP))
+                values, scales = cast_rows_reference(padded, form.dtype, form.step, self.cast_run)
+                given = CastRows((values / 4).to(device), (scales * 4).to(device), self.cast_run)
             matmul.project(given, weights, out, self.choice, self.exact)
             return [out[:, :rows]]
 
@@ -178,6 +185,7 @@ class Experts(_Multiplication):
 
     experts: int
     fan_out: int  # routes for each row of activations
+    form: EpilogueForm = PLAIN_FORM
 
     @classmethod
     def of(
@@ -190,12 +198,13 @@ class Experts(_Multiplication):
         choice: Choice,
         exact: bool,
     ) -> Check:
-        product = Product.of([weights, up] if up else [weights])
+        parts = [weights, up] if up else [weights]
         rows = x if isinstance(x, torch.Tensor) else x.values
-        return cls(product, choice, exact, len(weights.table), len(out.values) // len(rows))
+        fan_out = len(out.values) // len(rows)
+        return cls(Product.of(parts), choice, exact, len(weights.table), fan_out, EpilogueForm.of(parts))
 
     def __str__(self) -> str:
-        return f"{self.product} ({self.choice.path})"
+        return f"{self.product}{self.form} ({self.choice.path})"
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         (names, rows, columns), tile = self.product, self.choice.tile
@@ -207,6 +216,8 @@ class Experts(_Multiplication):
         pattern = (torch.arange(self.experts) == self.experts - 1).long()  # all the others share one matrix
         drawn = _RepeatedRows(names, (2, rows, columns), rng)
         parts = [replace(pair, table=pair.table[pattern.to(device)]) for pair in drawn.on(device)]
+        epilogue = random_epilogue(self.form, self.product.gated, 2, min(rows, _DISTINCT_ROWS), rng)
+        parts = with_epilogue(parts, epilogue, pattern, drawn.picks)
         first, up = parts[0], parts[1] if self.product.gated else None
 
         def kernels() -> list[torch.Tensor]:
@@ -222,10 +233,7 @@ class Experts(_Multiplication):
 
         def reference() -> list[torch.Tensor]:
             values = drawn.values()
-            return [
-                matmul.multiply_reference(x.double(), values[0], values[1] if up else None, pattern[ids])[
-                    :, drawn.picks
-                ]
-            ]
+            found = matmul.multiply_reference(x.double(), values[0], values[1] if up else None, pattern[ids], epilogue)
+            return [found[:, drawn.picks]]
 
         return Case(kernels, reference)

@@ -34,6 +34,7 @@ _BATTLEMAGE_HEIGHTS = {  # gate and up have twice the sums, and in some types sp
 _ROCM_HEIGHTS = ((16,), (16, 32), (32, 16), (32, 64), (64, 32), (64, 32), (64, 32))
 _INTEL = ("alchemist", "battlemage")
 _MOST_SUMS = 128  # per CUDA thread; more spill
+_FEW_STEPS = 6  # of a type of four bits, whose cells a lane of the mat-vec holds at once
 
 
 def default_path(family: str) -> str:
@@ -74,10 +75,16 @@ def exact_tile(device: torch.device, problem: Problem, path: str) -> Tile:
 
 
 def _fragment_tiles(product: Product) -> list[Tile]:
-    """Gate and up are short, so several warps share a row. Half of such a tile's rows are gate's, and half are up's."""
+    """Gate and up are short, so several warps share a row. Half of such a tile's rows are gate's, and half are up's.
+
+    Down takes enough warps for a row to be a few steps, whose weights it then loads while gate and up still run.
+    """
+    groups = ceil_div(product.columns, 32)
     if product.gated:
         shapes = [(16, 16), (32, 16), (16, 8)]
-    elif ceil_div(product.columns, 32) % 8 == 0:
+    elif groups > 8 * _FEW_STEPS:
+        shapes = [(16, 16), (32, 16), (32, 8)]
+    elif groups > 4 * _FEW_STEPS or groups % 8 == 0:
         shapes = [(32, 8), (64, 8), (64, 4)]
     else:
         shapes = [(64, 4), (32, 4), (64, 8)]
@@ -111,6 +118,9 @@ def _lane_rows(family: str, product: Product) -> int:
 def _cuda_fused(heights: tuple[int, ...], product: Product) -> list[Tile]:
     """Four groups a step let each thread decode the very fragment that the matrix unit wants from it."""
     gated = product.gated
+    # Tiles of 96 lost to those of 64 on an H100 in these types, and Triton 3.9 spills 300 bytes or more in any.
+    if heights[0] == 96 and (triton_version() >= (3, 9) or {"Q8_0", "Q5_1"} & set(product.types)):
+        heights = (64, *(height for height in heights if height != 64))
     if any(BY_NAME[name].is_float for name in product.types):  # their cells alone would fill the registers
         return [Tile(height, 64, groups, 4, 2) for height in heights for groups in (2, 1, 4)]
     shapes = [(64, 4), (128, 8), (128, 4)] if gated else [(128, 4), (64, 4), (128, 8)]

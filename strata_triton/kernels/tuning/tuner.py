@@ -15,6 +15,7 @@ from ... import device as devices
 from ...support import settings
 from ...support.errors import DeviceError, reason_for
 from ...support.progress import Advance
+from ..epilogue import PLAIN_FORM, EpilogueForm
 from ..gpu.launching import Variant, compile_in_parallel, dry_run
 from .candidates import candidates
 from .problems import TOLERANCE, Bucket, Choice, Measurement, Outcome, Problem, Product, fastest
@@ -36,11 +37,11 @@ class Tuner:
         self.skipped: list[Skipped] = []
 
     def tune(
-        self, product: Product, experts: int, top_k: int, buckets: Sequence[Bucket]
+        self, product: Product, experts: int, top_k: int, buckets: Sequence[Bucket], form: EpilogueForm = PLAIN_FORM
     ) -> Iterator[tuple[Problem, Outcome]]:
         """Yield each problem as it is finished. At the deadline, raise TimeoutError."""
         self._check_time()
-        workload, family = Workload(product, experts, top_k, self._device), devices.family(self._device)
+        workload, family = Workload(product, experts, top_k, self._device, form), devices.family(self._device)
         needs: dict[Problem, dict[Choice, list[Variant]]] = {}
         for bucket in buckets:
             problem, cases = Problem(product, bucket), workload.cases(bucket)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from triton.testing import do_bench
 from ... import device as devices
 from ...support.errors import DeviceError
 from ...support.ggml_types import BY_NAME
+from ..epilogue import PLAIN_FORM, Epilogue, EpilogueForm
 from ..formats.layouts import STRIP
 from ..formats.samples import random_weights, values_of
 from ..gpu.fragments import in_column_order, in_fragment_order
@@ -57,6 +59,31 @@ def _copies(name: str, raw: np.ndarray, columns: int, count: int, device: torch.
     return replace(few, table=table[:count], memory=(memory,))
 
 
+def random_epilogue(form: EpilogueForm, gated: bool, experts: int, rows: int, rng: np.random.Generator) -> Epilogue:
+    """Draw one matmul's epilogue on the host. The parts of the layer's other matmul stay None."""
+    scales: list[torch.Tensor | None] = [None] * 3
+    biases = scales.copy()
+    for index, part in enumerate((0, 1) if gated else (2,)):
+        if form.scaled[index]:
+            scales[part] = torch.from_numpy(rng.uniform(0.3, 0.45, experts).astype(np.float32))
+        if form.biased[index]:
+            biases[part] = torch.from_numpy(rng.standard_normal((experts, rows), np.float32))
+    return Epilogue(form.activation, scales, biases)
+
+
+def with_epilogue(
+    parts: Sequence[Matrices], epilogue: Epilogue, experts: torch.Tensor, rows: np.ndarray | slice = np.s_[:]
+) -> list[Matrices]:
+    """Give gate and up, or down, the constants of these experts and rows of an epilogue on the host."""
+    device, attached = parts[0].table.device, []
+    for part, matrices in zip((0, 1) if len(parts) == 2 else (2,), parts, strict=True):
+        scales, biases = epilogue.scales[part], epilogue.biases[part]
+        scales = None if scales is None else scales[experts].to(device)
+        biases = None if biases is None else biases[experts][:, rows].contiguous().to(device)
+        attached.append(replace(matrices, scales=scales, biases=biases, activation=epilogue.activation))
+    return attached
+
+
 def as_input(x: torch.Tensor, gated: bool, choice: Choice) -> torch.Tensor | Results:
     """Give rows the form in which an expert's matmul gets them. Down's are as gate and up would write them."""
     if gated or choice.path != MATVEC or not choice.tile.takes_fragments:
@@ -81,7 +108,9 @@ class Case(NamedTuple):
 
 
 class Workload:
-    def __init__(self, product: Product, experts: int, top_k: int, device: torch.device) -> None:
+    def __init__(
+        self, product: Product, experts: int, top_k: int, device: torch.device, form: EpilogueForm = PLAIN_FORM
+    ) -> None:
         self._product, self._device, self._rng = product, device, np.random.default_rng(0)
         expert_bytes = sum(stored_bytes(BY_NAME[name], product.rows, product.columns) for name in product.types)
         self._experts = min(experts, _PATTERNS if interpreted(device) else max(_MOST_WEIGHT_BYTES // expert_bytes, 1))
@@ -90,7 +119,9 @@ class Workload:
         shape = (_PATTERNS, product.rows, product.columns)
         raws = [(name, random_weights(name, shape, self._rng)) for name in product.types]
         self._values = [values_of(name, raw).double() for name, raw in raws]
-        self._parts = [_copies(name, raw, product.columns, self._experts, device) for name, raw in raws]
+        parts = [_copies(name, raw, product.columns, self._experts, device) for name, raw in raws]
+        self._epilogue = random_epilogue(form, product.gated, _PATTERNS, product.rows, self._rng)
+        self._parts = with_epilogue(parts, self._epilogue, torch.arange(self._experts) % _PATTERNS)
 
     def _check_fits(self, weight_bytes: int) -> None:
         routes = 0 if interpreted(self._device) else _MOST_ROUTES
@@ -118,7 +149,7 @@ class Workload:
         checked = torch.from_numpy(self._rng.permutation(ids.numel())[:_CHECKED_ROUTES])
         rows = x[checked.to(self._device) // fan_out].cpu().double()
         up = self._values[1] if self._product.gated else None
-        expected = multiply_reference(rows, self._values[0], up, ids.flatten()[checked] % _PATTERNS)
+        expected = multiply_reference(rows, self._values[0], up, ids.flatten()[checked] % _PATTERNS, self._epilogue)
         parts = [replace(part, table=part.table[:experts]) for part in self._parts]
         return Case(pad_to_groups(x), ids.to(self._device), parts, checked.to(self._device), expected)
 

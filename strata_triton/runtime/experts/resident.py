@@ -53,7 +53,8 @@ def load_all_experts(backend: Backend, needs: Needs, layers: Sequence[MoE], show
     matrices: list[ExpertPass] = []
     with progress("Loading", len(layers), show) as advance:
         for layer in layers:
-            matrices.append([backend.load_matrices(part)[0] for part in layer.experts])
+            parts = [backend.load_matrices(part)[0] for part in layer.experts]
+            matrices.append(layer.load_epilogue(backend.device).attach(parts))
             advance(1)
     return ResidentExperts(backend, needs, matrices)
 
@@ -61,15 +62,16 @@ def load_all_experts(backend: Backend, needs: Needs, layers: Sequence[MoE], show
 class HeldExperts(ResidentExperts):
     """Some of each layer's experts: a peer's, or the main card's if the two hold all. `load` fills their slots."""
 
-    def __init__(self, backend: Backend, needs: Needs, held: Mask) -> None:
+    def __init__(self, backend: Backend, needs: Needs, held: Mask, layers: Sequence[MoE]) -> None:
         super().__init__(backend, needs, [])
         self.held, self._slots, count = held, list[torch.Tensor](), needs.config.experts
-        for mask, shape in zip(held, needs.shapes, strict=True):
+        for mask, shape, layer in zip(held, needs.shapes, layers, strict=True):
             tables, experts = np.zeros((3, count + count % 2), np.int64), np.flatnonzero(mask)
             self._slots.append(torch.empty(len(experts), shape.slot_bytes, dtype=torch.uint8, device=backend.device))
             tables[:, experts] = shape.tables_for(addresses_in(self._slots[-1]))
             on_device, present = (torch.from_numpy(numbers).to(backend.device) for numbers in (tables, experts))
-            self.matrices.append(shape.matrices(on_device[:, :count], present))
+            parts = shape.matrices(on_device[:, :count], present)
+            self.matrices.append(layer.load_epilogue(backend.device).attach(parts))
 
     def dry_run_load(self) -> None:
         """Make the kernel calls of `load`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -12,6 +13,8 @@ import numpy as np
 import torch
 
 from ...kernels import startup
+from ...kernels.epilogue import Epilogue
+from ...kernels.expert_shape import ExpertPass
 from ...kernels.matrices import Bytes
 from ...kernels.slot_table import ABSENT, IN_FILE, LENT, PAGEABLE, Integers
 from ...models.layers.moe import MoE
@@ -52,6 +55,18 @@ class ExpertStore:
         # For the CPU's pool: addresses of gate, up and down, with a 0 for an expert that is not in RAM, and one more.
         self.cpu_tables = np.zeros((plan.needs.layers, 3, plan.needs.config.experts + 1), np.int64)
         self._raw_offsets = np.array([[part.raw_offset for part in shape.parts] for shape in plan.needs.shapes])
+        self._layers, self._epilogues = layers, [layer.load_epilogue(device) for layer in layers]
+
+    @functools.cached_property
+    def _host_epilogues(self) -> list[Epilogue]:
+        """They are copied only once the CPU has a share."""
+        cpu = torch.device("cpu")
+        return self._epilogues if self.device == cpu else [layer.load_epilogue(cpu) for layer in self._layers]
+
+    def matrices(self, layer: int, tables: torch.Tensor, present: torch.Tensor | None = None) -> ExpertPass:
+        """Describe a layer's experts to the device that has their address tables: the card or the CPU."""
+        epilogues = self._host_epilogues if tables.is_cpu else self._epilogues
+        return epilogues[layer].attach(self.needs.shapes[layer].matrices(tables, present))
 
     def load(self, meanwhile: Callable[[], None], show: bool) -> None:
         """Fill the tiers. RAM is filled on another thread, while this one calls `meanwhile` and loads the helpers."""

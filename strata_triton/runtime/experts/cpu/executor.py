@@ -65,7 +65,7 @@ class CpuExecutor:
         counters: Counters,
     ) -> None:
         """`deliver` copies the cold misses of a layer's copy list."""
-        needs, config, device = store.needs, store.needs.config, backend.device
+        config, device = store.needs.config, backend.device
         self._backend, self._table, self._store = backend, table, store
         self._deliver = deliver
         self._shape = shape = MailboxShape(config.top_k, config.width, len(table.missed))
@@ -83,7 +83,7 @@ class CpuExecutor:
         has_launcher = bool(host.siblings()) if options.verify_pipe is None else options.verify_pipe
         self._launcher = Launcher(options.pipe_helper_sibling and device.type != "cpu") if has_launcher else None
         tables, threads = torch.from_numpy(store.cpu_tables), thread_count(options, device)
-        layers = [shape.matrices(table) for shape, table in zip(needs.shapes, tables, strict=True)]
+        layers = [store.matrices(layer, table) for layer, table in enumerate(tables)]
         self._pool = pool.ExpertPool(layers, backend.exact, self._shape, self._rows, self._sums.host.numpy(), threads)
         self._threads = WorkerThreads(self._pool.assist, threads - 1)
 

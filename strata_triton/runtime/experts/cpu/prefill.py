@@ -120,8 +120,9 @@ class CpuPrefill:
         return Job(len(x), running, on_card, rows, CopyList(*listed.view(3, -1)))
 
     def _prepare(self, layer: int, experts: Integers, loads: Integers, tokens: Integers) -> devices.Work:
-        tables = torch.from_numpy(self._store.addresses_in_ram(layer, experts).T.copy())
-        return self._work.prepare(self._needs.shapes[layer].matrices(tables), loads, tokens)
+        tables = np.zeros((3, self._needs.config.experts), np.int64)
+        tables[:, experts] = self._store.addresses_in_ram(layer, experts).T
+        return self._work.prepare(self._store.matrices(layer, torch.from_numpy(tables)), loads, tokens, experts)
 
     def combine(self, job: Job, results: Results, ring: Ring, prefetch: devices.Work) -> Results:
         """Write a job's rows into the card's, and have the next layer's `prefetch` queued as early as it can be."""

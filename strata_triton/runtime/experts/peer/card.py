@@ -31,14 +31,21 @@ class Peer:
     """A second card that holds some experts for good, and computes the routes to them."""
 
     def __init__(
-        self, main: Backend, plan: Plan, options: LoadOptions, held: Mask, splitter: ChunkSplitter, counters: Counters
+        self,
+        main: Backend,
+        plan: Plan,
+        options: LoadOptions,
+        held: Mask,
+        splitter: ChunkSplitter,
+        counters: Counters,
+        layers: Sequence[MoE],
     ) -> None:
         assert plan.peer
         self._plan, self._card = plan, plan.peer
         self.link = link = Link("peer", torch.device(plan.peer.machine.name), main.device, options.direct_copies)
         self.exchange = None  # unless it takes part in prefill
         with link.current():
-            self.experts = HeldExperts(replace(main, device=link.device), plan.needs, held)
+            self.experts = HeldExperts(replace(main, device=link.device), plan.needs, held, layers)
             if plan.peer_prefills:
                 self.exchange = PeerExchange(main, plan, link, self.experts, splitter, counters)
         self.decode = PeerDecode(main.device, plan, link, self.experts, counters)
