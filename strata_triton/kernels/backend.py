@@ -11,15 +11,20 @@ from .. import device as devices
 from ..support import installation, ipex, settings
 from ..support.errors import DeviceError, reason_for
 from ..support.ggml_types import GgmlType
+from .activation import GATED_SHARED_EXPERT, Glu
+from .clipped_heads import ClippedHeads, Projections
 from .expert_shape import Arriving, CopyList, ExpertPass, Part
-from .heads import HeadNorms, KeyValueCache, RopeTable
+from .heads import HeadNorms, KeyValueCache, RelativeBias, RopeTable
 from .hybrids import Connection, Convolution, DeltaRule, DraftUpdates, HyperState, Indexer, Joining, Selection
 from .matrices import Bytes, Matrices
 from .paths import PathRules
+from .router import PLAIN_ROUTER, Router
 from .sampling import Chain
+from .sandwich import Sandwich
 from .scaled import Branch, CastRows, Results
 from .sequences import Sequences
 from .slot_table import LayerSlots, Serving, SlotTable
+from .state_mix import Mix, Slots, States
 
 
 class Kernels(Protocol):
@@ -38,6 +43,14 @@ class Kernels(Protocol):
     def expand(self, raw: torch.Tensor, kind: GgmlType, columns: int) -> torch.Tensor: ...
 
     def linear(self, x: torch.Tensor, parts: Sequence[Matrices], exact: bool, chunk: int = 0) -> torch.Tensor: ...
+
+    def linear_each(
+        self, inputs: Sequence[torch.Tensor], stacks: Sequence[Sequence[Matrices]], exact: bool, chunk: int = 0
+    ) -> list[torch.Tensor]: ...
+
+    def dense_ffn(
+        self, x: torch.Tensor, gate_and_up: Sequence[Matrices], down: Matrices, glu: Glu, exact: bool, chunk: int = 0
+    ) -> torch.Tensor: ...
 
     def expert_ffn(
         self,
@@ -120,19 +133,55 @@ class Kernels(Protocol):
         self, gate: Matrices, up: Matrices, down: Matrices, routes: int, exact: bool, rules: PathRules
     ) -> bool: ...
 
-    def choose_experts(self, logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]: ...
+    def choose_experts(
+        self, logits: torch.Tensor, top_k: int, router: Router = PLAIN_ROUTER
+    ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
     def route_with_shared(
-        self, projected: torch.Tensor, experts: int, top_k: int, inner: int, exact: bool, chunk: int = 0
+        self,
+        projected: torch.Tensor,
+        experts: int,
+        top_k: int,
+        inner: int,
+        exact: bool,
+        chunk: int = 0,
+        router: Router = PLAIN_ROUTER,
+        glu: Glu = GATED_SHARED_EXPERT,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | CastRows]:
         """Return what `choose_experts` does for the last columns, and the input of the shared expert's down matmul.
 
-        The first columns are that expert's gate | up | the logit of its weight.
+        The first columns are that expert's gate | up | the logit of its weight, if it has one.
         """
 
     def add_norm(
         self, residual: torch.Tensor, branch: Branch, scale: float, weight: torch.Tensor, epsilon: float
     ) -> torch.Tensor: ...
+
+    def sandwich_norm(
+        self, residual: torch.Tensor, branch: Branch, beside: torch.Tensor | None, norms: Sandwich
+    ) -> list[torch.Tensor]: ...
+
+    def scale_and_bias(self, x: torch.Tensor, factors: torch.Tensor | None, cap: float) -> None: ...
+
+    def norm_ranges(
+        self, x: torch.Tensor, weight: torch.Tensor, first: int, epsilon: float, out: torch.Tensor | None
+    ) -> None: ...
+
+    def head_matmul(
+        self, x: torch.Tensor, weights: Matrices, out: torch.Tensor, exact: bool, chunk: int = 0
+    ) -> None: ...
+
+    def rotate_and_cache_latent(
+        self,
+        projected: torch.Tensor,
+        latents: torch.Tensor,
+        rope_table: RopeTable,
+        cache: KeyValueCache,
+        sequences: Sequences,
+        queries: torch.Tensor,
+    ) -> None: ...
+
+    def copy_window(self, cache: KeyValueCache, sequences: Sequences, longer: torch.Tensor, is_back: bool) -> None: ...
 
     def rotate_and_cache(
         self,
@@ -142,6 +191,7 @@ class Kernels(Protocol):
         cache: KeyValueCache,
         sequences: Sequences,
         gated: bool = False,
+        keys_as_values: bool = False,
     ) -> torch.Tensor: ...
 
     def attend(
@@ -152,6 +202,8 @@ class Kernels(Protocol):
         scale: float,
         gates: torch.Tensor | None = None,
         selection: Selection | None = None,
+        sinks: torch.Tensor | None = None,
+        relative: RelativeBias | None = None,
     ) -> torch.Tensor: ...
 
     def index_tokens(
@@ -191,6 +243,32 @@ class Kernels(Protocol):
         epsilon: float,
         chunk: int = 0,
     ) -> torch.Tensor: ...
+
+    def convolve_branch(self, x: torch.Tensor, convolution: Convolution, sequences: Sequences) -> torch.Tensor: ...
+
+    def mix_states(
+        self,
+        states: States,
+        branch: Branch,
+        convolution: Convolution | None,
+        mix: Mix,
+        slots: Slots,
+        sequences: Sequences,
+        chunk: int = 0,
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Return the open state with the branch added, and the next branch's inputs.
+
+        Only a decode step may have a convolution. A chunk's branch goes through `convolve_branch` first.
+        """
+
+    def clip_and_cache(
+        self,
+        projected: Projections,
+        heads: ClippedHeads,
+        cache: KeyValueCache,
+        sequences: Sequences,
+        history: Sequences,
+    ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
     def sample(
         self,

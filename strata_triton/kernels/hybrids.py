@@ -43,6 +43,12 @@ class DeltaRule:
     silu_gate: bool  # otherwise a sigmoid
     state: Region  # [value heads, key size, value size]; it counts as zeros at position 0
     updates: torch.Tensor  # [rows, *update_shape]: what a step's drafts would do, at their rows less one
+    grouped: bool = False  # neighbouring value heads share a key head; otherwise they take the key heads in turn
+
+    @property
+    def run(self) -> int:
+        """The number of neighbouring value heads that take one key head."""
+        return self.state.shape[0] // self.key_heads if self.grouped else 1
 
     @property
     def key_heads(self) -> int:

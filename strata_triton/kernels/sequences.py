@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .expert_shape import address_of
 from .matrices import DECODE_ROWS
 
 PAGE = 256  # positions; a power of two
@@ -78,10 +79,10 @@ class Run(NamedTuple):
             yield region.at(int(self.entry[PAGES + index]))[:, first - base : stop - base]
             first = stop
 
-    def read(self, region: Region, end: int, ratio: int = 1) -> torch.Tensor:
-        """Return the sequence's rows before `end`, each of which stands for `ratio` positions."""
+    def read(self, region: Region, end: int, ratio: int = 1, first: int = 0) -> torch.Tensor:
+        """Return the sequence's rows from `first` to before `end`, each of which stands for `ratio` positions."""
         none = torch.empty(region.shape[0], 0, region.shape[2], dtype=region.dtype)
-        return torch.cat([none, *self._pieces(region, 0, end, ratio)], 1)
+        return torch.cat([none, *self._pieces(region, first, end, ratio)], 1)
 
     def write(self, region: Region, first: int, rows: torch.Tensor, ratio: int = 1) -> None:
         for piece in self._pieces(region, first, first + rows.shape[1], ratio):
@@ -120,6 +121,12 @@ class Sequences:
     def after(self, tokens: int) -> Sequences:
         """Return the metadata of what follows so many tokens of a chunk."""
         return replace(self, skipped=self.skipped + tokens) if tokens else self
+
+    def with_state_at(self, memory: torch.Tensor, offset: int) -> Sequences:
+        """Return a chunk's metadata with another address in place of its state's. It lists no pages."""
+        table = self.table[:, :PAGES].clone()
+        table[:, STATE].fill_(address_of(memory) + offset)
+        return Sequences(table, self.page, skipped=self.skipped)
 
     def is_decode(self, tokens: int) -> bool:
         """Return whether a batch of so many tokens takes the decode form of attention and of the recurrences."""

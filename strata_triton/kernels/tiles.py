@@ -48,6 +48,7 @@ LANE_TOKENS = 4  # that share a decoded weight in a mat-vec without the matrix u
 HELD_REGISTERS = 72  # of a thread, for weights that it loads while the kernel before it runs
 FEW_TOKENS, SOME_TOKENS = 32, 128  # up to these, a dense GEMM takes a lower tile, and more splits
 MANY_TOKENS = 1024  # beyond these, it has no splits, and may stage its weights
+LARGE_HEAD = 256  # a larger one, such as a latent, has tiles of its own
 INTEL_WITHOUT_DPAS = Tile(16, 32, 1, 32, 1, 256)  # one sum a thread: each holds a whole step of both its operands
 NO_MATRIX_UNIT = Tile(32, 32, 1, 4)  # elsewhere: for float32, and on Turing, whose unit Triton leaves idle
 
@@ -284,6 +285,19 @@ def dense_tile(device: torch.device, kind: GgmlType, rows: int, columns: int, to
     return gemm_tile(device, exact, 0 if stays_small else tokens * rows)
 
 
+def head_tile(device: torch.device, groups: int, tokens: int, exact: bool) -> Tile:
+    """Choose the tile of the matmul in which each head has its own rows. In a decode step, one step takes a whole row."""
+    if interpreted(device):
+        return Tile(32, 128, 4, 4)
+    if devices.is_intel(device):
+        return INTEL_WITHOUT_DPAS if exact or devices.family(device) == "alchemist" else Tile(16, 32, 1, 4, 1, 256)
+    if exact or _has_small_tiles(device):
+        return Tile(16, 32, 1, 4)
+    if tokens <= DECODE_ROWS:
+        return Tile(16, 32, min(power_of_two(groups), 16), 8)
+    return Tile(64, 128, 2, 8, 2)
+
+
 @functools.cache
 def fragment_run(device: torch.device) -> int:
     """How many neighbouring weights the matrix unit takes from one thread, as Triton lays them out.
@@ -293,10 +307,19 @@ def fragment_run(device: torch.device) -> int:
     return 4 if devices.family(device) == "cuda" else 2
 
 
-def attention_tile(device: torch.device, head_size: int, exact: bool, coded: bool = False) -> AttentionTile:
-    """Choose prefill attention's tile. A `coded` cache has 8 bits, and decoding its keys takes registers."""
+def attention_tile(
+    device: torch.device, head_size: int, exact: bool, coded: bool = False, biased: bool = False
+) -> AttentionTile:
+    """Choose prefill attention's tile. A `coded` cache has 8 bits, and decoding its keys takes registers.
+
+    So does a relative bias, which is worked out for all the distances in a tile.
+    """
     if interpreted(device):
         return AttentionTile(64, 64, 4, 1)
+    if head_size > LARGE_HEAD:
+        return _large_head_tile(device, exact, coded)
+    if biased and not exact and devices.family(device) in ("battlemage", "cuda"):
+        return AttentionTile(32, 16, 4, 1, 256, 32, 64) if devices.is_intel(device) else AttentionTile(64, 32, 8, 2)
     if devices.is_intel(device):  # each warp holds a dot's keys whole, so they come few and narrow
         if exact or devices.family(device) == "alchemist":
             return AttentionTile(32, 16, 32, 1, 256, 32)
@@ -315,6 +338,20 @@ def attention_tile(device: torch.device, head_size: int, exact: bool, coded: boo
     return AttentionTile(64, 32 if coded and head_size > 64 else 64, 4, 2)
 
 
+def _large_head_tile(device: torch.device, exact: bool, coded: bool) -> AttentionTile:
+    """No card's registers hold a tile's results for such a head, so several programs each compute some columns."""
+    family = devices.family(device)
+    if devices.is_intel(device):
+        if exact or family == "alchemist":
+            return AttentionTile(16, 16, 32, 1, 256, 32, 128)
+        return AttentionTile(32, 16, 8, 1, 256, 64, 64)
+    if family == "hopper" and not exact:
+        return AttentionTile(64, 32, 4, 1 if coded else 2, 0, 64, 256)
+    if family == "cuda" and not exact:
+        return AttentionTile(32, 32, 8, 1, 0, 64, 256)
+    return AttentionTile(16, 16, 8, 1, 0, 32, 128)
+
+
 def _has_small_tiles(device: torch.device) -> bool:
     """Turing and AMD's cards have 64 KB of shared memory, and need more registers for a dot."""
     return devices.family(device) in ("turing", "rocm")
@@ -322,6 +359,10 @@ def _has_small_tiles(device: torch.device) -> bool:
 
 def decode_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:
     """Choose decode attention's tile. Its queries are the heads that share a KV head, padded to at least these."""
+    if head_size > LARGE_HEAD and not (devices.is_intel(device) or interpreted(device)):
+        if exact or _has_small_tiles(device):
+            return AttentionTile(16, 16, 8, 1, 0, 32, 128)
+        return AttentionTile(16, 32, 4, 1, 0, 64, 128)
     if _has_small_tiles(device):
         return AttentionTile(16, 16, 4, 1, 0, 32)
     if not devices.is_intel(device):
@@ -330,6 +371,15 @@ def decode_tile(device: torch.device, head_size: int, exact: bool) -> AttentionT
     if exact or devices.family(device) == "alchemist":
         return AttentionTile(8, 32, 32, 1, 256, 32)
     return AttentionTile(8, 16, 2, 1, 256, 64 if head_size > 128 else 32, 64)
+
+
+@functools.cache
+def heads_per_program(device: torch.device, sharing: int, head_size: int) -> int:
+    """Count the heads that a program of decode attention takes, of so many that share a KV head."""
+    most = (
+        32 if head_size <= LARGE_HEAD or devices.family(device) == "hopper" else 8 if devices.is_intel(device) else 16
+    )
+    return max(count for count in range(1, most + 1) if sharing % count == 0)
 
 
 def sparse_tile(device: torch.device, head_size: int, exact: bool) -> AttentionTile:
@@ -382,9 +432,9 @@ def delta_decode_options(device: torch.device, size: int) -> dict[str, Any]:
     return {"num_warps": 8, "WARPS": min(8, size)}
 
 
-def attention_splits(device: torch.device) -> int:
-    """Count the programs that share one token's keys in a decode step."""
-    return 2 if interpreted(device) else 32
+def attention_splits(device: torch.device, tiles: int = 0) -> int:
+    """Count the programs that share one token's keys in a decode step. A window has only so many `tiles` of them."""
+    return 2 if interpreted(device) else min(power_of_two(tiles + 1), 32) if tiles else 32
 
 
 @functools.cache

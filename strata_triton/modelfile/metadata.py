@@ -13,6 +13,8 @@ import numpy as np
 from ..support.errors import ModelFileError
 from .quoting import one_line
 
+# A file that is whole but unfit was written so, and a second download would bring the same bytes.
+ANOTHER_CONVERSION = "use another conversion of this model"
 _LEAST_FLOAT, _MOST_FLOAT = 1e-37, 1e38  # the kernels work in float32
 
 
@@ -27,10 +29,10 @@ class Metadata:
     def _get(self, key: str, default: Any, expected: str, fits: Callable[[Any], bool]) -> Any:
         if key not in self.values:
             if default is None:
-                raise self.error(f"the key {key} is missing; download or convert the model again")
+                raise self.error(f"the key {key} is missing; {ANOTHER_CONVERSION}")
             return default
         if not fits(value := self.values[key]):
-            raise self.error(f"{key} is {reprlib.repr(value)}, not {expected}; download or convert the model again")
+            raise self.error(f"{key} is {reprlib.repr(value)}, not {expected}; {ANOTHER_CONVERSION}")
         return value
 
     def integer(self, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
@@ -41,6 +43,18 @@ class Metadata:
             return type(value) in (int, float) and _LEAST_FLOAT <= value <= _MOST_FLOAT
 
         return float(self._get(key, default, "positive and within float32's range", fits))
+
+    def non_negative(self, key: str) -> float:
+        """Return a number that may be 0, which a missing key is too."""
+        is_zero = type(value := self.values.get(key, 0)) in (int, float) and value == 0
+        return 0.0 if is_zero else self.positive(key)
+
+    def largest(self, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
+        """Return an integer, or the largest of a list that has one for each layer."""
+        if not isinstance(self.values.get(key), np.ndarray):
+            return self.integer(key, default, least, most)
+        largest = max(self.naturals(key, most=most), default=0)
+        return Metadata(self.path, {key: largest}).integer(key, least=least, most=most)
 
     def flag(self, key: str, default: bool) -> bool:
         return self._get(key, default, "true or false", lambda v: type(v) is bool)

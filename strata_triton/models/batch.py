@@ -115,18 +115,24 @@ class ForwardBatch:
         """
         return self.padding(operation, columns) if self.padding else operation
 
-    def between_snapshots(self, x: torch.Tensor, cache: LayerCache) -> Iterator[tuple[torch.Tensor, Sequences]]:
-        """Yield the rows of `x` in parts, each with its metadata, and copy the layer's state to each snapshot.
+    def rows_between_snapshots(self, cache: LayerCache, tokens: int = 0) -> Iterator[tuple[slice, Sequences]]:
+        """Yield the batch's real rows in parts, each with its metadata, and copy the layer's state to each snapshot.
 
         Only the recurrence stops at a snapshot, so one costs no further pass over the weights.
         """
         done, sequences, place = 0, self.inputs.sequences, slice(cache.states[0].offset, cache.states[-1].end)
+        tokens = tokens or (self.inputs.tokens if sequences.is_step else self.end - self.first)
         for snapshot in self.snapshots:
-            yield x[done : snapshot.tokens], sequences.after(done)
+            yield slice(done, snapshot.tokens), sequences.after(done)
             snapshot.copy[place].copy_(snapshot.state[place], non_blocking=True)
             done = snapshot.tokens
-        if done < len(x):
-            yield (x[done:] if done else x), sequences.after(done)
+        if done < tokens:
+            yield slice(done, tokens), sequences.after(done)
+
+    def between_snapshots(self, x: torch.Tensor, cache: LayerCache) -> Iterator[tuple[torch.Tensor, Sequences]]:
+        """Do as `rows_between_snapshots`, but yield those rows of `x`."""
+        for rows, sequences in self.rows_between_snapshots(cache, len(x)):
+            yield (x if rows.stop - rows.start == len(x) else x[rows]), sequences
 
 
 def concatenated(runs: Sequence[torch.Tensor]) -> torch.Tensor:

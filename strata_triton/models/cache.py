@@ -28,12 +28,20 @@ class RowSpec(NamedTuple):
     ratio: int = 1  # positions for each row; row r is written at position (r + 1) * ratio - 1
 
 
+class StateSpec(NamedTuple):
+    """A tensor of a sequence's state that is not float32."""
+
+    shape: Shape
+    dtype: torch.dtype
+
+
 class CacheSpec(NamedTuple):
     """What a layer keeps of a sequence. Rows can be cut back to any position, but recurrent state cannot."""
 
     rows: Sequence[RowSpec] = ()
-    states: Sequence[Shape] = ()  # of float32 recurrent state
+    states: Sequence[Shape | StateSpec] = ()  # of recurrent state; a plain shape is of float32
     draft_updates: Shape | None = None  # of the log of what one draft would do to the last state
+    only_rings: bool = False  # all its states are written by position, so a step that runs twice does them no harm
 
 
 class LayerCache(NamedTuple):

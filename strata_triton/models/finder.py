@@ -5,10 +5,14 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, replace
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..kernels.formats.layouts import SUPPORTED
-from ..kernels.matrices import Bytes
+from ..kernels.matrices import Bytes, padded_columns
 from ..kernels.quant_tensor import as_matrices
 from ..modelfile import MappedTensor, ModelFile
+from ..modelfile.metadata import ANOTHER_CONVERSION
 from ..support.ggml_types import GgmlType
 
 
@@ -20,12 +24,25 @@ class FileTensor:
     columns: int
     data: Bytes  # [matrices, rows, row bytes]
     mapped: MappedTensor  # the file's tensor, of which this may be some rows
+    scale: FileTensor | None = None  # a factor for each matrix's products
+    bias: FileTensor | None = None  # a row for each matrix, which is added after the scale
+    row_order: NDArray[np.intp] | None = None  # in which the rows are loaded, if not the file's
+
+    def ordered_data(self) -> Bytes:
+        return self.data if self.row_order is None else self.data.take(self.row_order, 1)
 
     @functools.cached_property
     def offset(self) -> int | None:
         """Where the bytes start in the file. It is None if the rows have been padded in a copy."""
         within = self.data.ctypes.data - self.mapped.data.ctypes.data
         return self.mapped.offset + within if 0 <= within < self.mapped.data.size else None
+
+
+def _some_columns(floats: FileTensor, start: int, count: int) -> FileTensor:
+    size = floats.kind.size_of([1])
+    data = floats.data[:, :, start * size : (start + count) * size]
+    padding = (padded_columns(count) - count) * size
+    return replace(floats, columns=count, data=np.pad(data, ((0, 0), (0, 0), (0, padding))))
 
 
 class TensorFinder:
@@ -41,22 +58,41 @@ class TensorFinder:
         """Take a tensor that must have this shape, in torch's order."""
         name, error = stem + suffix, self.file.metadata.error
         if (tensor := self.unused.pop(name, None)) is None:
-            raise error(f"tensor {name!r} is missing; download or convert the model again")
+            raise error(f"tensor {name!r} is missing; {ANOTHER_CONVERSION}")
         if tensor.kind.name not in SUPPORTED:
             kind = f"{tensor.kind.name} ({tensor.kind.number})"
             raise error(f"tensor {name!r} has the unsupported type {kind}; use another quantization")
         # Writers differ on whether leading dimensions of 1 are kept.
         if (1,) * (4 - len(tensor.shape)) + tensor.shape != (1,) * (4 - len(shape)) + shape:
-            raise error(f"tensor {name!r} is {list(tensor.shape)}, but its keys imply {list(shape)}; convert it again")
+            shapes = f"is {list(tensor.shape)}, but its keys imply {list(shape)}"
+            raise error(f"tensor {name!r} {shapes}; {ANOTHER_CONVERSION}")
         return FileTensor(tensor.kind, shape[-1], as_matrices(tensor.data, tensor.kind, shape), tensor)
 
-    def stacked(self, merged: str, rows: dict[str, int], columns: int, *count: int) -> list[FileTensor]:
-        """Take the tensors that `rows` names. A file may hold them apart, or as the rows of one `merged` tensor."""
+    def optional(self, stem: str, *shape: int, suffix: str = ".weight") -> FileTensor | None:
+        return self.one(stem, *shape, suffix=suffix) if stem + suffix in self.unused else None
+
+    def matrix(self, stem: str, *shape: int, biased: bool = False) -> FileTensor:
+        """Take a matrix, or one for each expert, with any scale. If `biased`, it may have a bias too.
+
+        The caller must apply both.
+        """
+        tensor, count = self.one(stem, *shape), shape[:-2] or (1,)
+        self.unused.pop(f"{stem}.input_scale", None)  # it is for engines that quantize the activations alike
+        bias = self.optional(stem, *shape[:-1], suffix=".bias") if biased else None
+        if bias and not bias.kind.is_float:
+            raise self.file.metadata.error(f"tensor '{stem}.bias' is {bias.kind.name}; {ANOTHER_CONVERSION}")
+        return replace(tensor, scale=self.optional(stem, *count, suffix=".scale"), bias=bias)
+
+    def stacked(
+        self, merged: str, rows: dict[str, int], columns: int, *count: int, biased: bool = False
+    ) -> list[FileTensor]:
+        """Take the matrices that `rows` names. A file may hold them apart, or as the rows of one `merged` tensor."""
         if not self.has(merged):
-            return [self.one(stem, *count, height, columns) for stem, height in rows.items()]
-        whole, parts, start = self.one(merged, *count, sum(rows.values()), columns), [], 0
+            return [self.matrix(stem, *count, height, columns, biased=biased) for stem, height in rows.items()]
+        whole, parts, start = self.matrix(merged, *count, sum(rows.values()), columns, biased=biased), [], 0
         for height in rows.values():
-            parts.append(replace(whole, data=whole.data[:, start : start + height]))
+            bias = _some_columns(whole.bias, start, height) if whole.bias else None
+            parts.append(replace(whole, data=whole.data[:, start : start + height], bias=bias))
             start += height
         return parts
 

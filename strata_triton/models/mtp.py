@@ -49,7 +49,7 @@ class MtpHead(DraftHead):
         def find_table(name: str, name_in_own_file: str) -> FileTensor | None:
             stems = [self.prefix + name] if file is model.file else [self.prefix + name, name_in_own_file]
             stem = next(filter(self.finder.has, stems), None)
-            return self.finder.one(stem, model.config.vocabulary, width) if stem else None
+            return self.finder.matrix(stem, model.config.vocabulary, width) if stem else None
 
         self.embedding = Embedding(table) if (table := find_table("embed_tokens", "token_embd")) else embedding
         self.output = Linear(table) if (table := find_table("shared_head_head", "output")) else output
@@ -57,7 +57,7 @@ class MtpHead(DraftHead):
             self.finder.one(f"{self.prefix}enorm", width),
             self.finder.one(f"{self.prefix}hnorm", self._columns),
         ]
-        self.projection = Linear(self.finder.one(f"{self.prefix}eh_proj", width, 2 * width))
+        self.projection = Linear(self.finder.matrix(f"{self.prefix}eh_proj", width, 2 * width))
 
     def refuse_unused(self) -> None:
         """A subclass calls this once it has found all its tensors."""
@@ -113,6 +113,11 @@ class MtpHead(DraftHead):
         return features[:, :0]
 
 
+def _largest(value: Any) -> Any:
+    """One file may list a size for each layer, where the other gives it once."""
+    return max(value.tolist(), default=None) if isinstance(value, np.ndarray) else value
+
+
 def _check_fit(model: CausalLM, file: ModelFile) -> None:
     ours, theirs = model.file.metadata, file.metadata
     architecture, layers = ours.text("general.architecture"), model.config.layers
@@ -128,7 +133,7 @@ def _check_fit(model: CausalLM, file: ModelFile) -> None:
     if min(blocks) != layers:
         refuse(f"it follows {min(blocks)} layers, not {layers}")
     for key in (f"{architecture}.{name}" for name in _SHARED_KEYS):
-        if key in ours.values and key in theirs.values and not np.array_equal(ours.values[key], theirs.values[key]):
+        if key in ours.values and key in theirs.values and _largest(ours.values[key]) != _largest(theirs.values[key]):
             refuse(f"its {key} is {theirs.values[key]}, not {ours.values[key]}")
     if theirs.texts("tokenizer.ggml.tokens", []) not in ([], ours.texts("tokenizer.ggml.tokens", [])):
         refuse("it has another vocabulary")

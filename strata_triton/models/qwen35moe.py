@@ -1,63 +1,44 @@
-"""Qwen3.5 and Qwen3.6 MoE: gated delta nets between gated attention, and a shared expert, on a pre-norm residual."""
+"""Qwen3.5 and Qwen3.6 MoE: gated delta nets between gated attention, and a shared expert."""
 
 from __future__ import annotations
 
 import torch
 
 from ..modelfile import ModelFile
-from .base import Block, CausalLM
-from .batch import ForwardBatch, State
-from .cache import Cache
+from .batch import State
 from .finder import TensorFinder
 from .hybrid import HybridConfig, read_hybrid_config
-from .layers.attention import Attention
+from .layers.attention import Attention, QkNorm
 from .layers.delta_net import GatedDeltaNet
-from .layers.linear import find_embedding, find_output
 from .layers.moe import MoE
 from .layers.norm import AddNorm, start_residual
 from .layers.rope import Rope
 from .mtp import MtpHead
+from .pre_norm import Ffn, Mixer, PreNormBlock, PreNormModel
 
 
-class Qwen35Block(Block):
-    mixer: Attention | GatedDeltaNet
-
-    def __init__(self, finder: TensorFinder, config: HybridConfig, layer: int, rope: Rope) -> None:
-        self.mixer_norm = AddNorm(finder, config, f"blk.{layer}.attn_norm")
-        if layer in config.delta_layers:
-            self.mixer = GatedDeltaNet(finder, config, layer, config.delta, silu_gate=True)
-        else:
-            self.mixer = Attention(finder, config, layer, rope, qk_norm=True, gated=True)
-        self.moe_norm = AddNorm(finder, config, f"blk.{layer}.post_attention_norm")
-        self.moe = MoE(finder, config, layer, config.shared_width)
-
-    def forward(self, state: State[torch.Tensor], batch: ForwardBatch, cache: Cache) -> None:
-        x = self.mixer_norm.forward(state, state.take_pending().wait(), batch)
-        x = self.mixer.forward(x, batch, cache)
-        x = self.moe_norm.forward(state, x, batch)
-        state.pending = self.moe.submit(x, batch)
-
-
-class Qwen35Moe(CausalLM):
+class Qwen35Moe(PreNormModel):
     config: HybridConfig
 
     def __init__(self, finder: TensorFinder) -> None:
-        super().__init__(finder)
-        self.config = config = read_hybrid_config(finder)
-        self.file_has_draft_head = config.mtp_layers > 0
-        self.embedding, self.rope = find_embedding(finder, config), Rope(config)
-        self.blocks = [Qwen35Block(finder, config, layer, self.rope) for layer in range(config.layers)]
-        self.final_norm = AddNorm(finder, config, "output_norm")
-        self.output = find_output(finder, config, self.embedding)
+        self.config = config = self.read_config(finder)
+        self.file_has_draft_head, self.rope = config.mtp_layers > 0, Rope(config)
+        super().__init__(finder, config, (self.find_block(finder, layer) for layer in range(config.layers)))
 
-    def embed(self, batch: ForwardBatch, cache: Cache) -> State[torch.Tensor]:
-        return start_residual(self.embedding.forward(batch))
+    def read_config(self, finder: TensorFinder) -> HybridConfig:
+        return read_hybrid_config(finder)
 
-    def norm(self, state: State[torch.Tensor], batch: ForwardBatch, cache: Cache) -> torch.Tensor:
-        return self.final_norm.forward(state, state.take_pending().wait(), batch)
+    def find_ffn(self, finder: TensorFinder, layer: int) -> Ffn:
+        return MoE(finder, self.config, layer, self.config.shared_width)
 
-    def head(self, hidden: torch.Tensor, chunk: int = 0) -> torch.Tensor:
-        return self.output.forward(hidden, chunk)
+    def find_block(self, finder: TensorFinder, layer: int) -> PreNormBlock:
+        config = self.config
+        mixer: Mixer
+        if layer in config.delta_layers:
+            mixer = GatedDeltaNet(finder, config, layer, config.delta, silu_gate=True)
+        else:
+            mixer = Attention(finder, config, layer, self.rope, qk_norm=QkNorm.HEAD, gated=True)
+        return PreNormBlock(finder, config, layer, mixer, self.find_ffn(finder, layer), "post_attention_norm")
 
     def read_draft_head(self, file: ModelFile) -> MtpHead:
         return Qwen35Mtp(self, file)
@@ -69,7 +50,7 @@ class Qwen35Mtp(MtpHead):
     def __init__(self, model: Qwen35Moe, file: ModelFile) -> None:
         super().__init__(model, file, model.embedding, model.output, streams=1)
         finder, config, norm = self.finder, model.config, f"{self.prefix}shared_head_norm"
-        block = Qwen35Block(finder, config, config.layers, model.rope)
+        block = model.find_block(finder, config.layers)
         assert isinstance(block.mixer, Attention)
         self.blocks, self.attention_norm, self.attention = [block], block.mixer_norm, block.mixer
         self.final_norm = AddNorm(finder, config, norm) if finder.has(norm) else model.final_norm

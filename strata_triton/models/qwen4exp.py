@@ -15,7 +15,7 @@ from .batch import ForwardBatch, Ready, State
 from .cache import Cache
 from .finder import TensorFinder
 from .hybrid import HybridConfig, read_hybrid_config
-from .layers.attention import Attention
+from .layers.attention import Attention, QkNorm
 from .layers.delta_net import GatedDeltaNet
 from .layers.hyper import HyperConnection, HyperSizes, hyper_state
 from .layers.indexer import Indexer, IndexerSizes
@@ -43,7 +43,7 @@ class Qwen4Block(Block):
             self.mixer = GatedDeltaNet(finder, config, layer, config.delta, silu_gate=False)
         else:
             indexer = Indexer(finder, config, layer, model.rope, sparse) if sparse else None
-            self.mixer = Attention(finder, config, layer, model.rope, qk_norm=True, gated=True, indexer=indexer)
+            self.mixer = Attention(finder, config, layer, model.rope, qk_norm=QkNorm.HEAD, gated=True, indexer=indexer)
         self.moe_connection = HyperConnection(finder, config, hyper, f"blk.{layer}.hc_ffn")
         self.moe = MoE(finder, config, layer, config.shared_width)
 

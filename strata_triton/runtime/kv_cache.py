@@ -14,7 +14,7 @@ from .. import device as devices
 from ..kernels.expert_shape import address_of
 from ..kernels.hybrids import DraftUpdates
 from ..kernels.sequences import PAGE, Region, regions_of
-from ..models.cache import CacheFormat, CacheSpec, LayerCache
+from ..models.cache import CacheFormat, CacheSpec, LayerCache, StateSpec
 from ..models.layers.base import Backend, Layer
 from ..options import LoadOptions
 from ..support.sizes import MIB
@@ -43,7 +43,8 @@ class CacheLayout(NamedTuple):
         for spec in specs:
             shapes = [((heads, -(-PAGE // ratio), size), dtype) for heads, size, dtype, ratio in spec.rows]
             rows.append(regions_of(shapes, page_bytes))
-            states.append(regions_of([(shape, torch.float32) for shape in spec.states], state_bytes))
+            typed = [state if isinstance(state, StateSpec) else (state, torch.float32) for state in spec.states]
+            states.append(regions_of(typed, state_bytes))
             page_bytes = rows[-1][-1].end if spec.rows else page_bytes
             state_bytes = states[-1][-1].end if spec.states else state_bytes
         return cls(PAGE, tuple(rows), tuple(states), max(page_bytes, 64), state_bytes)

@@ -2,10 +2,14 @@
 
 from ..reference.admission import admit
 from ..reference.exchange import collect, publish
+from ..reference.latent import rotate_and_cache_latent
 from ..reference.recurrent import join_states
 from ..reference.sampling import advance_chain, sample
+from ..reference.window import copy_window
 from .attention import attend, rotate_and_cache
+from .clipped_heads import clip_and_cache
 from .fetching import copy_experts, fetch, fetch_scratch, write_back
+from .ffn import dense_ffn
 from .hybrids import (
     accept_drafts,
     add_shared_expert,
@@ -17,6 +21,7 @@ from .hybrids import (
     index_tokens,
     route_with_shared,
 )
+from .latent import head_matmul
 from .matmul import (
     cast_for,
     dequantize_rows,
@@ -27,6 +32,9 @@ from .matmul import (
     linear,
     store,
 )
+from .norms import norm_ranges, sandwich_norm, scale_and_bias
+from .projections import linear_each
+from .state_mix import convolve_branch, mix_states
 from .tokenwise import add_norm, choose_experts, combine
 
 __all__ = [
@@ -39,11 +47,15 @@ __all__ = [
     "cast_for",
     "choose_blocks",
     "choose_experts",
+    "clip_and_cache",
     "collect",
     "combine",
     "convolve",
+    "convolve_branch",
     "copy_experts",
+    "copy_window",
     "delta_rule",
+    "dense_ffn",
     "dequantize_rows",
     "expand",
     "expert_ffn",
@@ -52,14 +64,21 @@ __all__ = [
     "fetch",
     "fetch_scratch",
     "gate_ngrams",
+    "head_matmul",
     "hyper_connection",
     "index_tokens",
     "join_states",
     "linear",
+    "linear_each",
+    "mix_states",
+    "norm_ranges",
     "publish",
     "rotate_and_cache",
+    "rotate_and_cache_latent",
     "route_with_shared",
     "sample",
+    "sandwich_norm",
+    "scale_and_bias",
     "store",
     "write_back",
 ]

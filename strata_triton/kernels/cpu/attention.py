@@ -12,13 +12,14 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from torch.nn import functional
 
-from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, RopeTable
+from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, RelativeBias, RopeTable
 from ..hybrids import Selection
 from ..reference.indexer import positions_read
 from ..sequences import Run, Sequences
 from . import workers
-from .compiling import at, bits_of_float, exp, kernel
+from .compiling import at, bits_of_float, exp, keep_alive, kernel
 from .simd import F32, I8, I16, I64, Simd, Vector
 from .tokenwise import each_token, normalize
 
@@ -39,13 +40,13 @@ def _half_bits(value: np.float32) -> int:
 
 @kernel()
 def _rotate_and_cache(
-    projected: int, tokens: int, heads: int, kv_heads: int, size: int, norms: int, epsilon: float, cos_sin: int,
-    pairs: int, interleaved: bool, start: int, queries: int, keys: int, to_values: int, head_bytes: int,
-    item_bytes: int,
+    projected: int, tokens: int, heads: int, kv_heads: int, size: int, norms: int, norms_values: bool, epsilon: float,
+    cos_sin: int, pairs: int, interleaved: bool, start: int, queries: int, keys: int, to_values: int,
+    head_bytes: int, item_bytes: int,
 ) -> None:  # fmt: skip
     """`keys` lists the address of each token's first key head. Its values lie `to_values` bytes further on."""
     source = numba.carray(at(projected, np.float32), (tokens, heads + 2 * kv_heads, size))
-    vector = np.empty(size, np.float32)
+    vector, ones = np.empty(size, np.float32), np.ones(size, np.float32)
     for token in range(tokens):
         position = start + token
         cos_sin_row = at(cos_sin + 8 * position * pairs, np.float32)
@@ -59,6 +60,8 @@ def _rotate_and_cache(
                     a, b = (2 * j, 2 * j + 1) if interleaved else (j, j + pairs)
                     cosine, sine = cos_sin_row[j], cos_sin_row[pairs + j]
                     vector[a], vector[b] = vector[a] * cosine - vector[b] * sine, vector[b] * cosine + vector[a] * sine
+            elif norms_values:
+                normalize(vector, np.intp(ones.ctypes.data), epsilon, vector)
             if head < heads:
                 target, stored_bytes = queries + 4 * (token * heads + head) * size, 4
             else:
@@ -70,6 +73,7 @@ def _rotate_and_cache(
                     at(target, np.float32)[i] = vector[i]
                 else:
                     at(target, np.uint16)[i] = _half_bits(vector[i])
+    keep_alive(ones)
 
 
 def rotate_and_cache(
@@ -79,9 +83,12 @@ def rotate_and_cache(
     cache: KeyValueCache,
     sequences: Sequences,
     gated: bool = False,
+    keys_as_values: bool = False,
 ) -> torch.Tensor:
     """Cache the keys and values of `projected` [tokens, q | k | v], and return the queries."""
     tokens, (kv_heads, _, size) = len(projected), cache.keys.shape
+    if keys_as_values:
+        projected = torch.cat([projected, projected[:, -kv_heads * size :]], 1)
     if gated:
         every = projected.unflatten(1, (-1, size))
         projected = torch.cat([every[:, : -2 * kv_heads : 2], every[:, -2 * kv_heads :]], 1).flatten(1)
@@ -93,11 +100,12 @@ def rotate_and_cache(
             floats = projected.new_empty(2, kv_heads, count, size)
             keys, layout = floats.data_ptr() + 4 * size * np.arange(count), (floats[0].nbytes, 4 * count * size, 4)
         else:
-            keys = run.row_addresses(cache.keys, np.arange(run.start, run.end))
+            keys = cache.paged(run).row_addresses(cache.keys, np.arange(run.start, run.end))
             layout = cache.operands[1], cache.keys.size // kv_heads, cache.dtype.itemsize
         _rotate_and_cache(
             projected[run.rows].data_ptr(), count, heads, kv_heads, size,
-            norms.weights.data_ptr() if norms else 0, norms.epsilon if norms else 0.0,
+            norms.weights.data_ptr() if norms else 0, bool(norms and norms.of_values),
+            norms.epsilon if norms else 0.0,
             rope_table.cos_sin.data_ptr(), rope_table.cos_sin.shape[2], rope_table.interleaved, run.start,
             queries[run.rows].data_ptr(), keys.ctypes.data, *layout,
         )  # fmt: skip
@@ -167,10 +175,15 @@ def _mix(typing_context: Any, form: Any, values: Any, length: Any, weights: Any,
 
 
 @kernel()
-def _softmax(address: int, length: int, scale: float) -> None:
-    scores, peak, mass = at(address, np.float32), np.float32(-np.inf), np.float32(0)
+def _softmax(address: int, length: int, scale: float, biases: int, sink: float) -> None:
+    """Scale the scores, add any `biases`, and normalise them with the `sink` as one more logit."""
+    scores, peak = at(address, np.float32), np.float32(-np.inf)
+    if biases:
+        for i in range(length):
+            scores[i] += at(biases, np.float32)[i] / np.float32(scale)
     for i in range(length):
         peak = scores[i] if scores[i] > peak else peak
+    mass = np.float32(np.exp(sink - peak * scale))
     for i in range(length):
         scores[i] = exp((scores[i] - peak) * np.float32(scale))
         mass += scores[i]
@@ -179,13 +192,13 @@ def _softmax(address: int, length: int, scale: float) -> None:
 
 
 @functools.cache
-def _token_kernel(size: int, item_bytes: int, scale_bytes: int) -> Any:
-    form = size << 8 | item_bytes << 4 | scale_bytes
+def _token_kernel(size: int, value_size: int, item_bytes: int, scale_bytes: int) -> Any:
+    form, value_form = (count << 8 | item_bytes << 4 | scale_bytes for count in (size, value_size))
 
-    @kernel(f"_{form}", parallel=True)
+    @kernel(f"_{form}_{value_size}", parallel=True)
     def attend_token(
         query: int, heads: int, sharing: int, page: int, rows: int, to_values: int, scales: int, to_value_scales: int,
-        length: int, scale: float, scratch: int, out: int,
+        length: int, scale: float, biases: int, sinks: int, scratch: int, out: int,
     ) -> None:  # fmt: skip
         """`rows` and `scales` list the addresses of the first head's keys, and of their scales."""
         for task in numba.prange(heads):
@@ -193,24 +206,47 @@ def _token_kernel(size: int, item_bytes: int, scale_bytes: int) -> Any:
             scores, first = scratch + 4 * head * length, head // sharing * page * size
             offset, scale_offset = first * item_bytes, first // CACHE_GROUP * scale_bytes
             _score(form, (rows, offset, scales, scale_offset), length, query + 4 * head * size, scores)
-            _softmax(scores, length, scale)
+            sink = at(sinks, np.float32)[head] if sinks else np.float32(-np.inf)
+            _softmax(scores, length, scale, biases + 4 * head * length if biases else 0, sink)
             values = rows, offset + to_values, scales, scale_offset + to_value_scales
-            _mix(form, values, length, scores, out + 4 * head * size)
+            _mix(value_form, values, length, scores, out + 4 * head * value_size)
 
     return attend_token
 
 
-def _attend_together(queries: torch.Tensor, cache: KeyValueCache, run: Run, scale: float, out: torch.Tensor) -> None:
-    """torch scores hidden keys too, so each block of queries is given only the keys up to its own end."""
-    (keys, values), first, begin = cache.read(run, run.start + len(queries)), run.start, 0
+def _attend_together(
+    queries: torch.Tensor,
+    cache: KeyValueCache,
+    run: Run,
+    scale: float,
+    sinks: torch.Tensor | None,
+    relative: RelativeBias | None,
+    out: torch.Tensor,
+) -> None:
+    """torch scores hidden keys too, so each block of queries is given only the keys that some of them see."""
+    first, oldest, begin = run.start, cache.first_seen(run.start), 0
+    keys, values = cache.read(run, first + len(queries), oldest)
+    values = keys if cache.latent else values  # torch's fast form wants them equally wide
+    is_biased = sinks is not None or relative is not None  # then the mask is as large as the scores
     while begin < len(queries):
         # Large blocks are more efficient, and waste little once most keys lie before them.
-        end = min(begin + _QUERY_BLOCK * max((first + begin) // (4 * _QUERY_BLOCK), 1), len(queries))
-        visible = torch.arange(first + end) <= torch.arange(first + begin, first + end)[:, None]
-        out[begin:end] = torch.nn.functional.scaled_dot_product_attention(
-            queries[None, begin:end].transpose(1, 2), keys[None, :, : first + end], values[None, :, : first + end],
-            visible, scale=scale, enable_gqa=True,
-        )[0].transpose(0, 1)  # fmt: skip
+        lowest = cache.first_seen(first + begin)
+        blocks = 1 if is_biased else max((first + begin - lowest) // (4 * _QUERY_BLOCK), 1)
+        end = min(begin + _QUERY_BLOCK * blocks, len(queries))
+        positions, seen = torch.arange(first + begin, first + end), torch.arange(lowest, first + end)
+        mask = seen <= positions[:, None]
+        if cache.window:
+            mask &= seen > positions[:, None] - cache.window
+        block = [part[None, :, lowest - oldest : first + end - oldest] for part in (keys, values)]
+        if is_biased:
+            terms = relative.between(slice(begin, end), positions, seen) if relative else torch.zeros(())
+            mask = torch.where(mask, terms, -torch.inf).expand(1, queries.shape[1], -1, -1)
+        if sinks is not None:  # a sink is a key and a value of zeros, whose logit the mask holds
+            block = [functional.pad(part, (0, 0, 0, 1)) for part in block]
+            mask = torch.cat([mask, sinks[begin:end].T[None, :, :, None]], 3)
+        out[begin:end] = functional.scaled_dot_product_attention(
+            queries[None, begin:end].transpose(1, 2), block[0], block[1], mask, scale=scale, enable_gqa=True
+        )[0, :, :, : cache.value_size].transpose(0, 1)
         begin = end
 
 
@@ -221,30 +257,38 @@ def attend(
     scale: float,
     gates: torch.Tensor | None = None,
     selection: Selection | None = None,
+    sinks: torch.Tensor | None = None,
+    relative: RelativeBias | None = None,
 ) -> torch.Tensor:
-    """float32 [tokens, heads * size] for queries [tokens, heads, size]."""
-    tokens, heads, size = queries.shape
+    """float32 [tokens, heads * value size] for queries [tokens, heads, size]."""
+    queries, (tokens, heads, size) = queries.float(), queries.shape
     runs, is_decode = sequences.runs(tokens), sequences.is_decode(tokens)
     together = 0 if is_decode else tokens - (len(selection.blocks) if selection else 0)
-    out, (_, to_values, to_key_scales, to_value_scales) = torch.empty_like(queries), cache.operands
+    out = queries.new_empty(tokens, heads, cache.value_size)
+    _, to_values, to_key_scales, to_value_scales = cache.operands
     if together:
-        _attend_together(queries[:together], cache, runs[0], scale, out[:together])
-    attend_token = _token_kernel(size, cache.keys.dtype.itemsize, cache.dtype.itemsize * cache.is_coded)
-    alone = [token for whole in runs for token in whole.tokens()][together:] if together < tokens else []
+        _attend_together(queries[:together], cache, runs[0], scale, sinks, relative, out[:together])
+    attend_token = _token_kernel(
+        size, cache.value_size, cache.keys.dtype.itemsize, cache.dtype.itemsize * cache.is_coded
+    )
+    alone = [token for whole in runs for token in cache.paged(whole).tokens()][together:] if together < tokens else []
     for token, run in enumerate(alone, together):
         if selection:
             positions = positions_read(selection.blocks[token - together], selection.ratio, run.start).numpy()
         else:
-            positions = np.arange(run.start + 1)
+            positions = np.arange(cache.first_seen(run.start), run.start + 1)
         rows = run.row_addresses(cache.keys, positions)
         scales = run.row_addresses(cache.key_scales, positions) if cache.key_scales else rows
-        scores, offset = queries.new_empty(heads, len(rows)), 4 * token * heads * size
+        scores, biases = queries.new_empty(heads, len(rows)), None
+        if relative:
+            biases = relative.between(run.rows, torch.tensor([run.start]), torch.from_numpy(positions)).contiguous()
         with workers.turn:
             workers.count()  # sets this thread's count, if nothing has yet
             attend_token(
-                queries.data_ptr() + offset, heads, heads // cache.keys.shape[0], run.page,
-                rows.ctypes.data, to_values, scales.ctypes.data, to_value_scales - to_key_scales,
-                len(rows), scale, scores.data_ptr(), out.data_ptr() + offset,
+                queries.data_ptr() + 4 * token * heads * size, heads, heads // cache.keys.shape[0], run.page,
+                rows.ctypes.data, to_values, scales.ctypes.data, to_value_scales - to_key_scales, len(rows), scale,
+                0 if biases is None else biases.data_ptr(), 0 if sinks is None else sinks[token].data_ptr(),
+                scores.data_ptr(), out.data_ptr() + 4 * token * heads * cache.value_size,
             )  # fmt: skip
     if gates is not None:
         out *= each_token(lambda rows: gates[rows].sigmoid(), tokens, int(is_decode))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 
 from ..formats.intrinsics import await_inputs
-from ..heads import KeyValueCache
+from ..heads import KeyValueCache, RelativeBias
 from ..hybrids import Selection
 from ..reference.indexer import positions_read
 from ..sequences import Sequences
@@ -18,6 +16,7 @@ from ..tiles import (
     attention_tile,
     ceil_div,
     decode_tile,
+    heads_per_program,
     interpreted,
     power_of_two,
     sparse_tile,
@@ -25,12 +24,43 @@ from ..tiles import (
 )
 from .fragments import room_for_fragments, store_fragments
 from .launching import launch, note_call
-from .pieces import bound, store_piece
-from .sequences import UNSPECIALIZED, page_of, token_of
-from .softmax import absorb, begin, conclude, head_of
+from .pieces import bound, load_piece, store_piece
+from .sequences import UNSPECIALIZED, page_address, page_of, token_of
+from .softmax import LOG2_E, absorb, begin, conclude, head_of, with_sinks
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALIZED, "region", "tokens"])
+@triton.jit
+def _bias_at(
+    relative: tl.tensor,
+    biases: tl.tensor,
+    distance: tl.tensor,
+    scale: tl.tensor,
+    DISTANCES: tl.constexpr,
+    RANK: tl.constexpr,
+) -> tl.tensor:
+    """Return [rows, distances] of the relative bias, as terms of the unscaled scores."""
+    rows = load_piece(biases + distance * RANK, (distance >= 0) & (distance < DISTANCES), 0, relative.shape[1], RANK)
+    return tl.dot(relative, tl.trans(rows), input_precision="ieee") * (LOG2_E / scale)
+
+
+@triton.jit
+def _bias_of_tile(
+    relative: tl.tensor,
+    biases: tl.tensor,
+    gap: tl.tensor,
+    scale: tl.tensor,
+    DISTANCES: tl.constexpr,
+    RANK: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
+    """Return the bias between a tile of tokens and one of keys that begins `gap` earlier. A diagonal has one distance."""
+    QUERIES: tl.constexpr = relative.shape[0]
+    SPAN: tl.constexpr = 2 * (QUERIES if QUERIES > KEYS else KEYS)
+    by_distance = _bias_at(relative, biases, gap - KEYS + tl.arange(0, SPAN), scale, DISTANCES, RANK)
+    return tl.gather(by_distance, tl.arange(0, QUERIES)[:, None] - tl.arange(0, KEYS)[None, :] + KEYS, 1)
+
+
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "region", "ring", "sink_stride", "tokens"])
 def _prompt_kernel(
     queries: tl.tensor,
     table: tl.tensor,
@@ -41,49 +71,77 @@ def _prompt_kernel(
     KEY_SCALES: tl.constexpr,
     VALUE_SCALES: tl.constexpr,
     PAGE: tl.constexpr,
+    ring: tl.tensor,
+    RING_BYTES: tl.constexpr,
+    WINDOW: tl.constexpr,
+    sinks: tl.tensor,
+    sink_stride: tl.tensor,
+    relative: tl.tensor,
+    biases: tl.tensor,
+    DISTANCES: tl.constexpr,
+    RANK: tl.constexpr,
+    RANK_BLOCK: tl.constexpr,
     gates: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
+    GATE_PITCH: tl.constexpr,
     out: tl.tensor,
     scale: tl.tensor,
     tokens: tl.tensor,
-    GATE_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     SHARING: tl.constexpr,
     SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     OWNED: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """A program gives OWNED columns of one head's results, for a tile of tokens. KEYS divides PAGE."""
+    """A program gives OWNED columns of one head's results, for a tile of tokens. KEYS divides PAGE.
+
+    The tiles of keys that all its tokens see whole, and without a bias, take a loop without masks.
+    """
     KIND: tl.constexpr = queries.dtype.element_ty
     head, column = tl.program_id(0), tl.program_id(2) * OWNED
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # the longest rows go first
     token = first + tl.arange(0, QUERIES)
-    at = (token.to(tl.int64) * HEADS + head) * SIZE
-    query_pieces, peak, mass, totals = begin(queries + at, token < tokens, WIDTH, SIZE, OWNED)
+    row = token.to(tl.int64) * HEADS + head
+    query_pieces, peak, mass, totals = begin(queries + row * SIZE, token < tokens, WIDTH, SIZE, OWNED)
+    if sinks is not None:
+        peak, mass = with_sinks(sinks + token.to(tl.int64) * sink_stride + head, token < tokens, scale)
     entry, offset = token_of(table, stride, skipped, 0)
     place = head // SHARING * (PAGE * SIZE)
     last, length = offset + token, offset + tl.minimum(first + QUERIES, tokens)
     seen_by_all, lane = (offset + first + 1) // KEYS * KEYS, tl.arange(0, KEYS)
-    for block in range(0, bound(seen_by_all), KEYS):
-        page = page_of(entry, block, PAGE) + region
-        cached = head_of(page, VALUES, KEY_SCALES, VALUE_SCALES, place, column, KIND)
-        peak, mass, totals = absorb(
-            peak, mass, totals, query_pieces, cached, block % PAGE + lane, None, None, scale, SIZE, OWNED
-        )
+    if relative is not None:
+        relative = load_piece(relative + row * RANK, token < tokens, 0, RANK_BLOCK, RANK)
+        seen_by_all = tl.maximum(offset + first + 1 - DISTANCES, 0) // KEYS * KEYS
+    if WINDOW > 0:
+        oldest = tl.maximum(offset + first + 1 - WINDOW, 0)
+        seen_by_all = oldest // KEYS * KEYS
+    else:
+        for block in range(0, bound(seen_by_all), KEYS):
+            page = page_of(entry, block, PAGE) + region
+            cached = head_of(page, VALUES, KEY_SCALES, VALUE_SCALES, place, column, KIND)
+            peak, mass, totals = absorb(
+                peak, mass, totals, query_pieces, cached, block % PAGE + lane, None, None, scale, SIZE, OWNED
+            )
     for block in range(bound(seen_by_all), bound(length), KEYS):
-        page, key = page_of(entry, block, PAGE) + region, block + lane
+        page, key = page_address(entry, block, PAGE, ring, RING_BYTES) + region, block + lane
         cached = head_of(page, VALUES, KEY_SCALES, VALUE_SCALES, place, column, KIND)
-        visible = key[None, :] <= last[:, None]
+        live, visible, bias = key < length, key[None, :] <= last[:, None], None
+        if WINDOW > 0:
+            live, visible = live & (key >= oldest), visible & (key[None, :] > last[:, None] - WINDOW)
+        if relative is not None:
+            bias = _bias_of_tile(relative, biases, offset + first - block, scale, DISTANCES, RANK, KEYS)
         peak, mass, totals = absorb(
-            peak, mass, totals, query_pieces, cached, block % PAGE + lane, key < length, visible, scale, SIZE, OWNED
+            peak, mass, totals, query_pieces, cached, block % PAGE + lane, live, visible, scale, SIZE, OWNED, bias
         )
     if gates is not None:
-        gates += token.to(tl.int64) * GATE_STRIDE + 2 * head * SIZE + column
-    conclude(out + at + column, totals, mass, gates, token < tokens, OWNED)
+        gates += token.to(tl.int64) * GATE_STRIDE + head * GATE_PITCH + column
+    conclude(out + row * VALUE_SIZE + column, totals, mass, gates, token < tokens, OWNED)
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALIZED, "region", "dense"])
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "region", "ring", "sink_stride", "dense"])
 def _decode_kernel(
     queries: tl.tensor,
     table: tl.tensor,
@@ -94,7 +152,19 @@ def _decode_kernel(
     KEY_SCALES: tl.constexpr,
     VALUE_SCALES: tl.constexpr,
     PAGE: tl.constexpr,
+    ring: tl.tensor,
+    RING_BYTES: tl.constexpr,
+    WINDOW: tl.constexpr,
+    sinks: tl.tensor,
+    sink_stride: tl.tensor,
+    relative: tl.tensor,
+    biases: tl.tensor,
+    DISTANCES: tl.constexpr,
+    RANK: tl.constexpr,
+    RANK_BLOCK: tl.constexpr,
     gates: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
+    GATE_PITCH: tl.constexpr,
     out: tl.tensor,
     scale: tl.tensor,
     weights: tl.tensor,
@@ -102,10 +172,11 @@ def _decode_kernel(
     dense: tl.tensor,
     RATIO: tl.constexpr,
     BUDGET: tl.constexpr,
-    GATE_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     SHARING: tl.constexpr,
     SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    TOGETHER: tl.constexpr,
     WIDTH: tl.constexpr,
     OWNED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -113,27 +184,37 @@ def _decode_kernel(
     SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ) -> None:
-    """A program gives OWNED columns of one token's heads that share a KV head.
+    """A program gives OWNED columns of TOGETHER of one token's heads, which share a KV head.
 
     It takes every SPLITS-th tile of the keys that the token reads.
     With one split `out` gets the result, and otherwise it and `weights` get what `_merge_kernel` needs.
     """
     KIND: tl.constexpr = queries.dtype.element_ty
-    split, token, kv_head = tl.program_id(0) % SPLITS, dense + tl.program_id(0) // SPLITS, tl.program_id(1)
+    split, token = tl.program_id(0) % SPLITS, dense + tl.program_id(0) // SPLITS
     entry, position = token_of(table, stride, skipped, token)
     await_inputs(OVERLAP)
-    row, column = tl.arange(0, ROWS), tl.program_id(2) * OWNED if OWNED < SIZE else 0
-    head = token.to(tl.int64) * HEADS + kv_head * SHARING + row
-    query_pieces, peak, mass, totals = begin(queries + head * SIZE, row < SHARING, WIDTH, SIZE, OWNED)
-    place, length = kv_head * (PAGE * SIZE), position + 1
+    is_head, column = tl.arange(0, ROWS) < TOGETHER, tl.program_id(2) * OWNED if OWNED < VALUE_SIZE else 0
+    head = tl.program_id(1) * TOGETHER + tl.arange(0, ROWS)
+    row = token.to(tl.int64) * HEADS + head
+    query_pieces, peak, mass, totals = begin(queries + row * SIZE, is_head, WIDTH, SIZE, OWNED)
+    if sinks is not None:
+        has_sink = tl.arange(0, ROWS) < tl.where(split == 0, TOGETHER, 0)
+        peak, mass = with_sinks(sinks + token.to(tl.int64) * sink_stride + head, has_sink, scale)
+    if relative is not None:
+        relative = load_piece(relative + row * RANK, is_head, 0, RANK_BLOCK, RANK)
+    place, length, start = tl.program_id(1) // (SHARING // TOGETHER) * (PAGE * SIZE), position + 1, split * KEYS
+    if WINDOW > 0:
+        start += tl.maximum(length - WINDOW, 0) // KEYS * KEYS
     if chosen is not None:
         chosen += (token - dense).to(tl.int64) * BUDGET
         dropped = tl.maximum(length // RATIO - BUDGET, 0)  # blocks; the unfinished one follows the chosen ones
         listed = tl.where(dropped > 0, BUDGET, 0)
         length -= dropped * RATIO
-    for first in range(bound(split * KEYS), bound(length), SPLITS * KEYS):
+    for first in range(bound(start), bound(length), SPLITS * KEYS):
         key = first + tl.arange(0, KEYS)
-        live = key < length
+        live, bias = key < length, None
+        if WINDOW > 0:
+            live &= key >= length - WINDOW
         if chosen is not None:
             block = key // RATIO
             key = (
@@ -141,22 +222,24 @@ def _decode_kernel(
             )
             page = page_of(entry, tl.minimum(key, position), PAGE) + region
         else:
-            page = page_of(entry, first, PAGE) + region
+            page = page_address(entry, first, PAGE, ring, RING_BYTES) + region
+        if relative is not None:
+            bias = _bias_at(relative, biases, position - key, scale, DISTANCES, RANK)
         cached = head_of(page, VALUES, KEY_SCALES, VALUE_SCALES, place, column, KIND)
         peak, mass, totals = absorb(
-            peak, mass, totals, query_pieces, cached, key & (PAGE - 1), live, live[None, :], scale, SIZE, OWNED
+            peak, mass, totals, query_pieces, cached, key & (PAGE - 1), live, live[None, :], scale, SIZE, OWNED, bias
         )
     if SPLITS == 1:
         if gates is not None:
-            gates += token.to(tl.int64) * GATE_STRIDE + 2 * (kv_head * SHARING + row) * SIZE + column
-        conclude(out + head * SIZE + column, totals, mass, gates, row < SHARING, OWNED)
+            gates += token.to(tl.int64) * GATE_STRIDE + head * GATE_PITCH + column
+        conclude(out + row * VALUE_SIZE + column, totals, mass, gates, is_head, OWNED)
     else:
-        part = head * SPLITS + split
+        part = row * SPLITS + split
         for piece in tl.static_range(len(totals)):
-            store_piece(out + part * SIZE + column, totals[piece], row < SHARING, piece, OWNED)
+            store_piece(out + part * VALUE_SIZE + column, totals[piece], is_head, piece, OWNED)
         if column == 0:
-            tl.store(weights + 2 * part, peak * scale, row < SHARING)
-            tl.store(weights + 2 * part + 1, mass, row < SHARING)
+            tl.store(weights + 2 * part, peak * scale, is_head)
+            tl.store(weights + 2 * part + 1, mass, is_head)
 
 
 @triton.jit
@@ -164,10 +247,11 @@ def _merge_kernel(
     totals: tl.tensor,
     weights: tl.tensor,
     gates: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
+    GATE_PITCH: tl.constexpr,
     out: tl.tensor,
     fragments: tl.tensor,
     scales: tl.tensor,
-    GATE_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -180,7 +264,7 @@ def _merge_kernel(
     gate = 1.0
     if gates is not None:
         gate = tl.sigmoid(
-            tl.load(gates + head // HEADS * GATE_STRIDE + head % HEADS * 2 * SIZE + column, column < SIZE)
+            tl.load(gates + head // HEADS * GATE_STRIDE + head % HEADS * GATE_PITCH + column, column < SIZE)
         )
     parts = tl.load(totals + part[:, None] * SIZE + column[None, :], (column < SIZE)[None, :], other=0.0)
     peaks, masses = tl.load(weights + 2 * part), tl.load(weights + 2 * part + 1)
@@ -192,6 +276,14 @@ def _merge_kernel(
     store_fragments(fragments, scales, token, token >= 0, channel, column < SIZE, result, HEADS * SIZE)
 
 
+def _bias_operands(sinks: torch.Tensor | None, relative: RelativeBias | None) -> tuple[object, ...]:
+    of_sinks = (None, 0) if sinks is None else (sinks, sinks.stride(0))
+    if relative is None:
+        return *of_sinks, None, None, 0, 0, 0
+    distances, rank = relative.table.shape
+    return *of_sinks, relative.queries, relative.table, distances, rank, max(power_of_two(rank), 16)
+
+
 def attend(
     queries: torch.Tensor,
     cache: KeyValueCache,
@@ -199,50 +291,56 @@ def attend(
     scale: float,
     gates: torch.Tensor | None = None,
     selection: Selection | None = None,
+    sinks: torch.Tensor | None = None,
+    relative: RelativeBias | None = None,
 ) -> torch.Tensor:
-    """float32 [tokens, heads * size] for queries [tokens, heads, size].
+    """float32 [tokens, heads * value size] for queries [tokens, heads, size].
 
-    `gates` are shaped like the queries, with a head's worth of columns between them. Their sigmoid scales the result.
+    The sigmoid of the `gates`, which are shaped like the queries, scales the result. The `sinks` [tokens, heads] are
+    one more logit in each softmax, with a value of zeros. Both may be strided.
     """
-    note_call(attend, queries, cache, sequences, scale, gates, selection)
+    note_call(attend, queries, cache, sequences, scale, gates, selection, sinks, relative)
     (tokens, heads, size), (kv_heads, page, _), device = queries.shape, cache.keys.shape, queries.device
     sharing, block, exact = heads // kv_heads, max(power_of_two(size), 16), queries.dtype == torch.float32
-    out = torch.empty(tokens, heads * size, dtype=torch.float32, device=device)
-    scale, gate_stride = scale * math.log2(math.e), 0 if gates is None else gates.stride(0)
-    is_decode, paged = sequences.is_decode(tokens), (*sequences.operands, *cache.operands, page)
+    value_size, scale = cache.value_size, scale * LOG2_E.value
+    out = torch.empty(tokens, heads * value_size, dtype=torch.float32, device=device)
+    gating = (None, 0, 0) if gates is None else (gates, gates.stride(0), gates.stride(1))
+    paged = *sequences.operands, *cache.operands, *cache.paging, cache.window
+    inputs, sizes = (queries, *paged, *_bias_operands(sinks, relative), *gating), (heads, sharing, size, value_size)
+    is_decode = sequences.is_decode(tokens)
     together = 0 if is_decode else tokens - (len(selection.blocks) if selection else 0)
     if together:
-        tile = attention_tile(device, size, exact, cache.is_coded)
-        owned = tile.owned(size)
+        tile = attention_tile(device, size, exact, cache.is_coded, relative is not None)
+        owned = tile.owned(value_size)
         launch(
-            _prompt_kernel, (heads, ceil_div(together, tile.queries), size // owned),
-            queries, *paged, gates, out, scale, together, gate_stride,
-            heads, sharing, size, min(tile.columns or block, block), owned, tile.queries, min(tile.keys, page),
-            **tile.options,
+            _prompt_kernel, (heads, ceil_div(together, tile.queries), value_size // owned),
+            *inputs, out, scale, together, *sizes, min(tile.columns or block, block), owned, tile.queries,
+            min(tile.keys, page), **tile.options,
         )  # fmt: skip
     if together == tokens:
         return out
 
     tile, splits, totals, weights = sparse_tile(device, size, exact), 1, out, None
     if is_decode:
-        tile, splits = decode_tile(device, size, exact), attention_splits(device)
-        totals = torch.empty(tokens * heads, splits, size, dtype=torch.float32, device=device)
+        tile = decode_tile(device, size, exact)
+        splits = attention_splits(device, ceil_div(cache.window, tile.keys))
+        totals = torch.empty(tokens * heads, splits, value_size, dtype=torch.float32, device=device)
         weights = torch.empty(tokens * heads, splits, 2, dtype=torch.float32, device=device)
     chosen, ratio, budget = (
         (selection.blocks, selection.ratio, selection.blocks.shape[1]) if selection else (None, 0, 0)
     )
-    owned = tile.owned(size)
+    owned, count = tile.owned(value_size), heads_per_program(device, sharing, size)
     launch(
-        _decode_kernel, ((tokens - together) * splits, kv_heads, size // owned),
-        queries, *paged, gates, totals, scale, weights, chosen, together, ratio, budget, gate_stride,
-        heads, sharing, size, min(tile.columns or block, block), owned, max(power_of_two(sharing), tile.queries),
-        min(tile.keys, page), splits, **tile.options,
+        _decode_kernel, ((tokens - together) * splits, heads // count, value_size // owned),
+        *inputs, totals, scale, weights, chosen, together, ratio, budget, *sizes, count,
+        min(tile.columns or block, block), owned, max(power_of_two(count), tile.queries), min(tile.keys, page), splits,
+        **tile.options,
     )  # fmt: skip
     if splits > 1:
         block = min(block, 128 if interpreted(device) else 32)  # one warp's, since a sum across several is slow
         launch(
-            _merge_kernel, (tokens * heads, ceil_div(size, block)),
-            totals, weights, gates, out, *room_for_fragments(out), gate_stride, heads, size, block, splits,
+            _merge_kernel, (tokens * heads, ceil_div(value_size, block)),
+            totals, weights, *gating, out, *room_for_fragments(out), heads, value_size, block, splits,
             num_warps=warps_of(32, device),
         )  # fmt: skip
     return out
@@ -255,16 +353,26 @@ def attend_reference(
     scale: float,
     gates: torch.Tensor | None = None,
     selection: Selection | None = None,
+    sinks: torch.Tensor | None = None,
+    relative: RelativeBias | None = None,
 ) -> torch.Tensor:
     sharing, results = queries.shape[1] // cache.keys.shape[0], []
     for run in sequences.runs(len(queries)):
-        keys, values = (part.double().repeat_interleave(sharing, 0) for part in cache.read(run, run.end))
+        first = cache.first_seen(run.start)
+        keys, values = (part.double().repeat_interleave(sharing, 0) for part in cache.read(run, run.end, first))
         scores = torch.einsum("thd,hkd->htk", queries[run.rows].double(), keys) * scale
-        hidden = torch.arange(run.end) > torch.arange(run.start, run.end)[:, None]
+        positions, seen = torch.arange(run.start, run.end), torch.arange(first, run.end)
+        distances = positions[:, None] - seen
+        hidden = (distances < 0) | (distances >= (cache.window or run.end))
         for place, token in enumerate(run.tokens()):
             if selection and (from_end := token.rows.start - len(queries)) >= -len(selection.blocks):
                 hidden[place] = True
                 hidden[place, positions_read(selection.blocks[from_end], selection.ratio, token.start)] = False
-        results.append(torch.einsum("htk,hkd->thd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values))
+        if relative:
+            scores += relative.between(run.rows, positions, seen)
+        scores = scores.masked_fill(hidden, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[run.rows].T[:, :, None]], 2)
+        results.append(torch.einsum("htk,hkd->thd", scores.softmax(-1)[:, :, : len(seen)], values))
     mixed = torch.cat(results)
     return (mixed if gates is None else mixed * gates.sigmoid()).flatten(1).float()

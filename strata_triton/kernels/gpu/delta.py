@@ -56,6 +56,7 @@ def _delta_decode_kernel(
     epsilon: tl.tensor,
     tokens: tl.tensor,
     KEY_HEADS: tl.constexpr,
+    RUN: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -78,7 +79,7 @@ def _delta_decode_kernel(
     projected, out = projected + base * STRIDE, out + base * (HEADS * SIZE)
     # The head's query, key and value are convolved together, with one spare row.
     within, part = column < SIZE, tl.arange(0, 4)[:, None]
-    channel = (part * KEY_HEADS + tl.where(part < 2, head % KEY_HEADS, head)) * SIZE + column[None, :]
+    channel = (part * KEY_HEADS + tl.where(part < 2, head // RUN % KEY_HEADS, head)) * SIZE + column[None, :]
     live = (part < 3) & within[None, :]
     if tokens > 0:
         prefetch(states + head * SIZE * SIZE, 4 * SIZE * SIZE, OVERLAP)
@@ -133,7 +134,7 @@ def _delta_decode_kernel(
         tl.store(
             ring + (first + token) % SLOTS * CHANNELS + channel,
             raw,
-            live & ((part == 2) | (head + 0 * part < KEY_HEADS)),
+            live & ((part == 2) | (head + 0 * part == head // RUN % KEY_HEADS * RUN)),
         )
         earlier, raw, z, b, a = later, next_raw, next_z, next_b, next_a
         token += 1
@@ -149,7 +150,7 @@ def delta_rule(projected: torch.Tensor, rule: DeltaRule, sequences: Sequences, e
     launch(
         _delta_decode_kernel, (heads, len(sequences.table)),
         projected, convolution.taps, rule.rates, rule.norm, rule.updates, *sequences.operands, convolution.ring.offset,
-        rule.state.offset, out, *room_for_fragments(out), rule.epsilon, tokens, rule.key_heads, heads, size,
+        rule.state.offset, out, *room_for_fragments(out), rule.epsilon, tokens, rule.key_heads, rule.run, heads, size,
         convolution.ring.shape[0], len(convolution.taps), rule.silu_gate, power_of_two(size),
         **delta_decode_options(projected.device, power_of_two(size)),
     )  # fmt: skip

@@ -55,6 +55,7 @@ def _delta_solve_kernel(
     log_fades: tl.tensor,
     tokens: tl.tensor,
     KEY_HEADS: tl.constexpr,
+    RUN: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -70,7 +71,7 @@ def _delta_solve_kernel(
     log_fade = tl.cumsum(tl.where(token < tokens, log_fade, 0.0), 0)  # the padding's keys are zeros
     tl.store(log_fades + (chunk * HEADS + head) * CHUNK + place, log_fade)
 
-    queries = mixed + token * CHANNELS + head % KEY_HEADS * SIZE
+    queries = mixed + token * CHANNELS + head // RUN % KEY_HEADS * SIZE
     overlaps, reads = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
     for piece in tl.static_range((SIZE + WIDTH - 1) // WIDTH):
         keys = load_piece(queries + KEY_HEADS * SIZE, None, piece, WIDTH, SIZE)
@@ -104,6 +105,7 @@ def _delta_scan_kernel(
     out: tl.tensor,
     chunks: tl.tensor,
     KEY_HEADS: tl.constexpr,
+    RUN: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -128,7 +130,7 @@ def _delta_scan_kernel(
 
     for chunk in range(0, bound(chunks)):
         token, index = (chunk * CHUNK + place).to(tl.int64), chunk * HEADS + head
-        queries = mixed + token * CHANNELS + head % KEY_HEADS * SIZE
+        queries = mixed + token * CHANNELS + head // RUN % KEY_HEADS * SIZE
         keys: tl.tuple = ()
         recalled, read = tl.zeros((VALUES, CHUNK), tl.float32), tl.zeros((VALUES, CHUNK), tl.float32)
         for piece in tl.static_range(PIECES):
@@ -189,7 +191,7 @@ def prefill_in_chunks(projected: torch.Tensor, rule: DeltaRule, sequences: Seque
     solve, scan = delta_tiles(device, exact)
     chunk, block, channels = solve.keys, max(power_of_two(size), 16), rule.convolution.taps.shape[1]
     chunks, dtype, values = ceil_div(tokens, chunk), torch.float32 if exact else torch.float16, min(scan.queries, block)
-    sizes = rule.key_heads, heads, size, min(solve.columns or block, block), chunk
+    sizes = rule.key_heads, rule.run, heads, size, min(solve.columns or block, block), chunk
 
     mixed = torch.empty(chunks * chunk, channels, dtype=dtype, device=device)
     convolve_into(mixed, projected, rule.convolution, sequences, size, 2 * rule.key_heads, rule.epsilon)

@@ -22,7 +22,7 @@ MOST_PARTS = 3
 
 
 @triton.jit
-def _fill_tile(
+def fill_tile(
     matrix: tl.tensor,
     codebook: tl.tensor,
     DECODE: tl.constexpr,
@@ -99,17 +99,17 @@ def _stacked_kernel(
     B_TILES: tl.constexpr = (B_ROWS + TILE_ROWS - 1) // TILE_ROWS
     tile = tl.num_programs(1) - 1 - tl.program_id(1)
     if B_ROWS == 0 or tile < A_TILES:
-        _fill_tile(
+        fill_tile(
             a, a_codebook, A_DECODE, A_LAYOUT, A_ROWS, PTX, x, scales, out, tokens, tile,
             GROUPS, OUT_STRIDE, SPLITS, LANES, LANE_ROWS, TILE_TOKENS, TILE_ROWS, STEP, HELD, OVERLAP,
         )  # fmt: skip
     elif C_ROWS == 0 or tile < A_TILES + B_TILES:
-        _fill_tile(
+        fill_tile(
             b, b_codebook, B_DECODE, B_LAYOUT, B_ROWS, PTX, x, scales, out + A_ROWS, tokens, tile - A_TILES,
             GROUPS, OUT_STRIDE, SPLITS, LANES, LANE_ROWS, TILE_TOKENS, TILE_ROWS, STEP, HELD, OVERLAP,
         )  # fmt: skip
     else:
-        _fill_tile(
+        fill_tile(
             c, c_codebook, C_DECODE, C_LAYOUT, C_ROWS, PTX, x, scales, out + A_ROWS + B_ROWS, tokens,
             tile - A_TILES - B_TILES, GROUPS, OUT_STRIDE, SPLITS, LANES, LANE_ROWS, TILE_TOKENS, TILE_ROWS, STEP, HELD,
             OVERLAP,

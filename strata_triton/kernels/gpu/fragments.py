@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..matrices import STEP_ROWS
 from ..scaled import FRAGMENT_RUN, FRAGMENT_STEP, LONGEST_STEP, CastRows
 from ..tiles import uses_fragments
 from .cast import Activations, attach_cast, cast_rows
@@ -31,6 +32,17 @@ def room_for_fragments(x: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tens
     cast = CastRows(torch.empty_like(x, dtype=torch.float16), x.new_empty(len(x)), FRAGMENT_RUN)
     attach_cast(x, cast, FRAGMENT_STEP)
     return cast.values, cast.scales
+
+
+def room_in_decode(x: torch.Tensor | None) -> tuple[torch.Tensor | None, torch.Tensor | None, int]:
+    """Do as `room_for_fragments`, and count the rows that have room. A prefill chunk needs none, and gets one.
+
+    So one binary serves all lengths, and they keep their bits.
+    """
+    if x is None:
+        return None, None, 0
+    cast = x if len(x) <= STEP_ROWS else x[:1]
+    return *room_for_fragments(cast), len(cast)
 
 
 def in_fragment_order(x: torch.Tensor) -> torch.Tensor:

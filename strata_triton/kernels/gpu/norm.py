@@ -7,10 +7,9 @@ import triton
 import triton.language as tl
 
 from ..formats.intrinsics import await_inputs, load_constants
-from ..matrices import STEP_ROWS
 from ..scaled import Branch
 from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
-from .fragments import room_for_fragments, store_fragments
+from .fragments import room_in_decode, store_fragments
 from .launching import launch, note_call
 from .routing import branch_operands, branch_reference, in_float32, load_branch
 
@@ -58,10 +57,9 @@ def add_norm(
     note_call(add_norm, residual, branch, scale, weight, epsilon)
     tokens, width = residual.shape
     out, together = torch.empty_like(residual), rows_per_program(residual.device)
-    cast = out if tokens <= STEP_ROWS else out[:1]  # one binary serves all lengths, so that they keep their bits
     launch(
         _add_norm_kernel, (ceil_div(tokens, together),),
-        residual, *branch_operands(branch), weight, out, *room_for_fragments(cast), len(cast), scale, epsilon, tokens,
+        residual, *branch_operands(branch), weight, out, *room_in_decode(out), scale, epsilon, tokens,
         width, together, power_of_two(width), num_warps=warps_of(256, residual.device),
     )  # fmt: skip
     return out

@@ -12,7 +12,7 @@ from ..reference.indexer import rotate
 from ..sequences import Sequences
 from ..tiles import ceil_div, interpreted, power_of_two
 from .launching import launch, note_call
-from .sequences import UNSPECIALIZED, page_of, region_at, token_of
+from .sequences import UNSPECIALIZED, page_address, region_at, token_of
 
 GROUP = tl.constexpr(CACHE_GROUP)
 
@@ -53,7 +53,7 @@ def norm_and_rope(
 
 
 @triton.jit
-def _cache(
+def store_heads(
     page: tl.tensor,
     CACHED: tl.constexpr,
     SCALES: tl.constexpr,
@@ -78,7 +78,7 @@ def _cache(
     tl.store(cached + slot * SIZE + column, heads.to(cached.dtype.element_ty), live & (column < SIZE))
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALIZED, "region", "total"])
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "region", "ring", "total"])
 def _rope_kernel(
     projected: tl.tensor,
     norms: tl.tensor,
@@ -92,6 +92,8 @@ def _rope_kernel(
     KEY_SCALES: tl.constexpr,
     VALUE_SCALES: tl.constexpr,
     PAGE: tl.constexpr,
+    ring: tl.tensor,
+    RING_BYTES: tl.constexpr,
     epsilon: tl.tensor,
     total: tl.tensor,
     STRIDE: tl.constexpr,
@@ -101,6 +103,8 @@ def _rope_kernel(
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     GATED: tl.constexpr,
+    KEYS_AS_VALUES: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
     TOGETHER: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr = False,
@@ -111,20 +115,25 @@ def _rope_kernel(
     token, head = tl.minimum(index, total - 1) // (HEADS + 2 * KV_HEADS), index % (HEADS + 2 * KV_HEADS)
     column = tl.arange(0, BLOCK)[None, :]
     entry, position = token_of(table, stride, skipped, token)
-    live, page = (index < total) & (column < SIZE), page_of(entry, position, PAGE) + region
+    live, page = (index < total) & (column < SIZE), page_address(entry, position, PAGE, ring, RING_BYTES) + region
     await_inputs(OVERLAP)
     source = projected + token * STRIDE + (head + GATED * tl.minimum(head, HEADS)) * SIZE
+    is_value = head >= HEADS + KV_HEADS
+    if KEYS_AS_VALUES:
+        source -= tl.where(is_value, KV_HEADS * SIZE, 0)
     raw = tl.load(source + column, live, other=0.0)
     other = tl.load(source + partners(column, PAIRS, INTERLEAVED), live & (column < 2 * PAIRS), other=0.0)
     if norms is not None:
         norms += tl.where(head < HEADS, 0, SIZE)
     result = norm_and_rope(raw, other, norms, epsilon, cos_sin, position, live, SIZE, PAIRS, INTERLEAVED)
+    if NORMS_VALUES:
+        raw *= tl.rsqrt(tl.sum(raw * raw, 1) / SIZE + epsilon)[:, None]
 
-    is_value = head >= HEADS + KV_HEADS
     slot = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS) * PAGE + position % PAGE
     tl.store(queries + (token * HEADS + head) * SIZE + column, result, live & (head < HEADS))
-    _cache(page, 0, KEY_SCALES, KIND, slot, result, (index < total) & (head >= HEADS) & (head < HEADS + KV_HEADS), SIZE)
-    _cache(page, VALUES, VALUE_SCALES, KIND, slot, raw, (index < total) & is_value, SIZE)
+    is_key = (head >= HEADS) & (head < HEADS + KV_HEADS)
+    store_heads(page, 0, KEY_SCALES, KIND, slot, result, (index < total) & is_key, SIZE)
+    store_heads(page, VALUES, VALUE_SCALES, KIND, slot, raw, (index < total) & is_value, SIZE)
 
 
 def rotate_and_cache(
@@ -134,21 +143,24 @@ def rotate_and_cache(
     cache: KeyValueCache,
     sequences: Sequences,
     gated: bool = False,
+    keys_as_values: bool = False,
 ) -> torch.Tensor:
     """Cache the keys and values of `projected` [tokens, q | k | v], and return the queries.
 
-    If `gated`, each query head is followed by as many columns that are passed over.
+    If `gated`, each query head is followed by as many columns that are passed over. With `keys_as_values` there is no
+    v, and the values are the keys before their norm and RoPE.
     """
-    note_call(rotate_and_cache, projected, norms, rope_table, cache, sequences, gated)
-    (kv_heads, page, size), (tokens, columns) = cache.keys.shape, projected.shape
-    heads = (columns // size - 2 * kv_heads) // (1 + gated)
+    note_call(rotate_and_cache, projected, norms, rope_table, cache, sequences, gated, keys_as_values)
+    (kv_heads, _, size), (tokens, columns) = cache.keys.shape, projected.shape
+    heads = (columns // size - (2 - keys_as_values) * kv_heads) // (1 + gated)
     queries = torch.empty(tokens, heads, size, dtype=cache.dtype, device=projected.device)
     total, together = tokens * (heads + 2 * kv_heads), 256 if interpreted(projected.device) else 4
     launch(
         _rope_kernel, (ceil_div(total, together),),
         projected, norms.weights if norms else None, rope_table.cos_sin, queries, *sequences.operands, *cache.operands,
-        page, norms.epsilon if norms else 0.0, total, projected.stride(0), heads, kv_heads, size,
-        rope_table.cos_sin.shape[2], rope_table.interleaved, int(gated), together, power_of_two(size),
+        *cache.paging, norms.epsilon if norms else 0.0, total, projected.stride(0), heads, kv_heads, size,
+        rope_table.cos_sin.shape[2], rope_table.interleaved, int(gated), keys_as_values,
+        bool(norms and norms.of_values), together, power_of_two(size),
     )  # fmt: skip
     return queries
 
@@ -160,9 +172,12 @@ def rotate_and_cache_reference(
     cache: KeyValueCache,
     sequences: Sequences,
     gated: bool = False,
+    keys_as_values: bool = False,
 ) -> torch.Tensor:
     kv_heads, _, size = cache.keys.shape
     heads = projected.unflatten(1, (-1, size))
+    if keys_as_values:
+        heads = torch.cat([heads, heads[:, -kv_heads:]], 1)
     queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     runs = sequences.runs(len(projected))
     positions = torch.cat([torch.arange(run.start, run.end) for run in runs])
@@ -172,6 +187,8 @@ def rotate_and_cache_reference(
         return rotate(x, rope_table, positions)
 
     keys = finish(keys, 1)
+    if norms and norms.of_values:
+        values = torch.nn.functional.rms_norm(values, [size], eps=norms.epsilon)
     for run in runs:
         cache.write(run, run.start, keys[run.rows].transpose(0, 1), values[run.rows].transpose(0, 1))
     return finish(queries[:, :: 1 + gated], 0)

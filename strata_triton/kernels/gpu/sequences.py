@@ -52,3 +52,15 @@ def in_state(entry: tl.tensor, offset: tl.tensor) -> tl.tensor:
 def page_of(entry: tl.tensor, position: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
     """Return the address of each position's page. The position must be inside the context."""
     return tl.load(entry + PAGES + position // PAGE)
+
+
+@triton.jit
+def page_address(
+    entry: tl.tensor, position: tl.tensor, PAGE: tl.constexpr, ring: tl.tensor, RING_BYTES: tl.constexpr
+) -> tl.tensor:
+    """Do as `page_of`, but with RING_BYTES find the page in a window's ring. The last three are a cache's `paging`."""
+    if RING_BYTES > 0:
+        address = tl.load(entry + STATE) + (position // PAGE % ring).to(tl.int64) * RING_BYTES
+    else:
+        address = page_of(entry, position, PAGE)
+    return address

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -9,6 +11,7 @@ from .pieces import load_piece, load_pieces, store_piece
 from .rope import GROUP
 from .sequences import region_at
 
+LOG2_E = tl.constexpr(math.log2(math.e))  # a kernel's `scale` includes it
 UNSEEN = tl.constexpr(-1e30)  # finite, so that a split with no keys yields zeros and not NaN
 
 
@@ -21,6 +24,13 @@ def begin(rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.conste
         totals = totals + (tl.zeros((ROWS, WIDTH), tl.float32),)
     queries = load_pieces(rows, live, WIDTH, SIZE)
     return queries, tl.full((ROWS,), UNSEEN, tl.float32), tl.zeros((ROWS,), tl.float32), totals
+
+
+@triton.jit
+def with_sinks(sinks: tl.tensor, live: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    """Return the peak and the mass of a softmax that has seen only its sink, or nothing where it is not `live`."""
+    logits = tl.load(sinks, live, other=0.0) * (LOG2_E / scale)
+    return tl.where(live, logits, UNSEEN), tl.where(live, 1.0, 0.0)
 
 
 @triton.jit
@@ -83,13 +93,14 @@ def absorb(
     scale: tl.tensor,
     SIZE: tl.constexpr,
     OWNED: tl.constexpr,
+    bias: tl.tensor = None,
 ) -> tl.tuple:
     """Fold in a head's keys and values at the places `key` of their pages.
 
-    `live` says which exist, and `visible` who sees them; None is all.
+    `live` says which exist, and `visible` who sees them; None is all. A `bias` is added to the unscaled scores.
     """
     WIDTH: tl.constexpr = queries[0].shape[1]
-    scores = tl.zeros((peak.shape[0], key.shape[0]), tl.float32)
+    scores = tl.zeros((peak.shape[0], key.shape[0]), tl.float32) if bias is None else bias
     for piece in tl.static_range(len(queries)):
         block = _load_cached(head[0], key, live, piece, WIDTH, SIZE, SIZE)
         scores = tl.dot(queries[piece], tl.trans(block), scores, input_precision="ieee")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..expert_shape import address_of
-from ..heads import CACHE_GROUP, KeyValueCache
+from ..heads import CACHE_GROUP, RING_PAGE, KeyValueCache, ring_pages
 from ..sequences import COUNT, PAGE, PAGES, POSITION, STATE, Region, Run, Sequences, regions_of
 
 
@@ -58,9 +58,20 @@ class SampleSequences(Sequences):
         return replace(self, table=table.to(device), memory=memory)
 
 
-def sample_cache(kv_heads: int, size: int, dtype: torch.dtype, is_coded: bool = False) -> KeyValueCache:
+def sample_cache(
+    kv_heads: int, size: int, dtype: torch.dtype, is_coded: bool = False, window: int = 0, latent: int = 0
+) -> KeyValueCache:
     """Lay out a layer's keys and values as a model's are, behind another layer's."""
-    tensors = [((kv_heads, PAGE, size), torch.int8 if is_coded else dtype)] * 2
+    page, count = RING_PAGE if window else PAGE, 1 if latent else 2
+    tensors = [((kv_heads, page, size), torch.int8 if is_coded else dtype)] * count
     if is_coded:
-        tensors += [((kv_heads, PAGE, size // CACHE_GROUP), dtype)] * 2
-    return KeyValueCache(*regions_of(tensors, offset=192))
+        tensors += [((kv_heads, page, size // CACHE_GROUP), dtype)] * count
+    regions = [region for region in regions_of(tensors, offset=192) for _ in range(2 // count)]
+    return KeyValueCache(*regions, window=window, ring=ring_pages(window) if window else 0, latent=latent)
+
+
+def sequences_for(cache: KeyValueCache, runs: Sequence[tuple[int, int]]) -> SampleSequences:
+    """Make sequences that have room for a cache: in their pages, or for a window in their states."""
+    if cache.window:
+        return SampleSequences.of(runs, state_bytes=cache.keys.offset + cache.ring * cache.page_bytes)
+    return SampleSequences.of(runs, page_bytes=cache.keys.offset + cache.page_bytes)

@@ -55,18 +55,18 @@ class Delta(Check):
     size: int
     taps: int
     silu_gate: bool
-    window: bool
+    is_decode: bool
     exact: bool
+    grouped: bool = False
 
     @classmethod
     def of(cls, projected: torch.Tensor, rule: DeltaRule, sequences: Sequences, exact: bool) -> Check:
         (heads, size, _), is_decode = rule.state.shape, sequences.is_decode(len(projected))
-        return cls(
-            rule.key_heads, heads, size, len(rule.convolution.taps), rule.silu_gate, is_decode, exact or is_decode
-        )
+        sizes = rule.key_heads, heads, size, len(rule.convolution.taps)
+        return cls(*sizes, rule.silu_gate, is_decode, exact or is_decode, rule.grouped)
 
     def __str__(self) -> str:
-        return f"delta rule in a {'window' if self.window else 'prompt'}"
+        return f"delta rule in a {'decode step' if self.is_decode else 'prompt'}"
 
     @property
     def tolerance(self) -> float:
@@ -74,11 +74,11 @@ class Delta(Check):
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         heads, size, channels = self.heads, self.size, (2 * self.key_heads + self.heads) * self.size
-        tokens = _STEP_ROWS if self.window else delta_tiles(device, self.exact)[0].keys + 11
+        tokens = _STEP_ROWS if self.is_decode else delta_tiles(device, self.exact)[0].keys + 11
         rates = torch.stack([-torch.logspace(-3, 0, heads), normal(rng, heads)])
         mixing = _convolution(rng, self.taps, channels)
         state = Region(mixing.ring.end, (heads, size, size))
-        sequences = SampleSequences.of(_STEP if self.window else [(2, tokens)], state.end).with_states(rng)
+        sequences = SampleSequences.of(_STEP if self.is_decode else [(2, tokens)], state.end).with_states(rng)
         rule = DeltaRule(
             mixing,
             rates,
@@ -87,6 +87,7 @@ class Delta(Check):
             self.silu_gate,
             state,
             normal(rng, _STEP_ROWS, *update_shape(heads, size)),
+            self.grouped,
         )
         arguments = normal(rng, tokens, channels + heads * (size + 2)), rule, sequences, self.exact
         logged = [row - 1 for row in _DRAFT_ROWS]

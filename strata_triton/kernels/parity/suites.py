@@ -4,44 +4,56 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from ...support.ggml_types import BY_NAME
 from ...support.settings import PATHS
+from ..activation import CLAMPED, GELU, SILU, capped
+from ..epilogue import EpilogueForm
 from ..gpu import (
     admission,
     attention,
+    columns,
     convolution,
     delta,
     dense_rows,
     dequantize,
     exchange,
     fetching,
+    ffn,
     hyper,
     hyper_decode,
     indexer,
     joining,
+    latent,
     matmul,
     norm,
     rope,
     routing,
     sampling,
+    sandwich,
     shared_expert,
     staged_dense,
     swiglu,
+    window,
 )
 from ..gpu.launching import Variant, dry_run
+from ..router import Routing
 from ..tiles import dense_tile, gates_tile, uses_fragments
 from ..tuning.choosing import on_path
 from ..tuning.problems import DENSE_PATHS, MATVEC, Choice, Product
 from . import hybrids, recurrent
-from .activations import Choose, Combine, Norm, Share, Sort
+from .activations import ActivateAndCast, Choose, Combine, Norm, Share, Sort
 from .attention import Attend, ChooseBlocks, IndexTokens, Rope
+from .caches import CopyWindow, HeadMatmul, LatentRope
 from .check import Check
+from .norms import NormRanges, SandwichNorm, ScaleAndBias
 from .placement import Admit, Collect, CopyExperts, Fetch, Publish
 from .sampling import AdvanceChain, Sample
+from .state_mix import STATE_MIX_CHECK_OF, state_mix_checks
 from .weights import Dense, Dequantize, Expand, Experts, Stacked
 from .write_back import WriteBack
 
@@ -52,7 +64,14 @@ CHECK_OF: dict[object, type[Check]] = {
     norm.add_norm: Norm,
     rope.rotate_and_cache: Rope,
     attention.attend: Attend,
+    window.copy_window: CopyWindow,
+    latent.head_matmul: HeadMatmul,
+    latent.rotate_and_cache_latent: LatentRope,
+    columns.scale_and_bias: ScaleAndBias,
+    columns.norm_ranges: NormRanges,
+    sandwich.sandwich_norm: SandwichNorm,
     routing.route: Choose,
+    ffn.activate_and_cast: ActivateAndCast,
     routing.list_members: Share,
     routing.sort_routes: Sort,
     routing.combine: Combine,
@@ -79,6 +98,7 @@ CHECK_OF: dict[object, type[Check]] = {
     fetching.copy_experts: CopyExperts,
     sampling.sample: Sample,
     sampling.advance_chain: AdvanceChain,
+    **STATE_MIX_CHECK_OF,
 }
 
 
@@ -102,11 +122,13 @@ class Shapes(NamedTuple):
     delta: tuple[int, int, int] = (16, 48, 128)  # likewise: of keys, and of values
     blocks: int = 512  # that sparse attention reads
     vocabulary: int = 248320
+    latent: tuple[int, int, int] = (20, 512, 64)  # heads, and the sizes of the latent and of the rotary key
+    window: int = 1024
 
 
 MAIN_TYPES = ("IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "Q2_0", "Q5_0")  # of the experts in real files
 FLASH_NEXT = Shapes(2560, 640, 512, 10, (24, 2, 256))
-SMALL = Shapes(256, 32, 3, 2, (2, 1, 32), (1, 2, 32), 4, 5000)  # for Triton's interpreter
+SMALL = Shapes(256, 32, 3, 2, (2, 1, 32), (1, 2, 32), 4, 5000, (3, 64, 32), 24)  # for Triton's interpreter
 
 
 def expert_checks(
@@ -191,11 +213,61 @@ def hybrid_checks(shapes: Shapes, device: torch.device, dtype: torch.dtype = tor
     return checks
 
 
+def attention_checks(shapes: Shapes, dtype: torch.dtype = torch.float16) -> list[Check]:
+    """Windows, sinks, a relative bias and a latent cache, and the norms and biases that go with them."""
+    (heads, kv_heads, size), (latent_heads, rank, rotary) = shapes.heads, shapes.latent
+    width, exact, window = shapes.width, dtype == torch.float32, shapes.window
+    plain, with_latent = (heads, kv_heads, size // 2, dtype, False), (latent_heads, 1, rank + rotary, dtype, False)
+    checks: list[Check] = [
+        Rope(*plain, size // 4, False, True, keys_as_values=True, norms_values=True, window=window),
+        CopyWindow(2 * kv_heads * 64 * size),
+        LatentRope(*with_latent, rank // 2, 3 * rank, 0, latent=rank),
+        NormRanges(rank * 3 // 2, rank, 3 * rank, 0, True),
+        ScaleAndBias(width, True, 0.0),
+        ScaleAndBias(shapes.vocabulary, False, 30.0),
+        SandwichNorm(width, 3, False),
+        SandwichNorm(width, 1, True, (shapes.experts, shapes.top_k)),
+    ]
+    for is_decode in (True, False):
+        checks += [
+            Attend(*plain, is_decode, heads * size, gate_pitch=1, sink_offset=0, relative=(window, 16), window=window),
+            Attend(*with_latent, is_decode, latent=rank),
+            HeadMatmul("Q8_0", latent_heads, rank, rank // 2, rank, rank + rotary, dtype, exact, is_decode),
+        ]
+    return checks
+
+
+def ffn_checks(shapes: Shapes, device: torch.device) -> list[Check]:
+    """The other activations, the experts' scales and biases on every path, a dense FFN, and biased routing."""
+    both, first, neither = (True, True), (True, False), (False, False)
+    forms = [(True, EpilogueForm(CLAMPED, neither, both)), (True, EpilogueForm(capped(4, 25), both, neither))]
+    checks: list[Check] = [
+        replace(check, form=form)
+        for gated, form in [*forms, (False, EpilogueForm(SILU, first, first))]
+        for check in expert_checks("MXFP4", shapes, device, gated)
+        if isinstance(check, Experts)
+    ]
+    inner, groups = shapes.expert_width, 8 if shapes.experts % 16 == 0 else 1
+    grouped = Routing(True, True, 2.5, groups, -(-groups // 2))
+    in_float32 = not uses_fragments(device)
+    return [
+        *checks,
+        ActivateAndCast(4 * shapes.width, GELU, ffn.RowForm(torch.float16)),
+        ActivateAndCast(4 * shapes.width, SILU, ffn.RowForm(torch.float32, scaled=False)),
+        Choose(shapes.experts, shapes.top_k, biased=first),
+        Choose(
+            shapes.experts, shapes.top_k, 2 * inner, 0, inner, True, in_float32, grouped, (False, True), gated=False
+        ),
+    ]
+
+
 def standard(names: Sequence[str], shapes: Shapes, device: torch.device) -> list[Check]:
     """These types on every path, and every other kernel once."""
     checks = (
         other_checks(shapes) + hybrid_checks(shapes, device) + dense_checks("Q6_K", shapes.width, shapes.width, device)
     )
+    checks += state_mix_checks(shapes.width, shapes.heads, (shapes.experts, shapes.top_k), device)
+    checks += attention_checks(shapes)
     for name in names:
         checks += [Dequantize(name, shapes.width), *expert_checks(name, shapes, device)]
-    return checks + expert_checks("IQ4_NL", shapes, device, gated=False)
+    return checks + expert_checks("IQ4_NL", shapes, device, gated=False) + ffn_checks(shapes, device)

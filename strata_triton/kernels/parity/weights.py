@@ -30,7 +30,7 @@ _MOST_ROWS = 32768  # an output layer is checked on fewer rows than it has, with
 _DISTINCT_ROWS = 256
 
 
-class _RepeatedRows:
+class RepeatedRows:
     """Matrices whose rows are drawn from a few, so that the references decode only those."""
 
     def __init__(self, names: Sequence[str], shape: tuple[int, int, int], rng: np.random.Generator) -> None:
@@ -116,7 +116,7 @@ class Stacked(Check):
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         x = normal(rng, DECODE_TOKENS, self.columns)
-        drawn = [_RepeatedRows([name], (1, rows, self.columns), rng) for name, rows in self.parts]
+        drawn = [RepeatedRows([name], (1, rows, self.columns), rng) for name, rows in self.parts]
         parts = [matrix.on(device)[0] for matrix in drawn]
 
         def kernels() -> Sequence[torch.Tensor]:
@@ -161,7 +161,7 @@ class Dense(_Multiplication):
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
         names, rows, columns = self.product
-        drawn = _RepeatedRows(names, (1, rows, columns), rng)
+        drawn = RepeatedRows(names, (1, rows, columns), rng)
         x = normal(rng, max(self.choice.tile.tokens + 1, DECODE_TOKENS), columns)
         (weights,) = drawn.on(device)
 
@@ -214,7 +214,7 @@ class Experts(_Multiplication):
         ids = torch.full((len(x), self.fan_out), self.experts - 1, dtype=torch.int32)
         ids[-1, 0] = 0
         pattern = (torch.arange(self.experts) == self.experts - 1).long()  # all the others share one matrix
-        drawn = _RepeatedRows(names, (2, rows, columns), rng)
+        drawn = RepeatedRows(names, (2, rows, columns), rng)
         parts = [replace(pair, table=pair.table[pattern.to(device)]) for pair in drawn.on(device)]
         epilogue = random_epilogue(self.form, self.product.gated, 2, min(rows, _DISTINCT_ROWS), rng)
         parts = with_epilogue(parts, epilogue, pattern, drawn.picks)

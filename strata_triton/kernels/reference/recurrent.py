@@ -63,7 +63,7 @@ def gated_norm(read: torch.Tensor, projected: torch.Tensor, rule: DeltaRule) -> 
 
 def delta_rule(projected: torch.Tensor, rule: DeltaRule, sequences: Sequences, exact: bool) -> torch.Tensor:
     """[tokens, value heads * size], token by token."""
-    shared, read = torch.arange(rule.state.shape[0]) % rule.key_heads, []
+    shared, read = torch.arange(rule.state.shape[0]) // rule.run % rule.key_heads, []
     for run in sequences.runs(len(projected)):
         updates, state = updates_of(projected[run.rows], rule, run), run.state(rule.state)
         for row, (query, key, value, fade, strength) in enumerate(zip(*updates, strict=True), run.rows.start):

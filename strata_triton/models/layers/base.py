@@ -34,7 +34,7 @@ class Backend:
         """Put quantized matrices on the device. Neighbours of one type may be joined into one."""
         loaded = []
         for (kind, columns), run in itertools.groupby(tensors, key=lambda tensor: (tensor.kind, tensor.columns)):
-            loaded += self.kernels.store([tensor.data for tensor in run], kind, columns, self.device)
+            loaded += self.kernels.store([tensor.ordered_data() for tensor in run], kind, columns, self.device)
         if self.device.type != "cpu":
             for tensor in tensors:
                 tensor.mapped.release_pages()
@@ -53,6 +53,7 @@ class Scratch(NamedTuple):
     mixer: int = 0  # of the input projection of attention, or of what takes its place
     router: int = 0  # of the router's output, with whatever shares its matmul
     shared_expert: int = 0
+    ffn: int = 0  # of a dense one's gate, up and activation
     scores: int = 0  # of a sparse attention's indexer, for each position of the context too
 
     @classmethod
@@ -75,6 +76,7 @@ class Layer:
     table: Table | None = None
     scratch = Scratch()
     position_bytes = 0  # of constants that it holds for each position of the context
+    derived_bytes = 0  # of weights that its `load` works out from the file's, beside its `tensors`
     backend: Backend  # from the load on
 
     def cache_spec(self, form: CacheFormat) -> CacheSpec | None:

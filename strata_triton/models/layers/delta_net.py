@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ...device import phases
@@ -11,7 +13,7 @@ from ...kernels.hybrids import Convolution, DeltaRule, ring_slots, update_shape
 from ..batch import ForwardBatch, concatenated
 from ..cache import Cache, CacheFormat, CacheSpec
 from ..config import Config
-from ..finder import TensorFinder
+from ..finder import FileTensor, TensorFinder
 from .base import Layer, Scratch
 from .linear import Linear
 
@@ -21,11 +23,35 @@ class DeltaSizes(NamedTuple):
     value_heads: int
     size: int  # of a head
     taps: int  # of the convolution
+    grouped: bool = False  # as in `DeltaRule`
 
     @property
     def channels(self) -> int:
         """The columns of the queries, keys and values together, which all go through the convolution."""
         return (2 * self.key_heads + self.value_heads) * self.size
+
+
+def _by_key_head(finder: TensorFinder, stem: str, parts: list[int], key_heads: int, width: int) -> list[FileTensor]:
+    """Take a matrix that has, for each key head in turn, so many rows of each part. It is loaded part by part."""
+    rows = np.arange(key_heads * sum(parts)).reshape(key_heads, -1)
+    order = np.concatenate([part.ravel() for part in np.split(rows, np.cumsum(parts[:-1]), 1)])
+    return [replace(finder.matrix(stem, rows.size, width), row_order=order)]
+
+
+def _find_input(finder: TensorFinder, block: str, sizes: DeltaSizes, width: int) -> list[FileTensor]:
+    """Find the rows of q | k | v | z | b | a. Qwen3-Next's files interleave some of them."""
+    key_heads, heads, size = sizes[:3]
+    run = heads // key_heads
+    if finder.has(f"{block}ssm_in"):
+        wide = _by_key_head(finder, f"{block}ssm_in", [size, size, run * size, run * size], key_heads, width)
+    else:
+        rows = {f"{block}attn_qkv": sizes.channels, f"{block}attn_gate": heads * size}
+        wide = finder.stacked(f"{block}attn_qkv_gate", rows, width)
+    if finder.has(f"{block}ssm_ba"):
+        return wide + _by_key_head(finder, f"{block}ssm_ba", [run, run], key_heads, width)
+    return wide + finder.stacked(
+        f"{block}ssm_beta_alpha", {f"{block}ssm_beta": heads, f"{block}ssm_alpha": heads}, width
+    )
 
 
 class GatedDeltaNet(Layer):
@@ -34,24 +60,19 @@ class GatedDeltaNet(Layer):
     def __init__(self, finder: TensorFinder, config: Config, layer: int, sizes: DeltaSizes, silu_gate: bool) -> None:
         """The output's gate is SiLU, or else a sigmoid."""
         block, heads, inner = f"blk.{layer}.", sizes.value_heads, sizes.value_heads * sizes.size
-        wide = {f"{block}attn_qkv": sizes.channels, f"{block}attn_gate": inner}
-        per_head = {f"{block}ssm_beta": heads, f"{block}ssm_alpha": heads}
-        self.input = Linear(
-            *finder.stacked(f"{block}attn_qkv_gate", wide, config.width),
-            *finder.stacked(f"{block}ssm_beta_alpha", per_head, config.width),
-        )
+        self.input = Linear(*_find_input(finder, block, sizes, config.width))
         self.tensors = [
             finder.one(f"{block}ssm_conv1d", sizes.channels, sizes.taps),
             finder.one(f"{block}ssm_a", heads, suffix=""),
-            finder.one(f"{block}ssm_dt", heads, suffix=".bias"),
+            finder.optional(f"{block}ssm_dt", heads, suffix="") or finder.one(f"{block}ssm_dt", heads, suffix=".bias"),
             finder.one(f"{block}ssm_norm", sizes.size),
         ]
-        self.output = Linear(finder.one(f"{block}ssm_out", config.width, inner))
+        self.output = Linear(finder.matrix(f"{block}ssm_out", config.width, inner))
         self.scratch = Scratch(mixer=4 * self.input.out_features)
         self._sizes, self._epsilon, self._silu_gate = sizes, config.epsilon, silu_gate
 
     def cache_spec(self, form: CacheFormat) -> CacheSpec:
-        _, heads, size, taps = self._sizes
+        _, heads, size, taps, _ = self._sizes
         recent_inputs = ring_slots(taps - 1), self._sizes.channels
         return CacheSpec(states=[recent_inputs, (heads, size, size)], draft_updates=update_shape(heads, size))
 
@@ -69,7 +90,9 @@ class GatedDeltaNet(Layer):
     def _recur(self, projected: torch.Tensor, batch: ForwardBatch, cache: Cache) -> torch.Tensor:
         (recent_inputs, state), updates = cache[self].states, cache[self].draft_updates
         convolution = Convolution(self._taps, recent_inputs)
-        rule = DeltaRule(convolution, self._rates, self._norm, self._epsilon, self._silu_gate, state, updates)
+        rule = DeltaRule(
+            convolution, self._rates, self._norm, self._epsilon, self._silu_gate, state, updates, self._sizes.grouped
+        )
         outputs = []
         for rows, sequences in batch.between_snapshots(projected, cache[self]):
             outputs.append(self.backend.kernels.delta_rule(rows, rule, sequences, self.backend.exact))

@@ -40,6 +40,8 @@ class HyperConnection(Layer):
             *finder.stacked(f"{name}_down_inject", rows, columns),
             finder.one(f"{name}_up", columns, sizes.rank),
         ]
+        if any(tensor.scale for tensor in self.tensors):
+            raise finder.file.metadata.error(f"a scale beside {name}_down is not supported; use another quantization")
         self._config, self.scratch = config, Scratch(residual=4 * columns)
 
     def load(self, context: int) -> None:

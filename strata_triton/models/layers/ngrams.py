@@ -73,8 +73,8 @@ class NgramEmbedding(Layer):
         self.table = Table(self._tensor, heads, NgramHasher(sizes).rows)
         self._config, self._sizes, self._channels = config, sizes, streams * config.width
         self.input = Linear(
-            finder.one(f"{prefix}key", self._channels, heads * sizes.row_width),
-            finder.one(f"{prefix}value", config.width, heads * sizes.row_width),
+            finder.matrix(f"{prefix}key", self._channels, heads * sizes.row_width),
+            finder.matrix(f"{prefix}value", config.width, heads * sizes.row_width),
         )
         self.tensors = [finder.one(f"{prefix}norm_{part}", self._channels) for part in ("key", "query", "conv")]
         self.tensors.append(finder.one(f"{prefix}conv1d", self._channels, sizes.taps))
