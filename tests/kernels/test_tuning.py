@@ -8,6 +8,8 @@ import triton
 
 import strata_triton as st
 from strata_triton import device as devices
+from strata_triton.kernels.activation import CLAMPED
+from strata_triton.kernels.epilogue import EpilogueForm
 from strata_triton.kernels.gpu import matmul
 from strata_triton.kernels.paths import PathRules
 from strata_triton.kernels.tiles import Tile
@@ -253,3 +255,28 @@ def test_a_gpu_compiles_nothing_after_load(tiny, triton_device, monkeypatch):
                 after_load.setattr(triton.compiler.compiler.CompiledKernel, "__init__", None)
                 for length in (1, 2, 9, 16, 31, 64, 257, 626, 701, 716):
                     assert llm.logits([1] * length).shape[0] == length
+
+
+@pytest.mark.parametrize(
+    ("product", "form"),
+    [(GATE_UP, EpilogueForm(CLAMPED, (False, True), (True, True))), (DOWN, EpilogueForm(scaled=(True, False)))],
+    ids=["gate/up", "down"],
+)
+def test_candidates_are_checked_and_timed_with_the_models_epilogue(product, form, triton_device, monkeypatch):
+    forms, multiply = set(), workload.multiply
+
+    def noting(x, weights, up, *rest, **options):
+        forms.add(EpilogueForm.of([weights, up] if up else [weights]))
+        multiply(x, weights, up, *rest, **options)
+
+    monkeypatch.setattr(workload, "multiply", noting)
+    tuning = tuner.Tuner(triton_device, math.inf, lambda count: None)
+    outcomes = dict(tuning.tune(product, 3, 2, [DECODE_STEPS, PROMPTS[0]], form))
+    assert forms == {form} and not tuning.skipped
+    assert [sorted(outcome) for outcome in outcomes.values()] == [["matvec"], sorted(PATHS)]
+
+
+@pytest.mark.parametrize("columns", [512, 640, 704, 768, 1152, 1536, 2880])
+def test_downs_default_decode_tile_takes_a_row_in_few_steps(columns):
+    tile = candidates("hopper", Problem(Product(("MXFP4",), 2048, columns), DECODE_STEPS))[0].tile
+    assert 2 <= math.ceil(columns / 32 / tile.groups) <= 6

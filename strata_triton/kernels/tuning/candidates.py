@@ -108,11 +108,13 @@ def _matvec_tiles(family: str, problem: Problem) -> list[Tile]:
 
 
 def _lane_rows(family: str, product: Product) -> int:
-    """Count the rows that an Intel lane's registers hold. Gate and up leave room for fewer in some types."""
+    """Count the rows that an Intel lane's registers hold. Gate and up leave room for fewer in some cases."""
     if product.gated and any(BY_NAME[name].is_float for name in product.types):
         return 1
     has_many_scales = product.gated and "Q2_K" in product.types  # one, and an offset, for every 16 weights
-    return intel_lane_rows(family) // (2 if has_many_scales else 1)
+    rows = intel_lane_rows(family) // (2 if has_many_scales else 1)
+    has_short_steps = product.gated and ceil_div(product.columns, 32) % 16 != 0
+    return min(rows, 2) if has_short_steps else rows
 
 
 def _cuda_fused(heights: tuple[int, ...], product: Product) -> list[Tile]:

@@ -67,7 +67,10 @@ def random_epilogue(form: EpilogueForm, gated: bool, experts: int, rows: int, rn
         if form.scaled[index]:
             scales[part] = torch.from_numpy(rng.uniform(0.3, 0.45, experts).astype(np.float32))
         if form.biased[index]:
-            biases[part] = torch.from_numpy(rng.standard_normal((experts, rows), np.float32))
+            drawn = rng.standard_normal((experts, rows), np.float32)
+            if gated:  # some pass the activation's limits, but too few to hide a wrong product
+                drawn[:, index::32] *= 8
+            biases[part] = torch.from_numpy(drawn)
     return Epilogue(form.activation, scales, biases)
 
 
