@@ -90,7 +90,8 @@ def _table(result: dict[str, Any]) -> str:
             rows["decode"] += f" in all {result['sequences']} sequences"
         if result["drafted"]:
             rows["drafts"] = f"{result['accepted']} of {result['drafted']} accepted"
-        rows["expert hits"] = f"{result['decode_hits']:.1%}"
+        if result["decode_hits"] is not None:
+            rows["expert hits"] = f"{result['decode_hits']:.1%}"
     if (chance := result["draft_acceptance"]) is not None:
         for name in rows.keys() & {"first steps", "decode"}:
             rows[name] += f", with drafts replaced so that {chance:.0%} are accepted"

@@ -18,9 +18,12 @@ if TYPE_CHECKING:
 _LONGEST_LIST = 128
 _SUMMARY_KEYS = {
     "layers": "block_count",
+    "dense_layers": "leading_dense_block_count",
+    "loop_passes": "loop.count",
     "width": "embedding_length",
     "experts": "expert_count",
     "experts_used": "expert_used_count",
+    "window": "attention.sliding_window",
     "context": "context_length",
 }
 
@@ -41,7 +44,8 @@ def inspect(
         if report[name] is not None:
             print(f"{name.replace('_', ' '):14}{report[name]}")
     print(f"{'parameters':14}{report['parameters']:,}")
-    print(f"{'size':14}{size_text(report['bytes'])}, of which experts {size_text(report['expert_bytes'])}")
+    experts = f", of which experts {size_text(report['expert_bytes'])}" if report["expert_bytes"] else ""
+    print(f"{'size':14}{size_text(report['bytes'])}{experts}")
     print(f"{'files':14}{', '.join(report['files'])}\n")
     for name, used in report["types"].items():
         print(f"{name:14}{used['tensors']:5} tensors {size_text(used['bytes']):>12}")

@@ -9,6 +9,8 @@ from ..options import LoadOptions
 from ..support.sizes import size_text
 from .arguments import Json, ModelName, with_loading_flags
 
+_FOR_EXPERTS = "experts", "read_buffers", "pinned_experts"  # rows that a dense model leaves out
+
 
 @with_loading_flags
 def plan(model: ModelName, as_json: Json = False, **loading: Any) -> None:
@@ -28,10 +30,11 @@ def _table(report: dict[str, Any]) -> str:
         return f"{label:22}{size_text(size):>11}  {note}".rstrip()
 
     def share(count: int) -> str:
-        return f"{count:,} of {report['experts']:,} ({count / report['experts']:.0%})"
+        return f"{count:,} of {report['experts']:,} ({count / max(report['experts'], 1):.0%})"
 
     def section(title: str, parts: dict[str, int], note: str, notes: dict[str, str]) -> list[str]:
-        rows = (row(f"  {name}", size, notes.get(name, "")) for name, size in parts.items())
+        names = [name for name in parts if report["experts"] or name not in _FOR_EXPERTS]
+        rows = (row(f"  {name}", parts[name], notes.get(name, "")) for name in names)
         return [row(title, sum(parts.values()), note), *rows]
 
     notes = {"experts": share(report["expert_slots"]), "pinned_experts": share(report["pinned_experts"])}
@@ -54,4 +57,6 @@ def _table(report: dict[str, Any]) -> str:
         title, card_notes = f"{card['role'].capitalize()} {card['device']}", {"experts": share(card["experts"])}
         lines += section(title, card["vram"], f"of {size_text(card['vram_budget'])}", card_notes)
     lines += section("Host", report["ram"], f"with a headroom of {size_text(report['ram_headroom'])}", notes)
-    return "\n".join([*lines, row("Only in the file", report["file_bytes"], share(report["file_experts"]))])
+    if report["experts"]:
+        lines.append(row("Only in the file", report["file_bytes"], share(report["file_experts"])))
+    return "\n".join(lines)

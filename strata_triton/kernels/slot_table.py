@@ -91,7 +91,7 @@ class LayerSlots(NamedTuple):
     end_slot: int
     up_offset: int  # in a slot
     down_offset: int
-    is_last: bool  # the last layer advances the clock
+    is_last: bool  # it advances the clock: the last layer that is not looped
 
 
 class Serving(enum.IntEnum):

@@ -44,6 +44,11 @@ class Decoder(Layer, abc.ABC):
     def head(self, hidden: torch.Tensor, chunk: int = 0) -> torch.Tensor:
         """Compute the logits of some final hidden states. `chunk` is a decode step's."""
 
+    @property
+    def moe_visits(self) -> list[MoE]:
+        """The layers that a forward pass submits routes to, in that order. A looped one comes once for each pass."""
+        return [layer for block in self.blocks for layer in block.walk() if isinstance(layer, MoE)]
+
 
 class DraftHead(Decoder):
     """A small decoder that guesses the token after the next. Its own pass takes one token of each sequence."""

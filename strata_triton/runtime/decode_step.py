@@ -17,7 +17,6 @@ from ..models.base import CausalLM, Decoder
 from ..models.batch import ForwardBatch, Mode
 from ..models.cache import Cache
 from ..models.inputs import InputReader, Tokens
-from ..models.layers.moe import MoE
 from .experts.cached import CachedExperts
 from .experts.manager import ExpertManager
 from .experts.serving import ServingChooser
@@ -50,13 +49,28 @@ def decode(
     finish(hidden, batch)
 
 
+class SavedState:
+    """A copy of those parts of a sequence's state that a step would change again if it were repeated."""
+
+    def __init__(self, spans: Sequence[slice], device: torch.device) -> None:
+        self._copies = [(span, torch.empty(span.stop - span.start, dtype=torch.uint8, device=device)) for span in spans]
+
+    def save(self, state: torch.Tensor) -> None:
+        for span, copy in self._copies:
+            copy.copy_(state[span])
+
+    def restore(self, state: torch.Tensor) -> None:
+        for span, copy in self._copies:
+            state[span].copy_(copy)
+
+
 class StepBuffers(NamedTuple):
     """What the steps of all sizes share, since only one runs at a time."""
 
     finish: Finish
     results: torch.Tensor  # with a row for each token
     longest_run: int  # the most rows that one sequence may have
-    saved_state: torch.Tensor | None = None  # given this, a step of one sequence can be repeated
+    saved_state: SavedState | None = None  # given this, a step of one sequence can be repeated
 
 
 class DecodeStep:
@@ -82,7 +96,7 @@ class DecodeStep:
         reader.fill(self._host_inputs, self._trials()[0])  # the run before a capture must find addresses there
         self._buffer = self._host_buffer.to(self._device, copy=True)
         self.inputs, self._results = reader.view(self._buffer, rows, is_step=True), buffers.results[:rows]
-        layers = [layer for block in decoder.blocks for layer in block.walk() if isinstance(layer, MoE)]
+        layers = decoder.moe_visits
         self.routes = rows * sum(layer.top_k for layer in layers)
         batch = experts.batch(Mode.DECODE, self.inputs, 0, experts.plan.context)
         self.graphs = {}
@@ -197,7 +211,7 @@ class DecodeStep:
             counters[SHARE:].copy_(self._split, non_blocking=True)
         elif self._may_repeat and self._state is not None:
             assert self._saved_state is not None
-            self._saved_state.copy_(self._state)  # the KV cache needs no copy, since a repeat writes the same rows
+            self._saved_state.save(self._state)  # pages and rings need no copy, since a repeat writes the same rows
 
     @property
     def _may_repeat(self) -> bool:
@@ -224,7 +238,7 @@ class DecodeStep:
         if was_cold and self._may_repeat:
             assert self._saved_state is not None and self._state is not None
             began = time.perf_counter()
-            self._state.copy_(self._saved_state)
+            self._saved_state.restore(self._state)
             self.graphs[Serving.HOST].run()
             if read_results:
                 read_results()

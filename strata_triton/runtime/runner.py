@@ -24,7 +24,7 @@ from ..support import copying
 from ..support.errors import NumericalError
 from .batch_sampler import BatchSampler
 from .chunk_inputs import ChunkInputs
-from .decode_step import DecodeStep, StepBuffers, decode
+from .decode_step import DecodeStep, SavedState, StepBuffers, decode
 from .draft_chain import DraftChain
 from .experts.manager import ExpertManager
 from .experts.profile import ExpertProfiles
@@ -122,7 +122,8 @@ class Runner:
     def warm_up(self) -> None:
         """Compile and check the kernels, capture the graphs, and then fill the expert cache afresh."""
         plan, device, experts = self.plan, self.backend.device, self.experts
-        sizes = plan.prefill, plan.needs.config.experts, plan.needs.config.top_k
+        config = plan.needs.config
+        sizes = plan.prefill, config.experts, max(config.top_k, 1)  # a dense model has no routes
         experts.open(functools.partial(startup.prepare, self.dry_run, *sizes, device, self._show))
         lengths = {min(length, plan.prefill) for length in LENGTHS if not self.timeline}  # graphs hide the phases
         lengths = {length for length in lengths if length > DECODE_ROWS and not experts.waits_for_host(length)}
@@ -162,7 +163,7 @@ class Runner:
     def capture_decode_steps(self) -> None:
         plan, self.decode_steps, first, saved_state = self.plan, {}, None, None
         if plan.swaps and plan.pools:
-            saved_state = torch.empty(plan.needs.layout.state_bytes, dtype=torch.uint8, device=self.backend.device)
+            saved_state = SavedState(plan.needs.saved_spans, self.backend.device)
         buffers = StepBuffers(self._keep_logits, self.sampler.logits, plan.spec, saved_state)
         for rows in reversed(plan.step_sizes):  # so that the others fit into the first one's memory
             self.decode_steps[rows] = DecodeStep(self.model, self.reader, self.kv_cache, self.experts, buffers, rows)
@@ -204,7 +205,7 @@ class Runner:
             else:
                 with self.experts.splitter.running(forward_batch) as micro_batches:
                     hidden = [prefill(self.model, forward_batch, self.kv_cache.layers, micro_batches)]
-        self.counters.routes += tokens * self.plan.needs.model_layers * self.plan.needs.config.top_k
+        self.counters.routes += tokens * len(self.plan.needs.visits) * self.plan.needs.config.top_k
         if batch.mode is Mode.SHORT_PREFILL:
             self.experts.count_misses()
         if batch.next_end is not None:

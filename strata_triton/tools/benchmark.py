@@ -149,7 +149,7 @@ def decode_speed(
         "sequences": len(texts),
         "decode_tok_s": steady.speed,
         "settle_tok_s": first.speed,
-        "decode_hits": round(steady.counts.expert_hits / steady.counts.routes, 4) if decode else None,
+        "decode_hits": round(steady.counts.expert_hits / steady.counts.routes, 4) if steady.counts.routes else None,
         "drafted": steady.counts.drafted,
         "accepted": steady.counts.accepted,
         "draft_acceptance": acceptance,

@@ -11,48 +11,19 @@ import torch
 
 import strata_triton as st
 from strata_triton.runtime import admission, kv_cache, scheduler
-from strata_triton.runtime.drafters import Drafter, Proposal
 from strata_triton.runtime.sampler import Sampler
 from strata_triton.runtime.turns import Turns
-from tests.support.batching import recite, steps_in, watch_batches
+from tests.support.batching import check_bits_together_and_alone, recite, steps_in, watch_batches
 from tests.support.files import Contents
 from tests.support.graphs import pretend_graphs
 from tests.support.hybrids import HYBRIDS
-from tests.support.internals import plan_of, prefix_cache_of, runner_of, set_drafters
+from tests.support.internals import plan_of, prefix_cache_of, runner_of
 from tests.support.placement import WHOLE, tokens
 from tests.support.serving import wait_until
 from tests.support.talking import replied
 
 EXACT = {"precision": "exact", "context": 256, "prefill": 32}
 ENDLESS = {"temperature": 0, "logit_bias": {5: 100}}
-
-
-class Oracles(Drafter):
-    """Drafts each of some texts, and spoils a quarter of the drafts."""
-
-    def __init__(self, texts):
-        self._texts, self._rng = texts, np.random.default_rng(0)
-
-    def propose(self, last):
-        text = next(text for text in self._texts if text[:5] == last.ids[:5].tolist())
-        right = text[last.end : last.end + int(self._rng.integers(1, 4))]
-        return Proposal("oracle", [(token + (self._rng.random() < 0.25)) % 300 for token in right])
-
-
-def check_bits_together_and_alone(path, monkeypatch, sequences, length=40, start=9, **options):
-    texts = [tokens(length - seed % 4, seed) for seed in range(sequences)]
-    with st.load(path, **{"context": 64, "cpu_share": 0, "draft": "ngram", "parallel": sequences} | options) as llm:
-        set_drafters(llm, [Oracles(texts)])
-        batches = watch_batches(llm, monkeypatch)
-        together = recite(llm, texts, start)
-        widest, has_drafts = (
-            max(map(len, steps_in(batches))),
-            any(max(step) > 1 < len(step) for step in steps_in(batches)),
-        )
-        set_drafters(llm, [])
-        for index, text in enumerate(texts):
-            assert np.array_equal(together[index], recite(llm, [text], start + index % 3)[0])
-    assert widest == sequences and has_drafts
 
 
 @pytest.mark.parametrize("architecture", ["granitemoe", "qwen3moe", *HYBRIDS])

@@ -96,7 +96,8 @@ def test_slabs_hold_the_slots_exactly(needs):
 
 def test_each_option_takes_its_share(needs, monkeypatch):
     def slots(needs=needs, **options):
-        return planned(needs, **options).expert_bytes
+        plan = planned(needs, **options)
+        return plan.expert_bytes + plan.spare_slots * needs.largest_expert
 
     slots = functools.partial(slots, context=32768)
     usual, near = slots(), functools.partial(pytest.approx, abs=3 * MIB)
@@ -105,7 +106,8 @@ def test_each_option_takes_its_share(needs, monkeypatch):
     assert slots(vram="10GiB", vram_reserve_mib=512) == near(usual - 2 * GIB)
     assert slots(replace(needs, draft_bytes=GIB)) == near(usual - GIB)
     assert slots(context=8192) > usual > slots(context=8192) - 40 * MIB, "only the RoPE table grows with the context"
-    assert slots(expert_cache="2GiB") == near(2 * GIB) and planned(needs, expert_cache="2GiB").borrowed_bytes == 0
+    named = planned(needs, expert_cache="2GiB")
+    assert named.expert_bytes == near(2 * GIB) and named.borrowed_bytes == 0
 
     def pinned(**options):
         return planned(needs, ram_free=32 * GIB, **options).host_parts["pinned experts"]

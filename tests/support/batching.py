@@ -2,9 +2,12 @@
 
 import numpy as np
 
+import strata_triton as st
+from strata_triton.runtime.drafters import Drafter, Proposal
 from strata_triton.runtime.scheduler import DecodeBatch
 from strata_triton.runtime.sequence import Sequence
-from tests.support.internals import runner_of
+from tests.support.internals import runner_of, set_drafters
+from tests.support.placement import tokens
 
 
 class Recital(Sequence):
@@ -58,3 +61,31 @@ def watch_batches(llm, monkeypatch):
 
 def steps_in(batches):
     return [batch for batch in batches if isinstance(batch, list)]
+
+
+class Oracles(Drafter):
+    """Drafts each of some texts, and spoils a quarter of the drafts."""
+
+    def __init__(self, texts):
+        self._texts, self._rng = texts, np.random.default_rng(0)
+
+    def propose(self, last):
+        text = next(text for text in self._texts if text[:5] == last.ids[:5].tolist())
+        right = text[last.end : last.end + int(self._rng.integers(1, 4))]
+        return Proposal("oracle", [(token + (self._rng.random() < 0.25)) % 300 for token in right])
+
+
+def check_bits_together_and_alone(path, monkeypatch, sequences, length=40, start=9, **options):
+    texts = [tokens(length - seed % 4, seed) for seed in range(sequences)]
+    with st.load(path, **{"context": 64, "cpu_share": 0, "draft": "ngram", "parallel": sequences} | options) as llm:
+        set_drafters(llm, [Oracles(texts)])
+        batches = watch_batches(llm, monkeypatch)
+        together = recite(llm, texts, start)
+        widest, has_drafts = (
+            max(map(len, steps_in(batches))),
+            any(max(step) > 1 < len(step) for step in steps_in(batches)),
+        )
+        set_drafters(llm, [])
+        for index, text in enumerate(texts):
+            assert np.array_equal(together[index], recite(llm, [text], start + index % 3)[0])
+    assert widest == sequences and has_drafts

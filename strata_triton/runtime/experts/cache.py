@@ -65,12 +65,11 @@ class ExpertCache:
         self._sizes = np.repeat([pool.slot_bytes for pool in plan.pools], counts).astype(np.int64)
         self._offsets_in_slot = np.array([[part.slot_offset for part in shape.parts] for shape in shapes])
         self._pool_of = plan.pool_of_layers
-        self.layer_slots = []
+        self.layer_slots, self._visits = [], plan.needs.visits
+        last = min(reversed(self._visits), key=plan.needs.passes.__getitem__)  # a looped one would count a token again
         for layer, (_, up, down) in enumerate(self._offsets_in_slot.tolist()):
             first, end = self._range(self._pool_of[layer])
-            self.layer_slots.append(
-                LayerSlots(layer, first, end, up, down, is_last=layer == plan.needs.model_layers - 1)
-            )
+            self.layer_slots.append(LayerSlots(layer, first, end, up, down, is_last=layer == last))
         group_loan = plan.loan_for(plan.prefill, False, plan.group_size(all_logits=False))
         self._divide_into_slabs(
             max(plan.borrowed_bytes, group_loan) + plan.kv_loan,
@@ -96,8 +95,8 @@ class ExpertCache:
         )  # fmt: skip
         self.table.spares[:-1] = torch.from_numpy(addresses_in(self._spares))
         tables = self.table.tables[:, :, : config.experts]
-        self.matrices = [shape.matrices(table) for shape, table in zip(shapes, tables, strict=True)]  # for the kernels
-        self._shape, self._layers = (len(shapes), config.experts), plan.needs.model_layers
+        self.matrices = [store.matrices(layer, table) for layer, table in enumerate(tables)]  # for the kernels
+        self._shape = len(shapes), config.experts
         # The device's host pointers, and where each expert was when its own was made.
         self._store, self._pointers, self._places = store, np.zeros(experts, np.int64), np.full(experts, _UNPUBLISHED)
         self.clear()
@@ -162,12 +161,18 @@ class ExpertCache:
         empty[taken[taken != ABSENT] - first] = False
         return first + np.flatnonzero(empty)
 
-    def with_vacancies_filled(self, layer: int, loads: Integers) -> Integers:
-        """Return a layer's slots, with its busiest missing experts in its fair part of the pool's empty ones."""
+    def with_vacancies_filled(self, visit: int, loads: Integers) -> Integers:
+        """Return the slots of a visit's layer, with its busiest missing experts in its part of the pool's empty ones.
+
+        A looped layer takes the parts of all its passes in the first, so that those find the experts there.
+        """
+        layer = self._visits[visit]
         pool, slots = self._pool_of[layer], self.on_host.slots[layer].copy()
         empty, missing = self._empty(pool, len(self._slabs)), np.flatnonzero((loads > 0) & (slots == ABSENT))
-        waiting = sum(layer <= other < self._layers for other in self._pools[pool].layers)
-        empty = empty[: min(-(-len(empty) // waiting), len(missing))]
+        met = set(self._visits[:visit])
+        if waiting := [other for other in self._visits if self._pool_of[other] == pool and other not in met]:
+            empty = empty[: -(-len(empty) * waiting.count(layer) // len(waiting))]
+        empty = empty[: len(missing)]
         slots[missing[np.argsort(-loads[missing], kind="stable")[: len(empty)]]] = empty
         return slots
 

@@ -6,6 +6,7 @@ tier, the host copies it in a graph break. Or it is left to the CPU, which compu
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -53,6 +54,7 @@ class CachedDecode:
         self.cold_seconds = 0.0  # that the host has spent on cold misses
         self._copy_list = devices.host_buffer(cache.last_copy_list.shape, torch.int64, backend.device)
         self._listed_numbers, self._listed = self._copy_list.numpy(), devices.Fence(backend.device)
+        self._loop_starts = {later for earlier, later in itertools.pairwise(plan.needs.visits) if later <= earlier}
         if peer:  # the kernels pass over an id of -1
             ids = np.where(peer.held, -1, np.arange(self._experts)).astype(np.int32)
             self._without_peers = torch.from_numpy(ids).to(backend.device)
@@ -65,13 +67,16 @@ class CachedDecode:
     def submit(self, routes: Routes, batch: ForwardBatch) -> Pending:
         kernels, table, (layer, x, ids, weights, chunk) = self._backend.kernels, self._cache.table, routes
         may_be_cold, serving = not self._store.fetched_by_kernel[layer], batch.serving
+        cpu = self.cpu if serving is Serving.SHARED else None
+        if cpu and layer in self._loop_starts:  # the last pass's background copies count as hits, so they must land
+            batch.breaks.on_host(cpu.catch_up)()
         if peer := self._peer and self._peer.submit(routes, batch):
             ids = self._without_peers[layer].index_select(0, ids.flatten()).view_as(ids)
         elif self._store.is_loaded and self._store.on_peer[layer].any():
             may_be_cold = True  # the peer sits out, and its experts are not in RAM
 
         kernels.admit(ids, table, self._cache.layer_slots[layer], serving)
-        if cpu := self.cpu if serving is Serving.SHARED else None:
+        if cpu:
             cpu.submit(routes._replace(ids=ids), batch)  # it also has the cold misses delivered
         elif may_be_cold and serving is Serving.HOST:
             self._copy_list.copy_(self._cache.last_copy_list, non_blocking=True)

@@ -34,7 +34,7 @@ class GroupedPrefill:
         self._single, self._ring, self._tokens, self._chunks = single, single.ring, tokens, chunks
         self._submitted: list[torch.Tensor] = []  # each chunk's ids, until the layer's first wait
         self._matrices: ExpertPass = ()
-        self._begin(0)
+        self._begin(single.needs.visits[0])
         self._ring.start()
 
     def _begin(self, layer: int) -> None:
@@ -79,13 +79,13 @@ class GroupedPrefill:
         single, shape = self._single, self._single.needs.shapes[layer]
         phases.begin("expert copies")
         loads = single.count(layer, concatenated(self._submitted).cpu().numpy().reshape(-1))
-        self._submitted = []
+        self._submitted, following = [], single.begin_visit(layer)
         self._land(len(self._landings))
         self._queue(layer, np.flatnonzero(self._is_unsent & (loads > 0)))
         self._ring.start()
         self._land(len(self._landings))
 
-        final_slots = single.cache.with_vacancies_filled(layer, loads)
+        final_slots = single.final_slots(loads)
         if len(staying := np.flatnonzero(final_slots != single.cache.on_host.slots[layer])):
             packed = CopyList.packed(self._addresses[staying], single.cache.addresses(final_slots[staying]))
             single.backend.kernels.copy_experts(CopyList(*self._ring.upload(packed)), shape.slot_bytes, False)
@@ -93,9 +93,9 @@ class GroupedPrefill:
         used, tables = np.flatnonzero(loads), np.zeros((4, len(loads) + len(loads) % 2), np.int64)
         tables[0, : len(used)], tables[1:, used] = used, shape.tables_for(self._addresses[used])
         on_device = self._ring.upload(tables)
-        self._matrices = shape.matrices(on_device[1:, : len(loads)], on_device[0, : len(used)])
-        if layer + 1 < single.needs.model_layers:
-            self._begin(layer + 1)
+        self._matrices = single.store.matrices(layer, on_device[1:, : len(loads)], on_device[0, : len(used)])
+        if following is not None:
+            self._begin(following)
 
     def _compute(self, routes: Routes, batch: ForwardBatch) -> torch.Tensor:
         if self._submitted:

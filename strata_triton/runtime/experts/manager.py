@@ -29,7 +29,10 @@ from .usage import Usage
 
 
 class ExpertManager:
-    """The main card's experts are either `resident` or `cached`. Beside either there may be a `peer`."""
+    """The main card's experts are either `resident` or `cached`. Beside either there may be a `peer`.
+
+    A model without experts counts as resident, with no layers.
+    """
 
     def __init__(
         self,
@@ -48,16 +51,20 @@ class ExpertManager:
         self._save_usage = weakref.finalize(self, profiles.learn_from, usage)
         self.counters, self.splitter, self._has_failed = Counters(), ChunkSplitter(plan.splits_chunks), False
         self._counted_misses = 0  # of those that the device has counted
-        self._route_counter = RouteCounter(profiles, backend.device) if options.save_expert_profile else None
-        self.peer = Peer(backend, plan, options, placement.peer, self.splitter, self.counters) if plan.peer else None
+        self._route_counter = RouteCounter(profiles, backend.device) if profiles.is_saved else None
+        self.peer = None
+        if plan.peer:
+            self.peer = Peer(backend, plan, options, placement.peer, self.splitter, self.counters, layers)
         self.cached: CachedExperts | None = None
         self.resident: ResidentExperts | None = None
         if plan.pools:
             peer = self.peer.decode if self.peer else None
             self.cached = CachedExperts(backend, plan, layers, options, placement, usage, self.counters, peer)
-        devices.reserve(plan.weight_bytes + (0 if plan.pools else plan.expert_bytes), backend.device)
+        # With a cache, the store has already loaded the experts' scales and biases.
+        experts = -plan.needs.epilogue_bytes if plan.pools else plan.expert_bytes
+        devices.reserve(plan.weight_bytes + experts, backend.device)
         if self.peer and not self.cached:
-            self.resident = HeldExperts(backend, plan.needs, placement.main)
+            self.resident = HeldExperts(backend, plan.needs, placement.main, layers)
             self.resident.submit_to_peer = self.peer.decode.submit
         elif not self.cached:
             self.resident = load_all_experts(backend, plan.needs, layers, show)

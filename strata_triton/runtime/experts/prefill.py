@@ -56,7 +56,7 @@ class CachedPrefill:
         counters: Counters,
     ) -> None:
         self.backend, self.needs, self._plan, self.usage = backend, plan.needs, plan, usage
-        self.cache, self._store, self.mover, self.counters = cache, store, mover, counters
+        self.cache, self.store, self.mover, self.counters = cache, store, mover, counters
         self.stream = devices.SideStream(backend.device)
         self.cpu: CpuPrefill | None = None
         self.fetch_seconds = math.inf  # of an expert, until it is measured
@@ -66,15 +66,16 @@ class CachedPrefill:
         self._uses_cpu = False
         self._prefetched = defaultdict[int, float](lambda: _FIRST_PREFETCH)  # by the bits of a chunk's length
         self._read_ahead: list[Integers] = []  # the next layer's staged transfer, if it has one
+        self._visit = -1  # the latest, as its place in `needs.visits`
 
     def begin_prompt(self, tokens: int, all_logits: bool, chunks: int, end: int, lent: int) -> None:
         """Make the buffers for groups of so many `chunks` of up to so many tokens. The cache has `lent` some bytes."""
         device = self.backend.device
         stuck = max(lent - devices.release_cached(device), 0)  # in a block that torch shares with something else
         devices.reserve(max(self._plan.prompt_bytes(tokens, all_logits, chunks, end) - stuck, 0), device)
-        ring = Ring(self.backend, self.needs, self.mover, self.stream, tokens, self._store.kernels_read_ram)
+        ring = Ring(self.backend, self.needs, self.mover, self.stream, tokens, self.store.kernels_read_ram)
         self.repacked = torch.empty(self.needs.repacked_bytes(tokens, chunks), dtype=torch.uint8, device=device)
-        self._uses_cpu, self._read_ahead = self.learns and not all_logits, []
+        self._uses_cpu, self._read_ahead, self._visit = self.learns and not all_logits, [], -1
         self.ring = ring
 
     def end_prompt(self) -> None:
@@ -93,23 +94,24 @@ class CachedPrefill:
     ) -> Results:
         """Compute a row for each route. If some are a peer's, `read_ids` must return the others' experts."""
         backend, ring = self.backend, self.ring
-        if not self._store.is_loaded:  # this is a dry run, which must only meet the same kernels
+        if not self.store.is_loaded:  # this is a dry run, which must only meet the same kernels
             backend.kernels.copy_experts(self.cache.table.copy_list, 0, True)
             tables = self.cache.table.tables[layer, :, : self.needs.config.experts]
-            matrices = self.needs.shapes[layer].matrices(tables, tables.new_zeros(1))
+            matrices = self.store.matrices(layer, tables, tables.new_zeros(1))
             return backend.kernels.expert_rows(x, [matrices], ids, backend.exact, backend.rules, chunk)
 
         assert ring
         phases.begin("expert copies")
         chosen = read_ids() if read_ids else ids.cpu().numpy().reshape(-1)
         loads = self.count(layer, chosen)
-        final_slots = self.cache.with_vacancies_filled(layer, loads)
+        following = self.begin_visit(layer)
+        final_slots = self.final_slots(loads)
         unsent = (loads > 0) & (self.cache.on_host.slots[layer] == ABSENT)
         for experts in (*(transfer.experts for transfer in ring.started), *self._read_ahead):
             unsent[experts] = False
-        in_ram, job, computed = self._store.ram.buffer_of[layer] != ABSENT, None, np.zeros(0, np.int64)
-        direct = int((unsent & (in_ram | self._store.on_helpers[layer])).sum())
-        reading = (unsent.sum() - direct) * self.needs.shapes[layer].file_bytes / self._store.file.bytes_per_second
+        in_ram, job, computed = self.store.ram.buffer_of[layer] != ABSENT, None, np.zeros(0, np.int64)
+        direct = int((unsent & (in_ram | self.store.on_helpers[layer])).sum())
+        reading = (unsent.sum() - direct) * self.needs.shapes[layer].file_bytes / self.store.file.bytes_per_second
         if self.cpu and self._uses_cpu:
             candidates = np.flatnonzero(unsent & (final_slots == ABSENT) & in_ram)
             if len(computed := self.cpu.choose(candidates, loads, direct, reading, len(x))):
@@ -119,15 +121,26 @@ class CachedPrefill:
         def prefetch() -> None:
             # Where the disk is the limit, a prefetch only delays the next layer's reads.
             is_bound_by_bus = reading <= max(direct, 1) * self.fetch_seconds
-            if len(x) > _PREFETCH_TOKENS and layer + 1 < self.needs.model_layers and is_bound_by_bus:
-                self._prefetch(ring, layer + 1, len(x))
+            if len(x) > _PREFETCH_TOKENS and following is not None and is_bound_by_bus:
+                self._prefetch(ring, following, len(x))
 
-        passes = self._passes(ring, layer, loads, unsent, final_slots, len(x), computed)
+        passes = self._passes(ring, layer, following, loads, unsent, final_slots, len(x), computed)
         results = backend.kernels.expert_rows(x, passes, ids, backend.exact, backend.rules, chunk)
         if self.cpu and job:
             return self.cpu.combine(job, results, ring, prefetch)
         prefetch()
         return results
+
+    def begin_visit(self, layer: int) -> int | None:
+        """Note that a chunk or a group has reached a layer's experts. Return the layer that it will reach next."""
+        visits = self.needs.visits
+        self._visit = (self._visit + 1) % len(visits)
+        assert visits[self._visit] == layer
+        return visits[self._visit + 1] if self._visit + 1 < len(visits) else None
+
+    def final_slots(self, loads: Integers) -> Integers:
+        """Return the slots that this visit's layer will have, once those of its experts that stay have arrived."""
+        return self.cache.with_vacancies_filled(self._visit, loads)
 
     def count(self, layer: int, ids: Integers) -> Integers:
         """Count some of a layer's routes, and return how many each expert has."""
@@ -142,7 +155,7 @@ class CachedPrefill:
         expected = self.usage.shares(layer) * tokens * self.needs.config.top_k
         is_likely = (self.cache.on_host.slots[layer] == ABSENT) & (expected >= _LIKELY)
         if self._plan.peer_prefills:
-            is_likely &= ~self._store.on_peer[layer]
+            is_likely &= ~self.store.on_peer[layer]
         likely = np.flatnonzero(is_likely)
         return likely[np.argsort(-expected[likely], kind="stable")]
 
@@ -150,6 +163,7 @@ class CachedPrefill:
         self,
         ring: Ring,
         layer: int,
+        following: int | None,
         loads: Integers,
         unsent: Mask,
         final_slots: Integers,
@@ -176,7 +190,9 @@ class CachedPrefill:
         on_device = ring.upload(tables)
         ring.start()
         replaced = self._replacements(layer, transfers[first_staged:], final_slots, on_cpu)
-        self._read_next_layer(ring, layer + 1, tokens)
+        self._read_ahead = []
+        if following is not None and following != layer:  # this layer's experts are about to change their tiers
+            self._read_next_layer(ring, following, tokens)
 
         for row, turns in enumerate(passes, len(transfers)):
             phases.begin("expert copies")
@@ -187,7 +203,7 @@ class CachedPrefill:
                     self._keep(layer, transfers[turn][rows], replaced, raw, rows)
                 ring.start()
             if (count := int(tables[row, 0, 0])) or not loads.any():  # a layer has at least one pass
-                yield self.needs.shapes[layer].matrices(on_device[row, 2:, : len(loads)], on_device[row, 1, :count])
+                yield self.store.matrices(layer, on_device[row, 2:, : len(loads)], on_device[row, 1, :count])
 
     def _prefetch(self, ring: Ring, layer: int, tokens: int) -> None:
         """Give the bus some likely experts to carry during a layer's attention."""
@@ -206,12 +222,7 @@ class CachedPrefill:
 
     def _read_next_layer(self, ring: Ring, layer: int, tokens: int) -> None:
         """Give the disk a few likely experts to read during a layer's attention."""
-        self._read_ahead = []
-        if (
-            tokens > _PREFETCH_TOKENS
-            and layer < self.needs.model_layers
-            and (is_staged := self.mover.is_staged(layer)).any()
-        ):
+        if tokens > _PREFETCH_TOKENS and (is_staged := self.mover.is_staged(layer)).any():
             likely = self.likely(layer, tokens)
             size = _READ_AHEAD_BYTES * tokens
             chosen = likely[is_staged[likely]][: math.ceil(size / self.needs.shapes[layer].largest_bytes)]
@@ -220,12 +231,12 @@ class CachedPrefill:
 
     def _replacements(self, layer: int, staged: list[Integers], final_slots: Integers, on_cpu: Integers) -> Integers:
         """Return, for each of a layer's experts, the one whose place in RAM it is to take, or ABSENT."""
-        ram, replaced = self._store.ram, np.full(len(final_slots), ABSENT)
+        ram, replaced = self.store.ram, np.full(len(final_slots), ABSENT)
         if not (staged and self.learns):
             return replaced
         buffers, read = ram.buffer_of[layer], np.concatenate(staged)
         worth = self.usage.worth(layer)
-        read = read[(buffers[read] == ABSENT) & (final_slots[read] == ABSENT) & self._store.may_be_in_ram[layer, read]]
+        read = read[(buffers[read] == ABSENT) & (final_slots[read] == ABSENT) & self.store.may_be_in_ram[layer, read]]
         may_leave = ram.is_pinned[buffers] & (self.cache.on_host.slots[layer] == ABSENT)
         may_leave[on_cpu] = False  # it is still reading them
         held = np.flatnonzero(may_leave)
@@ -237,13 +248,13 @@ class CachedPrefill:
 
     def _keep(self, layer: int, experts: Integers, replaced: Integers, raw: torch.Tensor, rows: Integers) -> None:
         """Copy experts from the ring to RAM. The stream's order puts that after the sends of those that give way."""
-        ram = self._store.ram
+        ram = self.store.ram
         buffers = ram.buffer_of[layer, replaced[experts]]
         ram.buffer_of[layer, replaced[experts]] = ABSENT
         with self.stream.current():
             ram.receive(buffers, raw, rows)
         ram.buffer_of[layer, experts] = buffers  # nobody reads them before the ring's stream has got this far
-        self._store.file.drop_cached(layer * len(replaced) + experts)
+        self.store.file.drop_cached(layer * len(replaced) + experts)
 
     def _tables(
         self,

@@ -37,18 +37,29 @@ class ExpertProfiles:
     def __init__(self, model: CausalLM, options: LoadOptions, learns: bool = False) -> None:
         """Read `expert_profile` into `ranking`, and check that `save_expert_profile` can be written.
 
-        If it `learns`, and no profile is named, one is kept in the user's cache.
+        If it `learns`, and no profile is named, one is kept in the user's cache. A model without experts has none.
         """
         layers = model.with_draft_head(None).moe_layers
-        self._router, self.shape = layers[0].router, (len(layers), model.config.experts)
-        self._layers, self._experts = self.shape
-        self.ranking = self.read(options.expert_profile) if options.expert_profile else np.zeros(0, np.int64)
-        self._target = self._check_target(options.save_expert_profile) if options.save_expert_profile else None
+        self._layers, self._experts = self.shape = len(layers), model.config.experts
+        self.ranking = np.zeros(0, np.int64)
+        self._target: Path | None = None
+        self._learned: Path | None = None
+        if not layers:
+            return
+        self._router = layers[0].router
+        if options.expert_profile:
+            self.ranking = self.read(options.expert_profile)
+        if options.save_expert_profile:
+            self._target = self._check_target(options.save_expert_profile)
         self._saved_header = self.header()  # by the end, the model's file may have changed
-        self._learned = None
         if learns and not options.expert_profile:
             name = hashlib.sha256(json.dumps(self._saved_header).encode()).hexdigest()[:16]
             self._learned = settings.current().cache.expanduser() / "profiles" / f"{name}.json"
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether the routes must be counted, for `save`."""
+        return self._target is not None
 
     def header(self) -> dict[str, Any]:
         """Return all that a profile of this model holds besides its ranking."""

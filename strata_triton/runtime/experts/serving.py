@@ -12,7 +12,9 @@ _RECENT = 1 / 32  # the weight of a step in the running means
 _DOUBT = 1 / 1000  # how far, in each step, a way that is not used returns to its first estimate, to be tried again
 _BACKGROUND = 1 / 3  # of a layer's time, for which background copies get the bus; more delays the step's own traffic
 _LEAST_SHARE = 0.1  # for either side, so that the CPU is still timed, and the cache still adapts
-_LEAST_ALLOWANCE = 1 / 8  # of an expert, that may be copied in the background during a layer
+# Of an expert, that may be copied in the background during a layer. Few large experts give a layer about one miss,
+# which the CPU takes, so these copies are all that the cache adapts by.
+_LEAST_ALLOWANCE = 1 / 4
 
 
 @dataclass

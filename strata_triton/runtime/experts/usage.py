@@ -26,6 +26,7 @@ class Usage:
         """It starts from an earlier run's `uses`, or else from made-up ones that fall along the `ranking`."""
         self._top_k, shape = needs.config.top_k, (needs.layers, needs.config.experts)
         self.uses = np.zeros(shape)
+        self._weights = np.array(needs.passes)[:, None] / max(needs.passes, default=1)  # a looped layer has more routes
         if uses is not None:
             self.uses[: len(uses)] = uses[: needs.layers]
         elif len(ranking):
@@ -64,8 +65,10 @@ class Usage:
 
     def worth(self, layers: int | slice = slice(None)) -> Floats:
         """Rate experts for RAM: by their share, plus 1 if decode has just used them, so no prompt drives those out."""
-        return self.shares(layers) + (self._heats[layers] >= max(self._now - _RECENT, FIRST_TICK))
+        is_recent = self._heats[layers] >= max(self._now - _RECENT, FIRST_TICK)
+        return self.shares(layers) * self._weights[layers] + is_recent
 
     def ranking(self) -> Integers:
         """Rank the experts that have been used, as layer * experts + expert."""
-        return np.argsort(-self.shares() * (self.uses > 0), None, kind="stable")[: np.count_nonzero(self.uses)]
+        rates = self.shares() * self._weights * (self.uses > 0)
+        return np.argsort(-rates, None, kind="stable")[: np.count_nonzero(self.uses)]

@@ -18,10 +18,14 @@ from .plan import Plan
 
 _log = logging.getLogger(__name__)
 
+_FOR_EXPERTS = "expert_cache", "resident_experts", "expert_profile", "save_expert_profile", "helpers", "peer"
+
 
 def lay_out(model: CausalLM, options: LoadOptions, machine: Machine) -> tuple[CausalLM, Plan]:
     """Return the model as it will be loaded, and its plan. With draft "auto", drafting gives way if memory is short."""
     cards = find_cards(options, machine)
+    if not model.moe_layers and (idle := [name for name in _FOR_EXPERTS if getattr(options, name)]):
+        _log.warning("the model has no experts, so these options do nothing: %s", ", ".join(idle))
 
     def planned(model: CausalLM, options: LoadOptions) -> tuple[CausalLM, Plan]:
         plan = plan_with_cards(Needs.of(model, options, machine.repacked), options, machine, cards)

@@ -31,12 +31,14 @@ class Machine:
     shares_ram: bool = False  # the device's memory is the host's
     largest_allocation: int = sys.maxsize
     present: bool = True  # `plan` may ask about a card that is not here
+    taken: int = sys.maxsize  # of the card's memory, by any program; so much if that is not known
 
     @classmethod
     def of(cls, device: torch.device) -> Machine:
         vram = devices.free_bytes(device) + _STARTED_BYTES[device.type]  # asking has started the driver
         shares_ram, largest = device.type == "cpu" or devices.is_integrated(device), devices.largest_allocation(device)
-        return cls(str(device), device.type, vram, host.ram(), runs_triton(device), shares_ram, largest)
+        machine = cls(str(device), device.type, vram, host.ram(), runs_triton(device), shares_ram, largest)
+        return machine if (taken := devices.used_vram_bytes(device)) is None else replace(machine, taken=taken)
 
     @classmethod
     def imagined(cls, kind: str, vram: int, ram: int | None) -> Machine:

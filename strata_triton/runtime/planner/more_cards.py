@@ -12,8 +12,9 @@ from .cards import Card, Cards
 from .conversations import FIRST_CONTEXT
 from .machine import Machine
 from .needs import Needs
-from .one_card import fill_ram, fit, make_plan, place, spread
+from .one_card import fill_ram, fit, make_plan, place
 from .plan import CardPlan, Plan, spare_bytes
+from .spreading import spread
 
 _log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ _STREAMING_COST = 4  # an expert takes a card at least so many times as long to 
 
 
 def plan_with_cards(needs: Needs, options: LoadOptions, machine: Machine, cards: Cards) -> Plan:
-    if not cards.all:
+    if not (cards.all and needs.layers):
         return make_plan(needs, options, machine)
     for card in cards.all:
         _check_size(needs, card, "peer" if card is cards.peer else "helper", card.size, is_started=True)
@@ -102,7 +103,7 @@ def _with_peer(alone: Plan, options: LoadOptions, card: Card) -> tuple[Plan, lis
     each, held = needs.config.experts, _empty_card(alone, card, "peer")
     tokens = alone.prefill if in_prompts else 0
     exchange, work = sum(needs.exchange_bytes(tokens)), needs.peer_work_bytes(tokens, alone.machine.on_gpu)
-    buffers = held.buffer_bytes + work + (alone.library_bytes if in_prompts else 0)
+    buffers = held.buffer_bytes + needs.epilogue_bytes + work + (alone.library_bytes if in_prompts else 0)
     held = replace(held, buffer_bytes=buffers, exchange_bytes=exchange)
     plan = place(replace(alone, peer_prefills=in_prompts), options)
     if (short := held.room < min(sizes)) or spare_bytes(plan, options) < 0:
@@ -119,7 +120,8 @@ def _with_peer(alone: Plan, options: LoadOptions, card: Card) -> tuple[Plan, lis
         whole, wanted = each * sum(sizes), needs.slot_bytes(left)
         # Both cards end a layer together, if the main one's other work takes as long as all the experts would.
         in_time = int((whole + _STREAMING_COST * wanted) / (1 / card.speed + _STREAMING_COST))
-        counts = spread(left, sizes, min(held.room, max(in_time, min(sizes)) if card.speed < 1 else held.room))
+        room = min(held.room, max(in_time, min(sizes))) if card.speed < 1 else held.room
+        counts = spread(left, sizes, room, needs.passes)
         peer = replace(held, experts=counts, expert_bytes=needs.slot_bytes(counts))
         is_too_slow = peer.room >= max(sizes) and list(counts) != left
         return replace(plan, cards=(peer,)), peer.room if is_too_slow else 0
@@ -142,7 +144,7 @@ def _with_helper(plan: Plan, card: Card) -> Plan:
     held, left = _empty_card(plan, card, "helper"), plan.unheld_counts
     sizes = [shape.raw_bytes for shape in plan.needs.shapes]
     elsewhere = [max(count - kept, 0) for count, kept in zip(left, plan.kept, strict=True)]
-    counts = spread(elsewhere, sizes, held.room)
+    counts = spread(elsewhere, sizes, held.room, plan.needs.passes)
     if list(counts) == elsewhere:
         room = held.room - plan.needs.raw_bytes(counts)
         more = spread([count - taken for count, taken in zip(left, counts, strict=True)], sizes, room)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...kernels.expert_shape import ExpertShape
@@ -29,9 +30,9 @@ _ROW_BYTES = 4 * MIB  # for the activations of each row of a decode step after t
 _CPU_ROW_BYTES = 30 * MIB  # of the routes that the CPU computes in one layer of a chunk
 
 
-def _weight_bytes(layers: Iterable[Layer], repacked: bool) -> int:
+def _weight_bytes(layers: Sequence[Layer], repacked: bool) -> int:
     """Sum the layers' dense weights. A tensor of the file counts once and whole, however its rows are divided."""
-    total = 0
+    total = sum(layer.derived_bytes for layer in layers)
     for mapped, tensor in {tensor.mapped: tensor for layer in layers for tensor in layer.tensors}.items():
         rows = math.prod(mapped.shape[:-1])
         total += stored_bytes(tensor.kind, rows, tensor.columns) if repacked else rows * tensor.data.shape[2]
@@ -49,11 +50,13 @@ class Needs:
     draft_bytes: int  # of the draft head's dense weights, and of its part of the vocabulary
     table_bytes: int  # of the embedding tables, which stay in the file
     position_bytes: int  # of the constants for each position, such as RoPE's
-    shapes: tuple[ExpertShape, ...]  # of one expert, in each MoE layer
+    shapes: tuple[ExpertShape, ...]  # of one expert, in each MoE layer; a dense model has none
     model_layers: int  # how many of those are the model's; a draft head's follow
+    visits: tuple[int, ...]  # the model's, in the order in which a forward pass meets them; a looped one repeats
     cache_specs: tuple[CacheSpec, ...]
     layout: CacheLayout
     scratch: Scratch
+    epilogue_bytes: int = 0  # of the experts' scales and biases: a part of the dense weights, which a peer has too
 
     @classmethod
     def of(cls, model: CausalLM, options: LoadOptions, repacked: bool) -> Needs:
@@ -73,9 +76,11 @@ class Needs:
             position_bytes=sum(layer.position_bytes for layer in layers),
             shapes=tuple(ExpertShape.of(parts, repacked) for parts in matrices),
             model_layers=len(without_head.moe_layers),
+            visits=tuple(layer.number for layer in model.moe_visits),
             cache_specs=specs,
             layout=CacheLayout.of(specs),
             scratch=Scratch.largest(layer.scratch for layer in layers),
+            epilogue_bytes=sum(moe.epilogue_bytes for moe in moe_layers),
         )
 
     @property
@@ -83,9 +88,28 @@ class Needs:
         """The number of MoE layers, with a draft head's."""
         return len(self.shapes)
 
+    @functools.cached_property
+    def passes(self) -> tuple[int, ...]:
+        """How often a token goes through each MoE layer. A draft head's counts once."""
+        return tuple(max(self.visits.count(layer), 1) for layer in range(self.layers))
+
     @property
     def largest_expert(self) -> int:
-        return max(shape.largest_bytes for shape in self.shapes)
+        return max((shape.largest_bytes for shape in self.shapes), default=0)
+
+    @functools.cached_property
+    def saved_spans(self) -> list[slice]:
+        """The bytes of a sequence's state that must be put back before a step is repeated. Rings need not be."""
+        spans: list[slice] = []
+        for spec, regions in zip(self.cache_specs, self.layout.states, strict=True):
+            if regions and not spec.only_rings:
+                first = spans.pop().start if spans and spans[-1].stop == regions[0].offset else regions[0].offset
+                spans.append(slice(first, regions[-1].end))
+        return spans
+
+    @property
+    def saved_state_bytes(self) -> int:
+        return sum(span.stop - span.start for span in self.saved_spans)
 
     def raw_bytes(self, counts: Sequence[int]) -> int:
         """Return the size of so many of each layer's experts, in the file's layout."""
@@ -110,6 +134,7 @@ class Needs:
         config, scratch = self.config, self.scratch
         result_bytes = 2 if in_one_block and on_gpu and not self.exact else 4
         experts = config.top_k * (result_bytes * config.width + 8 * config.expert_width) + scratch.shared_expert
+        experts = max(experts, scratch.ffn)
         layer = max(experts, 2 * scratch.mixer) if in_one_block else experts + 3 * scratch.mixer
         residual = 5 * 4 * config.width + 2 * scratch.residual
         scores = min(SCORE_BYTES, scratch.scores * tokens * (context + 128))
@@ -178,5 +203,5 @@ class Needs:
     def longest_chunk(self, allocation: int) -> int:
         """Return the longest prefill chunk in which no single buffer is larger than `allocation`."""
         config, scratch = self.config, self.scratch
-        experts = config.top_k * route_bytes(config.width, config.expert_width)
+        experts = max(config.top_k * route_bytes(config.width, config.expert_width), scratch.ffn * 2 // 3)
         return max(allocation // max(scratch.mixer, scratch.residual + 4 * config.width, scratch.router, experts), 1)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ...options import LEAST_PARALLEL, LoadOptions
@@ -15,12 +15,15 @@ from .conversations import FIRST_CONTEXT, has_ram_for, least_prefix_cache, longe
 from .machine import Machine
 from .needs import Needs
 from .plan import Plan, Pool, spare_bytes
+from .spreading import spread
 
 _log = logging.getLogger(__name__)
 
 SHORT_READ = 16  # tokens; on an H100 two batches through the decode kernels beat a chunk, and three lose to it
 _GPU_PREFILL, _CPU_PREFILL, _LEAST_PREFILL = 4096, 512, 64
 _LIBRARY_BYTES = 256 * MIB  # an allowance for the vendor's GEMM, with its code and workspace
+# A default context beyond this length may cost only such a part of the slots, in RoPE tables and spare slots.
+_AMPLE_CONTEXT, _MOST_LOSS = 65536, 0.04
 _LEAST_HEADROOM, _HEADROOM_SHARE = 4 * GIB, 0.1
 
 
@@ -77,7 +80,8 @@ def _with_borrowed_context(plan: Plan, options: LoadOptions) -> Plan:
     def fits(context: int) -> bool:
         longer = placed(context)
         if options.expert_cache is None:
-            takes_slots = longer.kv_bytes > plan.kv_bytes
+            is_dear = context > _AMPLE_CONTEXT and longer.expert_bytes < (1 - _MOST_LOSS) * plan.expert_bytes
+            takes_slots = longer.kv_bytes > plan.kv_bytes or is_dear
         else:
             takes_slots = longer.borrowed_bytes > 0 and not plan.borrowed_bytes
         return not (_shortfall(longer, options) or takes_slots) and has_ram_for(longer, plan)
@@ -122,6 +126,8 @@ def _shortfall(plan: Plan, options: LoadOptions) -> int:
 def place(plan: Plan, options: LoadOptions) -> Plan:
     """Keep all experts resident if they fit. Otherwise plan a cache, which lends prefill the room that it lacks."""
     resident, wanted = replace(plan, pools=(), borrowed_bytes=0), options.expert_cache
+    if not plan.needs.layers:
+        return resident
     if (wanted is None or wanted >= resident.expert_bytes) and not _shortfall(resident, options):
         return resident
     if wanted is not None and wanted < (least := min(shape.file_bytes for shape in plan.needs.shapes)):
@@ -144,52 +150,52 @@ def place(plan: Plan, options: LoadOptions) -> Plan:
 
 
 def _allot(needs: Needs, size: int) -> tuple[Pool, ...]:
-    """Divide a cache into pools that each hold the same fraction of their layers' experts."""
+    """Divide a cache into pools. Each layer brings its pool the same fraction of its experts, once for each pass."""
     layers = defaultdict(list)
     for layer, shape in enumerate(needs.shapes):
         layers[shape.slot_bytes, shape.raw_bytes].append(layer)
-    sizes = [slot_bytes for slot_bytes, _ in layers]
-    slots = spread([len(members) * needs.config.experts for members in layers.values()], sizes, size)
-    return tuple(map(Pool, sizes, map(tuple, layers.values()), slots))
-
-
-def spread(limits: Sequence[int], sizes: Sequence[int], budget: int) -> tuple[int, ...]:
-    """Count how many items of each size fit: the same fraction of each limit, and one more where rounding took most."""
-    whole = max(sum(limit * size for limit, size in zip(limits, sizes, strict=True)), 1)
-    budget = min(max(budget, 0), whole)
-    counts = [limit * budget // whole for limit in limits]
-    left = budget - sum(count * size for count, size in zip(counts, sizes, strict=True))
-    for index in sorted(range(len(limits)), key=lambda index: -(limits[index] * budget % whole)):
-        if sizes[index] <= left and counts[index] < limits[index]:
-            counts[index], left = counts[index] + 1, left - sizes[index]
-    return tuple(counts)
+    alike = Counter((sizes, needs.passes[layer]) for sizes, members in layers.items() for layer in members)
+    limits, slots = [count * needs.config.experts for count in alike.values()], Counter[tuple[int, int]]()
+    counts = spread(limits, [slot_bytes for (slot_bytes, _), _ in alike], size, [passes for _, passes in alike])
+    for (sizes, _), count in zip(alike, counts, strict=True):
+        slots[sizes] += count
+    return tuple(Pool(sizes[0], tuple(members), slots[sizes]) for sizes, members in layers.items())
 
 
 def _refusal(plan: Plan, options: LoadOptions) -> DeviceError:
-    """Explain why a plan does not fit, with each remedy that could make up the shortfall."""
-    short, machine, parts = _shortfall(plan, options), plan.machine, plan.device_parts
-    remedies = []
-    if limited := options.vram is not None and options.vram <= machine.vram - plan.reserve:
-        remedies.append(f"raise vram to {-(-((options.vram or 0) + short) // MIB)}MiB")
-    elif machine.on_gpu:
-        remedies.append("close what else uses the card")
-    if plan.reserve >= short and (options.vram_reserve_mib or not limited):
-        remedies.append(f"lower vram_reserve_mib to {(plan.reserve - short) // MIB}")
-    if options.expert_cache is not None and plan.expert_bytes > short:
-        remedies.append("lower expert_cache")
-    if plan.needs.draft_bytes:
-        remedies.append("use draft None")
-    if plan.cache_bytes > short:
-        remedies.append("lower context")
-    if options.prefill and plan.prompt_bytes(plan.prefill) > short:
-        remedies.append("lower prefill")
-    remedies.append("use a smaller quantization" + (" or device 'cpu'" if machine.on_gpu else ""))
-    listed = ", ".join(f"{name} {size_text(size)}" for name, size in parts.items() if size)
+    """Explain why a plan does not fit."""
+    short, machine = _shortfall(plan, options), plan.machine
+    limited = options.vram is not None and options.vram <= machine.vram - plan.reserve
+    listed = ", ".join(f"{name} {size_text(size)}" for name, size in plan.device_parts.items() if size)
     have = f"vram allows {size_text(plan.budget)}" if limited else f"{size_text(plan.budget)} are free"
+    why = "" if plan.needs.layers else ", and it has no experts that could stay in RAM"
+    remedies = ", or ".join(_remedies(plan, options, limited))
     return DeviceError(
         f"the model needs {size_text(plan.budget + short)} on {machine.name} with a context of {plan.context}, "
-        f"but {have}, which is {size_text(short)} short ({listed}); {', or '.join(remedies)}"
+        f"but {have}, which is {size_text(short)} short ({listed}){why}; {remedies}"
     )
+
+
+def _remedies(plan: Plan, options: LoadOptions, limited: bool) -> Iterator[str]:
+    """Yield each change that could make up the shortfall. The budget may be `limited` by `vram`."""
+    short, machine, needs = _shortfall(plan, options), plan.machine, plan.needs
+    beyond_free = plan.budget + short + plan.reserve - machine.vram
+    raise_vram = f"raise vram to {-(-((options.vram or 0) + short) // MIB)}MiB"
+    if limited and (beyond_free <= 0 or not machine.present):
+        yield raise_vram
+    elif machine.on_gpu and beyond_free <= machine.taken:
+        yield "close what else uses the card" + (f" and {raise_vram}" if limited else "")
+    if plan.reserve >= short and (options.vram_reserve_mib or not limited):
+        yield f"lower vram_reserve_mib to {(plan.reserve - short) // MIB}"
+    if options.expert_cache is not None and plan.expert_bytes > short:
+        yield "lower expert_cache"
+    if needs.draft_bytes and needs.draft_bytes + needs.step_bytes(plan.step_rows, plan.most_drafts) > short:
+        yield "use draft None"
+    if plan.cache_bytes - needs.layout.state_bytes > short:
+        yield "lower context"
+    if options.prefill and plan.prompt_bytes(plan.prefill) > short:
+        yield "lower prefill"
+    yield "use a smaller quantization" + (" or device 'cpu'" if machine.on_gpu else "")
 
 
 def fill_ram(plan: Plan, options: LoadOptions) -> Plan:
@@ -218,7 +224,7 @@ def fill_ram(plan: Plan, options: LoadOptions) -> Plan:
     sizes, size = [shape.raw_bytes for shape in needs.shapes], min(room, wanted)
     cached = [min(counts) for counts in zip(plan.slot_counts, plan.main_experts, strict=True)]
     uncached = [count - slots for count, slots in zip(plan.main_experts, cached, strict=True)]
-    first = spread(uncached, sizes, size)
+    first = spread(uncached, sizes, size, needs.passes)
     counts = tuple(map(operator.add, first, spread(cached, sizes, size - needs.raw_bytes(first))))
     plan = replace(plan, ram_counts=counts, lacks_ram=room < min(wanted, whole) and machine.present)
     if plan.lacks_ram and plan.file_experts and not options.helpers:

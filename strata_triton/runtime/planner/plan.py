@@ -14,6 +14,7 @@ from ...support.copying import THREADS
 from ...support.sizes import MIB
 from .machine import Machine
 from .needs import RING_ENTRIES, Needs
+from .spreading import spread
 
 _DECODE_BYTES = 64 * MIB  # for decode's activations, and the rounding of torch's allocator
 # The driver's memory for a decode step's graph, in one piece and with graph breaks. An H100 takes 5 and 18 MiB.
@@ -105,8 +106,17 @@ class Plan:
 
     @property
     def kv_loan(self) -> int:
-        """The most of the slots that the KV cache may borrow. It leaves them the room of a prompt's buffers."""
-        return max(self.expert_bytes - self.prompt_bytes(self.prefill) - LENT_SLAB_BYTES, 0) if self.pools else 0
+        """The most of the slots that the KV cache may borrow. It leaves them the room of a prompt's buffers.
+
+        If it can do so and still hold a whole context, it also leaves what a step needs, which saves the spare slots.
+        """
+        if not self.pools:
+            return 0
+        loan = max(self.expert_bytes - self.prompt_bytes(self.prefill) - LENT_SLAB_BYTES, 0)
+        needed = max((self._step_experts + self._busy_slots(pool) + 1) / max(pool.slots, 1) for pool in self.pools)
+        smaller = int(self.expert_bytes * (1 - needed)) - LENT_SLAB_BYTES
+        holds_context = smaller >= self.needs.layout.bytes_for_context(self.context)
+        return min(loan, smaller) if holds_context and not self.swaps else loan
 
     @property
     def least_pages(self) -> int:
@@ -175,16 +185,23 @@ class Plan:
         return self.needs.slot_bytes(self.kept or self.main_experts)
 
     @property
+    def _step_experts(self) -> int:
+        """The most experts that a decode step uses in one layer."""
+        return min(self.decode_rows * self.needs.config.top_k, self.needs.config.experts)
+
+    def _busy_slots(self, pool: Pool) -> int:
+        """Return how many of a pool's slots the background copies of its other layers may hold."""
+        return MOST_SAVED * (len(pool.layers) - 1) if self.may_use_cpu else 0
+
+    @property
     def spare_slots(self) -> int:
         """Slots outside the pools, for the experts of a decode step that a very small pool has no room for."""
-        wanted = min(self.decode_rows * self.needs.config.top_k, self.needs.config.experts)
         if self.swaps and self.pools:  # all of a pool's slots may hold the only copies
-            return wanted
+            return self._step_experts
         lent = self.kv_loan and self.kv_loan + LENT_SLAB_BYTES  # the KV cache borrows whole slabs
         left = 1 - lent / max(self.expert_bytes, 1)
-        busy = MOST_SAVED if self.may_use_cpu else 0  # each other layer's background copies may hold so many slots
-        free = [max(int(pool.slots * left) - busy * (len(pool.layers) - 1), 0) for pool in self.pools]
-        return max([0, *(wanted - slots for slots in free)])
+        free = [max(int(pool.slots * left) - self._busy_slots(pool), 0) for pool in self.pools]
+        return max([0, *(self._step_experts - slots for slots in free)])
 
     @property
     def prompts_use_cpu(self) -> bool:
@@ -216,7 +233,9 @@ class Plan:
         if not self.pools or self.peer or self.prefill <= DECODE_ROWS:
             return 1
         slots = self.expert_bytes - withheld
-        missing = self.needs.slot_bytes(self.main_experts) - slots
+        counts = zip(self.needs.passes, self.main_experts, self.slot_counts, strict=True)
+        again = [(passes - 1) * (experts - held) for passes, experts, held in counts]  # a looped layer's, in each pass
+        missing = self.needs.slot_bytes(self.main_experts) - slots + self.needs.slot_bytes(again)
         for chunks in range(self.most_chunks, 1, -1):
             loan = self.loan_for(self.prefill, all_logits, chunks)
             evicted = loan - self.loan_for(self.prefill, all_logits)  # these cross twice more: for it, and after it
@@ -241,7 +260,7 @@ class Plan:
         if self.pools and self.may_use_cpu:
             size += needs.largest_expert  # the staging buffer of the background copies
         if self.pools and self.swaps:
-            size += needs.layout.state_bytes + needs.staging_bytes  # to repeat a step, and to write experts back
+            size += needs.saved_state_bytes + needs.staging_bytes  # to repeat a step, and to write experts back
         if self.machine.on_gpu:
             sizes, broken = len(self.step_sizes), self.swaps + self.may_use_cpu if self.pools else bool(self.peer)
             size += sizes * (_GRAPH_BYTES + broken * _BROKEN_GRAPH_BYTES)
@@ -289,16 +308,18 @@ class Plan:
         return tuple(pools[layer] for layer in range(self.needs.layers))
 
     def spread_over_layers(self, slots: Sequence[int]) -> tuple[int, ...]:
-        """Divide a number for each pool evenly among its layers."""
-        counts = [0] * self.needs.layers
+        """Divide a number for each pool among its layers, by their passes. The last layers get the remainder."""
+        counts, needs = [0] * self.needs.layers, self.needs
         for pool, count in zip(self.pools, slots, strict=True):
-            for turn, layer in enumerate(pool.layers):
-                counts[layer] = (count + turn) // len(pool.layers)
+            layers = pool.layers[::-1]
+            limits, passes = [needs.config.experts] * len(layers), [needs.passes[layer] for layer in layers]
+            for layer, part in zip(layers, spread(limits, [1] * len(layers), count, passes), strict=True):
+                counts[layer] = part
         return tuple(counts)
 
     @property
     def slot_counts(self) -> tuple[int, ...]:
-        """Each layer's even part of the slots."""
+        """Each layer's part of the slots."""
         return self.spread_over_layers([pool.slots for pool in self.pools])
 
     @property
@@ -327,7 +348,8 @@ class Plan:
         """
         config, unheld, margins = self.needs.config, self.unheld_counts, []
         for pool in self.pools:
-            margin = min(len(pool.layers) * min(config.top_k, -(-config.experts // 8)), pool.slots)
+            routes = (self.needs.passes[layer] * config.top_k for layer in pool.layers)
+            margin = min(sum(min(count, -(-config.experts // 8)) for count in routes), pool.slots)
             has_room = 2 * sum(self.in_ram[layer] for layer in pool.layers) >= 3 * margin
             margins.append(margin if self.swaps and has_room and any(unheld[layer] for layer in pool.layers) else 0)
         return margins
