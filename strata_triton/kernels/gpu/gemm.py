@@ -6,17 +6,20 @@ import torch
 import triton
 import triton.language as tl
 
+from ... import device as devices
 from ..formats.intrinsics import to_shared_memory
 from ..formats.planes import load_cells
 from ..matrices import Matrices
 from ..scaled import CastRows, Results
-from ..tiles import Tile, ceil_div, fragment_run, has_room_for_codebook, launch_options
+from ..tiles import Tile, ceil_div, fragment_run, has_room_for_codebook, launch_options, triton_version
 from .cast import Activations, cast_rows
 from .dequantize import scaled
 from .launching import launch
 from .operands import locate, operand, shared_codebook_bytes, uses_ptx
 from .results import GAIN, epilogue_operands, finish
 from .routing import SortedRoutes
+
+_SAFE_PIPELINES = 3, 9  # the first Triton that was seen not to need `_must_drain`
 
 
 @triton.jit
@@ -74,6 +77,7 @@ def _gemm_kernel(
     RUN: tl.constexpr,
     SPLITS: tl.constexpr,
     CODEBOOK_BYTES: tl.constexpr,
+    DRAINS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -136,6 +140,8 @@ def _gemm_kernel(
         for piece in tl.static_range(PIECES):
             inputs = x + (routes[piece] // FAN_OUT).to(tl.int64)[None, :] * WIDTH + tl.arange(0, 32 * STEP)[:, None]
             activations = activations + (tl.load(inputs + start * 32, live[piece][None, :], other=0.0),)
+        if DRAINS:
+            tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
         weights = _as_operand(FIRST_DECODE(first_record, first_head, first_codebook, PTX), TILE_ROWS, STEP, RUN, KIND)
         first_sums = _accumulate(weights, activations, first_sums)
         first_record, first_head = first_next
@@ -151,6 +157,15 @@ def _gemm_kernel(
             routes[piece], live[piece], row_tile, out, out_scales, expert,
             first_scales, first_biases, second_scales, second_biases, FORM, GATE_CAP, UP_CAP, ROWS, OUT_STRIDE, GATED,
         )  # fmt: skip
+
+
+def _must_drain(tile: Tile, exact: bool, device: torch.device) -> bool:
+    """Return whether a step must wait for the matmuls of the one before.
+
+    On Hopper, older Tritons let a pipelined loop decode into registers that the matrix unit may still be reading.
+    """
+    is_pipelined = tile.stages > 1 and not exact and devices.family(device) == "hopper"
+    return is_pipelined and uses_ptx(device) and triton_version() < _SAFE_PIPELINES
 
 
 def gemm(
@@ -179,5 +194,6 @@ def gemm(
         *first, *(operand(up, routed) if up else first), uses_ptx(device),
         cast, scales, order, spans, out.values, out.scales, tokens, *epilogue_operands(weights, up),
         weights.rows, weights.groups, width, out.values.stride(0), routed, out.values.shape[0] // (splits * tokens),
-        up is not None, run, splits, codebook_bytes, **launch_options(tile, device),
+        up is not None, run, splits, codebook_bytes, _must_drain(tile, exact, device),
+        **launch_options(tile, device),
     )  # fmt: skip
