@@ -2,6 +2,7 @@
 
 Its layers read a softmax mix of normed states, so a small branch is no gentler than a large one. The queries of those
 mixes therefore lean towards the embedding, which keeps the routing skewed and the loop from turning chaotic.
+The experts add little beside attention: they weigh about the same, so a tie in the router swaps an eighth of their sum.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ GATE_RANK = 64  # not published; it gives the file its real size
 PADDING_ROWS = 966  # of the embedding and the output
 NVFP4_LAYERS = 20  # the later ones' experts are Q8_0
 NVFP4_STD = 256.0  # a quantizer makes the largest scale 448, and leaves the rest to `.scale`
-EMBEDDING_SCORE = 1.5  # in a mix, where the other states score about 0
+EMBEDDING_SCORE = 2.0  # in a mix, where the other states score about 0
 
 
 def _block_size(layers: int) -> int:
@@ -62,7 +63,7 @@ def _moe(out: Tensors, s: Spec, layer: int) -> None:
     out.norm(b + "ffn_norm", d)
     out.matrix(b + "ffn_gate_inp", "F32", experts, d)
     out.floats(b + "exp_probs_b.bias", experts, std=0.01)
-    for name, rows, columns, gain in (("ffn_gate_up_exps", 2 * ff, d, 1.0), ("ffn_down_exps", d, ff, 0.15)):
+    for name, rows, columns, gain in (("ffn_gate_up_exps", 2 * ff, d, 1.0), ("ffn_down_exps", d, ff, 0.04)):
         if layer < NVFP4_LAYERS:
             scale = gain / math.sqrt(columns) / NVFP4_STD
             out.append(Tensor(f"{b}{name}.weight", (experts, rows, columns), "NVFP4", NVFP4_STD))
@@ -78,7 +79,7 @@ def _loop_controls(out: Tensors, s: Spec, layer: int) -> None:
     for part in ("q", "k", "v", "ffn"):
         out.matrix(f"{b}loop_{part}_ctrl_down", "F32", GATE_RANK, 2 * d)
         for gate in ("gain", "forget"):
-            out.matrix(f"{b}loop_{part}_ctrl_{gate}", "F32", d, GATE_RANK, gain=0.2)
+            out.matrix(f"{b}loop_{part}_ctrl_{gate}", "F32", d, GATE_RANK, gain=0.1)
 
 
 def tensors(s: Spec, layers: int) -> list[Tensor]:
