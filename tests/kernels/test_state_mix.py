@@ -30,7 +30,7 @@ def rng():
         ConvolveBranch(40, 8),
         MixStates(64, 3, torch.float32, has_queries=False),
         MixStates(96, 1, torch.float32, 2, (3, 2), rank=70, is_decode=True),
-        MixStates(160, 3, torch.float32, rank=5),
+        MixStates(160, 3, torch.float32, rank=5, most=(8, 4)),
         MixStates(96, 1, torch.float16, 8),
         ClipHeads(6, 3, 24, 5, 2, torch.float32, coded=False, has_window=False, has_token_taps=True, is_decode=False),
         ClipHeads(3, 1, 32, 16, 8, torch.float32, coded=False, has_window=True, has_token_taps=False, is_decode=True),

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..formats.intrinsics import await_inputs, load_constants, prefetch
+from ..formats.intrinsics import await_inputs, load_constants
 from ..matrices import DECODE_ROWS
 from ..state_mix import LoopControl, Mix
 from ..tiles import (
@@ -24,6 +24,7 @@ from ..tiles import (
     launch_options,
     power_of_two,
     rows_per_program,
+    warp_lanes,
     warps_of,
 )
 from .barrier import barrier
@@ -34,28 +35,27 @@ from .launching import launch
 class ControlTiles(NamedTuple):
     down: Tile
     span: int  # of down's columns, for one program
-    up: Tile
+    up: Tile | None  # a decode step takes each token by itself
 
 
 def control_tiles(device: torch.device, control: LoopControl, tokens: int) -> ControlTiles:
     """A decode step spreads the weights over many programs. A prefill chunk has enough of them in its tokens."""
     (_, columns, _), exact, is_decode = control.down.shape, control.down.dtype == torch.float32, tokens <= DECODE_ROWS
     halves = ceil_div(columns, 256) * 128
-    if interpreted(device):
-        return ControlTiles(Tile(32, 64, 4, 4), 128 if is_decode else halves, Tile(32, 256, 2, 4))
     span = 512 if is_decode else halves
-    if not gates_tile(device, exact):
-        tile = gemm_tile(device, True)._replace(tokens=16)
-        return ControlTiles(tile, span, tile)
-    if warps_of(32, device) > 1:  # each warp holds a dot's operands whole, so they come narrow
-        return ControlTiles(Tile(16, 32, 1, 4, 1, 256), span, Tile(16, 32, 1, 4, 1, 256))
-    if is_decode:
-        return ControlTiles(Tile(16, 16, 16, 4), span, Tile(16, 64, 2, 8))
-    return ControlTiles(Tile(64, 64, 2, 4, 3), span, Tile(64, 64, 2, 8))
+    if interpreted(device):
+        down, span, up = Tile(32, 64, 4, 4), 128 if is_decode else halves, Tile(32, 256, 2, 4)
+    elif not gates_tile(device, exact):
+        down = up = gemm_tile(device, True)._replace(tokens=16)
+    elif warp_lanes(device) < 32:  # on Intel each warp holds a dot's operands whole, so they come narrow
+        down = up = Tile(16, 32, 1, 4, 1, 256)
+    else:
+        down, up = Tile(16, 16, 16, 4) if is_decode else Tile(64, 64, 2, 4, 3), Tile(64, 64, 2, 8)
+    return ControlTiles(down, span, None if is_decode else up)
 
 
 @triton.jit
-def _product(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     if b.dtype == tl.float32:
         sums = tl.dot(a, b, sums, input_precision="ieee")
     else:
@@ -64,9 +64,9 @@ def _product(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """Its absolute error is float32's, which is what counts in a gate."""
-    return 1 - 2 / (1 + tl.exp(2 * tl.minimum(x, 20.0, propagate_nan=tl.PropagateNan.ALL)))
+def _gate(x: tl.tensor) -> tl.tensor:
+    """Return tanh, with an absolute error as small as float32 allows. The relative one does not count in a gate."""
+    return 1 - 2 / (1 + tl.exp(2 * x))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -95,13 +95,13 @@ def _control_down_kernel(
     joined += (which * tokens + token) * COLUMNS + first + column[None, :]
     sums = tl.zeros((TILE_TOKENS, TILE_ROWS), tl.float32)
     if 32 * STEP == SPAN:
-        sums = _product(tl.load(joined, (token < tokens) & (column < left)[None, :], other=0.0), weights, sums)
+        sums = _dot(tl.load(joined, (token < tokens) & (column < left)[None, :], other=0.0), weights, sums)
     else:
         for start in range(0, SPAN, 32 * STEP):
             within = start + column < left
             rows = tl.load(joined + start, (token < tokens) & within[None, :], other=0.0)
             part = tl.load(down + (start + column[:, None]) * RANK + rank, within[:, None] & (rank < RANK), other=0.0)
-            sums = _product(rows, part, sums)
+            sums = _dot(rows, part, sums)
     tl.store(terms + ((which * tokens + token) * SPLITS + split) * RANK + rank, sums, (token < tokens) & (rank < RANK))
 
 
@@ -116,7 +116,6 @@ def _control_up_kernel(
     WIDTH: tl.constexpr,
     RANK: tl.constexpr,
     SPLITS: tl.constexpr,
-    SPLIT_BLOCK: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -126,10 +125,6 @@ def _control_up_kernel(
     token = (tl.program_id(1) * TILE_TOKENS + tl.arange(0, TILE_TOKENS))[:, None]
     column, row = (first + tl.arange(0, TILE_ROWS))[None, :], which * tokens + token
     up += which * (2 * WIDTH * RANK)
-    if TILE_TOKENS == 16:
-        size = tl.minimum(WIDTH - first, TILE_ROWS) * (RANK * up.dtype.element_ty.primitive_bitwidth // 8)
-        prefetch(up + first * RANK, size, OVERLAP)
-        prefetch(up + (WIDTH + first) * RANK, size, OVERLAP)
     await_inputs(OVERLAP)
     live = (token < tokens) & (column < WIDTH)
     y = tl.load(joined + 2 * row * WIDTH + column, live, other=0.0)
@@ -139,14 +134,46 @@ def _control_up_kernel(
     forget, gain = tl.zeros((TILE_TOKENS, TILE_ROWS), tl.float32), tl.zeros((TILE_TOKENS, TILE_ROWS), tl.float32)
     for start in range(0, RANK, 32 * STEP):
         rank = start + tl.arange(0, 32 * STEP)
-        split = tl.arange(0, SPLIT_BLOCK)[:, None, None]
-        is_term = (split < SPLITS) & ((token < tokens) & (rank < RANK)[None, :])[None, :, :]
-        at = (row * (SPLITS * RANK) + rank[None, :])[None, :, :] + split * RANK
-        low = tl.sum(tl.load(terms + at, is_term, other=0.0), 0)
+        low, is_low = tl.zeros((TILE_TOKENS, 32 * STEP), tl.float32), (token < tokens) & (rank < RANK)[None, :]
+        for split in tl.static_range(SPLITS):
+            low += tl.load(terms + (row * SPLITS + split) * RANK + rank[None, :], is_low, other=0.0)
         weights, is_weight = up + column * RANK + rank[:, None], (column < WIDTH) & (rank < RANK)[:, None]
-        forget = _product(low, tl.load(weights, is_weight, other=0.0), forget)
-        gain = _product(low, tl.load(weights + WIDTH * RANK, is_weight, other=0.0), gain)
-    result = (1 - _tanh(forget)) * (y * y_length) + _tanh(gain) * (message * message_length)
+        forget = _dot(low, tl.load(weights, is_weight, other=0.0), forget)
+        gain = _dot(low, tl.load(weights + WIDTH * RANK, is_weight, other=0.0), gain)
+    result = (1 - _gate(forget)) * (y * y_length) + _gate(gain) * (message * message_length)
+    tl.store(out + row * WIDTH + column, result, live)
+
+
+@triton.jit
+def _control_up_step_kernel(
+    terms: tl.tensor,
+    up: tl.tensor,
+    joined: tl.tensor,
+    lengths: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
+) -> None:
+    """A program gives some columns of one token. A column's weights lie in one warp, so the warps never meet."""
+    row = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
+    column, rank = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, BLOCK)[None, :]
+    live = column < WIDTH
+    weights, is_weight = (
+        up + (tl.program_id(2) * 2 * WIDTH + column[:, None]) * RANK + rank,
+        live[:, None] & (rank < RANK),
+    )
+    forget, gain = load_constants(weights, is_weight), load_constants(weights + WIDTH * RANK, is_weight)
+    await_inputs(OVERLAP)
+    y = tl.load(joined + 2 * row * WIDTH + column, live, other=0.0) * tl.load(lengths + 2 * row)
+    message = tl.load(joined + (2 * row + 1) * WIDTH + column, live, other=0.0) * tl.load(lengths + 2 * row + 1)
+    low = tl.zeros((COLUMNS, BLOCK), tl.float32)
+    for split in tl.static_range(SPLITS):
+        low += tl.load(tl.broadcast_to(terms + (row * SPLITS + split) * RANK + rank, low.shape), is_weight, other=0.0)
+    result = (1 - _gate(tl.sum(forget * low, 1))) * y + _gate(tl.sum(gain * low, 1)) * message
     tl.store(out + row * WIDTH + column, result, live)
 
 
@@ -184,11 +211,17 @@ def apply_control(
         _control_down_kernel, (ceil_div(tokens, down.tokens), ceil_div(rank, down.rows), count * splits),
         joined, mix.control.down, terms, tokens, 2 * width, rank, span, **launch_options(down, device),
     )  # fmt: skip
-    launch(
-        _control_up_kernel, (ceil_div(width, up.rows), ceil_div(tokens, up.tokens), count),
-        terms, mix.control.up, joined, lengths, inputs.values, tokens, width, rank, splits, power_of_two(splits),
-        **launch_options(up, device),
-    )  # fmt: skip
+    operands = terms, mix.control.up, joined, lengths, inputs.values
+    if up:
+        grid = ceil_div(width, up.rows), ceil_div(tokens, up.tokens), count
+        launch(_control_up_kernel, grid, *operands, tokens, width, rank, splits, **launch_options(up, device))
+    else:
+        block = power_of_two(rank)
+        columns = 256 if interpreted(device) else max(1024 // block, 1)
+        launch(
+            _control_up_step_kernel, (ceil_div(width, columns), tokens, count),
+            *operands, width, rank, splits, columns, block,
+        )  # fmt: skip
     together = rows_per_program(device)
     launch(
         _control_norm_kernel, (ceil_div(tokens, together), count),

@@ -73,6 +73,7 @@ class MixStates(Check):
     has_queries: bool = True
     rank: int = 0  # of a loop's control
     is_decode: bool = False  # which only that control depends on
+    most: tuple[int, int] = 4, 2  # stored states and messages
 
     @classmethod
     def of(
@@ -82,7 +83,8 @@ class MixStates(Check):
         (_, tokens, width), taps = states.stored.shape, len(convolution.taps) if convolution else 0
         control = (mix.control.down.shape[2], (chunk or tokens) <= DECODE_ROWS) if mix.control else (0, False)
         has_queries = mix.queries is not None
-        return cls(width, len(mix.norms), states.stored.dtype, taps, routing_of(branch), has_queries, *control)
+        form = states.stored.dtype, taps, routing_of(branch), has_queries
+        return cls(width, len(mix.norms), *form, *control, state_mix.most_states(slots))
 
     def __str__(self) -> str:
         return "mix of states" + " under a loop's control" * bool(self.rank)
@@ -100,18 +102,22 @@ class MixStates(Check):
         return Mix(normal(rng, inputs, width) if self.has_queries else None, normal(rng, inputs, width), 0.01, control)
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
-        """Mix twice: as a loop's pass restarts, and then with a new open state and more states than one load takes."""
+        """Mix twice: as a loop's pass restarts, and then with a new open state and the most stored ones."""
         runs = _STEP if self.taps or self.is_decode else [(0, 21)]
         tokens, convolution = _tokens(runs), _convolution(rng, self.taps or 1, self.width)
         sequences = SampleSequences.of(runs, convolution.ring.end).with_states(rng)
-        states = States(normal(rng, 9, tokens, self.width).to(self.dtype), normal(rng, tokens, self.width))
+        states = States(
+            normal(rng, sum(self.most) + 3, tokens, self.width).to(self.dtype), normal(rng, tokens, self.width)
+        )
         branch, chunk = random_branch(rng, tokens, self.width, *self.routing), 1 if self.is_decode else 64
         arguments = states, branch, convolution if self.taps else None, self._mix(rng), sequences
 
         def twice(mix_states: Any) -> Any:
             def run(states: States, branch: Branch, taps: Convolution | None, mix: Mix, given: SampleSequences) -> Any:
-                x, inputs = mix_states(states, branch, taps, mix, Slots(2, 2, 3, 2, 2, True, 4), given, chunk)
-                later = Slots(5, 2, 3, 2, 3, False, -1)
+                stored, messages = self.most
+                restart = Slots(stored - 2, 2, messages, 2, messages - 1, True, messages + 1)
+                x, inputs = mix_states(states, branch, taps, mix, restart, given, chunk)
+                later = Slots(stored, 2, messages, 2, messages)
                 y, others = mix_states(replace(states, open=None), branch, taps, mix, later, given, chunk)
                 return [x, *inputs, y, *others, states.stored.float(), given.states(convolution.ring)]
 
@@ -156,10 +162,11 @@ class ClipHeads(Check):
         page = RING_PAGE if self.has_window else PAGE
         tensors = [((self.kv_heads, page, self.size), torch.int8 if self.coded else self.dtype)] * 2
         tensors += [((self.kv_heads, page, self.size // CACHE_GROUP), self.dtype)] * (2 * self.coded)
-        regions = regions_of(tensors, ring.end)
+        keys, values, *scales = regions_of(tensors, ring.end)
+        cache = KeyValueCache(keys, values, scales[0], scales[1]) if scales else KeyValueCache(keys, values)
         if not self.has_window:
-            return KeyValueCache(*regions), SampleSequences.of(runs, ring.end, regions[-1].end)
-        cache = replace(KeyValueCache(*regions), window=70, ring=ring_pages(70))
+            return cache, SampleSequences.of(runs, ring.end, ring.end + cache.page_bytes)
+        cache = replace(cache, window=70, ring=ring_pages(70))
         return cache, SampleSequences.of(runs, ring.end + cache.ring * cache.page_bytes)
 
     def case(self, device: torch.device, rng: np.random.Generator) -> Case:
@@ -167,12 +174,10 @@ class ClipHeads(Check):
         ring, tokens = Region(64, (2, ring_slots(self.taps - 1), channels)), _tokens(runs)
         cache, sequences = self._cache(ring, runs)
         sequences.states(ring).copy_(normal(rng, len(runs), *ring.shape))
-        scales, taps = (
-            (normal(rng, self.heads, size) for size in (self.size, self.rank)),
-            normal(rng, 2, self.taps, channels),
-        )
+        scales = normal(rng, self.heads, self.size), normal(rng, self.heads, self.rank)
+        taps = normal(rng, 2, self.taps, channels) / self.taps**0.5
         clips = self.size**0.5, self.rank**0.5  # about half of the queries are longer
-        heads = ClippedHeads(*scales, *clips, 0.3, 2.0, taps / self.taps**0.5, 0.2, ring, 0.01)
+        heads = ClippedHeads(*scales, *clips, 0.3, 2.0, taps, 0.2, ring, 0.01)
         queries = normal(rng, tokens, self.heads * (2 * self.size + self.rank + 1))
         keys, values = normal(rng, 2, tokens, channels + self.has_token_taps * self.kv_heads * self.taps)
 
