@@ -9,15 +9,18 @@ from gguf import TokenType
 
 from ..support.errors import ModelFileError
 from .checkpoint import read_json
-from .splits import SPLITS
+from .splits import SPLITS, WHOLE_WORDS
 
 
-def _split_name(pre_tokenizer: dict[str, Any]) -> str | None:
+def _split_name(pre_tokenizer: dict[str, Any], takes_whole_words: bool) -> str | None:
     steps = pre_tokenizer.get("pretokenizers", [pre_tokenizer])
     patterns = [step["pattern"].get("Regex") for step in steps if step["type"] == "Split"]
     if not any(step["type"] == "ByteLevel" for step in steps):
         return None
-    return next((name for name, known in SPLITS.items() if known == patterns), None) if patterns else "refact"
+    if not patterns:
+        return "refact"
+    names = [name for name, known in SPLITS.items() if known == patterns]
+    return min(names, key=lambda name: (name in WHOLE_WORDS) != takes_whole_words, default=None)
 
 
 def tokenizer_keys(folder: Path, size: int) -> dict[str, Any]:
@@ -30,7 +33,7 @@ def tokenizer_keys(folder: Path, size: int) -> dict[str, Any]:
 def _tokenizer_keys(folder: Path, size: int) -> dict[str, Any]:
     path = folder / "tokenizer.json"
     tokenizer, options = read_json(path), read_json(folder / "tokenizer_config.json", required=False)
-    split = _split_name(tokenizer["pre_tokenizer"] or {"type": None})
+    split = _split_name(tokenizer["pre_tokenizer"] or {"type": None}, bool(tokenizer["model"].get("ignore_merges")))
     if split is None or "merges" not in tokenizer["model"]:
         raise ModelFileError(f"{path} is not supported; it must be byte-level BPE that splits as {', '.join(SPLITS)}")
 

@@ -1,4 +1,4 @@
-"""The byte-level BPE tokenizer that a GGUF describes."""
+"""The BPE tokenizer that a GGUF describes."""
 
 from __future__ import annotations
 
@@ -9,26 +9,18 @@ import reprlib
 from collections.abc import Collection, Iterable
 from typing import Any
 
-import tokenizers
 from gguf import TokenType
-from tokenizers import pre_tokenizers
 
 from ..modelfile.metadata import Metadata
-from ..modelfile.splits import SPLITS
 from ..support.errors import ArgumentError
+from .bpe import bpe_of, encoders
+from .end_tokens import ends_of
 
 _SPECIAL = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 _MARK = "\udc00"  # breaks up a special token. It is half a character, so no valid text holds it.
 _LONG_TEXT = 1 << 14
 _LONGEST_TAG = 64
 _END_KEYS = ("eos", "eot", "eom")
-# Files name only one or two of their end tokens. These end a turn in any model that has them.
-_END_TEXTS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
-
-# In the vocabulary, a printable byte stands for itself, and the others for U+0100 onwards.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE}
-_BYTE_OF |= {chr(256 + i): bytes([byte]) for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
 
 def check_ids(ids: Any, vocabulary: int) -> list[int]:
@@ -59,37 +51,37 @@ class Tokenizer:
     """Only `encode` and `decode` are public."""
 
     def __init__(self, metadata: Metadata) -> None:
-        model, split = metadata.text("tokenizer.ggml.model"), metadata.text("tokenizer.ggml.pre", "unnamed")
-        if model != "gpt2" or split not in SPLITS:
-            raise metadata.error(
-                f"the tokenizer {model!r} with pre-tokenizer {split!r} is not supported; "
-                f"use a model with 'gpt2' and one of {', '.join(SPLITS)}"
-            )
+        self._bpe = bpe_of(metadata)
         self._tokens = metadata.texts("tokenizer.ggml.tokens")
         self._types = metadata.integers("tokenizer.ggml.token_type", len(self._tokens), TokenType.NORMAL)
         ids = {text: index for index, text in enumerate(self._tokens)}
         special = [text for text, kind in zip(self._tokens, self._types, strict=True) if kind in _SPECIAL and text]
         self.special = {text: ids[text] for text in special}
         self.tags = frozenset(token for token in self.special.values() if self._types[token] == TokenType.USER_DEFINED)
-        self._plain, self._encoder = _encoders(metadata, ids, special, SPLITS[split])
+        merges = metadata.texts("tokenizer.ggml.merges", [])
+        self._plain, self._encoder = encoders(self._bpe, ids, merges, special)
 
         def named(role: str) -> int | None:
             key = f"tokenizer.ggml.{role}_token_id"
             return metadata.integer(key, least=0, most=len(self) - 1) if key in metadata.values else None
 
         self.bos, self.eos = named("bos"), named("eos")
-        self._adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", False)
-        ends = [*map(named, _END_KEYS), *map(ids.get, _END_TEXTS)]
-        self.end_tokens = frozenset(token for token in ends if token is not None)
+        self._adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", False) or self._bpe.needs_bos
+        self.end_tokens, self._block_ends = ends_of(ids, map(named, _END_KEYS))
         # Text can be encoded in pieces between these, since no other token could take a part of one.
         self.separators = [
             end
-            for end in (self._tokens[token] for token in sorted(self.end_tokens))
+            for end in (self._tokens[token] for token in sorted(self.message_ends))
             if end in special and not any(_overlaps(other, end) for other in special)
         ]
 
     def __len__(self) -> int:
         return len(self._tokens)
+
+    @property
+    def message_ends(self) -> frozenset[int]:
+        """The tokens after which a prompt has a new message."""
+        return self._block_ends | self.end_tokens
 
     def encode(self, text: str) -> list[int]:
         """Special tokens are matched whole. No BOS is added."""
@@ -136,7 +128,7 @@ class Tokenizer:
             return b""
         if self._types[token] in _SPECIAL:
             return self._tokens[token].encode()
-        return b"".join(_BYTE_OF.get(character) or character.encode() for character in self._tokens[token])
+        return self._bpe.bytes_of(self._tokens[token], self._types[token])
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """Start with BOS, once, if the model expects it."""
@@ -161,18 +153,3 @@ def _encode(encoder: Any, text: str) -> list[int]:
 def _overlaps(other: str, end: str) -> bool:
     """Whether a match of `other` could take the start of a match of `end`."""
     return (other != end and end in other) or other.endswith(tuple(end[:size] for size in range(1, len(end))))
-
-
-def _encoders(metadata: Metadata, ids: dict[str, int], special: list[str], patterns: list[str]) -> tuple[Any, Any]:
-    """Return an encoder that knows no special tokens, and one that does. They share their tables."""
-    pairs = (merge.partition(" ")[::2] for merge in metadata.texts("tokenizer.ggml.merges", []))
-    # A merge that leads to no token can never show in a result, but the library refuses it.
-    merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
-    model = tokenizers.models.BPE(ids, merges)
-    plain, encoder = tokenizers.Tokenizer(model), tokenizers.Tokenizer(model)
-    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
-    plain.pre_tokenizer = encoder.pre_tokenizer = pre_tokenizers.Sequence(
-        [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
-    encoder.add_special_tokens([tokenizers.AddedToken(text, normalized=False) for text in special])
-    return plain, encoder
