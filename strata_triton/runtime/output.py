@@ -8,9 +8,8 @@ from typing import Any
 
 from ..text.call_hold import CallHold
 from ..text.calls import Delta
-from ..text.replies import Parts
+from ..text.replies import Parts, merged
 from ..text.streaming import TextStream
-from ..text.thinking import END_THINK, ThinkingSplitter
 from ..text.tokenizer import Tokenizer
 from .prompt_scores import PromptScores, ScoreCache
 from .request import Request
@@ -34,9 +33,9 @@ class Reply(Sequence):
         self._hold = CallHold(request.call_matcher) if request.call_matcher else None
 
         # A reply to text is not taken apart, so stop strings apply to all of it.
-        self._thinking, self._budget = ThinkingSplitter(request.thinking), options.thinking_budget
+        self._splitter, self._budget = request.framing.splitter(request.start), options.thinking_budget
         self._reasoning_tokens = 0
-        self._text = TextStream(options.stop, self._thinking, spares_thinking=request.parser is not None)
+        self._text = TextStream(options.stop, self._splitter, spares_thinking=request.parser is not None)
         self._unparsed = deque[tuple[list[int], FinishReason | None, Logprobs | None]]()
         self._chunks: list[Chunk] = []
         self._draws, self._is_decoding, self._prefill_seconds, self._decode_seconds = 0, False, 0.0, 0.0
@@ -91,15 +90,22 @@ class Reply(Sequence):
         rules = self.sampler.matcher, self.sampler.script
         self._add([token], reason, logprobs)
         if self._hold and (parser := self._request.parser) and not self.is_finished:
-            self._hold.follow(token, parser.open_call, self._text.held_back)
+            self._hold.follow(token, parser.open_call, parser.unread.encode() + self._text.held_back)
             self.sampler.matcher = self._hold.matcher
         self._close_thinking_if_due()
         self.has_new_rules = self.sampler.matcher is not rules[0] or self.sampler.script is not rules[1]
 
     def _close_thinking_if_due(self) -> None:
-        if self._budget is not None and self._thinking.is_thinking and self._reasoning_tokens >= self._budget:
-            self.sampler.force(len(self.ids), self._tokenizer.encode(f"\n{END_THINK}"))
-            self._budget = None
+        request, sampler = self._request, self.sampler
+        if self._budget is None or self._splitter.kind != "thinking" or self._reasoning_tokens < self._budget:
+            return
+        # A grammar that describes the thinking would refuse half a character.
+        if len(self.ids) < len(sampler.script) or (request.matcher and self._text.has_half_a_character):
+            return
+        # A model that may call a tool is left that choice, unless it uses it to think again.
+        has_choice = request.matcher or (request.call_matcher and not sampler.script)
+        closing = request.framing.closing + ("" if has_choice else request.framing.answer_opening)
+        sampler.force(len(self.ids), self._tokenizer.encode(closing))
 
     def _add(self, tokens: list[int], reason: FinishReason | None, logprobs: Logprobs | None = None) -> None:
         self._unparsed.append((tokens, reason, logprobs))
@@ -110,7 +116,7 @@ class Reply(Sequence):
     def _cannot_wait(self, token: int) -> bool:
         """Return whether a token's text may end the reply or change its sampling. The device is idle meanwhile."""
         options, parser, replied = self._request.options, self._request.parser, len(self.ids) - self.prompt_tokens
-        if self._budget is not None and replied >= self._budget and self._thinking.answer_start is None:
+        if self._budget is not None and replied >= self._budget and self._splitter.may_think:
             return True
         return bool(options.stop or (options.tools and parser and parser.may_turn_at(self._tokenizer.bytes_of(token))))
 
@@ -120,12 +126,12 @@ class Reply(Sequence):
 
     def _add_chunk(self, tokens: list[int], reason: FinishReason | None, logprobs: Logprobs | None) -> None:
         """Detokenize and parse. A stop string or a first tool call may end the reply here."""
-        self._reasoning_tokens += len(tokens) if self._thinking.is_thinking else 0
+        self._reasoning_tokens += len(tokens) if self._splitter.kind == "thinking" else 0
         text = self._text.push(b"".join(map(self._tokenizer.bytes_of, tokens)), last=reason is not None)
         is_cut = self._text.stopped or reason in ("length", "cancelled")
         reason = "stop" if self._text.stopped else reason
         if parser := self._request.parser:
-            deltas = parser.deltas(text, reason is not None, is_cut)
+            deltas = merged(parser.deltas(text, reason is not None, is_cut))
         else:
             deltas = [Delta("content", text)] if text else []
         if self._request.options.parallel_tool_calls is False and "end" in (kinds := [delta.kind for delta in deltas]):

@@ -107,15 +107,16 @@ class CountBody(Body):
         messages, choice = self._messages(), self.tool_choice
         form, parallel = self.output_config.format or self.output_format, choice.disable_parallel_tool_use
         is_begun = can_be_continued(messages) and messages[-1]["content"]
-        thinks = self.thinking.type != "disabled" and not is_begun
-        keywords = self.keywords(effort_variables((self.output_config.effort or "max") if thinks else "none")) | {
+        thinks = self.thinking.type != "disabled" and self.output_config.effort != "none" and not is_begun
+        variables = effort_variables(self.output_config.effort if thinks else "none") | {"enable_thinking": thinks}
+        keywords = self.keywords(variables) | {
             "stop": stops_of(self.stop_sequences, "stop_sequences"),
             "tools": [tool.plain() for tool in self.tools],
             "tool_choice": _CHOICES.get(choice.type, {"function": {"name": choice.name}}),
             "parallel_tool_calls": None if parallel is None else not parallel,
             "json_schema": form and form.definition,
         }
-        start = reply_start_of(messages.pop(), keywords) if can_be_continued(messages) else ""
+        start = reply_start_of(messages.pop()) if can_be_continued(messages) else None
         return Ask([messages], keywords, self.stream, start)
 
     def _messages(self) -> Messages:

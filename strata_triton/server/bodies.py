@@ -8,6 +8,7 @@ from fastapi import Request
 from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ..text import strict_json
+from ..text.efforts import EFFORTS
 from .exchange import Unset
 from .refusals import RefusalError
 
@@ -87,11 +88,10 @@ def stops_of(stop: str | list[str] | None, param: str) -> list[str] | None:
 
 
 def effort_variables(effort: str | None) -> dict[str, Any]:
-    """Qwen's templates think their hardest unless told otherwise, and refuse a level that they do not know."""
+    """The library fits the effort to the template. One that it does not know leaves the template's default."""
     if effort is None:
         return {}
-    level = {"minimal": "low", "low": "low", "medium": "medium"}.get(effort)
-    return {"enable_thinking": effort != "none"} | ({"reasoning_effort": level} if level else {})
+    return {"enable_thinking": effort != "none"} | ({"reasoning_effort": effort} if effort in EFFORTS else {})
 
 
 Kind = TypeVar("Kind", bound=Fields)

@@ -7,7 +7,7 @@ import json
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pydantic_core import from_json
 
@@ -23,12 +23,19 @@ class Unset(enum.Enum):
     UNSET = enum.auto()
 
 
+class ReplyStart(NamedTuple):
+    """What a client has written of the reply. One that has only thought goes on thinking."""
+
+    thought: str
+    answer: str
+
+
 @dataclass(frozen=True)
 class Ask:
     prompts: Sequence[Prompt]
     keywords: dict[str, Any]  # of `Model.stream`; None leaves one to the server's flags
     streams: bool
-    reply_start: str = ""
+    reply_start: ReplyStart | None = None
     n: int = 1  # choices for each prompt; they are numbered through the prompts
     ignores_end: bool = False  # the model may not end its turn
     lists_prompt_logprobs: bool = False  # in vLLM's field, which `echo` does not ask for

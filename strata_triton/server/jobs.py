@@ -162,7 +162,7 @@ class Jobs:
         return job
 
     async def tokenize(self, ask: Ask) -> list[int]:
-        encoding = self._checker.submit(self._llm.tokenize, ask.prompts[0], self._options(ask, None), ask.reply_start)
+        encoding = self._checker.submit(self._tokenize, ask, self._options(ask, None))
         return await asyncio.wrap_future(encoding)
 
     async def detokenize(self, ids: list[int]) -> str:
@@ -180,9 +180,15 @@ class Jobs:
         given["chat_template_kwargs"] = variables
         return dataclasses.replace(self._defaults, **given, cancel=cancel)
 
+    def _reply_start(self, ask: Ask) -> str:
+        return self._llm.template.reply_start(*ask.reply_start) if ask.reply_start else ""
+
+    def _tokenize(self, ask: Ask, options: Sampling) -> list[int]:
+        return self._llm.tokenize(ask.prompts[0], options, self._reply_start(ask))
+
     def _make_requests(self, ask: Ask, options: Sampling) -> list[Request]:
-        make = self._llm.make_choices
-        return [request for prompt in ask.prompts for request in make(prompt, options, ask.reply_start, ask.n)]
+        make, start = self._llm.make_choices, self._reply_start(ask)
+        return [request for prompt in ask.prompts for request in make(prompt, options, start, ask.n)]
 
     async def _serve(self, job: Job, ask: Ask, options: Sampling) -> None:
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..text.history import text_of_part, text_of_result
-from ..text.thinking import END_THINK, THINK
+from .exchange import ReplyStart
 from .refusals import RefusalError
 
 Messages = list[dict[str, Any]]
@@ -46,13 +46,5 @@ def can_be_continued(messages: Messages) -> bool:
     return len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
 
 
-def reply_start_of(message: dict[str, Any], keywords: dict[str, Any]) -> str:
-    """Return an assistant's message as the start of the reply. One that has only thought goes on thinking."""
-    start, thought = message["content"], message.get("reasoning_content")
-    if thought:
-        start = f"{THINK}\n{thought}" + (f"\n{END_THINK}\n\n{start}" if start else "")
-    choice = keywords["tool_choice"]
-    is_forced = choice == "required" or (isinstance(choice, dict) and "function" in choice)
-    if start and (is_forced or keywords["json_schema"] is not None):
-        raise RefusalError(400, "a reply that is begun for the model cannot be held to a schema; end with the user")
-    return str(start)
+def reply_start_of(message: dict[str, Any]) -> ReplyStart:
+    return ReplyStart(message.get("reasoning_content", ""), message["content"])

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, AliasPath, Field
 
 from ..options import MOST_LOGPROBS
 from .bodies import Body, Fields, Items, effort_variables, limit_of, stops_of
-from .exchange import Ask
+from .exchange import Ask, ReplyStart
 from .messages import Messages, can_be_continued, is_agents, one_system_message, reply_start_of, text_of
 from .refusals import RefusalError
 
@@ -96,7 +96,7 @@ class _OpenAIBody(Body):
             "prompt_logprobs": self.prompt_logprobs,
         }
 
-    def _ask(self, prompts: list[Any], keywords: dict[str, Any], start: str = "") -> Ask:
+    def _ask(self, prompts: list[Any], keywords: dict[str, Any], start: ReplyStart | None = None) -> Ask:
         return Ask(prompts, keywords, self.stream, start, self.n, self.ignore_eos, self.prompt_logprobs is not None)
 
     def _biases(self) -> dict[int, Any]:
@@ -143,7 +143,7 @@ class ChatBody(_OpenAIBody):
         if self.continue_final_message and not can_be_continued(messages):
             problem = "continue_final_message needs an assistant's message without calls, after at least one other"
             raise RefusalError(400, problem, "continue_final_message")
-        start = reply_start_of(messages.pop(), keywords) if self.continue_final_message else ""
+        start = reply_start_of(messages.pop()) if self.continue_final_message else None
         return self._ask([one_system_message(messages)], keywords, start)
 
 

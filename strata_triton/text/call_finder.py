@@ -6,10 +6,12 @@ import contextlib
 import logging
 import re
 import reprlib
+from collections.abc import Sequence
 from typing import Literal
 
 from .call_reader import CallReader
-from .calls import OPEN, Delta
+from .calls import Delta
+from .prose import Prose
 from .scanner import CutError, MismatchError, Scan, Scanner
 from .schemas import Schema
 
@@ -46,16 +48,23 @@ class _Markdown:
 class CallFinder:
     """A call in the thinking or in Markdown code is in doubt: it counts only if the reply ends with it."""
 
-    def __init__(self, kind: Literal["reasoning", "content"], tools: dict[str, Schema], deltas: list[Delta]) -> None:
-        self._kind, self._tools, self._deltas = kind, tools, deltas
+    def __init__(
+        self,
+        kind: Literal["reasoning", "content"],
+        readers: Sequence[type[CallReader]],
+        tools: dict[str, Schema],
+        deltas: list[Delta],
+    ) -> None:
+        """The last of the `readers` takes whatever the others do not claim."""
+        self._kind, self._readers, self._tools, self._deltas = kind, readers, tools, deltas
+        self._claimed = [tag for reader in readers[:-1] for tag in reader.openers]
+        self._said = Prose(kind, deltas)
         self._scanner, self._markdown = Scanner(), _Markdown()
         self._reading = self._read()
         self.reader: CallReader | None = None  # of a block that is being read, and is not in doubt
 
         self._doubtful: list[tuple[str, list[Delta]]] = []  # text, with its deltas if it is a block of calls
         self._said_since = self._patience = 0  # visible characters after those calls, and the most there may be
-        self._blanks = ""  # they are dropped if a call follows
-        self._has_said = self._follows_call = False
 
     def push(self, text: str, last: bool = False, is_cut: bool = False) -> None:
         self._scanner.feed(text, last, is_cut)
@@ -70,13 +79,11 @@ class CallFinder:
             if as_calls and deltas:
                 self._pass_on(deltas)
             else:
-                self._say(text)
+                self._said.say(text)
 
     def end(self, as_calls: bool) -> None:
         self.settle(as_calls)
-        if self._blanks and self._kind == "content" and not self._follows_call:
-            self._deltas.append(Delta("content", self._blanks))
-        self._blanks = ""
+        self._said.end()
 
     def _read(self) -> Scan[None]:
         scanner = self._scanner
@@ -88,10 +95,22 @@ class CallFinder:
                     return
                 yield from self._block()
 
+    def _reader_type(self) -> Scan[type[CallReader]]:
+        scanner, start = self._scanner, self._scanner.at
+        with contextlib.suppress(CutError):  # the last reader comes upon the cut again
+            if self._claimed and (yield from scanner.sees(*self._claimed)):
+                for reader in self._readers[:-1]:
+                    is_its = yield from reader.begins(scanner, self._tools)
+                    scanner.at = start
+                    if is_its:
+                        return reader
+        scanner.at = start
+        return self._readers[-1]
+
     def _block(self) -> Scan[None]:
         """Read what may be a block of calls, or else at least one character of prose."""
         scanner, start, markdown = self._scanner, self._scanner.at, self._markdown
-        reader = CallReader(scanner, self._tools, markdown.starts_line)
+        reader = (yield from self._reader_type())(scanner, self._tools, markdown.starts_line)
         is_doubtful = self._kind == "reasoning" or markdown.is_in_code
         self.reader, is_whole = None if is_doubtful else reader, False
         try:
@@ -103,7 +122,8 @@ class CallFinder:
                 _log.warning("the model wrote a broken call: %s", reprlib.repr(scanner.text[start : scanner.at]))
         except CutError:
             scanner.at, begun = len(scanner.text), scanner.text[start:]
-            reader.is_sure |= begun.startswith(OPEN) or (markdown.starts_line and begun[0] == "<" and len(begun) > 1)
+            may_be_tag = markdown.starts_line and begun[0] == "<" and len(begun) > 1
+            reader.is_sure |= begun.startswith(reader.openers) or may_be_tag
         self.reader, scanner.at = None, max(scanner.at, start + 1)
 
         if reader.is_sure and not is_doubtful:
@@ -120,22 +140,14 @@ class CallFinder:
     def _pass_on(self, deltas: list[Delta]) -> None:
         self._deltas += deltas
         deltas.clear()
-        self._blanks, self._follows_call = "", True
+        self._said.interrupt()
 
     def _prose(self, text: str) -> None:
         self._markdown.follow(text)
         if not self._doubtful:
-            self._say(text)
+            self._said.say(text)
             return
         self._doubtful.append((text, []))
         self._said_since += len("".join(text.split()))
         if self._said_since > self._patience:
             self.settle(as_calls=False)
-
-    def _say(self, text: str) -> None:
-        if not (visible := text.rstrip()):
-            self._blanks += text
-            return
-        said, self._blanks = self._blanks + visible, text[len(visible) :]
-        self._deltas.append(Delta(self._kind, said.lstrip() if self._follows_call and not self._has_said else said))
-        self._has_said, self._follows_call = True, False

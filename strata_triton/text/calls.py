@@ -1,4 +1,4 @@
-"""A tool call: its tags, and its arguments as JSON in the types that the tool asks for."""
+"""A tool call: its deltas, and its arguments as JSON in the types that the tool asks for."""
 
 from __future__ import annotations
 
@@ -10,11 +10,6 @@ from .literals import json_text, value_of
 from .schemas import KINDS, Schema, kinds_of, properties_of
 from .tools import meant_name
 
-Form = Literal["json", "xml", "granite"]
-
-OPEN, CLOSE, GRANITE_OPEN = "<tool_call>", "</tool_call>", "<|tool_call|>"
-FUNCTION, FUNCTION_END = "<function=", "</function>"
-PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
 ARGUMENT_KEYS = ("arguments", "parameters")
 
 
@@ -30,10 +25,6 @@ class Delta(NamedTuple):
     kind: Literal["reasoning", "content", "name", "arguments", "end"]
     text: str = ""
     call: ToolCall | None = None  # at its end
-
-
-def form_of(template: str) -> Form:
-    return "xml" if FUNCTION in template else "granite" if GRANITE_OPEN in template else "json"
 
 
 class OpenCall:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import functools
-import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..modelfile.metadata import Metadata
 from ..support.errors import ArgumentError, ModelFileError
-from .calls import GRANITE_OPEN, form_of
-from .history import Message, plain_message
+from .efforts import fitted
+from .formats import format_of
+from .history import Message, Messages, plain_message, with_one_system
 from .renderer import Renderer
-from .thinking import THINK
 from .tokenizer import Tokenizer
 from .tools import Tool
 
@@ -30,8 +29,9 @@ class ChatTemplate:
         self._tokenizer, self._render = tokenizer, Renderer(source)
         named = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
         self.tokens = {name: "" if token is None else tokenizer.decode([token]) for name, token in named.items()}
-        self.present, self.form = bool(source), form_of(source)
-        self.may_think = "enable_thinking" in source and THINK in source
+        self.present, self.format = bool(source), format_of(source)
+        self._defaults: dict[str, Any] = {"add_generation_prompt": True, **self.tokens}
+        self._taken_efforts: dict[str, bool] = {}
 
     def render(
         self,
@@ -49,28 +49,46 @@ class ChatTemplate:
         if arguments and "messages" in arguments:
             raise ArgumentError("chat_template_kwargs cannot hold 'messages'; pass those as the prompt")
         flattened = [plain_message(message, index) for index, message in enumerate(messages)]
-        given = {**(arguments or {}), **({"tools": list(tools)} if tools and self._takes_tools else {})}
+        given, shown = fitted(arguments or {}, self.source, self._takes_effort), list(map(self.format.shown, tools))
         if not parse_special:
-            flattened, given = list(map(self._marked_message, flattened)), self._marked(given)
-        if self.form == "granite" and "tool_calls" not in self.source:
-            flattened = list(map(_with_granite_calls, flattened))
-        variables = {"add_generation_prompt": True, **self.tokens, **given}
+            flattened = list(map(self._marked_message, flattened))
+            given, shown = self._marked(given), self._marked(shown)
+        if shown and self._takes_tools:
+            given["tools"], shown = shown, []
+        flattened = self.format.history(flattened, shown)
+        variables = self._defaults | given
         refusals = []
         for attempt in _repairs(flattened):
             try:
-                return self._render(variables | {"messages": attempt})
+                prompt = self._render(variables | {"messages": attempt})
+                return self.format.mended(prompt, bool(variables["add_generation_prompt"]))
             except ArgumentError as refusal:
                 refusals.append(refusal)
         raise refusals[0]
+
+    def reply_start(self, thought: str, answer: str) -> str:
+        """Return the start of a reply as the model would have written it. Special tokens in it are marked as text."""
+        as_text = functools.partial(self._tokenizer.as_text, keep_tags=True)
+        return self.format.framing.begun(as_text(thought), as_text(answer))
 
     def close(self) -> None:
         self._render.close()
 
     @functools.cached_property
     def _takes_tools(self) -> bool:
-        if not (takes := "tools" in self.source):
+        if not (takes := "tools" in self.source) and not self.format.describes_tools:
             _log.warning("the model's chat template has no place for tools; describe them in a system message")
         return takes
+
+    def _takes_effort(self, effort: str) -> bool:
+        """Templates list their efforts in too many ways to read, so each is tried once."""
+        if effort not in self._taken_efforts:
+            try:
+                self._render(self._defaults | {"messages": [_GO_ON], "reasoning_effort": effort})
+                self._taken_efforts[effort] = effort in self.format.efforts
+            except ArgumentError:
+                self._taken_efforts[effort] = False
+        return self._taken_efforts[effort]
 
     def _marked_message(self, message: dict[str, Any]) -> dict[str, Any]:
         """Instructions and earlier replies keep tags such as <think>, which templates look for."""
@@ -85,26 +103,12 @@ class ChatTemplate:
         return self._tokenizer.as_text(value) if isinstance(value, str) else value
 
 
-def _repairs(messages: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+def _repairs(messages: Messages) -> Iterator[Messages]:
     """Yield the messages, and then the changes to try if the template refuses them, as Qwen's newer ones may."""
     yield messages
-    # Agents put reminders in later system messages.
-    later = [entry | {"role": "user"} if entry["role"] == "system" else entry for entry in messages[1:]]
-    if later != messages[1:]:
-        yield (messages := messages[:1] + later)
+    if (changed := with_one_system(messages)) != messages:
+        yield (messages := changed)
     # An agent that has shortened its history may be left without a user's turn.
     if all(entry["role"] != "user" or entry["content"].lstrip().startswith("<tool_response>") for entry in messages):
         first = int(messages[0]["role"] == "system")
         yield [*messages[:first], _GO_ON, *messages[first:]]
-
-
-def _with_granite_calls(message: dict[str, Any]) -> dict[str, Any]:
-    """Granite's template prints a message's content alone, so its calls go back in as the model wrote them."""
-    if not message.get("tool_calls") or GRANITE_OPEN in message["content"]:
-        return message
-    try:
-        functions = [call.get("function", call) for call in message["tool_calls"]]
-        calls = [{"name": function["name"], "arguments": function.get("arguments", {})} for function in functions]
-        return message | {"content": message["content"] + GRANITE_OPEN + json.dumps(calls, ensure_ascii=False)}
-    except (AttributeError, KeyError, TypeError):
-        raise ArgumentError("tool_calls must be a list of {'function': {'name': ..., 'arguments': {...}}}") from None

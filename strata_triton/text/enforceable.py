@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import json
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .schemas import COMBINATORS, Schema, target_of
 
-# Fixed spacing, as the templates print it: given the choice, a model may write blanks for ever.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+Spacing = Literal["fixed", "optional", "free"]
+
+# Given the choice, a model may write blanks for ever. Templates print one after a comma or a colon, or none.
+_SPACINGS: dict[Spacing, Schema] = {
+    "fixed": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+    "optional": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"},
+    "free": {"whitespace_pattern": r"[ \t\n]{1,64}"},
+}
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", *COMBINATORS)
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
@@ -20,10 +26,10 @@ class Reduced(NamedTuple):
     dropped: list[str]  # such as "'pattern' at properties.to"
 
 
-def json_rule(schema: Schema, spacing: bool = True, coerces: bool = True) -> str:
+def json_rule(schema: Schema, spacing: Spacing = "fixed", coerces: bool = True) -> str:
     """Return the body of a Lark rule for JSON that follows a schema. One that `coerces` reads oneOf as anyOf."""
-    options = _SPACING if spacing else {"whitespace_pattern": r"[ \t\n]{1,64}"}
-    return "%json " + json.dumps(schema | {"x-guidance": options | {"coerce_one_of": coerces}}, ensure_ascii=False)
+    options = _SPACINGS[spacing] | {"coerce_one_of": coerces}
+    return "%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False)
 
 
 def compiles(rule: str) -> bool:

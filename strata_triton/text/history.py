@@ -11,6 +11,7 @@ from . import strict_json
 from .literals import json_text, value_of
 
 Message = Mapping[str, Any]
+Messages = list[dict[str, Any]]  # as `plain_message` makes them
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _PICTURE_TYPES = ("image", "image_url", "input_image")
@@ -101,3 +102,46 @@ def _text_of(part: Any, index: int) -> str:
         return text
     found = repr(part.get("type")) if isinstance(part, Mapping) else type(part).__name__
     raise ArgumentError(f"message {index} has a part of type {found}; give only {{'type': 'text', 'text': ...}} parts")
+
+
+def functions_of(message: Message) -> list[dict[str, Any]]:
+    """Return the name and the arguments of each of a message's calls."""
+    try:
+        functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
+        if not all(isinstance(each["name"], str) for each in functions):
+            raise TypeError
+        return [{"name": each["name"], "arguments": arguments_of(each.get("arguments"))} for each in functions]
+    except (AttributeError, KeyError, TypeError):
+        raise ArgumentError("tool_calls must be a list of {'function': {'name': ..., 'arguments': {...}}}") from None
+
+
+def with_one_system(messages: Messages) -> Messages:
+    """Make each system message after the first a user's. Agents put reminders in those."""
+    return messages[:1] + [entry | {"role": "user"} if entry["role"] == "system" else entry for entry in messages[1:]]
+
+
+def paired(messages: Messages) -> Messages:
+    """Give each call an id of its own, and each result the id and the name of its call.
+
+    A result that follows no call becomes a user's message, since templates refuse or drop it.
+    """
+    history: Messages = []
+    calls: list[tuple[Any, dict[str, Any]]] = []  # of the latest turn, with the ids that they came with
+    answered: set[str] = set()
+    for index, message in enumerate(messages):
+        if message["role"] != "tool":
+            calls = []
+            for number, function in enumerate(functions_of(message)):
+                call: dict[str, Any] = {"id": f"call_{index}_{number}", "type": "function", "function": function}
+                calls.append((message["tool_calls"][number].get("id"), call))
+            others = {key: value for key, value in message.items() if key != "tool_calls"}
+            history.append(others | ({"tool_calls": [call for _, call in calls]} if calls else {}))
+        elif calls:
+            named = [call for given, call in calls if given == message.get("tool_call_id")]
+            fitting = named or [call for _, call in calls]
+            call = next((call for call in fitting if call["id"] not in answered), fitting[-1])
+            answered.add(call["id"])
+            history.append(message | {"tool_call_id": call["id"], "name": call["function"]["name"]})
+        else:
+            history.append({"role": "user", "content": message["content"]})
+    return history

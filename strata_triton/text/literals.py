@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from .scanner import MismatchError, Scan, Scanner
 from .strict_json import DEEPEST, without_halves
@@ -33,6 +33,9 @@ def escaped(text: str) -> str:
 class LiteralReader:
     """It writes what `json.dumps` would. Trailing commas, bare keys and raw line breaks in strings are accepted."""
 
+    quotes: ClassVar[tuple[str, ...]] = QUOTES
+    bare_key: ClassVar[re.Pattern[str]] = _WORD
+
     def __init__(self, scanner: Scanner, write: Callable[[str], object]) -> None:
         self._scanner, self._write = scanner, write
         self._closers: list[str] = []
@@ -48,14 +51,14 @@ class LiteralReader:
 
     def value(self) -> Scan[None]:
         yield from self._scanner.blanks()
-        if opener := (yield from self._scanner.takes(*QUOTES, *BRACKETS)):
+        if opener := (yield from self._scanner.takes(*self.quotes, *BRACKETS)):
             if len(self._closers) == _DEEPEST:
                 raise MismatchError
-            pair = '""' if opener in QUOTES else "{}" if opener == "{" else "[]"
+            pair = '""' if opener in self.quotes else "{}" if opener == "{" else "[]"
             self._put(pair[0])
             self._closers.append(pair[1])
-            if opener in QUOTES:
-                yield from _string(self._scanner, opener, lambda piece: self._write(escaped(piece)))
+            if opener in self.quotes:
+                yield from self._string(opener, lambda piece: self._write(escaped(piece)))
             else:
                 yield from self._items(opener)
             self._write(self._closers.pop())
@@ -71,9 +74,26 @@ class LiteralReader:
         while (yield from has_item(self._scanner, BRACKETS[opener], is_first)):
             self._due = "" if is_first else ", "
             if opener == "{":
-                self._due += json_text((yield from read_key(self._scanner))) + ": "
+                self._due += json_text((yield from self.key())) + ": "
             yield from self.value()
             is_first = False
+
+    def key(self) -> Scan[str]:
+        """Move past a key and its colon, to the value. Nothing is written."""
+        scanner, pieces = self._scanner, list[str]()
+        if quote := (yield from scanner.takes(*self.quotes)):
+            yield from self._string(quote, pieces.append)
+        elif word := (yield from scanner.span(self.bare_key)).strip():
+            pieces.append(word)
+        else:
+            raise MismatchError
+        yield from scanner.blanks()
+        yield from scanner.expect(":")
+        yield from scanner.blanks()
+        return "".join(pieces)
+
+    def _string(self, quote: str, emit: Callable[[str], object]) -> Scan[None]:
+        return _escaped_string(self._scanner, quote, emit)
 
 
 def has_item(scanner: Scanner, closer: str, is_first: bool) -> Scan[bool]:
@@ -88,22 +108,9 @@ def has_item(scanner: Scanner, closer: str, is_first: bool) -> Scan[bool]:
     return True
 
 
-def read_key(scanner: Scanner) -> Scan[str]:
-    """Move past a key and its colon, to the value."""
+def read_value(scanner: Scanner, reader: type[LiteralReader] = LiteralReader) -> Scan[Any]:
     pieces: list[str] = []
-    if quote := (yield from scanner.takes(*QUOTES)):
-        yield from _string(scanner, quote, pieces.append)
-    elif not (yield from scanner.span(_WORD, pieces.append)):
-        raise MismatchError
-    yield from scanner.blanks()
-    yield from scanner.expect(":")
-    yield from scanner.blanks()
-    return "".join(pieces)
-
-
-def read_value(scanner: Scanner) -> Scan[Any]:
-    pieces: list[str] = []
-    yield from LiteralReader(scanner, pieces.append).value()
+    yield from reader(scanner, pieces.append).value()
     return json.loads("".join(pieces))
 
 
@@ -121,7 +128,7 @@ def value_of(text: str) -> Any:
     return text
 
 
-def _string(scanner: Scanner, quote: str, emit: Callable[[str], object]) -> Scan[None]:
+def _escaped_string(scanner: Scanner, quote: str, emit: Callable[[str], object]) -> Scan[None]:
     while True:
         yield from scanner.span(_UNESCAPED[quote], emit)
         if (yield from scanner.expect(quote, "\\")) == quote:

@@ -5,17 +5,20 @@ from __future__ import annotations
 import copy
 import functools
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..support.errors import ArgumentError
-from .thinking import END_THINK, THINK
+from .framing import UnmaskedThinking
 from .tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
+
+_TAG = re.compile(rb"(<[^<>]*>)")
 
 Mask = NDArray[np.uint32]  # a bit for each token, the lowest first
 
@@ -33,30 +36,46 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, control: Collection[int]) -> None:
         texts, self._tokenizer = [*map(tokenizer.bytes_of, range(len(tokenizer))), b""], tokenizer
-        # Tags such as <think> are text, which an argument may hold. Control tokens are not.
-        unprintable = {*tokenizer.special.values()} - tokenizer.tags | tokenizer.end_tokens
+        self._unprintable = unprintable = {*control} | tokenizer.end_tokens
         self.special_token_ids = [token for token, text in enumerate(texts) if token in unprintable or not text]
         self.tokens, self.eos_token_id = [text or b"<unused>" for text in texts], len(tokenizer)
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._tokenizer.encode_marked(self._tokenizer.as_text(text.decode(), keep_tags=True))
+        """Return tokens that spell this text. A grammar's fixed parts are drawn in these."""
+        tokenizer = self._tokenizer
+        tokens = tokenizer.encode_marked(tokenizer.as_text(text.decode(), keep_tags=True))
+        if not self._unprintable.isdisjoint(tokens):
+            tokens = tokenizer.encode_plain(text.decode())
+        if b"".join(map(tokenizer.bytes_of, tokens)) != text:  # Gemma encodes its sign for a space as a space
+            tokens = [self._byte_tokens[byte] for byte in text]
+        return tokens
+
+    @functools.cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        return {text[0]: token for token, text in enumerate(self.tokens) if len(text) == 1}
 
 
 class GrammarCompiler:
     """Makes grammar matchers for one model. The first one indexes the vocabulary, which takes about a second."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, control_tags: Collection[str]) -> None:
+        """Tags such as <think> are text, which an argument may hold. Control tokens and `control_tags` are not."""
         self._tokenizer = tokenizer
+        self.control = {
+            text: token
+            for text, token in tokenizer.special.items()
+            if token not in tokenizer.tags or text in control_tags
+        }
 
     @functools.cached_property
     def _vocabulary(self) -> Any:
         import llguidance
 
-        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer)))
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer, self.control.values())))
 
-    def __call__(self, lark: str, is_strict: bool, thinking: bool = False, may_think: bool = False) -> GrammarMatcher:
+    def __call__(self, lark: str, is_strict: bool, thinking: UnmaskedThinking | None = None) -> GrammarMatcher:
         """Unless it `is_strict`, a matcher that fails in the middle of a reply lets that go on freely."""
         import llguidance
 
@@ -65,7 +84,7 @@ class GrammarCompiler:
         matcher.compute_bitmask()  # some faults of a schema show only now
         if matcher.is_error():
             raise _refusal(matcher)
-        return GrammarMatcher(matcher, self._vocabulary, self._tokenizer, is_strict, thinking, may_think)
+        return GrammarMatcher(matcher, self._vocabulary, self._tokenizer, self.control, is_strict, thinking)
 
 
 def _refusal(matcher: Any) -> ArgumentError:
@@ -74,20 +93,30 @@ def _refusal(matcher: Any) -> ArgumentError:
 
 
 class GrammarMatcher:
-    """Says which tokens may come next in one reply. The grammar starts where the thinking ends."""
+    """Says which tokens may come next in one reply. The grammar starts where any unmasked thinking ends."""
 
     def __init__(
-        self, matcher: Any, vocabulary: Any, tokenizer: Tokenizer, is_strict: bool, thinking: bool, may_think: bool
+        self,
+        matcher: Any,
+        vocabulary: Any,
+        tokenizer: Tokenizer,
+        control: Mapping[str, int],
+        is_strict: bool,
+        thinking: UnmaskedThinking | None,
     ) -> None:
-        self._matcher, self._vocabulary, self._tokenizer = matcher, vocabulary, tokenizer
-        self._thought = b"" if thinking else None  # its last bytes
-        self._opener = tokenizer.special.get(THINK) if may_think else None
+        self._matcher, self._vocabulary, self._tokenizer, self._control = matcher, vocabulary, tokenizer, control
+        self._thought = b"" if thinking and thinking.is_open else None  # its last bytes
+        self._opener = tokenizer.special.get(thinking.opening) if thinking and not thinking.is_open else None
+        self._closing = thinking.closing.encode() if thinking else b""
         self._ends = list(tokenizer.end_tokens)
         self._is_strict, self._has_failed = is_strict, False
 
     def after(self, text: bytes) -> GrammarMatcher | None:
         """Return a copy that has read this text, or None if the grammar does not allow that."""
-        other, tokens = copy.copy(self), self._vocabulary.tokenize_bytes(text)
+        other, tokens = copy.copy(self), list[int]()
+        for piece in filter(None, _TAG.split(text)):
+            token = self._control.get(piece.decode(errors="replace"))
+            tokens += self._vocabulary.tokenize_bytes(piece) if token is None else [token]
         other._matcher = self._matcher.deep_copy()
         return other if other._matcher.try_consume_tokens(tokens) == len(tokens) else None
 
@@ -155,9 +184,11 @@ class GrammarMatcher:
             self._thought = b""
             return []
         if self._thought is None:
+            if opener is not None and self._tokenizer.bytes_of(token).isspace():  # GLM starts a line for its thinking
+                self._opener = opener
             return [token]
-        thought, ended, rest = (self._thought + self._tokenizer.bytes_of(token)).partition(END_THINK.encode())
-        self._thought = None if ended else thought[-len(END_THINK) :]
+        thought, ended, rest = (self._thought + self._tokenizer.bytes_of(token)).partition(self._closing)
+        self._thought = None if ended else thought[-len(self._closing) :]
         # The tag may have been spelled out, with a last token that runs on.
         return self._tokenizer.encode_plain(rest.decode(errors="replace")) if rest.strip() else []
 

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 from ..support.errors import ArgumentError, PromptTooLongError
 from .chat import ChatTemplate
-from .thinking import END_THINK, THINK
+from .framing import Start
 from .tokenizer import Tokenizer, check_ids, check_text
 from .tools import Tool
 
 _REMEMBERED_PROMPTS = 3
 _LONGEST_OPENING = 64  # tokens by which a template opens a reply
 _MARGINS = {True: 32, False: 8}  # where no end token shows that: for messages, and for other prompts
-_OPENED_THINKING = re.compile(rf"{THINK}\s*({END_THINK}\s*)?\Z")
 _SLICE = 1 << 17  # characters, which take about a tenth of a second
 _MOST_COUNTED = 1 << 21  # tokens of a prompt that is only counted
 
@@ -26,16 +25,8 @@ class EncodedPrompt(NamedTuple):
     ids: list[int]
     turn: int  # where the next turn's prompt may stop following this one
     system: int  # where its first message ends, which other conversations may begin with too
+    start: Start  # where it leaves the reply
     is_chat: bool = False
-    thinking: bool = False  # it has opened the reply's thinking
-    may_think: bool = False  # it leaves that to the model
-
-
-def _continued(text: str, reply_start: str) -> tuple[str, bool]:
-    """Return a prompt that the start of a reply can follow, and whether that reply is then still thinking."""
-    if reply_start.lstrip().startswith(THINK):
-        return _OPENED_THINKING.sub("", text), END_THINK not in reply_start
-    return (f"{text}\n{END_THINK}\n\n" if text.rstrip().endswith(THINK) else text), False
 
 
 class PromptEncoder:
@@ -44,6 +35,7 @@ class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, vocabulary: int, context: int = 2**31) -> None:
         self._tokenizer, self._template, self._vocabulary, self._context = tokenizer, template, vocabulary, context
         self._separators = re.compile("|".join(f"(?={re.escape(end)})" for end in tokenizer.separators) or "(?!)")
+        self._framing, self._user_opening = template.format.framing, tokenizer.encode(template.format.user_opening)
         self._latest: tuple[dict[str, list[int]], ...] = ()
 
     def __call__(
@@ -55,18 +47,17 @@ class PromptEncoder:
         reply_start: str = "",
         to_count: bool = False,
     ) -> EncodedPrompt:
-        """A prompt that is only `to_count` may be far longer than the context."""
+        """A prompt that is only `to_count` may be far longer than the context. `reply_start` is the template's."""
         most = max(self._context, _MOST_COUNTED) if to_count else self._context
         kinds = set(map(type, prompt)) if isinstance(prompt, list | tuple) else ()
         if any(issubclass(kind, Mapping) for kind in kinds):
             text = self._template.render(prompt, arguments, tools, parse_special)
-            thinking = text.rstrip().endswith(THINK)
-            may_think = self._template.may_think and not (reply_start or text.rstrip().endswith((THINK, END_THINK)))
+            start = self._framing.start_after(text)
             if reply_start:
-                text, thinking = _continued(text, reply_start)
-                text += self._tokenizer.as_text(reply_start, keep_tags=True)
+                text, start = self._framing.continued(text, reply_start)
+                text += reply_start
             ids = self._encode(text, not parse_special or bool(reply_start), most)
-            return EncodedPrompt(ids, self._turn(ids, True), self._system(ids), True, thinking, may_think)
+            return EncodedPrompt(ids, self._turn(ids, True), self._system(ids), start, is_chat=True)
         if arguments or tools:
             name = "chat_template_kwargs" if arguments else "tools"
             raise ArgumentError(f"text and token ids use no chat template; pass messages, or no {name}")
@@ -77,8 +68,8 @@ class PromptEncoder:
         else:
             kind = type(prompt).__name__
             raise ArgumentError(f"a prompt must be text, token ids or a list of chat messages, not {kind}")
-        thinking = self._tokenizer.decode(ids[-_LONGEST_OPENING:]).rstrip().endswith(THINK)
-        return EncodedPrompt(ids, self._turn(ids, False), self._system(ids), thinking=thinking)
+        start = self._framing.start_after(self._tokenizer.decode(ids[-_LONGEST_OPENING:]))
+        return EncodedPrompt(ids, self._turn(ids, False), self._system(ids), start)
 
     def _encode(self, text: str, is_marked: bool, most: int) -> list[int]:
         if not is_marked:
@@ -103,7 +94,10 @@ class PromptEncoder:
                     raise PromptTooLongError(count, self._context, is_estimate=True)
 
     def _system(self, ids: list[int]) -> int:
-        ends = self._tokenizer.end_tokens
+        if opening := self._user_opening:
+            places = (at for at, token in enumerate(ids) if token == opening[0])
+            return next((at for at in places if ids[at : at + len(opening)] == opening), 0)
+        ends = self._tokenizer.message_ends
         return next((position for position, token in enumerate(ids, 1) if token in ends and position > 1), 0)
 
     def _turn(self, ids: list[int], is_chat: bool) -> int:
@@ -111,7 +105,8 @@ class PromptEncoder:
 
         They come after the last message's end token.
         """
+        ends = self._tokenizer.message_ends
         for position in range(len(ids), max(len(ids) - _LONGEST_OPENING, 0), -1):
-            if ids[position - 1] in self._tokenizer.end_tokens:
+            if ids[position - 1] in ends:
                 return position
         return len(ids) - _MARGINS[is_chat]

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ..support.errors import ArgumentError
-from .call_finder import CallFinder
-from .call_reader import CallReader
 from .calls import Delta, ToolCall
-from .thinking import ThinkingSplitter
+from .formats import FORMATS, READERS_IN_TEXT
+from .framing import Parser
+from .thinking import ThinkTags
 from .tools import Tool, checked_tools, parameters_of
-
-_BRACKET = re.compile(rb"[<>{}\]]")
 
 
 @dataclass
@@ -46,28 +43,16 @@ def merged(deltas: Iterable[Delta]) -> list[Delta]:
 
 
 class ReplyParser:
-    """However a reply is cut into pieces, its parts add up to the same. Only `push` is public.
+    """Reads a reply in any format. However that is cut into pieces, its parts add up to the same.
 
     Only calls to `tools` are taken as calls. `thinking` says that the prompt has already opened a <think>.
+    Only `push` is public.
     """
 
     def __init__(self, tools: Sequence[Tool] | None = None, thinking: bool = False) -> None:
         self._tools = parameters_of(checked_tools(() if tools is None else tools))
-        self._splitter, self._deltas = ThinkingSplitter(thinking), list[Delta]()
-        self._thought = CallFinder("reasoning", self._tools, self._deltas)
-        self._answer = CallFinder("content", self._tools, self._deltas)
-        self._has_answered = False
-
-    @property
-    def open_call(self) -> CallReader | None:
-        """The reader of the call that the answer is in the middle of."""
-        reader = self._answer.reader
-        return reader if reader and reader.is_open else None
-
-    def may_turn_at(self, data: bytes) -> bool:
-        """Return whether a call may begin or end in these next bytes. Others can be parsed later."""
-        reader = self._answer.reader
-        return bool(self._tools) and bool(_BRACKET.search(data) or (reader and not reader.is_open))
+        self._parser = ThinkTags().parser(READERS_IN_TEXT, self._tools, "thinking") if thinking else None
+        self._start = ""  # of the reply, while that does not yet tell its format
 
     def push(self, text: str, last: bool = False) -> Parts:
         """Return what has become certain. A call comes whole, once it is closed. With `last`, nothing is held back."""
@@ -77,18 +62,16 @@ class ReplyParser:
 
     def deltas(self, text: str, last: bool = False, is_cut: bool = False) -> list[Delta]:
         """As `push`, but in order, and with calls in pieces. The `last` text `is_cut` if the model has not ended it."""
-        thought, answer = self._splitter.push(text, last)
-        if not self._has_answered:
-            self._has_answered = bool(answer)
-            self._thought.push(thought, last or self._has_answered, is_cut and not answer)
-            if last or answer:
-                self._thought.end(as_calls=not (answer or is_cut))
-        if self._tools and self._has_answered:
-            self._answer.push(answer, last, is_cut)
-            if last:
-                self._answer.end(as_calls=not is_cut)
-        elif answer:
-            self._deltas.append(Delta("content", answer))
-        deltas = merged(self._deltas)
-        self._deltas.clear()
-        return deltas
+        if not self._parser:
+            self._start = text = self._start + text
+            self._parser = self._parser_for(text, last)
+        return merged(self._parser.deltas(text, last, is_cut)) if self._parser else []
+
+    def _parser_for(self, start: str, last: bool) -> Parser | None:
+        """A reply in blocks shows that at its start."""
+        for kind in FORMATS:
+            if start.startswith(kind.first_tags):
+                return kind("").parser(self._tools, "open")
+        if not last and any(tag.startswith(start) for kind in FORMATS for tag in kind.first_tags):
+            return None
+        return ThinkTags().parser(READERS_IN_TEXT, self._tools, "open")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .enforceable import compiles, json_rule
@@ -21,6 +23,7 @@ _OTHER_KEYS = {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "pref
 _CONSTRAINTS = _STRING_KEYS | _OBJECT_KEYS | _ARRAY_KEYS | _OTHER_KEYS | {"minProperties", "maxProperties"}
 _CONSTRAINTS |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _ANY_STRING = r"""/"([^"\\]|\\(?s:.))*"/ | /'([^'\\]|\\(?s:.))*'/"""
+_TAG = re.compile("(<[^<>]*>)")
 
 literal = json_text  # Lark spells a string as JSON does
 
@@ -36,8 +39,9 @@ def choice(options: Sequence[str]) -> str:
 class Rules:
     """The rules of one grammar. Equal ones share a name."""
 
-    def __init__(self) -> None:
-        self._bodies = {BLANKS: BLANK_TEXT}
+    def __init__(self, control: Mapping[str, int]) -> None:
+        """`control` has the tokens that cannot be matched as text."""
+        self._control, self._bodies = control, {BLANKS: BLANK_TEXT}
         self._names: dict[str, str] = {}
 
     def new_name(self, prefix: str = "rule") -> str:
@@ -59,9 +63,27 @@ class Rules:
 
     def shortest(self, body: str) -> str:
         """Return a rule for a lexeme that ends as soon as it can."""
-        name = self.new_name()
-        self._bodies[f"{name}[lazy]"] = body
-        return name
+        if f"lazy{body}" not in self._names:
+            self._names[f"lazy{body}"] = name = self.new_name()
+            self._bodies[f"{name}[lazy]"] = body
+        return self._names[f"lazy{body}"]
+
+    def is_control(self, tag: str) -> bool:
+        return tag in self._control
+
+    def text(self, text: str) -> str:
+        """Return a rule's body for a format's own text, whose tags may be control tokens. It is empty for no text."""
+        parts = []
+        for is_control, group in itertools.groupby(filter(None, _TAG.split(text)), self.is_control):
+            run = list(group)
+            parts += [f"<[{self._control[tag]}]>" for tag in run] if is_control else [literal("".join(run))]
+        return " ".join(parts)
+
+    def until(self, texts: str, tag: str) -> str:
+        """Return a rule's body for text of a pattern, and the tag that ends it."""
+        if self.is_control(tag):
+            return f"{self.lexeme(texts)} {self.text(tag)}"
+        return self.shortest(f"{texts} {literal(tag)}")  # one lexeme, as the lexer cannot go back
 
     def members(self, count: int, required: int, member: Callable[[int, str], str], other: Callable[[str], str]) -> str:
         """Return a rule for one member or more, in any order and each once. The first are `required`.
@@ -141,7 +163,7 @@ class Values:
             node = _moved(node, "#/$defs/root") | {"$defs": {"root": _moved(self._root, "#/$defs/root")}}
         if not compiles(json_rule(node)):  # no value fits it, as with an empty enum, which its object alone may hide
             node = {}
-        return self._rules.add(json_rule(node, spacing=not self._is_loose))
+        return self._rules.add(json_rule(node, "free" if self._is_loose else "fixed"))
 
     def _loose(self, node: Schema) -> str:
         keys = constraints_of(node)
@@ -156,6 +178,11 @@ class Values:
             return self.object(properties, node.get("required"), other_members(node, bool(properties)), self.value)
         if kind == "array" and keys <= _ARRAY_KEYS | {"type"} and isinstance(node.get("items", {}), dict):
             return self._array(node)
+        return self._scalar(node)
+
+    def _scalar(self, node: Schema) -> str:
+        """Return a loose rule for a value that is not taken apart any further."""
+        keys, kind = constraints_of(node), node.get("type")
         if kind == "string" and keys == {"type"}:
             return self._rules.lexeme(_ANY_STRING)
         options = [self._json(node)]
@@ -186,19 +213,22 @@ class Values:
 
         def member(index: int, follower: str) -> str:
             name, schema = members[index]
-            return written(choice([literal(literal(name)), literal(repr(name))]), schema, follower)
+            return written(self._key(name), schema, follower)
 
         def other(follower: str) -> str:
-            if others is False:
-                return ""
-            taken = [literal(spelled) for name, _ in members for spelled in (literal(name), repr(name))]
-            key = self._rules.lexeme(f"({_ANY_STRING}) & ~{choice(taken)}" if taken else _ANY_STRING)
-            return written(key, others, follower)
+            return "" if others is False else written(self._other_key([name for name, _ in members]), others, follower)
 
         options = [] if required_count else ['"}"']
         if members or others is not False:
             options.append(self._rules.members(len(members), required_count, member, other))
         return f'"{{" {BLANKS} {choice(options)}'
+
+    def _key(self, name: str) -> str:
+        return choice([literal(literal(name)), literal(repr(name))])
+
+    def _other_key(self, taken: Sequence[str]) -> str:
+        spellings = [literal(spelled) for name in taken for spelled in (literal(name), repr(name))]
+        return self._rules.lexeme(f"({_ANY_STRING}) & ~{choice(spellings)}" if taken else _ANY_STRING)
 
     def bare_texts(self, schema: Any, is_exact: bool) -> str | None:
         """Return the pattern of a string, or perhaps null, without its quotes. It is None if there is no such pattern.

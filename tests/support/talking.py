@@ -6,6 +6,7 @@ import numpy as np
 
 from strata_triton.runtime.sampler import Edits, Sampler
 from tests.support.files import Contents
+from tests.support.reply_formats import FAMILIES
 
 _TURNS = (
     "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -79,8 +80,9 @@ AGENT_TOOLS = [
 def write_talker(tiny, path, form):
     contents = Contents.read(tiny)
     tokens, types = contents.keys["tokenizer.ggml.tokens"], contents.keys["tokenizer.ggml.token_type"]
-    tokens[-len(_TAGS) :], types[-len(_TAGS) :] = _TAGS, _TAGS.values()  # in place of padding
-    contents.keys["tokenizer.chat_template"] = TEMPLATES[form]
+    template, tags = FAMILIES[form][:2] if form in FAMILIES else (TEMPLATES[form], _TAGS)
+    tokens[-len(tags) :], types[-len(tags) :] = tags, tags.values()  # in place of padding
+    contents.keys["tokenizer.chat_template"] = template
     return contents.write(path)
 
 
