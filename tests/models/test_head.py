@@ -22,7 +22,7 @@ IDS = np.random.default_rng(3).integers(300, size=60).tolist()
 EXACT = {"precision": "exact", "context": 64}
 
 
-@pytest.fixture(params=HYBRIDS)
+@pytest.fixture(params=[*HYBRIDS, "qwen35"])
 def headed(request, headed_models):
     return headed_models(request.param)
 

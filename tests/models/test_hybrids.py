@@ -141,7 +141,7 @@ def test_an_indexer_without_a_ratio_is_dense_with_a_warning(flash, tmp_path, cap
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("rope.scaling.type", "yarn", "'yarn' is not supported"),
+        ("rope.scaling.type", "longrope", "'longrope' is not supported"),
         ("prism.hadamard.block", 32, "prism.hadamard.block"),
         ("block_count", 2_000_000_000, "block_count is 2000000000"),
         ("nextn_predict_layers", 2, "nextn_predict_layers is 2"),

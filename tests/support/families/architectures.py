@@ -190,7 +190,9 @@ def gemma4(layers=("sliding_attention", "sliding_attention", "full_attention")):
         moe_intermediate_size=32, hidden_size_per_layer_input=0, final_logit_softcapping=3.0,
     )  # fmt: skip
     # The scores are not divided by the root of the head size, so the queries are small.
-    model = seeded(config, {"q_norm.weight": (0.2, 0.04), "layer_scalar": (0.7, 0.1), "per_expert_scale": (1, 0.3)})
+    spreads = {"q_norm.weight": (0.15, 0.03), "layer_scalar": (0.8, 0.1), "per_expert_scale": (1, 0.3)}
+    spreads |= dict.fromkeys(["post_attention_layernorm.weight", "post_feedforward_layernorm.weight"], (0.4, 0.1))
+    model = seeded(config, spreads)
     is_windowed = [layer == "sliding_attention" for layer in layers]
     keys = _expert_keys(6, 2, 32) | {
         "feed_forward_length": 96, "final_logit_softcapping": 3.0, "embedding_length_per_layer_input": 0,
@@ -248,7 +250,8 @@ def inkling2_loop(pattern="WFWFWFW", block=2, loop=(2, 6), passes=3, expert_type
         "loop_layer_index_end": end, "loop_num_passes": passes, "loop_gate_rank": 16,
     }  # fmt: skip
     spreads = {
-        "query": (0, 0.7), "q_proj.norm.scale": (0.7, 0.15), "bias.norm.scale": (0.9, 0.2), "bias.proj": (0, 0.2),
+        "query": (0, 0.4), "q_proj.norm.scale": (0.7, 0.15), "bias.norm.scale": (0.9, 0.2), "bias.proj": (0, 0.1),
+        "experts.down_proj": (0, 0.03),
         "conv1d.weight": (0, 0.4), "static_weight": (0, 0.4), "weight_proj.weight": (0, 0.04),
         "forget_gate_proj.weight": (0, 0.1), "message_gate_proj.weight": (0, 0.1),
     }  # fmt: skip
@@ -293,7 +296,8 @@ def _scaled_experts(stem, weight, kind):
     """A type with a star has a scale for each expert, as NVFP4 always does. The model's weights take it in."""
     if kind != "NVFP4" and not kind.endswith("*"):
         return {f"{stem}.weight": quantized(weight, kind)}
+    deviation = weight.std()
     blocks = random_nvfp4(weight) if kind == "NVFP4" else quantized(weight, kind.removesuffix("*"))
-    scale = (0.5 + torch.rand(len(weight))) / weight.std() / weight.shape[-1] ** 0.5
+    scale = (0.5 + torch.rand(len(weight))) * deviation / weight.std()
     weight *= scale[:, None, None]
     return {f"{stem}.weight": blocks, f"{stem}.scale": scale, f"{stem}.input_scale": 3 + torch.rand(len(weight))}

@@ -24,6 +24,16 @@ def with_keys(pair, changes):
     return pair
 
 
+def with_all_experts_chosen(pair):
+    """No rounding can then change the choice, which would move some rows far more than the rounding itself."""
+    keys = pair.contents.keys
+    count = keys[f"{keys['general.architecture']}.expert_count"]
+    for holder in [pair.model.config, *pair.model.modules()]:
+        for name in {"top_k", "top_k_experts"} & set(vars(holder)):
+            setattr(holder, name, count)
+    return with_keys(pair, {"expert_used_count": count})
+
+
 def merged(pair):
     """New conversions of the hybrids merge the matrices that share an input."""
     tensors = pair.contents.tensors
