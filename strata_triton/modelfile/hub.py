@@ -1,4 +1,4 @@
-"""Models named hf:owner/repo[:quant], through the Hugging Face cache."""
+"""Models and MTP heads named hf:owner/repo[:quant], through the Hugging Face cache."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from pathlib import Path
 
 from ..support.errors import ArgumentError, ModelFileError, StrataError
 from ..support.files import remove_if_abandoned
-from .names import models_among, shard_names, with_quantization
+from .names import heads_among, is_head, models_among, preferring_shared, shard_names, with_quantization
 
 _log = logging.getLogger(__name__)
 _NAME = re.compile(r"hf:([\w.-]+/[\w.-]+)(?::(.+))?")
+_HEAD_QUANTIZATION = "Q8_0"  # unless one is named; a head changes only the speed, so a default is safe
 
 
 def is_hub_name(model: object) -> bool:
@@ -79,19 +80,47 @@ def _fetch(repo: str, files: list[str], cached: Path | None) -> list[Path]:
     return paths
 
 
-def download_gguf(name: str) -> Path:
-    """Fetch all the shards of a model, and return the first."""
+def _choose_model(name: str, files: list[str]) -> str:
     repo, quantization = _parse(name)
+    models = models_among(file for file in files if not is_head(file))
+    if not models and heads_among(files):
+        raise ModelFileError(
+            f"{name} has MTP heads but no model; name the model's repository, and this one as the draft"
+        )
+    if not models:
+        raise ModelFileError(f"{name} has no GGUF file; make one with `strata-triton convert hf:{repo} OUT.gguf`")
+    chosen = with_quantization(models, quantization) if quantization else models
+    if len(chosen) != 1:
+        cause = "matches several models" if chosen else "matches no model"
+        raise ModelFileError(f"{name} {cause}; write hf:{repo}:QUANT to pick one of {', '.join(chosen or models)}")
+    return chosen[0]
+
+
+def _choose_head(name: str, files: list[str]) -> str:
+    """A file without the prefix may be a whole model, so it is taken only if it is named in full."""
+    repo, wanted = _parse(name)
+    if wanted in files and wanted.lower().endswith(".gguf"):
+        return wanted
+    if not (heads := heads_among(files)):
+        raise ModelFileError(
+            f"{name} has no MTP head, a GGUF whose name starts with mtp-; use draft 'mtp' if the model holds its own, "
+            f"or write hf:{repo}:FILE.gguf to take the head from another file"
+        )
+    chosen = with_quantization(heads, wanted) if wanted else with_quantization(heads, _HEAD_QUANTIZATION) or heads
+    if len(chosen := preferring_shared(chosen)) != 1:
+        cause = "matches several MTP heads" if chosen else "matches no MTP head"
+        raise ModelFileError(
+            f"{name} {cause}; write hf:{repo}:QUANT or hf:{repo}:FILE.gguf to pick one of {', '.join(chosen or heads)}"
+        )
+    return chosen[0]
+
+
+def download_gguf(name: str, head: bool = False) -> Path:
+    """Fetch all the shards of a model, or of an MTP `head`, and return the first."""
+    repo, _ = _parse(name)
     with _reported(name):
         files, cached = _list_files(repo)
-        models = models_among(files)
-        if not models:
-            raise ModelFileError(f"{name} has no GGUF file; make one with `strata-triton convert hf:{repo} OUT.gguf`")
-        chosen = with_quantization(models, quantization) if quantization else models
-        if len(chosen) != 1:
-            cause = "matches several models" if chosen else "matches no model"
-            raise ModelFileError(f"{name} {cause}; write hf:{repo}:QUANT to pick one of {', '.join(chosen or models)}")
-        shards = shard_names(chosen[0])
+        shards = shard_names(_choose_head(name, files) if head else _choose_model(name, files))
         if missing := [shard for shard in shards if shard not in files]:
             raise ModelFileError(f"{name}: missing shard {missing[0]} in the {'cache' if cached else 'repository'}")
         return _fetch(repo, shards, cached)[0]

@@ -28,6 +28,22 @@ def models_among(names: Iterable[str]) -> list[str]:
     return list(models.values())
 
 
+def is_head(name: str) -> bool:
+    """Return whether a file is named as an MTP head of its own is."""
+    return PurePosixPath(name).name.lower().startswith("mtp-")
+
+
+def heads_among(names: Iterable[str]) -> list[str]:
+    """Return one name for each MTP head: its first shard that is there."""
+    return models_among(filter(is_head, names))
+
+
+def preferring_shared(heads: list[str]) -> list[str]:
+    """Leave out each head that also comes as `shared`, which borrows the model's embedding and output."""
+    with_twins = {head.replace("-shared", "") for head in heads if "-shared" in head}
+    return [head for head in heads if head not in with_twins]
+
+
 def with_quantization(models: list[str], quantization: str) -> list[str]:
     """The models of that name. Q4_K does not mean Q4_K_M, and UD-IQ4_XS yields to a plain IQ4_XS."""
     pattern = re.compile(rf"(^|[-._/]){re.escape(quantization)}($|[-./])", re.IGNORECASE)

@@ -21,7 +21,7 @@ from ..support.ggml_types import GgmlType
 from . import hub
 from .header import Header, parse_header
 from .metadata import Metadata
-from .names import models_among, shard_names
+from .names import heads_among, models_among, shard_names
 from .reading import OpenFile
 
 _FAULT_BYTES = 64 << 10  # that Linux maps around a touched page
@@ -83,25 +83,31 @@ class ModelFile:
             shard.check()
 
 
-def open_model(model: str | os.PathLike[str]) -> ModelFile:
-    """Open a GGUF path (any shard), a folder that holds one model, or hf:owner/repo[:quant]."""
+def open_model(model: str | os.PathLike[str], head: bool = False) -> ModelFile:
+    """Open a GGUF path (any shard), a folder that holds one model, or hf:owner/repo[:quant].
+
+    With `head`, a repository or a folder stands for its MTP head.
+    """
     if not is_path(model):
         raise ArgumentError(f"the model must be a GGUF file, a folder or hf:owner/repo[:quant], not {model!r}")
     try:
-        named = hub.download_gguf(str(model)) if hub.is_hub_name(model) else _local_file(user_path(model))
+        named = hub.download_gguf(str(model), head) if hub.is_hub_name(model) else _local_file(user_path(model), head)
         return _open_shards(named)
     except OSError as error:
         raise ModelFileError(f"cannot read {error.filename or model}: {error.strerror or error}") from error
 
 
-def _local_file(path: Path) -> Path:
+def _local_file(path: Path, head: bool) -> Path:
     if not path.exists():
         raise ModelFileError(f"{path} does not exist; name a GGUF file, its folder, or hf:owner/repo[:quant]")
     if not path.is_dir():
         return path
-    models = models_among(entry.name for entry in path.iterdir() if not entry.is_dir())
+    files = [entry.name for entry in path.iterdir() if not entry.is_dir()]
+    heads = heads_among(files) if head else []
+    models = heads or models_among(files)
     if len(models) > 1:
-        raise ModelFileError(f"{path} holds several models; name one of them: {', '.join(models)}")
+        kind = "MTP heads" if heads else "models"
+        raise ModelFileError(f"{path} holds several {kind}; name one of them: {', '.join(models)}")
     if models:
         return path / models[0]
     if (path / "config.json").exists():

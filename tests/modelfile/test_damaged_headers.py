@@ -111,7 +111,7 @@ def test_damaged_values_in_load(path):
         ("general.architecture", LONG, "architecture 'long.*not supported; use one of"),
         ("general.alignment", LONG, "alignment is 'long.*download it again"),
         ("general.alignment", np.int32([1] * 100), "alignment is array.*download it again"),
-        ("qwen3moe.rope.scaling.type", LONG, "use a build without RoPE scaling"),
+        ("qwen3moe.rope.scaling.type", LONG, "use a build with 'yarn', 'linear' or no scaling"),
         ("prism.hadamard.\x1b[2J\n", 1, r"hadamard.\\x1b\[2J\\n"),
         ("qwen3moe.rope.freq_base", 1e300, "within float32's range"),
         ("qwen3moe.attention.layer_norm_rms_epsilon", 1e-300, "within float32's range"),

@@ -14,6 +14,7 @@ import pytest
 
 from strata_triton import StrataError
 from strata_triton.modelfile import hub as hub_models
+from strata_triton.modelfile import open_model
 from strata_triton.modelfile.names import models_among, with_quantization
 from tests.support.command import ROOT, run_command
 from tests.support.headers import RawHeader
@@ -145,6 +146,87 @@ def test_names_that_pick_no_single_model(name, message, hub):
     done = run_command("inspect", name, **environment)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
     assert message in done.stderr
+
+
+UNSLOTHS = [
+    *["m-Q8_0.gguf", "UD-Q4_K_XL/m-UD-Q4_K_XL.gguf", "mmproj-BF16.gguf", "MTP/README.md"],
+    *(f"MTP/mtp-m{form}-{kind}.gguf" for form in ("", "-shared") for kind in ("BF16", "Q8_0", "Q4_K_M")),
+]
+
+
+@pytest.fixture
+def fetched(tmp_path, monkeypatch):
+    """Return a function that downloads from a repository of the listed files, and tells which ones it asked for."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+
+    def download(name, listed, head):
+        asked = []
+        monkeypatch.setattr("huggingface_hub.list_repo_files", lambda repo: listed)
+        monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, file: asked.append(file) or tmp_path / file)
+        assert hub_models.download_gguf(f"hf:some/model{name}", head) == tmp_path / asked[0]
+        return asked
+
+    return download
+
+
+@pytest.mark.parametrize(
+    ("name", "listed", "expected"),
+    [
+        ("", UNSLOTHS, ["MTP/mtp-m-shared-Q8_0.gguf"]),
+        (":Q8_0", UNSLOTHS, ["MTP/mtp-m-shared-Q8_0.gguf"]),
+        (":bf16", UNSLOTHS, ["MTP/mtp-m-shared-BF16.gguf"]),
+        (":shared-Q4_K_M", UNSLOTHS, ["MTP/mtp-m-shared-Q4_K_M.gguf"]),
+        (":mtp-m-Q8_0.gguf", UNSLOTHS, ["MTP/mtp-m-Q8_0.gguf"]),
+        (":MTP/mtp-m-BF16.gguf", UNSLOTHS, ["MTP/mtp-m-BF16.gguf"]),
+        ("", ["m-Q8_0.gguf", "MTP-m-F16.gguf"], ["MTP-m-F16.gguf"]),
+        (":head.gguf", ["m-Q8_0.gguf", "head.gguf"], ["head.gguf"]),
+        ("", [f"mtp-m-0000{n}-of-00002.gguf" for n in (2, 1)], [f"mtp-m-0000{n}-of-00002.gguf" for n in (1, 2)]),
+    ],
+)
+def test_a_draft_fetches_only_the_head(name, listed, expected, fetched):
+    assert fetched(name, listed, head=True) == expected
+
+
+def test_a_model_is_never_a_head(fetched):
+    assert fetched(":Q8_0", UNSLOTHS, head=False) == ["m-Q8_0.gguf"]
+    with pytest.raises(StrataError, match="matches no model"):
+        fetched(":Q4_K_M", UNSLOTHS, head=False)
+    with pytest.raises(StrataError, match=r"has MTP heads but no model; .* this one as the draft"):
+        fetched("", ["mtp-m-Q8_0.gguf"], head=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "listed", "message"),
+    [
+        (":Q8_0", ["m-Q8_0.gguf", "m-MTP-Q8_0.gguf"], r"has no MTP head.* use draft 'mtp'.* hf:some/model:FILE\.gguf"),
+        (":UD-Q4_K_XL", UNSLOTHS, r"matches no MTP head; .* one of MTP/mtp-m-BF16\.gguf, "),
+        (":MTP/README.md", UNSLOTHS, "matches no MTP head"),
+        ("", ["mtp-m-F16.gguf", "mtp-m-Q4_0.gguf"], r"several MTP heads; .* one of mtp-m-F16\.gguf, mtp-m-Q4_0\.gguf"),
+        ("", ["mtp-m-00001-of-00002.gguf"], "missing shard mtp-m-00002-of-00002"),
+    ],
+)
+def test_drafts_that_pick_no_single_head(name, listed, message, fetched):
+    with pytest.raises(StrataError, match=message):
+        fetched(name, listed, head=True)
+
+
+def test_a_folder_stands_for_its_head_as_a_draft(tmp_path):
+    for name in ("m.gguf", "mtp-m.gguf"):
+        RawHeader.of("qwen3-30b").write(tmp_path / name)
+    assert [open_model(tmp_path, head).paths[0].name for head in (False, True)] == ["m.gguf", "mtp-m.gguf"]
+    RawHeader.of("qwen3-30b").write(tmp_path / "mtp-other.gguf")
+    with pytest.raises(StrataError, match="several MTP heads; name one of them"):
+        open_model(tmp_path, head=True)
+
+
+def test_a_repositorys_head_drafts_and_then_serves_offline(hub, headed_models, tmp_path):
+    (files, environment), headed = hub, headed_models("qwen35moe")
+    files |= {"m-Q8_0.gguf": b"the whole model", "MTP/mtp-m-Q8_0.gguf": headed.gguf.read_bytes()}
+    for offline in "01":
+        arguments = "plan", headed.tiny.gguf, "--draft", "hf:some/model:Q8_0", "--device", "cpu"
+        done = run_command(*arguments, **environment | {"HF_HUB_OFFLINE": offline})
+        assert "draft head" in done.stdout, done.stderr
+    assert [path.name for path in tmp_path.glob("home/**/*.gguf")] == ["mtp-m-Q8_0.gguf"]
 
 
 def test_convert_fetches_a_checkpoint(hub, tiny, tmp_path):

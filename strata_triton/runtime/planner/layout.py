@@ -32,7 +32,8 @@ def lay_out(model: CausalLM, options: LoadOptions, machine: Machine) -> tuple[Ca
         return model, use_what_is_left(plan, options)
 
     if options.draft not in (None, "auto", "ngram"):
-        head = model.read_draft_head(model.file if options.draft in DRAFTERS else open_model(options.draft))
+        file = model.file if options.draft in DRAFTERS else open_model(options.draft, head=True)
+        head = model.read_draft_head(file)
         return planned(model.with_draft_head(head if options.spec > 1 else None), options)
     if options.draft != "auto" or options.spec == 1:
         return planned(model, options)
