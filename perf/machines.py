@@ -50,12 +50,12 @@ MACHINES = {
     "narrow-four": Machine("11GiB", [], is_narrow=True, prompts="64", sequences=4),
 }
 _FOR_FLASH_NEXT = list(MACHINES)
-# A layer's experts take 1,614 MiB, and the rest about 4,000. Whichever of these overshoots the VRAM does not count.
+# A layer's experts take 1,614 MiB. Passes of 512 tokens leave the most VRAM to them, and so decode fastest.
 MACHINES["gpt-oss-11"] = Machine(
     "11GiB",
     [
-        "--no-mmap --cpu-moe 24 --moe-cache-mib 6400,7200,8000 --cpu-share 0,0.5 --runs 0",
-        "--no-mmap --cpu-moe 19,20 --runs 1",
+        "--no-mmap --ubatch 512 --cpu-moe 24 --moe-cache-mib 8400 --cpu-share 0,0.5 --runs 0",
+        "--ubatch 512 --cpu-moe 19 --runs 0 --patience 3",
     ],
 )
 

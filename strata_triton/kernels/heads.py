@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ class KeyValueCache:
     # For int8 codes: a factor for every CACHE_GROUP of them, in the precision that attention works in.
     key_scales: Region | None = None
     value_scales: Region | None = None
+    _: KW_ONLY
     window: int = 0  # positions that a token attends to, with its own
     ring: int = 0  # pages
     latent: int = 0  # if not 0, the values are so many first columns of the keys, and share their regions

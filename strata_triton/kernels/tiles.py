@@ -197,6 +197,8 @@ def decode_dense_tile(device: torch.device, rows: int, groups: int, exact: bool,
         return matvec_tile(device, rows, groups, has_float32)
     if rows > 32768:
         height, step = 32, 8
+    elif groups > 64 and groups % 16:  # such as rows of 2,816 or 2,880, at any height
+        height, step = 16, 32
     elif rows > 4096:
         height, step = 16, 32 if groups % 32 == 0 else 16 if has_float32 else 8
     else:
@@ -286,16 +288,16 @@ def dense_tile(device: torch.device, kind: GgmlType, rows: int, columns: int, to
 
 
 def head_tile(device: torch.device, groups: int, tokens: int, exact: bool) -> Tile:
-    """Choose the tile of the matmul in which each head has its own rows. In a decode step, one step takes a whole row."""
+    """Choose the tile of the matmul in which each head has its own rows. One of DECODE_ROWS tokens takes fragments."""
+    if tokens <= DECODE_ROWS and uses_fragments(device) and not exact:
+        return fragment_tile(DECODE_ROWS, 16, max(power_of_two(groups), 4))
     if interpreted(device):
         return Tile(32, 128, 4, 4)
     if devices.is_intel(device):
         return INTEL_WITHOUT_DPAS if exact or devices.family(device) == "alchemist" else Tile(16, 32, 1, 4, 1, 256)
     if exact or _has_small_tiles(device):
         return Tile(16, 32, 1, 4)
-    if tokens <= DECODE_ROWS:
-        return Tile(16, 32, min(power_of_two(groups), 16), 8)
-    return Tile(64, 128, 2, 8, 2)
+    return Tile(16, 32, 4, 4, 2) if tokens <= DECODE_ROWS else Tile(64, 128, 2, 8, 2)
 
 
 @functools.cache
@@ -317,7 +319,9 @@ def attention_tile(
     if interpreted(device):
         return AttentionTile(64, 64, 4, 1)
     if head_size > LARGE_HEAD:
-        return _large_head_tile(device, exact, coded)
+        return _large_head_tile(device, head_size, exact, coded)
+    if biased and not exact and devices.family(device) == "hopper":
+        return AttentionTile(64, 64, 4, 1)
     if biased and not exact and devices.family(device) in ("battlemage", "cuda"):
         return AttentionTile(32, 16, 4, 1, 256, 32, 64) if devices.is_intel(device) else AttentionTile(64, 32, 8, 2)
     if devices.is_intel(device):  # each warp holds a dot's keys whole, so they come few and narrow
@@ -338,7 +342,7 @@ def attention_tile(
     return AttentionTile(64, 32 if coded and head_size > 64 else 64, 4, 2)
 
 
-def _large_head_tile(device: torch.device, exact: bool, coded: bool) -> AttentionTile:
+def _large_head_tile(device: torch.device, head_size: int, exact: bool, coded: bool) -> AttentionTile:
     """No card's registers hold a tile's results for such a head, so several programs each compute some columns."""
     family = devices.family(device)
     if devices.is_intel(device):
@@ -346,7 +350,9 @@ def _large_head_tile(device: torch.device, exact: bool, coded: bool) -> Attentio
             return AttentionTile(16, 16, 32, 1, 256, 32, 128)
         return AttentionTile(32, 16, 8, 1, 256, 64, 64)
     if family == "hopper" and not exact:
-        return AttentionTile(64, 32, 4, 1 if coded else 2, 0, 64, 256)
+        if coded or head_size > 576:  # two stages would pass its shared memory
+            return AttentionTile(64, 32, 4, 1, 0, 64, 256)
+        return AttentionTile(128, 32, 8, 2, 0, 64, 256) if head_size <= 512 else AttentionTile(64, 32, 8, 2, 0, 64, 512)
     if family == "cuda" and not exact:
         return AttentionTile(32, 32, 8, 1, 0, 64, 256)
     return AttentionTile(16, 16, 8, 1, 0, 32, 128)
@@ -362,7 +368,7 @@ def decode_tile(device: torch.device, head_size: int, exact: bool) -> AttentionT
     if head_size > LARGE_HEAD and not (devices.is_intel(device) or interpreted(device)):
         if exact or _has_small_tiles(device):
             return AttentionTile(16, 16, 8, 1, 0, 32, 128)
-        return AttentionTile(16, 32, 4, 1, 0, 64, 128)
+        return AttentionTile(16, 32, 4, 2 if devices.family(device) == "hopper" else 1, 0, 64, 128)
     if _has_small_tiles(device):
         return AttentionTile(16, 16, 4, 1, 0, 32)
     if not devices.is_intel(device):

@@ -58,7 +58,7 @@ def read_config(
     least_rotated = 0 if prefix + "attention.relative_length" in keys.values else 1  # a relative bias replaces RoPE
     rope_dimensions = keys.integer(prefix + "rope.dimension_count", head_size, least=least_rotated, most=head_size)
     blocks = keys.integer(prefix + "block_count")
-    if min(blocks, len(file.tensors)) > _MOST_BLOCKS:  # with few tensors, the first missing one says more
+    if blocks > _MOST_BLOCKS:
         raise keys.error(f"{prefix}block_count is {blocks}, over {_MOST_BLOCKS}; {ANOTHER_CONVERSION}")
     mtp_layers = keys.integer(prefix + "nextn_predict_layers", 0, least=0, most=min(blocks - 1, _MOST_BLOCKS))
     layers, rows = blocks - mtp_layers, file.tensors["token_embd.weight"].shape[0]

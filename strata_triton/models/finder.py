@@ -107,4 +107,5 @@ class TensorFinder:
         """Raise if a tensor with one of these prefixes is left: an ignored bias would give wrong text silently."""
         for name in self.unused:
             if name.startswith(prefixes):
-                raise self.file.metadata.error(f"tensor {name!r} belongs to a variant of {what} that is not supported")
+                cause = f"tensor {name!r} belongs to a variant of {what} that is not supported"
+                raise self.file.metadata.error(f"{cause}; {ANOTHER_CONVERSION}")

@@ -85,7 +85,7 @@ class Gemma4(CausalLM):
                 raise keys.error(f"{key} is not 0, which is not supported; use Gemma 4 26B-A4B")
         self.config = config = read_config(finder.file)
         self.embedding, windowed = find_embedding(finder, config), _with_window_keys(keys, config)
-        full_rope = Rope(config, divisors=finder.optional("rope_freqs", config.rope_dimensions // 2))
+        full_rope = Rope(config, divisors=finder.one("rope_freqs", config.rope_dimensions // 2))
         kv_heads = keys.per_layer("gemma4.attention.head_count_kv", config.layers, most=config.heads)
         window_rope, blocks = Rope(windowed), []
         for layer, window in enumerate(read_windows(finder.file, config, period=6)):

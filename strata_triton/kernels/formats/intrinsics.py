@@ -231,6 +231,13 @@ def load_constants(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def drain_matmuls(DRAINS: tl.constexpr) -> None:
+    """With DRAINS, wait for all the matmuls that Hopper's matrix unit has in flight for these warps."""
+    if DRAINS:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def prefetch(start: tl.tensor, size: tl.tensor, OVERLAP: tl.constexpr) -> None:
     """Have the L2 cache fetch about `size` bytes. A hint, on the same cards as `await_inputs`."""
     if OVERLAP:

@@ -53,7 +53,7 @@ def _bias_of_tile(
     RANK: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tensor:
-    """Return the bias between a tile of tokens and one of keys that begins `gap` earlier. A diagonal has one distance."""
+    """Return the bias between a tile of tokens and one of keys that begins `gap` earlier."""
     QUERIES: tl.constexpr = relative.shape[0]
     SPAN: tl.constexpr = 2 * (QUERIES if QUERIES > KEYS else KEYS)
     by_distance = _bias_at(relative, biases, gap - KEYS + tl.arange(0, SPAN), scale, DISTANCES, RANK)

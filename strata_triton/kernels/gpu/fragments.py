@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..formats.layouts import GROUP
 from ..matrices import STEP_ROWS
 from ..scaled import FRAGMENT_RUN, FRAGMENT_STEP, LONGEST_STEP, CastRows
 from ..tiles import uses_fragments
@@ -25,11 +26,12 @@ def fragments_of(x: Activations | CastRows) -> CastRows:
 def room_for_fragments(x: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     """Allocate the fragments of rows that a kernel is about to write, which must then call `store_fragments`.
 
-    Their scale is 1, so the rows must be of a size that suits float16, as those of a norm are.
+    Their scale is 1, so the rows must be of a size that suits float16, as those of a norm are. The padding
+    of a row to whole steps stays unwritten, since `load_fragments` passes over it.
     """
-    if not uses_fragments(x.device) or x.shape[1] % LONGEST_STEP:
+    if not uses_fragments(x.device) or x.shape[1] % GROUP:
         return None, None
-    cast = CastRows(torch.empty_like(x, dtype=torch.float16), x.new_empty(len(x)), FRAGMENT_RUN)
+    cast = CastRows.empty(len(x), x.shape[1], False, x.device)._replace(run=FRAGMENT_RUN)
     attach_cast(x, cast, FRAGMENT_STEP)
     return cast.values, cast.scales
 
@@ -77,7 +79,8 @@ def store_fragments(
 ) -> None:
     """Store `values` as fragments, if there is room for them. The two masks are shaped like `token` and `column`."""
     if fragments is not None:
-        tl.store(fragments + token * WIDTH + fragment_place(column), values.to(tl.float16), is_token & is_column)
+        STRIDE: tl.constexpr = (WIDTH + 127) // 128 * 128
+        tl.store(fragments + token * STRIDE + fragment_place(column), values.to(tl.float16), is_token & is_column)
         tl.store(scales + token, 1.0, is_token)
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ... import device as devices
-from ..formats.intrinsics import to_shared_memory
+from ..formats.intrinsics import drain_matmuls, to_shared_memory
 from ..formats.planes import load_cells
 from ..matrices import Matrices
 from ..scaled import CastRows, Results
@@ -140,8 +140,7 @@ def _gemm_kernel(
         for piece in tl.static_range(PIECES):
             inputs = x + (routes[piece] // FAN_OUT).to(tl.int64)[None, :] * WIDTH + tl.arange(0, 32 * STEP)[:, None]
             activations = activations + (tl.load(inputs + start * 32, live[piece][None, :], other=0.0),)
-        if DRAINS:
-            tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
+        drain_matmuls(DRAINS)
         weights = _as_operand(FIRST_DECODE(first_record, first_head, first_codebook, PTX), TILE_ROWS, STEP, RUN, KIND)
         first_sums = _accumulate(weights, activations, first_sums)
         first_record, first_head = first_next

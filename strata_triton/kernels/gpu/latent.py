@@ -9,18 +9,28 @@ import torch
 import triton
 import triton.language as tl
 
-from ..formats.intrinsics import await_inputs
+from ..formats.intrinsics import await_inputs, dot_fragments, load_constants
 from ..formats.planes import load_cells
 from ..heads import KeyValueCache, RopeTable
-from ..matrices import Matrices
+from ..matrices import DECODE_ROWS, Matrices
 from ..sequences import Sequences
 from ..tiles import ceil_div, head_tile, interpreted, launch_options, power_of_two
 from .dequantize import scaled
-from .fragments import room_in_decode, store_fragments
+from .fragments import (
+    as_weights,
+    fragment_cells,
+    fragment_lanes,
+    no_fragment_sums,
+    room_in_decode,
+    store_fragments,
+    sum_last,
+    warp_terms,
+)
 from .launching import launch, note_call
 from .operands import operand, uses_ptx
 from .results import GAIN
 from .rope import norm_and_rope, store_heads
+from .row_sums import cells_of, first_cells
 from .sequences import UNSPECIALIZED, page_of, token_of
 
 
@@ -56,7 +66,7 @@ def _head_matmul_kernel(
     token = (tl.program_id(0) // ROW_TILES).to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
     cell, column = tl.arange(0, TILE_ROWS * STEP), tl.arange(0, 32 * STEP)
     row = head * ROWS + tl.minimum(top + cell // STEP, ROWS - 1)
-    record, scale = load_cells(matrix, row, tl.minimum(cell % STEP, GROUPS - 1), GROUPS, LAYOUT)
+    record, scale = cells_of(first_cells(matrix, LAYOUT, row, cell % STEP, STEP, GROUPS, 1, STEP, 0), 0, LAYOUT)
     await_inputs(OVERLAP)
     inputs = x + (token * HEADS + head)[:, None] * PITCH + column[None, :]
     sums = tl.zeros((TILE_TOKENS, TILE_ROWS), tl.float32)
@@ -76,6 +86,56 @@ def _head_matmul_kernel(
     )
 
 
+@triton.jit(do_not_specialize=["tokens", "cast_tokens"])
+def _head_matvec_kernel(
+    matrix: tl.tensor,
+    codebook: tl.tensor,
+    DECODE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    PTX: tl.constexpr,
+    x: tl.tensor,
+    out: tl.tensor,
+    fragments: tl.tensor,
+    scales: tl.tensor,
+    cast_tokens: tl.tensor,
+    tokens: tl.tensor,
+    EXACT: tl.constexpr,
+    HEADS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PITCH: tl.constexpr,
+    OUT_PITCH: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
+) -> None:
+    """This form is a decode step's, in the manner of `fragments.py`. One step takes a whole row."""
+    GROUPS: tl.constexpr = (COLUMNS + 31) // 32
+    ROW_TILES: tl.constexpr = (ROWS + TILE_ROWS - 1) // TILE_ROWS
+    LANES: tl.constexpr = TILE_ROWS * STEP // 2
+    head, top = tl.program_id(1), tl.program_id(0) % ROW_TILES * TILE_ROWS
+    first = tl.program_id(0) // ROW_TILES * TILE_TOKENS
+    line, group = fragment_cells(TILE_ROWS, STEP)
+    row = head * ROWS + tl.minimum(top + line, ROWS - 1)
+    record, scale = cells_of(first_cells(matrix, LAYOUT, row, group, STEP, GROUPS, 1, STEP, 0), 0, LAYOUT)
+    await_inputs(OVERLAP)
+    slot, lane_group = fragment_lanes(LANES, STEP)
+    source = x + ((first + slot) * HEADS + head)[:, None] * PITCH
+    inputs: tl.tuple = ()
+    for run in tl.static_range(4):
+        column = lane_group[:, None] * 32 + run * 8 + tl.arange(0, 8)[None, :]
+        is_input = (first + slot < tokens)[:, None] & (column < COLUMNS)
+        inputs = inputs + (tl.load(source + column, is_input, other=0.0).to(tl.float16),)
+    sums = dot_fragments(as_weights(DECODE(record, scale, codebook, PTX)), inputs, no_fragment_sums(LANES), PTX)
+    result = sum_last(tl.reshape(warp_terms(sums, STEP), (TILE_ROWS, TILE_TOKENS, STEP // 4))) * (1 / GAIN)
+    place, token = (top + tl.arange(0, TILE_ROWS))[:, None], (first + tl.arange(0, TILE_TOKENS))[None, :]
+    tl.store(out + (token * HEADS + head) * OUT_PITCH + place, result, (token < tokens) & (place < ROWS))
+    store_fragments(
+        fragments, scales, token, token < cast_tokens, head * ROWS + place, place < ROWS, result, HEADS * ROWS
+    )
+
+
 def head_matmul(x: torch.Tensor, weights: Matrices, out: torch.Tensor, exact: bool, chunk: int = 0) -> None:
     """Multiply the first columns of each head of `x` [tokens, heads, pitch] by that head's rows of the matrix.
 
@@ -85,8 +145,9 @@ def head_matmul(x: torch.Tensor, weights: Matrices, out: torch.Tensor, exact: bo
     tile = head_tile(device, weights.groups, chunk or tokens, exact)
     note_call(head_matmul, x, weights, out, exact, chunk)
     rows, out_pitch = weights.rows // heads, out.shape[1] // heads
+    kernel = _head_matvec_kernel if tile.tokens == DECODE_ROWS else _head_matmul_kernel
     launch(
-        _head_matmul_kernel, (ceil_div(tokens, tile.tokens) * ceil_div(rows, tile.rows), heads),
+        kernel, (ceil_div(tokens, tile.tokens) * ceil_div(rows, tile.rows), heads),
         *operand(weights, False), uses_ptx(device), x, out, *room_in_decode(out if out_pitch == rows else None), tokens,
         exact, heads, rows, weights.columns, pitch, out_pitch, **launch_options(tile, device),
     )  # fmt: skip
@@ -127,7 +188,8 @@ def _latent_rope_kernel(
         entry, position = token_of(table, stride, skipped, token)
         page, is_rotated = page_of(entry, position, PAGE) + region, (column >= LATENT) & (column < SIZE)
         angle = cos_sin + position * (2 * PAIRS) + (column - LATENT) // 2
-        cosine, sine = tl.load(angle, is_rotated, other=1.0), tl.load(angle + PAIRS, is_rotated, other=0.0)
+        cosine = tl.where(is_rotated, load_constants(angle, is_rotated), 1.0)
+        sine = load_constants(angle + PAIRS, is_rotated)
         await_inputs(OVERLAP)
         raw = tl.load(latents + token * LATENT_STRIDE + column, column < SIZE, other=0.0)
         other = tl.load(latents + token * LATENT_STRIDE + (column ^ 1), is_rotated, other=0.0)

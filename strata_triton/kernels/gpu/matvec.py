@@ -183,7 +183,6 @@ def _gate_up_kernel(
     EXPERTS: tl.constexpr,
     FAN_OUT: tl.constexpr,
     CODEBOOK_BYTES: tl.constexpr,
-    PREFETCH: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -214,10 +213,6 @@ def _gate_up_kernel(
         row = tl.minimum(row, ROWS - 1)
     gate_record, gate_head = load_cells(gate_matrix, row, tl.minimum(group, GROUPS - 1), GROUPS, GATE_LAYOUT)
     up_record, up_head = load_cells(up_matrix, row, tl.minimum(group, GROUPS - 1), GROUPS, UP_LAYOUT)
-    if PREFETCH:  # the loop alone asks for only one step at a time
-        top = tl.minimum(tl.program_id(0) * STRIPS, (ROWS - 1) // 8) * 8
-        prefetch_rows(gate_matrix, top, 8 * STRIPS, ROWS, GROUPS, GATE_LAYOUT, OVERLAP)
-        prefetch_rows(up_matrix, top, 8 * STRIPS, ROWS, GROUPS, UP_LAYOUT, OVERLAP)
     token, sums = tl.maximum(own, 0) // FAN_OUT, no_fragment_sums(LANES)
     scale = tl.load(x_scales + route // FAN_OUT, route >= 0, other=0.0) * (1 / GAIN)
     # The epilogue's constants are loaded here, so that the loop hides their latency.
@@ -391,7 +386,7 @@ def matvec(
         launch(
             _gate_up_kernel, (ceil_div(padded_columns(weights.rows), tile.rows // 2), count),
             *matrices, *fragments_of(Activations(x))[:2], *routes.operands, out.values, out.scales, *epilogue, *sizes,
-            count // len(x), shared_codebook_bytes(weights, up), tile.stages > 1, **matvec_options(tile, device),
+            count // len(x), shared_codebook_bytes(weights, up), **matvec_options(tile, device),
         )  # fmt: skip
         return
     if tile.takes_fragments:

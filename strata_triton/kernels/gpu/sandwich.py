@@ -99,6 +99,6 @@ def sandwich_norm(
     launch(
         _sandwich_kernel, (ceil_div(tokens, together),),
         residual, *branch_operands(branch), beside, norms.post_norms, norms.pre_norms, *outputs, norms.scale,
-        norms.epsilon, tokens, width, together, power_of_two(width), num_warps=warps_of(512, residual.device),
+        norms.epsilon, tokens, width, together, power_of_two(width), num_warps=warps_of(256, residual.device),
     )  # fmt: skip
     return results

@@ -48,5 +48,6 @@ def copy_window(cache: KeyValueCache, sequences: Sequences, longer: torch.Tensor
     block = 1 << 14 if interpreted(longer.device) else 2048
     launch(
         _copy_window_kernel, (ceil_div(cache.page_bytes // 4, block), cache.ring),
-        longer.view(torch.int32), *sequences.operands, cache.keys.offset, *cache.paging, len(longer), int(is_back), block,
+        longer.view(torch.int32), *sequences.operands, cache.keys.offset, *cache.paging, len(longer), int(is_back),
+        block,
     )  # fmt: skip

@@ -72,9 +72,9 @@ class Rope(CachedHeads):
         (kv_heads, _, size), columns = cache.keys.shape, projected.shape[1]
         query_heads = (columns // size - (2 - keys_as_values) * kv_heads) // (1 + gated)
         return cls(
-            query_heads, kv_heads, size, cache.dtype, cache.is_coded, rope_table.cos_sin.shape[2], rope_table.interleaved,
-            norms is not None, gated, projected.stride(0) - columns, keys_as_values, bool(norms and norms.of_values),
-            window=cache.window,
+            query_heads, kv_heads, size, cache.dtype, cache.is_coded, rope_table.cos_sin.shape[2],
+            rope_table.interleaved, norms is not None, gated, projected.stride(0) - columns, keys_as_values,
+            bool(norms and norms.of_values), window=cache.window,
         )  # fmt: skip
 
     def __str__(self) -> str:
@@ -126,9 +126,10 @@ class Attend(CachedHeads):
         stride, pitch = (0, 2) if gates is None else (gates.stride(0), gates.stride(1) // size)
         sparse = (selection.ratio, selection.blocks.shape[1]) if selection else (0, 0)
         return cls(
-            heads, cache.keys.shape[0], size, queries.dtype, cache.is_coded, sequences.is_decode(tokens), stride, *sparse,
-            pitch, None if sinks is None else int(sinks.storage_offset()) % 4,
-            (len(relative.table), relative.table.shape[1]) if relative else None, window=cache.window, latent=cache.latent,
+            heads, cache.keys.shape[0], size, queries.dtype, cache.is_coded, sequences.is_decode(tokens), stride,
+            *sparse, pitch, None if sinks is None else int(sinks.storage_offset()) % 4,
+            (len(relative.table), relative.table.shape[1]) if relative else None, window=cache.window,
+            latent=cache.latent,
         )  # fmt: skip
 
     def __str__(self) -> str:

@@ -43,7 +43,8 @@ class HeadMatmul(Check):
         return cls(weights.kind.name, *sizes, out.dtype, exact, (chunk or tokens) <= DECODE_ROWS)
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.rows} x {self.columns} for each head in a {'decode step' if self.is_decode else 'prompt'}"
+        batch = "decode step" if self.is_decode else "prompt"
+        return f"{self.kind} {self.rows} x {self.columns} for each head in a {batch}"
 
     @property
     def tolerance(self) -> float:

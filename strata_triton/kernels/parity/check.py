@@ -84,7 +84,7 @@ def _with_its_fragments(tensor: torch.Tensor) -> torch.Tensor:
     """Copy a result to the host. Where fragments that were stored with it differ from it, the copy is NaN."""
     found = tensor.cpu()
     for values, scales, _ in Activations(tensor).casts.values():
-        is_right = (in_column_order(values.cpu()) == found.half()) & (scales.cpu()[:, None] == 1)
+        is_right = (in_column_order(values.cpu())[:, : found.shape[1]] == found.half()) & (scales.cpu()[:, None] == 1)
         found = found.where(is_right, torch.nan)
     return found
 

@@ -81,9 +81,8 @@ def _fragment_tiles(product: Product) -> list[Tile]:
     """
     groups = ceil_div(product.columns, 32)
     if product.gated:
-        tiles = [fragment_tile(8, *shape) for shape in [(16, 16), (32, 16), (16, 8), (16, 32)]]
-        return [tile._replace(stages=stages) for stages in (1, 2) for tile in tiles]  # with 2, it prefetches its rows
-    if groups > 8 * _FEW_STEPS:
+        shapes = [(16, 16), (32, 16), (16, 8)]
+    elif groups > 8 * _FEW_STEPS:
         shapes = [(16, 16), (32, 16), (32, 8), (64, 8)]
     elif groups > 4 * _FEW_STEPS or groups % 8 == 0:
         shapes = [(32, 8), (64, 8), (64, 4), (16, 16)]
