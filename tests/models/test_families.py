@@ -76,20 +76,27 @@ def test_the_triton_kernels_go_round_the_ring(form, triton_device, tiny_models):
     assert exact_error(tiny_models(form), 258, 4, prefill=130, device=str(triton_device)) < TOLERANCE
 
 
-def fast_errors(form, folder, **options):
+def fast_errors(form, folder, length=135, steps=10, **options):
     """Those of each row of a prompt, and of each of the steps after it."""
     pair = FORMS[form]()
     model, contents = pair if form == "qwen35" else with_all_experts_chosen(pair)
     with st.load(contents.write(folder / "m.gguf"), threads=1, context=256, **options) as llm:
-        found = prefill_then_decode(llm, IDS[:135], 10)
-    errors = [relative_error(*rows) for rows in zip(found, expected_logits(model, 135), strict=True)]
-    return errors[:-10], errors[-10:]
+        found = prefill_then_decode(llm, IDS[:length], steps)
+    errors = [relative_error(*rows) for rows in zip(found, expected_logits(model, length), strict=True)]
+    return errors[:-steps], errors[-steps:]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("kv", "tolerance"), [("f16", 3e-3), ("int8", EIGHT_BITS)])
 def test_every_row_of_fast_precision_is_close(family, kv, tolerance, tmp_path):
     prompt, steps = fast_errors(family, tmp_path, kv=kv)
+    assert max(prompt + steps) < tolerance
+
+
+@pytest.mark.parametrize("form", ["inkling2_loop-nvfp4", "gpt-oss-mxfp4", "gemma4", "deepseek2", "minimax-m2"])
+@pytest.mark.parametrize(("kv", "tolerance"), [("f16", 3e-3), ("int8", EIGHT_BITS)])
+def test_the_triton_kernels_are_close_in_fast_precision(form, kv, tolerance, triton_device, tmp_path):
+    prompt, steps = fast_errors(form, tmp_path, WINDOW + 8, 1, kv=kv, device=str(triton_device))
     assert max(prompt + steps) < tolerance
 
 

@@ -12,14 +12,17 @@ import strata_triton as st
         ("general.architecture", "llama", "architecture 'llama' is not supported"),
         ("qwen3moe.block_count", None, "qwen3moe.block_count is missing"),
         ("qwen3moe.block_count", "two", "block_count is 'two'"),
-        ("qwen3moe.block_count", 2_000_000_000, r"'blk\.2\.attn_norm\.weight' is missing"),
+        ("qwen3moe.block_count", 2_000_000_000, "block_count is 2000000000"),
+        ("qwen3moe.block_count", 1000, r"'blk\.2\.attn_\w+\.weight' is missing"),
         ("qwen3moe.block_count", 1, r"'blk\.1\..*not supported"),
         ("qwen3moe.expert_count", 2_000_000_000, "ffn_gate_inp"),
         ("qwen3moe.expert_used_count", 6, "not from 1 to 5"),
         ("qwen3moe.attention.head_count", 0, "head_count is 0"),
         ("qwen3moe.attention.head_count_kv", 4, "do not divide evenly"),
         ("qwen3moe.rope.freq_base", float("nan"), "freq_base is nan"),
-        ("qwen3moe.rope.scaling.type", "yarn", "'yarn' is not supported"),
+        ("qwen3moe.rope.scaling.type", "longrope", "'longrope' is not supported"),
+        ("qwen3moe.rope.scaling.attn_factor", 1.2, "attn_factor is not supported"),
+        ("qwen3moe.rope.scaling.factor", -2.0, "factor is -2.0"),
         ("prism.hadamard.version", 1, "prism.hadamard"),
         ("tokenizer.ggml.pre", "llama-bpe", "'llama-bpe' is not supported"),
         ("tokenizer.ggml.eos_token_id", 9999, "eos_token_id is 9999"),
@@ -29,8 +32,9 @@ import strata_triton as st
 def test_a_wrong_key_is_named(key, value, message, contents, tmp_path):
     contents.keys[key] = value
     contents.keys = {name: kept for name, kept in contents.keys.items() if kept is not None}
-    with pytest.raises(st.StrataError, match=rf"m\.gguf: .*{message}"):
+    with pytest.raises(st.StrataError, match=rf"m\.gguf: .*{message}") as refusal:
         st.load(contents.write(tmp_path / "m.gguf"))
+    assert "download" not in str(refusal.value)  # it would bring the same bytes
 
 
 @pytest.mark.parametrize(
@@ -50,8 +54,9 @@ def test_a_wrong_key_is_named(key, value, message, contents, tmp_path):
 def test_a_wrong_tensor_is_named(name, data, message, contents, tmp_path):
     contents.tensors[name] = data
     contents.tensors = {key: kept for key, kept in contents.tensors.items() if kept is not None}
-    with pytest.raises(st.StrataError, match=rf"m\.gguf: tensor '{name}'.*{message}"):
+    with pytest.raises(st.StrataError, match=rf"m\.gguf: tensor '{name}'.*{message}") as refusal:
         st.load(contents.write(tmp_path / "m.gguf"))
+    assert "download" not in str(refusal.value)
 
 
 def test_type_42_is_read_from_a_file(tiny, tmp_path):
