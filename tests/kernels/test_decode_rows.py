@@ -15,6 +15,7 @@ from strata_triton.kernels.gpu.ffn import RowForm
 from strata_triton.kernels.parity import hybrids, recurrent
 from strata_triton.kernels.parity.activations import ActivateAndCast, Choose, Norm
 from strata_triton.kernels.parity.attention import Attend
+from strata_triton.kernels.parity.caches import HeadMatmul
 from strata_triton.kernels.parity.weights import Dense, Experts, Stacked
 from strata_triton.kernels.paths import PathRules
 from strata_triton.kernels.router import Routing
@@ -54,7 +55,7 @@ def on_experts(types, rows, columns, fan_out, *tile, form=PLAIN_FORM):
         Stacked((("F32", 8),), 32 * 70, 8, exact=False),  # too long to be held in registers
         on_experts(("IQ3_XXS", "Q4_K"), 40, 256, 2, 16, 4),  # the rows end inside a group
         on_experts(("IQ2_S", "IQ2_S"), 16, 256, 2, 16, 8),  # on a card, these two codebooks go to shared memory
-        on_experts(("IQ3_S", "IQ3_S"), 32, 256, 2, 32, 8),
+        on_experts(("IQ3_S", "IQ3_S"), 16, 256, 2, 32, 8),
         on_experts(("Q5_1",), 40, 160, 1, 32, 8),
         on_experts(("Q4_0",), 16, 288, 1, 16, 4),  # three steps, all held in registers
         on_experts(("Q8_0",), 16, 544, 1, 16, 4),  # and too many for that
@@ -64,6 +65,8 @@ def on_experts(types, rows, columns, fan_out, *tile, form=PLAIN_FORM):
         Dense(Product(("Q8_0",), 20, 160), Choice(MATVEC, fragment_tile(16, 16, 4)), False, 20, cast=True, cast_run=8),
         ActivateAndCast(600, GELU, RowForm(torch.float16, 4, 8)),
         Choose(12, 2, 80, 0, 40, True, False, Routing(True, True, 2.5, 4, 2), (False, True), gated=False),
+        HeadMatmul("Q8_0", 3, 40, 96, 128, 72, torch.float16, False, True),
+        HeadMatmul("Q4_K", 3, 32, 256, 256, 32, torch.float32, False, True),  # this one also stores fragments
         hybrids.SharedExpert(False, "IQ4_NL", 24, 160, (5, 3)),
         hybrids.ReadStreams(False, 3, 128, 40, (("BF16", 40), ("F32", 3)), "F16"),
         hybrids.ReadStreams(False, 1, 32 * 70, 32, (("Q8_0", 32),), "Q8_0"),  # the last split is short

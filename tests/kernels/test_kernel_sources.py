@@ -18,7 +18,8 @@ OVERLAPPING = [
     for name, function in FUNCTIONS.items()
     if name.endswith("_kernel") and "OVERLAP" in [argument.arg for argument in function.args.args]
 ]
-TABLE_READERS = {"token_of", "run_of", "in_state", "page_of", "page_address"}  # of the attention metadata, which no kernel writes
+# Of the attention metadata, which no kernel writes.
+TABLE_READERS = {"token_of", "run_of", "in_state", "page_of", "page_address"}
 WEIGHT_READERS = {"first_cells", "load_constants"}  # of weights that no kernel is writing
 ROUTE_READERS = {"member_of", "_find_expert"}  # for down alone: the kernel before it has waited for the routes
 

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from tests.support.command import ROOT, run_python
+from tests.support.families import FAMILIES
 from tests.support.targets import has_compilers
 
 _AVX2 = "+sse4.2,+ssse3,+avx,+avx2,+fma,+f16c"
@@ -49,6 +50,11 @@ def test_the_triton_kernels_compile_for_a_gpu(tiny, headed_models):
     assert max(beside) > 48 << 10
     assert [size for size in beside if 40 << 10 < size <= 48 << 10] == [], "the driver would refuse such a launch"
     assert report["assembly on nvidia"] and not report["assembly elsewhere"]
+
+
+def test_a_load_compiles_and_checks_all_that_each_family_launches(tiny_models):
+    files = [str(tiny_models(family).gguf) for family in FAMILIES]
+    assert json.loads(run(["-m", "tests.support.uncovered", *files])) == {file: [] for file in files}
 
 
 _WITH_A_WORKER = """

@@ -180,7 +180,8 @@ def test_the_h100s_table_is_shipped_and_the_users_results_come_first(monkeypatch
     monkeypatch.setattr(devices, "name_and_driver", lambda device: key[:2])
     store(torch.device("cpu"), product, 10, {"onemkl": 1})
     known = choosing._known(torch.device("cpu"))
-    assert [problem for problem in shipped if known[problem] != shipped[problem]] == [Problem(product, PROMPTS[1])]
+    usable = choosing.still_usable(torch.device("cpu"), shipped)
+    assert [problem for problem in usable if known[problem] != shipped[problem]] == [Problem(product, PROMPTS[1])]
 
 
 @pytest.mark.parametrize(("family", "tokens"), [("cuda", 8), ("battlemage", 1)])

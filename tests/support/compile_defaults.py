@@ -30,6 +30,7 @@ def short_form():
         Attend(*SHAPES.heads, torch.float16, True, True),
         Attend(32, 4, 128, torch.float16, False, False),
         Attend(32, 4, 128, torch.float16, True, False),
+        Attend(20, 1, 576, torch.float16, False, False, latent=512),
         ChooseBlocks(4, 128, torch.float16, 4, SHAPES.blocks, False),
         recurrent.Delta(*SHAPES.delta, 4, False, False, False),
         *on_the_default_path(suites.expert_checks("IQ3_XXS", SHAPES, CPU)),

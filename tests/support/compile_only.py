@@ -12,7 +12,7 @@ import triton
 import strata_triton as st
 from strata_triton.kernels import gpu, tiles
 from strata_triton.kernels.gpu.launching import compile_in_parallel
-from strata_triton.kernels.parity import selftest
+from strata_triton.kernels.parity import selftest, suites
 from strata_triton.kernels.parity.check import Verdict
 from strata_triton.kernels.parity.hybrids import MixStreams
 from strata_triton.kernels.parity.weights import Dense, Experts
@@ -87,6 +87,10 @@ if __name__ == "__main__":
     for tokens in (64, 96):  # the tallest tile that has no room for a codebook, and the lowest that has
         choice = Choice("xmx", tiles.Tile(tokens, 64, 4, 4, 3))
         compile_in_parallel(Experts(Product(("IQ3_S",) * 2, 64, 512), choice, False, 2, 1).variants(CPU), CPU, int)
+    for check in suites.standard([], suites.SMALL, CPU):  # one binary of each kernel that only other families have
+        compiled = {binary.name for binary in binaries.values()}
+        new = {variant.kernel: variant for variant in check.variants(CPU) if variant.kernel.__name__ not in compiled}
+        compile_in_parallel(new.values(), CPU, int)
     report["buffers beside a codebook"] = [
         binary.metadata.shared for binary in binaries.values() if "held[" in binary.asm["ptx"]
     ]

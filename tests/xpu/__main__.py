@@ -31,8 +31,8 @@ from . import controls, decode_cost, driver, engine, judge, tasks, tools  # noqa
 from .cards import CARDS  # noqa: E402
 from .report import Report  # noqa: E402
 
-# Intel takes `_matvec_kernel` in place of the first two, and the fused GEMM in place of the third.
-_NVIDIA_ONLY = {"_gate_up_kernel", "_down_kernel", "_staged_dense_kernel"}
+# In their place Intel takes `_matvec_kernel`, the fused GEMM and `_head_matmul_kernel`.
+_NVIDIA_ONLY = {"_gate_up_kernel", "_down_kernel", "_staged_dense_kernel", "_head_matvec_kernel"}
 
 
 def arguments():

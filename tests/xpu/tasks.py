@@ -72,9 +72,12 @@ def of_the_engine(files, short, done):
     for check in [*(task.check for task in done if task.runs), *checks]:
         names = {variant.kernel.__name__ for variant in check.variants(CPU)}
         has_no_shared_expert = isinstance(check, Choose) and not check.inner  # its kernel then gets None
+        if isinstance(check, Attend) and (check.relative or check.latent):  # these take other code in the same kernels
+            names = {f"{name} with a {'latent' if check.latent else 'bias'}" for name in names}
         if check in checks and (has_no_shared_expert or not names <= covered):
             if isinstance(check, Attend):
-                tasks += [Task(check, runs=False), Task(replace(check, size=_SHORT_HEAD), runs=True)]
+                narrow = replace(check, size=_SHORT_HEAD, latent=min(check.latent, _SHORT_HEAD // 2))
+                tasks += [Task(check, runs=False), Task(narrow, runs=True)]
             else:
                 tasks.append(Task(check, runs=True))
         covered |= names

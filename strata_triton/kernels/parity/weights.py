@@ -203,6 +203,11 @@ class Experts(_Multiplication):
         fan_out = len(out.values) // len(rows)
         return cls(Product.of(parts), choice, exact, len(weights.table), fan_out, EpilogueForm.of(parts))
 
+    def __repr__(self) -> str:
+        """A plain form goes unsaid. The repr is a check's seed, and its name in the record of checks."""
+        named = [f"{name}={value!r}" for name, value in vars(self).items() if (name, value) != ("form", PLAIN_FORM)]
+        return f"Experts({', '.join(named)})"
+
     def __str__(self) -> str:
         return f"{self.product}{self.form} ({self.choice.path})"
 

@@ -39,6 +39,11 @@ class RelativeSizes(NamedTuple):
     growth_floor: int
 
 
+def _aligned(rows: torch.Tensor) -> torch.Tensor:
+    """Copy the rows after a snapshot if they are not as aligned as the compiled kernels expect."""
+    return rows.clone() if rows.data_ptr() % 16 else rows
+
+
 class RelativeWeights(Layer):
     """The weights of a `RelativeAttention`, which all visits to its layer share."""
 
@@ -100,10 +105,14 @@ class RelativeAttention(Layer):
     ) -> torch.Tensor:
         kernels, (heads, _, size, *_) = self.backend.kernels, self.weights.sizes
         clipped, outputs = self.weights.heads(cache[self.store].states[0]), []
-        gates, sinks = queries[:, heads * size : 2 * heads * size].unflatten(1, (heads, size)), queries[:, -heads:]
         for rows, kv, sequences in self.store.parts(batch, cache):
-            projected, history = Projections(queries[rows], keys[rows], values[rows]), batch.inputs.sequences
+            parts, history = [_aligned(part[rows]) for part in (queries, keys, values)], batch.inputs.sequences
+            gates, sinks = (
+                parts[0][:, heads * size : 2 * heads * size].unflatten(1, (heads, size)),
+                parts[0][:, -heads:],
+            )
+            projected = Projections(*parts)
             prepared, relative = kernels.clip_and_cache(projected, clipped, kv, sequences, history.after(rows.start))
             bias = RelativeBias(relative, self.weights.bias_table)
-            outputs.append(kernels.attend(prepared, kv, sequences, size**-0.5, gates[rows], None, sinks[rows], bias))
+            outputs.append(kernels.attend(prepared, kv, sequences, size**-0.5, gates, None, sinks, bias))
         return concatenated(outputs)

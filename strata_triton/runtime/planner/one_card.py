@@ -189,7 +189,8 @@ def _remedies(plan: Plan, options: LoadOptions, limited: bool) -> Iterator[str]:
         yield f"lower vram_reserve_mib to {(plan.reserve - short) // MIB}"
     if options.expert_cache is not None and plan.expert_bytes > short:
         yield "lower expert_cache"
-    if needs.draft_bytes and needs.draft_bytes + needs.step_bytes(plan.step_rows, plan.most_drafts) > short:
+    with_head = needs.draft_bytes + needs.step_bytes(plan.step_rows, plan.most_drafts) + plan.cache_bytes  # at most
+    if needs.draft_bytes and with_head > short:
         yield "use draft None"
     if plan.cache_bytes - needs.layout.state_bytes > short:
         yield "lower context"
