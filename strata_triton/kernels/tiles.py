@@ -438,6 +438,15 @@ def delta_decode_options(device: torch.device, size: int) -> dict[str, Any]:
     return {"num_warps": 8, "WARPS": min(8, size)}
 
 
+def state_mix_options(device: torch.device, block: int, is_step: bool) -> dict[str, Any]:
+    """On NVIDIA, a step's program may take all registers. A chunk's leaves room for another, to hide its loads."""
+    if devices.is_nvidia(device):
+        limit = {} if is_step else {"maxnreg": 128}
+        return {"num_warps": warps_of(min(max(block // 16, 128), 512), device), **limit}
+    registers = _intel_registers(256) if devices.is_intel(device) else {}
+    return {"num_warps": warps_of(min(max(block // 8, 128), 512), device), **registers}
+
+
 def attention_splits(device: torch.device, tiles: int = 0) -> int:
     """Count the programs that share one token's keys in a decode step. A window has only so many `tiles` of them."""
     return 2 if interpreted(device) else min(power_of_two(tiles + 1), 32) if tiles else 32

@@ -104,6 +104,15 @@ def test_stored_fragments_give_the_bits_of_a_cast(matrix_unit):
     assert torch.equal(*(gpu.linear(rows, [weights._matrices], False) for rows in (x, x.clone())))
 
 
+def test_a_tall_matrix_gives_each_token_the_same_exact_bits(triton_device):
+    """A lane then holds two rows. The first of its four tokens takes other code than the rest."""
+    rng = np.random.default_rng(0)
+    weights, _ = random_tensor("Q4_K", (8200, 512), triton_device, rng)
+    x = torch.from_numpy(rng.standard_normal((1, 512), np.float32)).to(triton_device)
+    first, *others = gpu.linear(x.repeat(4, 1), [weights._matrices], True, 1)
+    assert all(torch.equal(first, other) for other in others)
+
+
 @pytest.mark.parametrize("size", [1e-12, 1e12])
 def test_shared_experts_keep_each_tokens_bits_at_any_size(size, either_form):
     rng = np.random.default_rng(0)

@@ -53,9 +53,7 @@ def dot_pairs(first: tl.tensor, second: tl.tensor, PTX: tl.constexpr) -> tl.tens
         chains = tl.reduce(tl.reshape(products, (A, B, C, CHAINS, 8)), 4, _add_pairs)
         low, high = split_halves(tl.reduce(chains, 3, _add_pairs), PTX)
         sums = tl.join(low, high)
-    elif PTX:
-        sums = tl.sum(tl.sum(tl.reshape(first * second, (A, B, C, CHAINS, 8, 2)), 4), 3)
-    else:  # Intel's compiler does not fuse a sum of products by itself
+    else:  # left to itself, Intel's compiler would not fuse them, and NVIDIA's would do so differently for each token
         left, right = _links(first), _links(second)
         chains = left[0] * right[0]
         for link in tl.static_range(1, 8):

@@ -128,7 +128,8 @@ def _prompt_kernel(
     for block in range(bound(seen_by_all), bound(length), KEYS):
         page, key = page_address(entry, block, PAGE, ring, RING_BYTES) + region, block + lane
         cached = head_of(page, VALUES, KEY_SCALES, VALUE_SCALES, place, column, KIND)
-        live, visible, bias = key < length, key[None, :] <= last[:, None], None
+        live, visible = key < length, key[None, :] <= last[:, None]
+        bias = None  # by itself, since Triton 3.3 takes no None in a tuple
         if WINDOW > 0:
             live, visible = live & (key >= oldest), visible & (key[None, :] > last[:, None] - WINDOW)
         if relative is not None:
@@ -212,7 +213,8 @@ def _decode_kernel(
         length -= dropped * RATIO
     for first in range(bound(start), bound(length), SPLITS * KEYS):
         key = first + tl.arange(0, KEYS)
-        live, bias = key < length, None
+        live = key < length
+        bias = None
         if WINDOW > 0:
             live &= key >= length - WINDOW
         if chosen is not None:

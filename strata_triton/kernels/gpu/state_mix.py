@@ -6,20 +6,17 @@ them, while the kernel before it still runs. The reference is in `reference/stat
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 
-from ... import device as devices
 from ..formats.intrinsics import await_inputs, load_constants
 from ..hybrids import Convolution
 from ..reference import state_mix as reference
 from ..scaled import Branch
 from ..sequences import Sequences
 from ..state_mix import STATE_EPSILON, Mix, Slots, States
-from ..tiles import ceil_div, power_of_two, rows_per_program, warps_of
+from ..tiles import ceil_div, power_of_two, rows_per_program, state_mix_options
 from .branch_inputs import BranchInputs, store_input
 from .launching import launch, note_call
 from .loop_control import apply_control, control_tiles
@@ -222,13 +219,6 @@ def _state_mix_kernel(
         store_input(out, fragments, scales, which, row, tokens, whole, x, gain, epsilon, WIDTH)
 
 
-def _options(device: torch.device, block: int, is_step: bool) -> dict[str, Any]:
-    """On NVIDIA, a step's program may take all registers. A chunk's leaves room for another, to hide its loads."""
-    if not devices.is_nvidia(device):
-        return {"num_warps": warps_of(min(max(block // 8, 128), 512), device)}
-    return {"num_warps": warps_of(min(max(block // 16, 128), 512), device)} | ({} if is_step else {"maxnreg": 128})
-
-
 def most_states(slots: Slots) -> tuple[int, int]:
     """Return the most stored states, and the most messages, of the binary that serves these slots."""
     states, messages = _STATES.value, _MESSAGES.value
@@ -263,7 +253,7 @@ def mix_states(
         states.stored, x if states.open is None else states.open, int(states.open is not None),
         *branch_operands(branch), *history, mix.queries, control.queries if control else None, mix.norms, mix.epsilon,
         *map(int, slots), x, *out, tokens, *most_states(slots), count, width, together, block,
-        **_options(device, block, convolution is not None),
+        **state_mix_options(device, block, convolution is not None),
     )  # fmt: skip
     if control:
         apply_control(joined, lengths, mix, inputs, control_tiles(device, control, chunk or tokens))

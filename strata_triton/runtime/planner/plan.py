@@ -376,6 +376,8 @@ class Plan:
             parts["read buffers"] = read_buffers + THREADS * min(DIRECT_BYTES, needs.read_buffer_bytes)
         if self.prompts_use_cpu:  # the chunk's activations, and about five rows for each of the CPU's routes
             parts["CPU buffers"] = 4 * needs.config.width * (self.prefill + 5 * needs.cpu_rows(self.prefill))
+        if self.pools and self.machine.on_gpu and needs.epilogue_bytes:  # the CPU computes experts with its own copy
+            parts["experts' biases"] = needs.epilogue_bytes
         if self.cards:
             with_peer = sum(needs.exchange_bytes(self.prefill)) if self.peer_prefills else 0
             parts["exchange buffers"] = with_peer + (read_buffers if self.helpers else 0)
