@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 import triton
 import triton.language as tl
@@ -160,14 +158,15 @@ def _gemm_kernel(
         )  # fmt: skip
 
 
-def _must_drain(parts: Sequence[Matrices], tile: Tile, exact: bool, device: torch.device) -> bool:
+def _must_drain(weights: Matrices, up: Matrices | None, tile: Tile, exact: bool) -> bool:
     """Return whether a step must wait for the matmuls of the one before.
 
     On Hopper, older Tritons let a pipelined loop decode into registers that the matrix unit may still be reading.
     The code of gate and up has shown no such write, and in the i-quants the wait would make it spill.
     """
-    if len(parts) == 2 and all(part.kind.name.startswith("IQ") for part in parts):
+    if up and weights.kind == up.kind and up.kind.name.startswith("IQ"):
         return False
+    device = weights.table.device
     is_pipelined = tile.stages > 1 and not exact and devices.family(device) == "hopper"
     return is_pipelined and uses_ptx(device) and triton_version() < _SAFE_PIPELINES
 
@@ -198,6 +197,6 @@ def gemm(
         *first, *(operand(up, routed) if up else first), uses_ptx(device),
         cast, scales, order, spans, out.values, out.scales, tokens, *epilogue_operands(weights, up),
         weights.rows, weights.groups, width, out.values.stride(0), routed, out.values.shape[0] // (splits * tokens),
-        up is not None, run, splits, codebook_bytes, _must_drain([weights, up] if up else [weights], tile, exact, device),
+        up is not None, run, splits, codebook_bytes, _must_drain(weights, up, tile, exact),
         **launch_options(tile, device),
     )  # fmt: skip
