@@ -323,7 +323,7 @@ def attention_tile(
     if biased and not exact and devices.family(device) == "hopper":
         return AttentionTile(64, 64, 4, 1)
     if biased and not exact and devices.family(device) in ("battlemage", "cuda"):
-        return AttentionTile(32, 16, 4, 1, 256, 32, 64) if devices.is_intel(device) else AttentionTile(64, 32, 8, 2)
+        return AttentionTile(32, 16, 4, 1, 256, 32, 32) if devices.is_intel(device) else AttentionTile(64, 32, 8, 2)
     if devices.is_intel(device):  # each warp holds a dot's keys whole, so they come few and narrow
         if exact or devices.family(device) == "alchemist":
             return AttentionTile(32, 16, 32, 1, 256, 32)
@@ -376,7 +376,7 @@ def decode_tile(device: torch.device, head_size: int, exact: bool) -> AttentionT
         return AttentionTile(16, 64 if is_wide else 32, 4, 2)
     if exact or devices.family(device) == "alchemist":
         return AttentionTile(8, 32, 32, 1, 256, 32)
-    return AttentionTile(8, 16, 2, 1, 256, 64 if head_size > 128 else 32, 64)
+    return AttentionTile(8, 16, 4 if head_size > LARGE_HEAD else 2, 1, 256, 64 if head_size > 128 else 32, 64)
 
 
 @functools.cache

@@ -15,7 +15,8 @@ os.environ.pop("TRITON_INTERPRET", None)
 os.environ |= {
     "LD_LIBRARY_PATH": str(_TOOLS / "lib"),  # it takes effect in the workers
     "OCL_ICD_VENDORS": str(_TOOLS / "lib/libintelocl.so"),
-    "CL_CONFIG_LLVM_OPTIONS": "-optimize-regalloc=false -regalloc=fast",  # the usual allocator can take a minute
+    # The usual register allocator can take a minute, and copying instructions past a barrier can crash the compiler.
+    "CL_CONFIG_LLVM_OPTIONS": "-optimize-regalloc=false -regalloc=fast -sycl-barrier-copy-instruction-threshold=0",
     "PYOPENCL_NO_CACHE": "1",
     "TRITON_CACHE_DIR": str(_TOOLS.parent / "triton"),
     "TRITON_DISABLE_LINE_INFO": "1",  # so an edit that moves lines leaves the binaries, and their reports, as they are
