@@ -183,7 +183,10 @@ def matvec_tile(device: torch.device, rows: int, groups: int, has_float32: bool 
     if devices.is_intel(device):
         family = devices.family(device)
         longest = 16 if rows > 2048 or has_float32 or family == "alchemist" else 32
-        return intel_matvec_tile(min(max(power_of_two(groups), 4), longest), intel_lane_rows(family))
+        step = min(max(power_of_two(groups), 4), longest)
+        # In these, a partial last step would make four rows a lane spill.
+        is_tight = groups > step and groups % step != 0 and (has_float32 or (step == 32 and groups < 64))
+        return intel_matvec_tile(step, 2 if is_tight else intel_lane_rows(family))
     step = min(max(power_of_two(groups), 4), 16 if rows > 4096 else 32 if groups % 64 else 64)
     return Tile(1, 32 if rows > 32768 else 16 if rows > 8192 else 8, step, step // 4)
 
