@@ -47,7 +47,7 @@ class Driver:
         return {"max_shared_mem": self.card.shared_bytes}
 
     def load_binary(self, name, binary, shared_bytes, flags, device):
-        return binary, functools.cache(lambda: opencl.load(binary, name)), 0, 0
+        return binary, functools.partial(opencl.load, binary, name), 0, 0
 
 
 def pretend(card):

@@ -31,7 +31,7 @@ def _compiled(source):
     return cl.Program(_context(), source).compile(["-cl-std=CL3.0"])
 
 
-@functools.lru_cache(16)  # a kernel without a dot is often the same for both cards
+@functools.lru_cache(128)  # enough for a whole model; each takes megabytes, so keeping all would exhaust the RAM
 def load(binary, name):
     program = cl.Program(_context(), spirv.for_the_cpu_runtime(binary)).compile()
     sources = [_NARROWING_SOURCE, DPAS_SOURCE] if b"matrix_mad" in binary else [_NARROWING_SOURCE]
