@@ -379,15 +379,16 @@ def decode_tile(device: torch.device, head_size: int, exact: bool) -> AttentionT
         return AttentionTile(16, 64 if is_wide else 32, 4, 2)
     if exact or devices.family(device) == "alchemist":
         return AttentionTile(8, 32, 32, 1, 256, 32)
-    return AttentionTile(8, 16, 4 if head_size > LARGE_HEAD else 2, 1, 256, 64 if head_size > 128 else 32, 64)
+    return AttentionTile(8, 16, 2, 1, 256, 64 if head_size > 128 else 32, 64)
 
 
 @functools.cache
 def heads_per_program(device: torch.device, sharing: int, head_size: int) -> int:
     """Count the heads that a program of decode attention takes, of so many that share a KV head."""
-    most = (
-        32 if head_size <= LARGE_HEAD or devices.family(device) == "hopper" else 8 if devices.is_intel(device) else 16
-    )
+    if devices.is_intel(device):  # more would spill
+        most = 16 if head_size <= LARGE_HEAD else 8
+    else:
+        most = 32 if head_size <= LARGE_HEAD or devices.family(device) == "hopper" else 16
     return max(count for count in range(1, most + 1) if sharing % count == 0)
 
 

@@ -77,8 +77,7 @@ def of_the_engine(files, short, done):
         if check in checks and (has_no_shared_expert or not names <= covered):
             if isinstance(check, Attend):
                 narrow = replace(check, size=_SHORT_HEAD, latent=min(check.latent, _SHORT_HEAD // 2))
-                # No model has the narrow head, so only the real one is held to not spilling.
-                tasks += [Task(check, runs=False), Task(narrow, runs=True, default=False)]
+                tasks += [Task(check, runs=False), Task(narrow, runs=True)]
             else:
                 tasks.append(Task(check, runs=True))
         covered |= names
