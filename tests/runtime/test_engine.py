@@ -1,8 +1,8 @@
 """The step loop: its queue, its counters, and how deep a kernel's launch lies in it."""
 
-import inspect
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 import pytest
@@ -102,8 +102,8 @@ def test_a_steps_statistics_cost_no_further_wait_for_the_device(mixed, monkeypat
 
 def our_frames(frame):
     """Without comprehensions, which are frames only before Python 3.12."""
-    frames = [info for info in inspect.getouterframes(frame, 0) if info.filename.startswith(PACKAGE)]
-    return [info.function for info in reversed(frames) if not info.function.endswith("comp>")]
+    codes = [outer.f_code for outer, _ in traceback.walk_stack(frame) if outer.f_code.co_filename.startswith(PACKAGE)]
+    return [code.co_name for code in reversed(codes) if not code.co_name.endswith("comp>")]
 
 
 @pytest.mark.parametrize(
@@ -120,11 +120,13 @@ def test_a_kernel_launch_is_at_most_14_frames_deep(options, headed_models, trito
     """Without graphs, so that a decode step's launches count too. The model has every kind of layer."""
     from strata_triton.kernels.gpu import launching
 
-    deepest, launch = [], launching.launch.__code__
+    deepest = []
 
-    def watch(frame, event, argument):
-        if event == "call" and frame.f_code is launch:
-            deepest[:] = max(deepest, our_frames(frame), key=len)
+    class Watched(dict):
+        def get(self, kernel):
+            """Every launch begins with this look-up."""
+            deepest[:] = max(deepest, our_frames(sys._getframe()), key=len)
+            return super().get(kernel)
 
     split_short_chunks(monkeypatch)
     monkeypatch.setattr(st.device.PiecewiseGraph, "capture", lambda *_, **__: False)
@@ -132,9 +134,6 @@ def test_a_kernel_launch_is_at_most_14_frames_deep(options, headed_models, trito
         options = options | {"peer": options["peer"].format(triton_device)}
     usual = {"device": str(triton_device), "context": 64, "draft": "mtp", "spec": 2, "cpu_share": 0, "parallel": 1}
     with st.load(headed_models("qwen4exp").gguf, **usual | options) as llm:
-        sys.setprofile(watch)
-        try:
-            llm.generate(tokens(44), max_tokens=3, logit_bias={5: 100})
-        finally:
-            sys.setprofile(None)
-    assert 10 < len(deepest) <= 14, deepest
+        monkeypatch.setattr(launching, "_binaries", Watched(launching._binaries))
+        llm.generate(tokens(44), max_tokens=3, logit_bias={5: 100})
+    assert 10 < len(deepest) <= 14 and deepest[-1] == "launch", deepest

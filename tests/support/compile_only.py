@@ -25,13 +25,24 @@ from tests.support.blocks import TYPES, random_tensor
 from tests.support.internals import Stepper
 
 CPU = torch.device("cpu")
-binaries, checked, unchecked = {}, set(), []
+binaries, asked_for, forms, checked, unchecked = {}, set(), set(), set(), []
+_SIZES = ("ROWS", "GROUPS", "WIDTH", "OUT_STRIDE")
 
 
 def compile_instead(kernel, *arguments, grid, warmup, launch=triton.JITFunction.run, **options):
-    binary = launch(kernel, *arguments, grid=grid, warmup=True, **options)
-    binaries[binary.hash] = binary
+    if (binary := launch(kernel, *arguments, grid=grid, warmup=True, **options)) is not None:
+        binaries[binary.hash] = binary
     return mock.MagicMock()
+
+
+def compile_one_size(kernel, key, signature, device, constants, options, *rest, build=triton.JITFunction._do_compile):
+    """Withhold a matmul's binary if the same one has been built for a matrix of another size."""
+    asked_for.add((kernel.__name__, key))
+    others = [(place, value) for place, value in constants.items() if kernel.arg_names[place[0]] not in _SIZES]
+    if (form := repr([kernel.__name__, signature, device, others, options])) in forms:
+        return None
+    forms.add(form)
+    return build(kernel, key, signature, device, constants, options, *rest)
 
 
 def binary_of(variant):
@@ -68,13 +79,14 @@ def every_type(tokens):
 if __name__ == "__main__":
     report = defaultdict(list)
     pretend("sm_90")
+    triton.JITFunction._do_compile = compile_one_size
     for file, path in zip(sys.argv[1:], ("auto", "xmx-staged"), strict=True):
         with st.load(file, device="cpu", prefill=100, prompt_path=path, gate_up_max=15) as llm:
-            at_load = set(binaries)
+            at_load = set(asked_for)
             for length in (1, 2, 8, 9, 16, 17, 33, 48, 100, 101, 116) if path == "auto" else (9, 16, 17):
                 llm.logits([0] * length)
             Stepper(llm).prefill([0] * 14, 11)  # a checkpoint cuts the chunk
-            report["after load"] += [binaries[late].name for late in set(binaries) - at_load]
+            report["after load"] += [name for name, _ in asked_for - at_load]
     st.load(
         sys.argv[-1], device="cpu", prefill=100, expert_cache="100KiB", ram="100KiB", cpu_share=0.5, draft=None
     ).close()

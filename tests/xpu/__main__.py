@@ -11,12 +11,17 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 _TOOLS = Path(sys.prefix)
+_LLVM_OPTIONS = (
+    "-sycl-barrier-copy-instruction-threshold=0",  # copying instructions past a barrier can crash the CPU's compiler
+    # Most kernels run once, so optimizing their machine code would take far longer than it saves.
+    "-optimize-regalloc=false -regalloc=fast -combiner-disabled",
+    "-disable-machine-sink -disable-machine-licm -disable-machine-cse -disable-block-placement -disable-copyprop",
+)
 os.environ.pop("TRITON_INTERPRET", None)
 os.environ |= {
     "LD_LIBRARY_PATH": str(_TOOLS / "lib"),  # it takes effect in the workers
     "OCL_ICD_VENDORS": str(_TOOLS / "lib/libintelocl.so"),
-    # The usual register allocator can take a minute, and copying instructions past a barrier can crash the compiler.
-    "CL_CONFIG_LLVM_OPTIONS": "-optimize-regalloc=false -regalloc=fast -sycl-barrier-copy-instruction-threshold=0",
+    "CL_CONFIG_LLVM_OPTIONS": " ".join(_LLVM_OPTIONS),
     "PYOPENCL_NO_CACHE": "1",
     "TRITON_CACHE_DIR": str(_TOOLS.parent / "triton"),
     "TRITON_DISABLE_LINE_INFO": "1",  # so an edit that moves lines leaves the binaries, and their reports, as they are

@@ -19,9 +19,9 @@ from .judge import CPU, Task
 
 _SHAPES = suites.FLASH_NEXT
 _DOWN_TYPES = ("IQ4_NL", "Q2_0", "Q5_0")
-# The CPU's OpenCL compiler takes a minute for a wide head, and 12 seconds for a gated mat-vec. The short form builds
-# all of them for the card, and runs only these.
-_SHORT_HEAD, _SHORT_GATED_TYPE = 64, "IQ2_S"
+# The CPU's OpenCL runtime is slow on a wide head, a fused GEMM and a gated mat-vec. The short form builds all of them
+# for the card, and runs only these.
+_SHORT_HEAD, _SHORT_TYPES = 64, ("IQ2_S", "IQ4_NL")
 
 
 def of_type(name, short):
@@ -33,8 +33,8 @@ def of_type(name, short):
     for gated in (True, False):
         usual = gated != (name in _DOWN_TYPES)
         for check in suites.expert_checks(name, _SHAPES, CPU, gated, loads) if usual or not short else ():
-            fused = check.path == "xmx" and name in suites.MAIN_TYPES and usual
-            matvec = check.path is None and not (short and gated and name != _SHORT_GATED_TYPE)
+            fused = check.path == "xmx" and name in (_SHORT_TYPES if short else suites.MAIN_TYPES) and usual
+            matvec = check.path is None and not (short and gated and name not in _SHORT_TYPES)
             if not (short and check.path == "xmx-staged"):  # it shares its decoding kernel with onemkl
                 tasks.append(Task(check, runs=fused or matvec))
     if not short:
@@ -60,8 +60,10 @@ def of_the_engine(files, short, done):
     """Also returns the names of the kernels that the engine launches. The short form adds to `done` what it lacks."""
     checks, launched = {}, set()
     for file in files:
+        # The paths' kernels are the same in every model, and the short form takes each kernel once.
+        paths = PATHS[::-1] if file == files[0] or not short else ["auto"]
         for precision in ("fast",) if short else ("fast", "exact"):
-            for options in [*({"prompt_path": path} for path in PATHS[::-1]), CACHED]:
+            for options in [*({"prompt_path": path} for path in paths), CACHED]:
                 recorded, variants = launches(file, precision=precision, **options)
                 checks |= dict.fromkeys(recorded)
                 launched |= {variant.kernel.__name__ for variant in variants}
