@@ -11,17 +11,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 _TOOLS = Path(sys.prefix)
-_LLVM_OPTIONS = (
-    "-sycl-barrier-copy-instruction-threshold=0",  # copying instructions past a barrier can crash the CPU's compiler
-    # Most kernels run once, so optimizing their machine code would take far longer than it saves.
-    "-optimize-regalloc=false -regalloc=fast -combiner-disabled",
-    "-disable-machine-sink -disable-machine-licm -disable-machine-cse -disable-block-placement -disable-copyprop",
-)
 os.environ.pop("TRITON_INTERPRET", None)
 os.environ |= {
     "LD_LIBRARY_PATH": str(_TOOLS / "lib"),  # it takes effect in the workers
     "OCL_ICD_VENDORS": str(_TOOLS / "lib/libintelocl.so"),
-    "CL_CONFIG_LLVM_OPTIONS": " ".join(_LLVM_OPTIONS),
     "PYOPENCL_NO_CACHE": "1",
     "TRITON_CACHE_DIR": str(_TOOLS.parent / "triton"),
     "TRITON_DISABLE_LINE_INFO": "1",  # so an edit that moves lines leaves the binaries, and their reports, as they are
@@ -47,6 +40,16 @@ def arguments():
     parser.add_argument("--types", nargs="*", choices=SUPPORTED, metavar="TYPE", help="in place of the form's own")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     return parser.parse_args()
+
+
+def llvm_options(short):
+    """For the CPU's OpenCL compiler. Most kernels run once, so optimizing them would take longer than it saves."""
+    options = ["-sycl-barrier-copy-instruction-threshold=0"]  # copying instructions past a barrier can crash it
+    options += ["-optimize-regalloc=false", "-regalloc=fast", "-disable-block-placement", "-disable-copyprop"]
+    options += ["-disable-machine-sink", "-disable-machine-licm", "-disable-machine-cse"]
+    if short:  # it halves a build but triples a run, which pays only for small runs
+        options.append("-combiner-disabled")
+    return " ".join(options)
 
 
 def submit(pool, work, short):
@@ -86,6 +89,7 @@ def start(pool, folder, form, names):
 def main():
     given, report = arguments(), Report()
     print(tools.versions(), flush=True)
+    os.environ["CL_CONFIG_LLVM_OPTIONS"] = llvm_options(given.form == "short")
     pool = ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn"))
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder  # no stored tuning or checks
