@@ -89,11 +89,6 @@ class Run(NamedTuple):
             piece.copy_(rows[:, : piece.shape[1]])
             rows = rows[:, piece.shape[1] :]
 
-    def row_addresses(self, region: Region, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Return the addresses of the first head's rows for these positions."""
-        pages, rows = np.divmod(positions, self.page)
-        return np.asarray(self.entry[PAGES + pages] + region.offset + rows * region.shape[2] * region.dtype.itemsize)
-
     def tokens(self) -> list[Run]:
         """Return a run for each token."""
         rows = enumerate(range(self.rows.start, self.rows.stop), self.start)

@@ -1,5 +1,6 @@
 """NVIDIA's and AMD's cards as Triton is told of them, and a way to compile for one without having it."""
 
+import os
 import re
 import subprocess
 import tempfile
@@ -41,6 +42,7 @@ def has_compilers():
 def pretend(name):
     """From here on, this process takes the CPU for that card. The family is decided as it would be there."""
     target = CARDS[name].target
+    os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # which compiles faster
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: target,

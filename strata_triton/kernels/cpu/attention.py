@@ -12,12 +12,13 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numpy.typing import NDArray
 from torch.nn import functional
 
 from ..heads import CACHE_GROUP, HeadNorms, KeyValueCache, RelativeBias, RopeTable
 from ..hybrids import Selection
 from ..reference.indexer import positions_read
-from ..sequences import Run, Sequences
+from ..sequences import PAGES, Region, Run, Sequences
 from . import workers
 from .compiling import at, bits_of_float, exp, keep_alive, kernel
 from .simd import F32, I8, I16, I64, Simd, Vector
@@ -76,6 +77,22 @@ def _rotate_and_cache(
     keep_alive(ones)
 
 
+@kernel()
+def _locate_rows(
+    pages: NDArray[np.int64], page: int, offset: int, row_bytes: int, positions: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    addresses = np.empty(len(positions), np.int64)
+    for i, position in enumerate(positions):
+        addresses[i] = pages[position // page] + offset + position % page * row_bytes
+    return addresses
+
+
+def _row_addresses(run: Run, region: Region, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return the addresses of the first head's rows for these positions."""
+    row_bytes = region.shape[2] * region.dtype.itemsize
+    return _locate_rows(run.entry[PAGES:], run.page, region.offset, row_bytes, positions)
+
+
 def rotate_and_cache(
     projected: torch.Tensor,
     norms: HeadNorms | None,
@@ -100,14 +117,14 @@ def rotate_and_cache(
             floats = projected.new_empty(2, kv_heads, count, size)
             keys, layout = floats.data_ptr() + 4 * size * np.arange(count), (floats[0].nbytes, 4 * count * size, 4)
         else:
-            keys = cache.paged(run).row_addresses(cache.keys, np.arange(run.start, run.end))
+            keys = _row_addresses(cache.paged(run), cache.keys, np.arange(run.start, run.end))
             layout = cache.operands[1], cache.keys.size // kv_heads, cache.dtype.itemsize
         _rotate_and_cache(
-            projected[run.rows].data_ptr(), count, heads, kv_heads, size,
+            projected.data_ptr() + 4 * run.rows.start * projected.shape[1], count, heads, kv_heads, size,
             norms.weights.data_ptr() if norms else 0, bool(norms and norms.of_values),
             norms.epsilon if norms else 0.0,
             rope_table.cos_sin.data_ptr(), rope_table.cos_sin.shape[2], rope_table.interleaved, run.start,
-            queries[run.rows].data_ptr(), keys.ctypes.data, *layout,
+            queries.data_ptr() + 4 * run.rows.start * heads * size, keys.ctypes.data, *layout,
         )  # fmt: skip
         if cache.is_coded:
             cache.write(run, run.start, *floats)
@@ -277,8 +294,8 @@ def attend(
             positions = positions_read(selection.blocks[token - together], selection.ratio, run.start).numpy()
         else:
             positions = np.arange(cache.first_seen(run.start), run.start + 1)
-        rows = run.row_addresses(cache.keys, positions)
-        scales = run.row_addresses(cache.key_scales, positions) if cache.key_scales else rows
+        rows = _row_addresses(run, cache.keys, positions)
+        scales = _row_addresses(run, cache.key_scales, positions) if cache.key_scales else rows
         scores, biases = queries.new_empty(heads, len(rows)), None
         if relative:
             biases = relative.between(run.rows, torch.tensor([run.start]), torch.from_numpy(positions)).contiguous()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from ..activation import CLAMPED_SLOPE, Form
+from ..activation import CLAMPED_SLOPE, Activation, Form
 from ..matrices import Matrices
 from .compiling import at, exp, float_from_bits, kernel
 
@@ -18,10 +19,16 @@ _SILU, _GELU, _CLAMPED = Form.SILU.value, Form.GELU.value, Form.CLAMPED.value
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # since (1 + tanh(z)) / 2 is sigmoid(2 z)
 
 
+@functools.cache
+def _as_integers(activation: Activation) -> tuple[int, int, int]:
+    gate_cap, up_cap = np.array(activation[1:], np.float32).view(np.int32).tolist()
+    return activation.form, gate_cap, up_cap
+
+
 def constants_of(weights: Matrices) -> Constants:
-    scales, biases = (0 if tensor is None else tensor.data_ptr() for tensor in (weights.scales, weights.biases))
-    gate_cap, up_cap = np.array(weights.activation[1:], np.float32).view(np.int32).tolist()
-    return scales, biases, weights.rows, weights.activation.form, gate_cap, up_cap
+    scales = 0 if weights.scales is None else weights.scales.data_ptr()
+    biases = 0 if weights.biases is None else weights.biases.data_ptr()
+    return scales, biases, weights.rows, *_as_integers(weights.activation)
 
 
 @kernel()
