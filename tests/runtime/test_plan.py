@@ -208,7 +208,7 @@ def test_a_containers_limit_counts(version, tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(bool(devices.gpus()), reason="the interpreter's dry runs are on the CPU")
-@pytest.mark.parametrize("precision", ["fast", "exact"])
+@pytest.mark.parametrize("precision", ["fast", pytest.param("exact", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", synth_model.MODELS)
 def test_a_chunks_buffers_fit_the_block_that_it_borrows(name, precision, hollow, triton_device, monkeypatch):
     def measure():

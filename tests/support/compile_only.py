@@ -68,10 +68,10 @@ def weights_of(name):
     return random_tensor(name, (64, 256), "cpu", np.random.default_rng(0))[0]._matrices
 
 
-def every_type(tokens):
-    """The kernels among these that hold inline assembly."""
+def with_assembly(names, tokens):
+    """Compile a dense layer of each type, and return the kernels that hold inline assembly."""
     binaries.clear()
-    for name in TYPES:
+    for name in names:
         gpu.linear(torch.zeros(tokens, 256), [weights_of(name)], exact=False)
     return [binary.name for binary in binaries.values() if "inline_asm" in binary.asm["ttir"]]
 
@@ -108,7 +108,7 @@ if __name__ == "__main__":
     ]
     report["unchecked"] = unchecked
     report["kernels"] = [binary.name for binary in binaries.values()]
-    report["assembly on nvidia"] = every_type(20)
+    report["assembly on nvidia"] = with_assembly(TYPES, 20)
     pretend("gfx1100")
-    report["assembly elsewhere"] = every_type(1)
+    report["assembly elsewhere"] = with_assembly(suites.MAIN_TYPES, 1)  # the slow `test_other_cards` takes all
     print(json.dumps(report))

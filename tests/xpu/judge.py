@@ -22,6 +22,9 @@ class Task(NamedTuple):
     default: bool = True  # the tuner's other candidates may spill
     by_driver: bool = False  # whether Level Zero builds it too
 
+    def without_run_if(self, condition):
+        return self._replace(runs=False) if condition else self
+
 
 class Finding(NamedTuple):
     """What was found of one binary, or of one run."""

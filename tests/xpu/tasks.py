@@ -24,6 +24,10 @@ _DOWN_TYPES = ("IQ4_NL", "Q2_0", "Q5_0")
 _SHORT_HEAD, _SHORT_TYPES = 64, ("IQ2_S", "IQ4_NL")
 
 
+def kernels_of(check):
+    return {variant.kernel.__name__ for variant in check.variants(CPU)}
+
+
 def of_type(name, short):
     """The short form takes the role that the type has in real files, and the tallest tiles."""
     loads = [bucket.typical for bucket in PROMPTS[-1 if short else 0 :]]
@@ -72,7 +76,7 @@ def of_the_engine(files, short, done):
         return [Task(check, runs=True) for check in dict.fromkeys([*checks, *wider])], launched
     tasks, covered = [], set()
     for check in [*(task.check for task in done if task.runs), *checks]:
-        names = {variant.kernel.__name__ for variant in check.variants(CPU)}
+        names = kernels_of(check)
         has_no_shared_expert = isinstance(check, Choose) and not check.inner  # its kernel then gets None
         if isinstance(check, Attend) and (check.relative or check.latent):  # these take other code in the same kernels
             names = {f"{name} with a {'latent' if check.latent else 'bias'}" for name in names}
