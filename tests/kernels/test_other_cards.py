@@ -7,15 +7,15 @@ import pytest
 from tests.support.command import run_python
 from tests.support.targets import CARDS, has_compilers
 
-_OLDER, _NEWER = ["sm_75", "sm_86", "gfx1100"], ["sm_120", "gfx1201"]  # the newer have the same shared memory
+_QUICK, _OTHERS = ["sm_86", "gfx1100"], ["sm_75", "sm_120", "gfx1201"]  # the first two have 99 and 64 KB
 
 
 @pytest.mark.skipif(not has_compilers(), reason="this Triton has no NVIDIA compiler")
 @pytest.mark.parametrize(
     ("card", "form"),
     [
-        *((card, "short") for card in _OLDER),
-        *(pytest.param(card, "full", marks=pytest.mark.slow) for card in _OLDER + _NEWER),
+        *((card, "short") for card in _QUICK),
+        *(pytest.param(card, "full", marks=pytest.mark.slow) for card in _QUICK + _OTHERS),
     ],
 )
 def test_the_defaults_fit_the_card(card, form):

@@ -63,16 +63,15 @@ def submit(pool, work, short):
 def start(pool, folder, form, names):
     """Returns futures of findings, and by family the kernels that the engine launches and a check must run.
 
-    The short form builds each kernel for both families, but runs it for Alchemist only if Battlemage never launches it.
+    The short form takes Battlemage, and Alchemist only for the kernels that Battlemage never launches.
     """
     short, by_type, by_engine, launched = form == "short", [], [], {}
-    for card in CARDS.values():
+    for card in [CARDS["battlemage"]] if short else CARDS.values():
         driver.pretend(card)
         by_type += [(task, card) for name in names for task in tasks.of_type(name, short)]
         if form == "candidates":
             by_type += [(task, card) for name in names for task in tasks.of_candidates(name, card.family)]
-    only_built = [CARDS["alchemist"]] if short else []
-    jobs = submit(pool, [(task.without_run_if(card in only_built), card) for task, card in by_type], short)
+    jobs = submit(pool, by_type, short)
     jobs += [pool.submit(decode_cost.of_type, name) for name in names]
     jobs += [pool.submit(decode_cost.of_type, name, ["dense"]) for name in decode_cost.DENSE_TYPES if short]
 
@@ -80,9 +79,9 @@ def start(pool, folder, form, names):
     for card in CARDS.values():
         driver.pretend(card)
         more, kernels = tasks.of_the_engine(files, short, [task for task, task_card in by_type if task_card == card])
-        if card in only_built:
+        if short and card.family == "alchemist":
             kernels -= launched["battlemage"]
-            more = [task.without_run_if(kernels.isdisjoint(tasks.kernels_of(task.check))) for task in more]
+            more = [task for task in more if kernels & tasks.kernels_of(task.check)]
         by_engine += [(task, card) for task in more]
         launched[card.family] = kernels
     jobs += submit(pool, by_engine, short)

@@ -22,9 +22,6 @@ class Task(NamedTuple):
     default: bool = True  # the tuner's other candidates may spill
     by_driver: bool = False  # whether Level Zero builds it too
 
-    def without_run_if(self, condition):
-        return self._replace(runs=False) if condition else self
-
 
 class Finding(NamedTuple):
     """What was found of one binary, or of one run."""
@@ -48,7 +45,7 @@ def inspect(variant, card, subject, default=True, by_driver=False):
     faults = []
     if _CUDA_ONLY.search(binary.asm["ttir"] + binary.asm["llir"]):
         faults.append("it holds assembly or a call that only CUDA has")
-    if spirv.uses_float64(binary.kernel) and not card.has_float64:
+    if spirv.uses_float64(binary.kernel):  # Alchemist has none, and shares the kernels' source
         faults.append("it uses float64")
     if "gpu.barrier" in binary.asm["ttir"] and not spirv.fences_global_memory(binary.kernel):
         faults.append("its barrier does not fence global memory")

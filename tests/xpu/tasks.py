@@ -81,10 +81,8 @@ def of_the_engine(files, short, done):
         if isinstance(check, Attend) and (check.relative or check.latent):  # these take other code in the same kernels
             names = {f"{name} with a {'latent' if check.latent else 'bias'}" for name in names}
         if check in checks and (has_no_shared_expert or not names <= covered):
-            if isinstance(check, Attend):
-                narrow = replace(check, size=_SHORT_HEAD, latent=min(check.latent, _SHORT_HEAD // 2))
-                tasks += [Task(check, runs=False), Task(narrow, runs=True)]
-            else:
-                tasks.append(Task(check, runs=True))
+            tasks.append(Task(check, runs=not isinstance(check, Attend)))
+            if isinstance(check, Attend) and not (check.relative or check.latent):
+                tasks.append(Task(replace(check, size=_SHORT_HEAD), runs=True))
         covered |= names
     return tasks, launched
