@@ -7,7 +7,8 @@ import pytest
 from tests.support.command import run_python
 from tests.support.targets import CARDS, has_compilers
 
-_QUICK, _OTHERS = ["sm_86", "gfx1100"], ["sm_75", "sm_120", "gfx1201"]  # the first two have 99 and 64 KB
+# The quick ones cover both sizes of shared memory, 99 and 64 KB.
+_QUICK, _OTHERS = ["sm_86", "gfx1100"], ["sm_75", "sm_120", "gfx1201"]
 
 
 @pytest.mark.skipif(not has_compilers(), reason="this Triton has no NVIDIA compiler")

@@ -26,7 +26,7 @@ from tests.support.internals import Stepper
 
 CPU = torch.device("cpu")
 binaries, asked_for, forms, checked, unchecked = {}, set(), set(), set(), []
-_SIZES = ("ROWS", "GROUPS", "WIDTH", "OUT_STRIDE")
+_GEMM_SIZES = ("ROWS", "GROUPS", "WIDTH", "OUT_STRIDE")
 
 
 def compile_instead(kernel, *arguments, grid, warmup, launch=triton.JITFunction.run, **options):
@@ -36,12 +36,13 @@ def compile_instead(kernel, *arguments, grid, warmup, launch=triton.JITFunction.
 
 
 def compile_one_size(kernel, key, signature, device, constants, options, *rest, build=triton.JITFunction._do_compile):
-    """Withhold a matmul's binary if the same one has been built for a matrix of another size."""
+    """Withhold the fused GEMM's binary if the same one has been built for a matrix of another size."""
     asked_for.add((kernel.__name__, key))
-    others = [(place, value) for place, value in constants.items() if kernel.arg_names[place[0]] not in _SIZES]
-    if (form := repr([kernel.__name__, signature, device, others, options])) in forms:
-        return None
-    forms.add(form)
+    if kernel.__name__ == "_gemm_kernel":
+        others = [item for item in constants.items() if kernel.arg_names[item[0][0]] not in _GEMM_SIZES]
+        if (form := repr([signature, device, others, options])) in forms:
+            return None
+        forms.add(form)
     return build(kernel, key, signature, device, constants, options, *rest)
 
 

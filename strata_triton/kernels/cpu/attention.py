@@ -83,6 +83,8 @@ def _locate_rows(
 ) -> NDArray[np.int64]:
     addresses = np.empty(len(positions), np.int64)
     for i, position in enumerate(positions):
+        if position // page >= len(pages):  # numba checks no index, and keys are written to these addresses
+            raise IndexError("a position lies beyond the sequence's page table")
         addresses[i] = pages[position // page] + offset + position % page * row_bytes
     return addresses
 
