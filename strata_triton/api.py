@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Itera
 from typing import TYPE_CHECKING, Any
 
 from .options import LoadOptions, Sampling, options_of, parse, refuse_unknown
+from .runtime.info import TIERS
 from .runtime.results import Chunk, Completion, Listener, Logprobs, LoopListener, Stats, joined
 from .support.errors import ArgumentError
 
@@ -15,11 +16,13 @@ if TYPE_CHECKING:
     import torch
     from typing_extensions import Self
 
+    from .modelfile import ModelFile
+    from .runtime.activity import Activity as Activity
     from .runtime.engine import Engine
     from .runtime.output import Reply
     from .runtime.request import Request as Request
 
-__all__ = ["Chunk", "Completion", "Listener", "Logprobs", "Model", "Prompt", "Stats", "generate", "joined", "load"]
+__all__ = ["TIERS", "Chunk", "Completion", "Listener", "Logprobs", "Model", "Prompt", "Stats", "generate", "joined", "load"]
 
 ModelName = str | os.PathLike[str]
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -30,40 +33,38 @@ _READ_AHEAD = 32  # chunks by which other requests' steps may take a stream ahea
 class Model:
     """What `load` returns. Threads may share it, and their requests are batched.
 
-    `generate`, `stream`, their forms for batches and asyncio, `logits`, `tokenizer` and `close` are public. The rest
-    serves this package's commands.
+    `generate`, `stream`, their forms for batches and asyncio, `logits`, `tokenizer`, `info` and `close` are public.
+    The rest serves this package's commands.
     """
 
     def __init__(self, model: ModelName, options: LoadOptions, learns: bool = True) -> None:
         # Imports come late, so that --help needs no numpy, and a wrong file or option is reported without torch.
         from .modelfile import open_model
 
-        file, template = open_model(model), None
+        template = None
         if options.chat_template is not None:
             from .text.template_file import read_template
 
             template = read_template(options.chat_template)
-        from .models import read_model
+        file = open_model(model, check=_check_before_download)
+        from .runtime.activity import info_of
+        from .runtime.checking import read_checked
         from .runtime.driver import Driver, begin_load
         from .runtime.engine import Engine
         from .runtime.prompt_scores import ScoreCache
         from .runtime.request import RequestMaker
         from .runtime.sampling_defaults import filters_of
         from .text.chat import ChatTemplate
-        from .text.tokenizer import Tokenizer
 
-        unloaded = read_model(file)
-        self.tokenizer, self.vocabulary = Tokenizer(file.metadata), unloaded.config.vocabulary
-        if len(self.tokenizer) > self.vocabulary:
-            raise file.metadata.error(
-                f"it has {len(self.tokenizer)} tokens but only {self.vocabulary} embeddings; convert the model again"
-            )
+        unloaded, self.tokenizer = read_checked(file)
+        self.vocabulary = unloaded.config.vocabulary
         self.template = ChatTemplate(file.metadata, self.tokenizer, template)
         self.filters, self._score_cache = filters_of(file.metadata), ScoreCache()
         begin_load()
         self._driver = Driver(Engine(unloaded, options, learns))
         self.path, self.context, self.parallel = file.paths[0], self.engine.plan.context, self.engine.plan.parallel
         self._requests = RequestMaker(self.tokenizer, self.template, self.filters, self.vocabulary, self.context)
+        self.info = info_of(self.engine, self.filters)
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Generator[Chunk, None, None]:
         """Yield the reply to text, token ids or chat messages as it is made. Bad input raises before that."""
@@ -155,6 +156,19 @@ class Model:
         """Return the ids that a prompt comes to, even if the context cannot hold them."""
         return self._requests.encode(prompt, options, reply_start, to_count=True).ids
 
+    def compile_now(self) -> None:
+        """Compile the CPU's kernels with progress, which the first request would do in silence. Call it before any."""
+        from .runtime.forcing import compile_on_the_cpu
+
+        compile_on_the_cpu(self.engine)
+
+    def watch(self) -> Callable[[], Activity]:
+        """Start counting the experts' uses, and return a function with which any thread can look at the engine."""
+        from .runtime.activity import activity_of
+
+        self.engine.runner.experts.keep_tally()
+        return lambda: activity_of(self.engine)
+
     def check_files(self) -> None:
         """Raise if the model is closed, or its file has changed. Any thread may call this."""
         self.engine.runner.check_files()
@@ -191,6 +205,12 @@ class Model:
         from .runtime.output import Reply
 
         return Reply(request, self.tokenizer, self.context, listener, self._score_cache)
+
+
+def _check_before_download(file: ModelFile) -> None:
+    from .runtime.checking import read_checked
+
+    read_checked(file)
 
 
 def load(model: ModelName, **options: Any) -> Model:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
 import logging
 import os
 import re
@@ -36,6 +37,8 @@ class Option(NamedTuple):
     help: str  # the text of its flag; an option without one is a keyword only
     switch: str  # an environment variable that replaces the default
     aliases: tuple[str, ...]  # further names of its flag
+    group: str  # its heading in --help; without one, it is among the first
+    unset: str  # what --help gives as the default, if that is no plain value
 
     def value_if_unset(self) -> Any:
         if text := settings.current().switches.get(self.switch):
@@ -44,10 +47,24 @@ class Option(NamedTuple):
         return self.default
 
 
-def option(default: Any, kind: Kind, help: str = "", switch: str = "", aliases: tuple[str, ...] = ()) -> Any:
+def option(
+    default: Any,
+    kind: Kind,
+    help: str = "",
+    switch: str = "",
+    aliases: tuple[str, ...] = (),
+    group: str = "",
+    unset: str = "",
+) -> Any:
     """Declare a field of one of the tables below. One with a switch is None until that has been read."""
-    entry = Option(default, kind, help, switch, aliases)
+    entry = Option(default, kind, help, switch, aliases, group, unset)
     return dataclasses.field(default_factory=lambda: None if switch else default, metadata={"option": entry})
+
+
+GROUPS = "Sampling", "Conversations", "Placement", "Drafts", "Kernels", "The CPU's share", "Further cards"
+_sampling, _conversations, _placement, _drafts, _kernels, _cpu, _cards = (
+    functools.partial(option, group=group) for group in GROUPS
+)
 
 
 def options_of(table: Any) -> dict[str, Option]:
@@ -89,6 +106,11 @@ def _check_context(name: str, value: Any) -> int:
     if isinstance(value, str):
         raise refuse(name, "an integer, or text such as '32k'", value)
     return int(_COUNT.check(name, value))
+
+
+def _check_kv(name: str, value: Any) -> str:
+    is_llamas_name = isinstance(value, str) and value.lower() == "q8_0"
+    return "int8" if is_llamas_name else one_of("f16", "int8").check(name, value)
 
 
 def _check_folder(name: str, value: Any) -> Any:
@@ -134,74 +156,103 @@ class LoadOptions:
     """The keywords of `load`. Where the default is None, the load chooses a value."""
 
     device: str = option("auto", ANYTHING, "auto, cpu, xpu:N or cuda:N.")
-    context: int | None = option(None, Kind(_check_context), "Most tokens of a request and its reply, such as 32k.")
-    parallel: int | None = option(None, integer(1, MOST_PARALLEL), "Most sequences that decode in one step.")
-    prefill: int | None = option(None, _COUNT, "Tokens per prompt chunk.")
-    threads: int | None = option(None, _COUNT, "Workers on the CPU.")
-    precision: str = option("fast", one_of("fast", "exact"), "fast, or exact for float32 throughout.")
-    kv: str = option("f16", one_of("f16", "int8"), "f16, or int8 for a KV cache of about half the size.")
-    prefix_cache: int | None = option(None, SIZE, "Most host memory for earlier conversations, such as 8GiB.")
-    prefix_cache_dir: str | None = option(None, Kind(_check_folder), "A folder in which they outlive the process.")
-    chat_template: str | None = option(None, PATH, "A Jinja file whose template replaces the model's.")
-
-    prompt_path: str = option("auto", PROMPT_PATH, "auto, xmx, xmx-staged or onemkl, for prefill.", "STRATA_PF_XMX")
-    gate_up_max: int | None = option(
-        None, integer(0), "Tokens per expert above which staged gate and up go to onemkl.", "STRATA_PF_XMX_GU_MAX"
+    context: int | None = option(
+        None,
+        Kind(_check_context),
+        "Most tokens of a request and its reply, such as 32k.",
+        aliases=("-c", "--ctx-size"),
+        unset="what fits, up to 128k",
     )
-    prefill_timing: bool = option(False, BOOLEAN, "Print each chunk's phases.", "STRATA_PREFILL_TIMING")
-    prefill_trace: str | None = option(
+    vram: int | None = option(None, SIZE, "All that may be used on the card, such as 12GiB.", unset="what is free")
+
+    parallel: int | None = _conversations(
+        None, integer(1, MOST_PARALLEL), "Most sequences that decode in one step.", unset="what fits, at least 4"
+    )
+    kv: str = _conversations("f16", Kind(_check_kv), "f16, or int8 (also q8_0) for a KV cache of about half the size.")
+    prefix_cache: int | None = _conversations(
+        None, SIZE, "Most host memory for earlier conversations, such as 8GiB.", unset="a share of the free RAM"
+    )
+    prefix_cache_dir: str | None = _conversations(
+        None, Kind(_check_folder), "A folder in which they outlive the process."
+    )
+    chat_template: str | None = _conversations(None, PATH, "A Jinja file of a chat template.", unset="the model's")
+
+    prefill: int | None = _kernels(None, _COUNT, "Tokens per prompt chunk.", unset="4096, or 512 on the CPU")
+    precision: str = _kernels("fast", one_of("fast", "exact"), "fast, or exact for float32 throughout.")
+    prompt_path: str = _kernels("auto", PROMPT_PATH, "auto, xmx, xmx-staged or onemkl, for prefill.", "STRATA_PF_XMX")
+    gate_up_max: int | None = _kernels(
+        None,
+        integer(0),
+        "Tokens per expert above which staged gate and up go to onemkl.",
+        "STRATA_PF_XMX_GU_MAX",
+        unset="as tuned",
+    )
+    prefill_timing: bool = _kernels(False, BOOLEAN, "Print each chunk's phases.", "STRATA_PREFILL_TIMING")
+    prefill_trace: str | None = _kernels(
         None, PATH, "Write the chunks' phases to this file, for Perfetto.", "STRATA_PREFILL_TRACE"
     )
 
-    vram: int | None = option(None, SIZE, "All that may be used on the card, such as 12GiB. By default, what is free.")
-    expert_cache: int | None = option(None, SIZE, "The expert cache's size alone.")
-    ram: int | None = option(
-        None, SIZE, "Most host memory for experts. What neither it nor the card holds is in the file."
+    expert_cache: int | None = _placement(None, SIZE, "The expert cache's size alone.", unset="what is left of --vram")
+    ram: int | None = _placement(
+        None,
+        SIZE,
+        "Most host memory for experts. What neither it nor the card holds is in the file.",
+        unset="what is free, less the headroom",
     )
-    vram_reserve_mib: int | None = option(None, integer(0), "VRAM to leave free.")
-    resident_experts: bool = option(False, BOOLEAN, "Hold all the experts in RAM, or fail.")
-    resident_headroom_gib: float | None = option(
-        None, number(0), "RAM to leave free beside the experts.", "STRATA_RESIDENT_HEADROOM_GIB"
+    vram_reserve_mib: int | None = _placement(
+        None, integer(0), "VRAM to leave free.", unset="1536 on Intel, 512 on others"
     )
-    short_read: int | None = option(None, integer(0), "Prompts up to this many tokens go through the decode kernels.")
-    expert_profile: str | None = option(None, PATH, "A file that ranks experts, in place of the learned one.")
-    save_expert_profile: str | None = option(None, PATH, "Write such a file at the end.")
+    resident_experts: bool = _placement(False, BOOLEAN, "Hold all the experts in RAM, or fail.")
+    resident_headroom_gib: float | None = _placement(
+        None,
+        number(0),
+        "RAM to leave free beside the experts.",
+        "STRATA_RESIDENT_HEADROOM_GIB",
+        unset="a tenth, at least 4",
+    )
+    short_read: int | None = _placement(
+        None, integer(0), "Prompts up to this many tokens go through the decode kernels.", unset="16 with a cache"
+    )
+    expert_profile: str | None = _placement(None, PATH, "A file that ranks experts.", unset="the learned one")
+    save_expert_profile: str | None = _placement(None, PATH, "Write such a file at the end.")
 
-    draft: str | None = option(
+    draft: str | None = _drafts(
         "auto", Kind(_check_draft), "auto, mtp, ngram, none, or the path of an MTP GGUF: what guesses the next tokens."
     )
-    spec: int = option(4, integer(1, LONGEST_SPEC), "Most tokens in a verify batch.")
+    spec: int = _drafts(4, integer(1, LONGEST_SPEC), "Most tokens in a verify batch.")
 
-    cpu_share: float | str = option(
+    threads: int | None = _cpu(None, _COUNT, "Workers on the CPU.", unset="one for each core")
+    cpu_share: float | str = _cpu(
         "auto", Kind(_check_cpu_share), "Share of the missing experts that the CPU computes: auto, or 0 to 1."
     )
-    verify_stepped: bool = option(
+    verify_stepped: bool = _cpu(
         True, BOOLEAN, "Off fetches every miss, whatever the CPU's share.", "STRATA_VERIFY_STEPPED"
     )
-    verify_pipe: bool | None = option(
+    verify_pipe: bool | None = _cpu(
         None,
         BOOLEAN,
-        "A second thread launches the card's experts while the CPU computes. By default, if it has an SMT sibling.",
+        "A second thread launches the card's experts while the CPU computes.",
         "STRATA_VERIFY_PIPE",
+        unset="on with SMT",
     )
-    pipe_helper_sibling: bool = option(
+    pipe_helper_sibling: bool = _cpu(
         True, BOOLEAN, "Pin that thread to the SMT sibling of the main one.", "STRATA_PIPE_HELPER_SIBLING"
     )
 
-    helpers: Sequence[str] = option(
+    helpers: Sequence[str] = _cards(
         (), Kind(listed_cards, list[str]), "A card that lends its memory, as xpu:1 or xpu:1@14GiB. May be repeated."
     )
-    peer: str | None = option(
+    peer: str | None = _cards(
         None,
         Kind(_check_card),
         "A card that computes its own experts, named likewise or by its number.",
         aliases=("--peer-device", "--expert-parallel-device"),  # the C++ engine Strata's names
     )
-    prefill_helper_source: bool = option(
+    prefill_helper_source: bool = _cards(
         True, BOOLEAN, "Off keeps the helpers out of prompts.", "STRATA_PREFILL_HELPER_SOURCE"
     )
-    ep_prefill: bool = option(True, BOOLEAN, "Off keeps the peer out of prompts.", "STRATA_EP_PREFILL")
-    direct_copies: bool = option(
+    ep_prefill: bool = _cards(True, BOOLEAN, "Off keeps the peer out of prompts.", "STRATA_EP_PREFILL")
+    direct_copies: bool = _cards(
         True, BOOLEAN, "Off sends every copy between cards through the host.", "STRATA_DIRECT_COPIES"
     )
 
@@ -215,17 +266,27 @@ class LoadOptions:
 class Sampling:
     """The keywords of `generate` and `stream`. Those that `Filters` has are None until the model is known."""
 
-    max_tokens: int | None = option(None, integer(0), "Longest reply. By default, until the context is full.")
-    thinking_budget: int | None = option(None, integer(0), "Tokens of thinking, after which the model must answer.")
-    temperature: float | None = option(None, number(0), "0 always takes the best token. By default the file's, or 0.7.")
-    top_k: int | None = option(None, integer(0), "Keep this many tokens; 0 keeps all.")
-    top_p: float | None = option(None, number(0, 1), "Keep the best tokens up to this probability.")
-    min_p: float | None = option(None, number(0, 1), "Drop tokens under this share of the best odds.")
-    repetition_penalty: float | None = option(None, number(0.001), "For tokens seen so far.")
-    presence_penalty: float = option(0.0, number(-100, 100), "Once, for tokens in the reply.")
-    frequency_penalty: float = option(0.0, number(-100, 100), "For each use in the reply.")
-    seed: int | None = option(None, integer(), "Repeats a reply.")
-    stop: Sequence[str] = option((), Kind(_check_stop, list[str]), "End the reply before this text. May be repeated.")
+    max_tokens: int | None = option(None, integer(0), "Longest reply.", unset="until the context is full")
+    temperature: float | None = option(
+        None, number(0), "0 always takes the best token.", aliases=("--temp",), unset="the file's, or 0.7"
+    )
+    thinking_budget: int | None = _sampling(None, integer(0), "Tokens of thinking, after which the model must answer.")
+    top_k: int | None = _sampling(None, integer(0), "Keep this many tokens; 0 keeps all.", unset="the file's, or 0")
+    top_p: float | None = _sampling(
+        None, number(0, 1), "Keep the best tokens up to this probability.", unset="the file's, or 1"
+    )
+    min_p: float | None = _sampling(
+        None, number(0, 1), "Drop tokens under this share of the best odds.", unset="the file's, or 0"
+    )
+    repetition_penalty: float | None = _sampling(
+        None, number(0.001), "For tokens seen so far.", aliases=("--repeat-penalty",), unset="the file's, or 1"
+    )
+    presence_penalty: float = _sampling(0.0, number(-100, 100), "Once, for tokens in the reply.")
+    frequency_penalty: float = _sampling(0.0, number(-100, 100), "For each use in the reply.")
+    seed: int | None = _sampling(None, integer(), "Repeats a reply.", unset="random")
+    stop: Sequence[str] = _sampling(
+        (), Kind(_check_stop, list[str]), "End the reply before this text. May be repeated."
+    )
     chat_template_kwargs: Mapping[str, Any] = option({}, Kind(_check_variables))
     logit_bias: Mapping[int, float] = option({}, Kind(_check_logit_bias))
     logprobs: int | None = option(None, integer(0, MOST_LOGPROBS))
@@ -251,6 +312,11 @@ class Filters:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+
+    def summary(self) -> str:
+        """Name the temperature, and those of the others that have an effect."""
+        shown = {name: value for name, value in vars(self).items() if value != getattr(Filters, name)}
+        return ", ".join(f"{name} {value:g}" for name, value in ({"temperature": self.temperature} | shown).items())
 
     def overridden_by(self, options: Sampling) -> Filters:
         given = {name: value for name in vars(self) if (value := getattr(options, name)) is not None}

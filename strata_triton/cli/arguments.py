@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import functools
 import inspect
 import json
-import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -14,15 +12,17 @@ from typer import Argument, Option
 
 from ..options import LoadOptions, Sampling, options_of
 from ..support.errors import ArgumentError
-from ..support.files import user_path
 
-ModelName = Annotated[str, Argument(help="A GGUF file (any shard), its folder, or hf:owner/repo:quant.")]
+ModelName = Annotated[
+    str, Argument(help="A GGUF file (any shard), its folder, or hf:owner/repo:quant. Also -m FILE, or -hf REPO:QUANT.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def _flag(name: str, kind: Any, default: Any, help: str, *names: str) -> inspect.Parameter:
-    annotation = Annotated[kind, Option(*names, help=help)]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+def _flag(name: str, kind: Any, default: Any, help: str, *names: str, group: str = "", shown: str) -> inspect.Parameter:
+    """`shown` is the default as --help gives it."""
+    flag = Option(*names, help=f"{help}  [default: {shown}]", show_default=False, rich_help_panel=group or None)
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag])
 
 
 def _flags_of(table: type[LoadOptions | Sampling]) -> list[inspect.Parameter]:
@@ -32,15 +32,25 @@ def _flags_of(table: type[LoadOptions | Sampling]) -> list[inspect.Parameter]:
         if entry.help:
             default = None if entry.switch or entry.default == () else entry.default
             names = (f"--{name.replace('_', '-')}", *entry.aliases) if entry.aliases else ()
-            flags.append(_flag(name, entry.kind.flag_type | None, default, entry.help, *names))
+            kind, shown = entry.kind.flag_type | None, entry.unset or value_text(entry.default)
+            flags.append(_flag(name, kind, default, entry.help, *names, group=entry.group, shown=shown))
     return flags
 
 
-_LOADING_FLAGS = [*_flags_of(LoadOptions), _flag("mtp", bool, False, "As --draft mtp.", "--mtp")]
+def value_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "none" if value in (None, ()) else str(value)
+
+
+_LOADING_FLAGS = [
+    *_flags_of(LoadOptions),
+    _flag("mtp", bool, False, "As --draft mtp.", "--mtp", group="Drafts", shown="off"),
+]
 _SAMPLING_FLAGS = [
-    _flag("think", bool | None, None, "Set the template's enable_thinking."),
-    _flag("chat_template_kwargs", str, "{}", "More variables of the template, as JSON."),
+    _flag("think", bool | None, None, "Set the template's enable_thinking.", shown="the template's"),
     *_flags_of(Sampling),
+    _flag("chat_template_kwargs", str, "{}", "More variables of the template, as JSON.", group="Sampling", shown="{}"),
 ]
 
 
@@ -53,6 +63,8 @@ def with_loading_flags(command: Callable[..., None]) -> Callable[..., None]:
             raise ArgumentError(f"--mtp contradicts --draft {flags['draft']}; leave one of them out")
         if mtp and flags["draft"] == "auto":
             flags["draft"] = "mtp"
+        if flags["context"] == "0":  # llama.cpp's way to leave it to the model
+            flags["context"] = None
         command(*arguments, **flags)
 
     signature = inspect.signature(command, eval_str=True)
@@ -86,14 +98,3 @@ def json_object(flag: str, text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ArgumentError(f"""{flag} must be a JSON object such as '{{"name": 1}}', not {text!r}""")
     return value
-
-
-def read_text(name: str) -> str:
-    """A text file, or standard input for "-". UTF-8, or UTF-16 with its mark, as Windows tools write it."""
-    try:
-        data = sys.stdin.buffer.read() if name == "-" else user_path(name).read_bytes()
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except OSError as error:
-        raise ArgumentError(f"cannot read {name}: {error.strerror}; name a text file") from error
-    except UnicodeDecodeError as error:
-        raise ArgumentError(f"{name} is not UTF-8 at byte {error.start}; save it as UTF-8") from error

@@ -25,9 +25,9 @@ def autotune(
     """Find the fastest path and tile for each expert matmul on this GPU, and store them."""
     if not time_limit > 0:
         raise ArgumentError(f"--time-limit must be a positive number of seconds, not {time_limit:g}")
-    from ..modelfile import open_model
+    from ..modelfile import open_headers
 
-    file = None if model is None else open_model(model)
+    file = None if model is None else open_headers(model)
     from ..tools import autotune as tuning
 
     report = tuning.autotune(tuning.layers_of(file), device, time_limit, again)

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ..api import Model
 from ..options import LEAST_PARALLEL, MOST_PARALLEL, LoadOptions
 from ..support.errors import ArgumentError
 from .arguments import Json, ModelName, with_loading_flags
+from .loading import loaded
 
 _DECODE_PROMPT = 512
 _SPARE_CONTEXT = 256  # as the peer has
@@ -41,9 +41,8 @@ def bench(
     if draft_acceptance is not None and not 0 <= draft_acceptance <= 1:
         raise ArgumentError(f"--draft-acceptance must be a number from 0 to 1, not {draft_acceptance}")
     given = None if ids is None else _read_ids(ids, needed)
-    with Model(
-        model, replace(options, context=context or needed + _SPARE_CONTEXT, parallel=parallel), learns=False
-    ) as llm:
+    options = replace(options, context=context or needed + _SPARE_CONTEXT, parallel=parallel)
+    with loaded(model, options, learns=False) as llm:
         import numpy as np
 
         from ..text.tokenizer import check_ids

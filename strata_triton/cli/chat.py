@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ..api import Model
 from ..options import LoadOptions, Sampling
 from ..support.errors import ArgumentError
 from .arguments import ModelName, with_loading_flags, with_sampling_flags
+from .loading import loaded
 
 
 @with_loading_flags
@@ -21,7 +21,7 @@ def chat(
     **loading: Any,
 ) -> None:
     """Talk with the model in the terminal."""
-    with Model(model, LoadOptions(**loading)) as llm:
+    with loaded(model, LoadOptions(**loading), sampling) as llm:
         if not llm.template.present:
             raise ArgumentError(f"{model} has no chat template; use generate, which continues a text")
         from .conversation import Conversation

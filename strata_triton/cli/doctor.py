@@ -25,11 +25,11 @@ def doctor(
     """Check the installation and the kernels on this GPU, and print what a bug report needs."""
     from logging.handlers import BufferingHandler
 
-    from ..modelfile import open_model
+    from ..modelfile import open_headers
     from ..tools.doctor import examine
 
     if model is not None:
-        open_model(model)  # a wrong name is reported before the long work
+        open_headers(model)  # a wrong name is reported before the long work
 
     def reply_on(name: str) -> str:
         assert model

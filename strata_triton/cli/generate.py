@@ -8,10 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
-from ..api import Model, Prompt
+from ..api import Prompt
 from ..options import LoadOptions, Sampling
 from ..support.errors import ArgumentError
-from .arguments import ModelName, json_object, read_text, with_loading_flags, with_sampling_flags
+from .arguments import ModelName, json_object, with_loading_flags, with_sampling_flags
+from .loading import loaded
+from .texts import read_text
 
 
 @with_loading_flags
@@ -33,7 +35,7 @@ def generate(
     if json_schema is not None:
         sampling = dataclasses.replace(sampling, json_schema=json_object("--json-schema", json_schema))
     content = _prompt_text(text, prompt)
-    with Model(model, LoadOptions(**loading)) as llm:
+    with loaded(model, LoadOptions(**loading), sampling) as llm:
         request: Prompt = content
         if system is not None:
             request = [{"role": "system", "content": system}, {"role": "user", "content": content}]

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..options import Filters
+from ..support.quoting import printable
 from ..support.sizes import size_text
 from .arguments import Json, ModelName
 
@@ -33,24 +35,42 @@ def inspect(
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor too.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Describe a GGUF model without loading it."""
-    from ..modelfile import open_model
+    """Describe a GGUF model and say whether it will run. Of one on the hub, only the headers are read."""
+    from ..modelfile import open_headers
 
-    report = _report(open_model(model))
+    file = open_headers(model)
+    from ..tools.verdict import verdict
+
+    report = _report(file) | verdict(file)
     if as_json:
         print(json.dumps(report, indent=2))
         return
-    for name in ("name", "architecture", *_SUMMARY_KEYS, "vocabulary"):
-        if report[name] is not None:
-            print(f"{name.replace('_', ' '):14}{report[name]}")
-    print(f"{'parameters':14}{report['parameters']:,}")
-    experts = f", of which experts {size_text(report['expert_bytes'])}" if report["expert_bytes"] else ""
-    print(f"{'size':14}{size_text(report['bytes'])}{experts}")
-    print(f"{'files':14}{', '.join(report['files'])}\n")
+    for name, text in _summary(report).items():
+        print(f"{name.replace('_', ' '):14}{printable(text)}")
+    print()
     for name, used in report["types"].items():
         print(f"{name:14}{used['tensors']:5} tensors {size_text(used['bytes']):>12}")
     for tensor in report["tensors"] if tensors else ():
-        print(f"{tensor['name']:40} {tensor['type']:8} {tensor['shape']}")
+        print(f"{printable(tensor['name']):40} {tensor['type']:8} {tensor['shape']}")
+
+
+def _summary(report: dict[str, Any]) -> dict[str, str]:
+    facts = "name", "architecture", *_SUMMARY_KEYS, "vocabulary"
+    experts = f", of which experts {size_text(report['expert_bytes'])}" if report["expert_bytes"] else ""
+    source = "from the file" if report["sampling_is_the_files"] else "the file names none"
+    template = "none, so it only continues a text; --chat-template gives it one"
+    if report["chat_template"]:
+        template = f"{len(report['chat_template']):,} characters; replies are read as {report['reply_format']}"
+    rows = {name: str(report[name]) for name in facts if report[name] is not None} | {
+        "parameters": f"{report['parameters']:,}",
+        "size": size_text(report["bytes"]) + experts,
+        "files": ", ".join(report["files"]),
+        "sampling": f"{Filters(**report['sampling']).summary()} ({source})",
+        "template": template,
+    }
+    if not report["runs"]:
+        return rows | {"runs": f"no: {report['problem']}"}
+    return rows | {"draft_head": report["draft_head"] or "none", "runs": "yes; `plan` says whether it fits a machine"}
 
 
 def _plain(value: Any) -> Any:

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from ..api import Model
 from ..options import LoadOptions
 from ..support.errors import ArgumentError
-from .arguments import ModelName, read_text, with_loading_flags
+from .arguments import ModelName, with_loading_flags
+from .loading import loaded
+from .texts import read_text
 
 _WINDOW = 8192  # tokens, unless --context is given; figures for different lengths cannot be compared
 
@@ -22,7 +23,7 @@ def perplexity(
 ) -> None:
     """Measure how well the model predicts a text, in windows of the context's length."""
     text = read_text(file)
-    with Model(model, LoadOptions(**loading)) as llm:
+    with loaded(model, LoadOptions(**loading)) as llm:
         from ..tools import benchmark
 
         ids = llm.tokenizer.with_bos(llm.tokenizer.encode(text))

@@ -3,60 +3,76 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+import logging
+import re
+from typing import Annotated, Any
+
+import typer
 
 from ..options import LoadOptions
-from ..support.sizes import size_text
+from ..support.errors import ArgumentError
+from ..support.sizes import GIB, parse_size, size_text
 from .arguments import Json, ModelName, with_loading_flags
+from .plan_text import plan_table, quantizations_table
 
-_FOR_EXPERTS = "experts", "read_buffers", "pinned_experts"  # rows that a dense model leaves out
+_log = logging.getLogger(__name__)
+
+_RATE = re.compile(r"\s*(vram|bus|ram|disk|cores)\s*=\s*([0-9]{1,6}(?:\.[0-9]{0,9})?)\s*(?:gb/s)?\s*")
+_RATES_EXAMPLE = "vram=450,bus=25,ram=60,disk=3,cores=8"
+_RATES_HELP = f"GB/s and cores, as in {_RATES_EXAMPLE}.  [default: measured, or a mid-range PC's]"
 
 
 @with_loading_flags
-def plan(model: ModelName, as_json: Json = False, **loading: Any) -> None:
-    """Show where a model would go, without loading it. With --vram, the card need not be here."""
-    from ..modelfile import open_model
+def plan(
+    model: ModelName,
+    machine_ram: Annotated[
+        str | None, typer.Option(help="The whole RAM of the machine, such as 32GiB.  [default: this one's]")
+    ] = None,
+    rates: Annotated[str | None, typer.Option(help=_RATES_HELP)] = None,
+    as_json: Json = False,
+    **loading: Any,
+) -> None:
+    """Show where a model would go and estimate its speed, without loading or downloading it.
 
-    options, file = LoadOptions(**loading), open_model(model)
+    With --vram, the card need not be here. For hf:owner/repo, it compares the quantizations and recommends one.
+    """
+    from ..modelfile import hub, open_model
+    from ..modelfile.shards import open_on_hub
+
+    options, total_ram, stated = LoadOptions(**loading), _machine_ram(machine_ram), _rates(rates)
+    repository = hub.whole_repository(model) if hub.is_hub_name(model) else None
+    file, shards = None, []
+    if not hub.is_hub_name(model):
+        file = open_model(model)
+    elif not repository or len(repository.models()) < 2:
+        file = open_on_hub(shards := hub.find_gguf(model))
     from ..tools.plan_report import plan_report
+    from ..tools.quantizations import compare
+    from ..tools.target import Target
 
-    report = plan_report(file, options)
-    print(json.dumps(report, indent=2) if as_json else _table(report))
+    target = Target(options, total_ram, stated)
+    if options.ram and total_ram is None and not target.machine.present:
+        _log.info("--ram limits the experts alone; --machine-ram plans for a PC with %s in all", size_text(options.ram))
+    if file:
+        report = plan_report(file, options, target) | {"missing_disk_bytes": hub.missing_space(shards)}
+    else:
+        assert repository
+        report = compare(repository, options, target)
+    report["rates"] = {name: vars(found) for name, found in target.rates.items()}
+    print(json.dumps(report, indent=2) if as_json else plan_table(report) if file else quantizations_table(report))
 
 
-def _table(report: dict[str, Any]) -> str:
-    def row(name: str, size: int, note: str = "") -> str:
-        label = name.replace("_", " ").replace("kv", "KV").replace("cpu buffers", "CPU buffers")
-        return f"{label:22}{size_text(size):>11}  {note}".rstrip()
+def _machine_ram(text: str | None) -> int | None:
+    size = None if text is None else parse_size("--machine-ram", text)
+    if size is not None and size < GIB:
+        raise ArgumentError(f"--machine-ram is {size_text(size)}, which no machine has; give a unit, as in 32GiB")
+    return size
 
-    def share(count: int) -> str:
-        return f"{count:,} of {report['experts']:,} ({count / max(report['experts'], 1):.0%})"
 
-    def section(title: str, parts: dict[str, int], note: str, notes: dict[str, str]) -> list[str]:
-        names = [name for name in parts if report["experts"] or name not in _FOR_EXPERTS]
-        rows = (row(f"  {name}", parts[name], notes.get(name, "")) for name in names)
-        return [row(title, sum(parts.values()), note), *rows]
-
-    notes = {"experts": share(report["expert_slots"]), "pinned_experts": share(report["pinned_experts"])}
-    notes["prefix_cache"] = "taken as it is used"
-    if report["pageable_experts"]:
-        limit = size_text(report["pin_limit"])
-        notes["pageable_experts"] = f"{share(report['pageable_experts'])}; this system pins about {limit}"
-    if report["borrowed_bytes"]:
-        notes["experts"] += f"; a prompt borrows up to {size_text(report['borrowed_bytes'])}"
-    lines = [f"{report['device']}, a context of {report['context']:,}, chunks of {report['prefill']:,}"]
-    lines += [
-        f"up to {report['parallel']} sequences at once, in a KV cache of up to {size_text(report['kv_limit'])}",
-        "",
-    ]
-    budget = f"of {size_text(report['vram_budget'])}, and a reserve of {size_text(report['vram_reserve'])} stays free"
-    if report["mapped_bytes"]:
-        budget = f"of which {size_text(report['mapped_bytes'])} are used in the mapped file"
-    lines += section("Device", report["vram"], budget, notes)
-    for card in report["cards"]:
-        title, card_notes = f"{card['role'].capitalize()} {card['device']}", {"experts": share(card["experts"])}
-        lines += section(title, card["vram"], f"of {size_text(card['vram_budget'])}", card_notes)
-    lines += section("Host", report["ram"], f"with a headroom of {size_text(report['ram_headroom'])}", notes)
-    if report["experts"]:
-        lines.append(row("Only in the file", report["file_bytes"], share(report["file_experts"])))
-    return "\n".join(lines)
+def _rates(text: str | None) -> dict[str, float]:
+    rates = {}
+    for part in text.lower().split(",") if text else ():
+        if not (match := _RATE.fullmatch(part)) or not float(match[2]):
+            raise ArgumentError(f"--rates takes positive GB/s and cores, as in {_RATES_EXAMPLE}, not {part!r}")
+        rates[match[1]] = float(match[2]) * (1 if match[1] == "cores" else 1e9)
+    return rates

@@ -1,5 +1,6 @@
 """Everything that differs between XPU, CUDA, ROCm and the CPU. No other package names a vendor's torch API."""
 
+from .bandwidth import bus_rate, ram_rate, vram_rate
 from .finding import check_age, gpus, resolve, unseen_kinds, why_none
 from .graphs import EAGER, GraphBreaks, PiecewiseGraph, Work, has_graphs
 from .memory import (
@@ -37,6 +38,7 @@ __all__ = [
     "SideStream",
     "Stopwatch",
     "Work",
+    "bus_rate",
     "capabilities",
     "check_age",
     "check_allocation",
@@ -55,6 +57,7 @@ __all__ = [
     "name_and_driver",
     "overlaps_kernels",
     "pinned_size",
+    "ram_rate",
     "reaches",
     "release_cached",
     "release_pinned",
@@ -68,6 +71,7 @@ __all__ = [
     "upload",
     "used_vram_bytes",
     "using",
+    "vram_rate",
     "warn_of_pageable_buffers",
     "why_none",
 ]

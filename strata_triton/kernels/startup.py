@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
 import torch
@@ -30,3 +31,23 @@ def reads_host_memory(device: torch.device, part: Part, writes_too: bool = False
     from .parity import preparing
 
     return preparing.reads_host_memory(device, part, writes_too)
+
+
+def compiles_late(device: torch.device) -> bool:
+    """Return whether a device's kernels are compiled at their first use, and not by `prepare`."""
+    return not runs_triton(device)
+
+
+def compile_clock(device: torch.device) -> Callable[[], float]:
+    """Return a function that gives the seconds which the calling thread has spent on such compiles."""
+    if not compiles_late(device):
+        return lambda: 0.0
+    from .cpu import watching
+
+    return watching.seconds
+
+
+def showing_late_compiles() -> contextlib.AbstractContextManager[None]:
+    from .cpu import watching
+
+    return watching.showing_progress()

@@ -1,5 +1,5 @@
 """GGUF files: finding, reading and writing them."""
 
-from .shards import MappedTensor, ModelFile, open_model
+from .shards import MappedTensor, ModelFile, open_headers, open_model
 
-__all__ = ["MappedTensor", "ModelFile", "open_model"]
+__all__ = ["MappedTensor", "ModelFile", "open_headers", "open_model"]

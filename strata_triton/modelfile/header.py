@@ -6,6 +6,7 @@ import itertools
 import mmap
 import reprlib
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 
 from ..support.errors import ModelFileError
 from ..support.ggml_types import BY_NUMBER, GgmlType
-from .quoting import one_line
+from ..support.quoting import one_line
 
 MAGIC = b"GGUF"
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -28,6 +29,9 @@ _MOST_ITEMS = 1 << 22
 _LONGEST_STRING = 1 << 26
 _LONGEST_NAME = 1 << 16
 _DEEPEST_ARRAY = 4
+_FIRST_FETCH, _LARGEST_FETCH = 256 << 10, 4 << 20  # most shards' headers are tiny, and a vocabulary takes about 10 MiB
+
+Fetch = Callable[[int, int], bytes]  # returns a file's bytes from a start up to an end
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,17 @@ class Header:
 
 
 def parse_header(data: mmap.mmap | bytes, path: Path) -> Header:
-    _check_magic(data[:256], path)
-    reader = _Reader(data, path)
+    return _parse(_Reader(data, path))
+
+
+def fetch_header(fetch: Fetch, size: int, path: Path) -> Header:
+    """Parse the header of a file that is elsewhere, and fetch little more than that."""
+    return _parse(_FetchingReader(fetch, size, path))
+
+
+def _parse(reader: _Reader) -> Header:
+    path = reader.path
+    _check_magic(bytes(reader.data[:256]), path)
     version = reader.number("I")
     if version not in (2, 3):
         found = "is big-endian" if version and not version & 0xFFFF else f"has GGUF version {version}"
@@ -94,7 +107,7 @@ def _check_magic(start: bytes, path: Path) -> None:
 
 def _check_extent(reader: _Reader, tensors: list[TensorInfo], alignment: int) -> None:
     placed = sorted(tensors, key=lambda tensor: (tensor.offset, tensor.size))
-    end, size = max((tensor.offset + tensor.size for tensor in placed), default=reader.position), len(reader.data)
+    end, size = max((tensor.offset + tensor.size for tensor in placed), default=reader.position), reader.size
     if end > size:
         first = next(tensor for tensor in placed if tensor.offset + tensor.size > size)
         raise ModelFileError(
@@ -112,22 +125,24 @@ def _check_extent(reader: _Reader, tensors: list[TensorInfo], alignment: int) ->
 
 
 class _Reader:
-    def __init__(self, data: mmap.mmap | bytes, path: Path) -> None:
+    def __init__(self, data: mmap.mmap | bytes | bytearray, path: Path, size: int | None = None) -> None:
+        """Given the file's `size`, the data may be only its start."""
         self.data, self.path, self.position = data, path, len(MAGIC)
-        self._end = min(len(data), _LARGEST_HEADER)
+        self.size = len(data) if size is None else size
+        self._end = min(self.size, _LARGEST_HEADER)
         self._left = {_STRING: _MOST_ITEMS, _ARRAY: _MOST_INNER_ARRAYS}  # for all the lists together
 
     def damaged(self, cause: str) -> ModelFileError:
         return ModelFileError(f"{self.path} is damaged: {one_line(cause)}; download it again")
 
     def _overrun(self) -> ModelFileError:
-        if self._end < len(self.data):
+        if self._end < self.size:
             return self.damaged(f"its header claims more than {_LARGEST_HEADER >> 20} MiB")
         return ModelFileError(
-            f"{self.path} is truncated or damaged: its header runs past its {len(self.data)} bytes; download it again"
+            f"{self.path} is truncated or damaged: its header runs past its {self.size} bytes; download it again"
         )
 
-    def _take(self, size: int) -> bytes:
+    def _take(self, size: int) -> bytes | bytearray:
         if self.position + size > self._end:
             raise self._overrun()
         self.position += size
@@ -149,13 +164,13 @@ class _Reader:
 
     def _strings(self, count: int) -> list[str]:
         """Read `count` strings as `string` does, inlined: a vocabulary and its merges are half a million of them."""
-        data, at, size, length_at = self.data, self.position, self._end, struct.Struct("<Q").unpack_from
-        found = []
+        data, at, length_at = self.data, self.position, struct.Struct("<Q").unpack_from
+        found, size = [], min(len(data), self._end)
         for _ in range(count):
             if at + 8 > size or (length := length_at(data, at)[0]) > _LONGEST_NAME or at + 8 + length > size:
                 self.position = at
-                found.append(self.string())  # raises, unless it is merely long
-                at = self.position
+                found.append(self.string())  # raises, unless it is merely long or has not been fetched yet
+                at, size = self.position, min(len(data), self._end)
             else:
                 at += 8 + length
                 found.append(data[at - length : at].decode("utf-8", "replace"))
@@ -195,3 +210,18 @@ class _Reader:
         if max(shape) >= 1 << 40 or kind.size_of(shape) >= 1 << 48:
             raise self.damaged(f"tensor {name!r} claims the absurd shape {list(shape)}")
         return TensorInfo(name, kind, shape, offset)
+
+
+class _FetchingReader(_Reader):
+    """Its data grows as the header turns out to be longer."""
+
+    def __init__(self, fetch: Fetch, size: int, path: Path) -> None:
+        self._fetch, self._fetched = fetch, bytearray(fetch(0, min(_FIRST_FETCH, size)) if size else b"")
+        super().__init__(self._fetched, path, size)
+
+    def _take(self, size: int) -> bytes | bytearray:
+        held, needed = len(self._fetched), self.position + size
+        if held < needed <= self._end:
+            ahead = held + min(3 * held, _LARGEST_FETCH)
+            self._fetched += self._fetch(held, min(max(needed, ahead), self._end))
+        return super()._take(size)

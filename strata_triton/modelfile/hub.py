@@ -5,16 +5,34 @@ from __future__ import annotations
 import contextlib
 import logging
 import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ..support.errors import ArgumentError, ModelFileError, StrataError
 from ..support.files import remove_if_abandoned
-from .names import heads_among, is_head, models_among, preferring_shared, shard_names, with_quantization
+from ..support.sizes import size_text
+from .names import heads_among, is_head, models_among, preferring_shared, shard_names, tag_of, with_quantization
 
 _log = logging.getLogger(__name__)
 _NAME = re.compile(r"hf:([\w.-]+/[\w.-]+)(?::(.+))?")
 _HEAD_QUANTIZATION = "Q8_0"  # unless one is named; a head changes only the speed, so a default is safe
+
+
+class HubError(ModelFileError):
+    """The hub cannot be reached, or refuses a repository."""
+
+
+class HubFile(NamedTuple):
+    """A file of a repository, as the hub and the cache describe it."""
+
+    repo: str
+    name: str
+    size: int
+    path: Path  # its place in the cache
+    is_cached: bool
+    commit: str | None = None  # None if the hub could not be asked
 
 
 def is_hub_name(model: object) -> bool:
@@ -28,16 +46,26 @@ def _parse(name: str) -> tuple[str, str | None]:
 
 
 @contextlib.contextmanager
-def _reported(name: str) -> Iterator[None]:
+def _reported(repo: str) -> Iterator[None]:
+    from huggingface_hub import constants, errors
+
     try:
         yield
     except StrataError:
         raise
+    except errors.GatedRepoError as error:
+        raise HubError(
+            f"hf:{repo} is gated; ask for access at {constants.ENDPOINT}/{repo}, "
+            "and then log in with `hf auth login` or set HF_TOKEN"
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise HubError(
+            f"hf:{repo} does not exist, or is private; check the name, or log in with `hf auth login`"
+        ) from error
     except Exception as error:  # the hub's HTTP library, and so its error types, differ between releases
         cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-        raise ModelFileError(
-            f"cannot download {name}: {cause.rstrip('.')}; check the name, the network and the free disk space, "
-            "and log in with `hf auth login` if the repository is private or gated"
+        raise HubError(
+            f"cannot download hf:{repo}: {cause.rstrip('.')}; check the name, the network and the free disk space"
         ) from error
 
 
@@ -47,6 +75,14 @@ def _cache_folder(repo: str) -> Path:
     return Path(HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
 
 
+def cache_disk() -> Path:
+    """Return the cache's folder, or the nearest one above it that exists."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folder = Path(HF_HUB_CACHE).absolute()
+    return next(path for path in (folder, *folder.parents) if path.exists())
+
+
 def _remove_killed_downloads(repo: str) -> None:
     """The client never resumes an ETAG.RANDOM.incomplete, nor removes it. Older ones resume their ETAG.incomplete."""
     cached = _cache_folder(repo)
@@ -54,35 +90,66 @@ def _remove_killed_downloads(repo: str) -> None:
         remove_if_abandoned(partial, cached.parent / ".locks" / cached.name / f"{partial.name.rsplit('.', 2)[0]}.lock")
 
 
-def _list_files(repo: str) -> tuple[list[str], Path | None]:
-    """The repository's files. When the hub cannot be asked: those in the cache, and their folder."""
-    import huggingface_hub
+class Repository:
+    """A repository's list of files. When the hub cannot be asked, it has those in the cache."""
 
-    try:
-        return huggingface_hub.list_repo_files(repo), None
-    except Exception:
-        cached = _cache_folder(repo)
+    def __init__(self, repo: str) -> None:
+        import huggingface_hub
+
+        self.name = repo
+        self._snapshot: Path | None = None
+        with _reported(repo):
+            try:
+                self.files = huggingface_hub.list_repo_files(repo)
+            except Exception:
+                if not self._list_cached():
+                    raise
+                _log.warning("the hub cannot be asked about %s, so the cached copy is used", repo)
+
+    def _list_cached(self) -> bool:
+        """Take the list from the cache, and return whether any download has finished."""
+        cached = _cache_folder(self.name)
         if not (cached / "refs/main").is_file():
-            raise
-        folder = cached / "snapshots" / (cached / "refs/main").read_text().strip()
-        if not (files := [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]):
-            raise  # no download has finished
-    _log.warning("the hub cannot be asked about %s, so the cached copy is used", repo)
-    return files, folder
+            return False
+        self._snapshot = folder = cached / "snapshots" / (cached / "refs/main").read_text().strip()
+        self.files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        return bool(self.files)
+
+    def describe(self, name: str) -> HubFile:
+        import huggingface_hub
+
+        with _reported(self.name):
+            if self._snapshot:
+                return HubFile(self.name, name, (self._snapshot / name).stat().st_size, self._snapshot / name, True)
+            found = huggingface_hub.hf_hub_download(self.name, name, dry_run=True)
+        return HubFile(self.name, name, found.file_size, Path(found.local_path), found.is_cached, found.commit_hash)
+
+    def shards_of(self, model: str) -> list[HubFile]:
+        names = shard_names(model)
+        if missing := [name for name in names if name not in self.files]:
+            where = "cache" if self._snapshot else "repository"
+            raise ModelFileError(f"hf:{self.name}: missing shard {missing[0]} in the {where}")
+        return list(map(self.describe, names))
+
+    def models(self) -> dict[str, str]:
+        """Return each model's first shard, by the hf: name that picks it."""
+        models = _models_among(self.files)
+        return {f"hf:{self.name}:{tag_of(model, models)}": model for model in models}
 
 
-def _fetch(repo: str, files: list[str], cached: Path | None) -> list[Path]:
-    import huggingface_hub
+def whole_repository(name: str) -> Repository | None:
+    """Return the repository that a name stands for, unless the name picks one of its models."""
+    repo, quantization = _parse(name)
+    return None if quantization else Repository(repo)
 
-    _remove_killed_downloads(repo)
-    paths = [cached / file if cached else Path(huggingface_hub.hf_hub_download(repo, file)) for file in files]
-    _remove_killed_downloads(repo)  # of a process that this one has waited for
-    return paths
+
+def _models_among(files: list[str]) -> list[str]:
+    return models_among(file for file in files if not is_head(file))
 
 
 def _choose_model(name: str, files: list[str]) -> str:
     repo, quantization = _parse(name)
-    models = models_among(file for file in files if not is_head(file))
+    models = _models_among(files)
     if not models and heads_among(files):
         raise ModelFileError(
             f"{name} has MTP heads but no model; name the model's repository, and this one as the draft"
@@ -92,7 +159,11 @@ def _choose_model(name: str, files: list[str]) -> str:
     chosen = with_quantization(models, quantization) if quantization else models
     if len(chosen) != 1:
         cause = "matches several models" if chosen else "matches no model"
-        raise ModelFileError(f"{name} {cause}; write hf:{repo}:QUANT to pick one of {', '.join(chosen or models)}")
+        tags = ", ".join(tag_of(model, models) for model in chosen or models)
+        raise ModelFileError(
+            f"{name} {cause}; write hf:{repo}:QUANT to pick one of {tags}. "
+            f"`strata-triton plan hf:{repo}` says which suits this machine"
+        )
     return chosen[0]
 
 
@@ -115,15 +186,56 @@ def _choose_head(name: str, files: list[str]) -> str:
     return chosen[0]
 
 
-def download_gguf(name: str, head: bool = False) -> Path:
-    """Fetch all the shards of a model, or of an MTP `head`, and return the first."""
-    repo, _ = _parse(name)
-    with _reported(name):
-        files, cached = _list_files(repo)
-        shards = shard_names(_choose_head(name, files) if head else _choose_model(name, files))
-        if missing := [shard for shard in shards if shard not in files]:
-            raise ModelFileError(f"{name}: missing shard {missing[0]} in the {'cache' if cached else 'repository'}")
-        return _fetch(repo, shards, cached)[0]
+def find_gguf(name: str, head: bool = False) -> list[HubFile]:
+    """Return all the shards of a model, or of an MTP `head`, without fetching them."""
+    repository = Repository(_parse(name)[0])
+    choose = _choose_head if head else _choose_model
+    return repository.shards_of(choose(name, repository.files))
+
+
+def read_range(file: HubFile, start: int, end: int) -> bytes:
+    """Fetch some bytes of a file."""
+    from huggingface_hub import constants, get_session, hf_hub_url, utils
+
+    url, data = hf_hub_url(file.repo, file.name, revision=file.commit), bytearray()
+    headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+    options = {"headers": headers, "follow_redirects": True, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
+    with _reported(file.repo), get_session().stream("GET", url, **options) as response:
+        utils.hf_raise_for_status(response)
+        first = start if response.status_code == 206 else 0  # a mirror may ignore the range, and send the whole file
+        for piece in response.iter_bytes():
+            data += piece
+            if len(data) >= end - first:
+                return bytes(data[start - first : end - first])
+        raise ConnectionError(f"{file.name} ends at byte {first + len(data)} of {file.size}")
+
+
+def missing_space(files: Sequence[HubFile]) -> int:
+    """Return by how many bytes the cache's disk is too small for those files that it lacks."""
+    if not (needed := sum(file.size for file in files if not file.is_cached)):
+        return 0
+    # Those of a killed download will be removed, and those of a live one will not be fetched twice.
+    partial = sum(path.stat().st_size for path in _cache_folder(files[0].repo).glob("blobs/*.incomplete"))
+    return max(needed - partial - shutil.disk_usage(cache_disk()).free, 0)
+
+
+def download(files: Sequence[HubFile]) -> list[Path]:
+    """Fetch the files that the cache lacks, if its disk has room for them all."""
+    import huggingface_hub
+
+    repo, needed = files[0].repo, sum(file.size for file in files if not file.is_cached)
+    with _reported(repo):
+        _remove_killed_downloads(repo)
+        if short := missing_space(files):
+            raise ModelFileError(
+                f"hf:{repo} needs {size_text(needed)} in {cache_disk()}, which is {size_text(short)} more than is "
+                "free; make room, set HF_HUB_CACHE to a folder on another disk, or pick a smaller quantization"
+            )
+        if needed:
+            _log.info("Downloading %s of hf:%s to %s", size_text(needed), repo, _cache_folder(repo).parent)
+        paths = [Path(huggingface_hub.hf_hub_download(repo, file.name)) if file.commit else file.path for file in files]
+        _remove_killed_downloads(repo)  # of a process that this one has waited for
+    return paths
 
 
 def download_checkpoint(name: str, suffixes: tuple[str, ...]) -> Path:
@@ -131,10 +243,10 @@ def download_checkpoint(name: str, suffixes: tuple[str, ...]) -> Path:
     repo, quantization = _parse(name)
     if quantization:
         raise ArgumentError(f"a checkpoint has no quantization to pick; write hf:{repo}")
-    with _reported(name):
-        files, cached = _list_files(repo)
-        if "config.json" not in files:
-            raise ModelFileError(f"{name} has no config.json; name the repository of the original checkpoint")
-        wanted = [file for file in files if "/" not in file and file.endswith(suffixes)]
-        # Weights come last: offline, their lack shows that a download was cut short, and an optional file's would not.
-        return _fetch(repo, sorted(wanted, key=lambda file: file.endswith(".safetensors")), cached)[0].parent
+    repository = Repository(repo)
+    if "config.json" not in repository.files:
+        raise ModelFileError(f"{name} has no config.json; name the repository of the original checkpoint")
+    wanted = [file for file in repository.files if "/" not in file and file.endswith(suffixes)]
+    # Weights come last: offline, their lack shows that a download was cut short, and an optional file's would not.
+    wanted.sort(key=lambda file: file.endswith(".safetensors"))
+    return download(list(map(repository.describe, wanted)))[0].parent

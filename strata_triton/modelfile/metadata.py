@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..support.errors import ModelFileError
-from .quoting import one_line
+from ..support.quoting import one_line
 
 # A file that is whole but unfit was written so, and a second download would bring the same bytes.
 ANOTHER_CONVERSION = "use another conversion of this model"

@@ -8,6 +8,9 @@ from pathlib import PurePosixPath
 
 _SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 _COMPANION = re.compile(r"^mtp-|mmproj|^imatrix|imatrix\.gguf$|^\.", re.IGNORECASE)  # GGUF files that are no models
+_QUANTIZATION = re.compile(
+    r"(?<![^-._/])(UD-)?([IT]?Q[0-9]_\w+|B?F16|F32|(MX|NV)FP4\w*|FP?8\w*)(?![^-./])", re.IGNORECASE
+)
 
 
 def shard_names(name: str) -> list[str]:
@@ -49,3 +52,12 @@ def with_quantization(models: list[str], quantization: str) -> list[str]:
     pattern = re.compile(rf"(^|[-._/]){re.escape(quantization)}($|[-./])", re.IGNORECASE)
     found = [name for name in models if pattern.search(name)]
     return [name for name in found if f"ud-{quantization}".lower() not in name.lower()] or found
+
+
+def tag_of(model: str, models: list[str]) -> str:
+    """Return a short name that picks this model alone: its quantization, else more and more of its file's name."""
+    stem = _SHARD.sub(r"\1.gguf", PurePosixPath(model).name)[: -len(".gguf")]
+    words = stem.split("-")
+    quantizations = [match[0] for match in _QUANTIZATION.finditer(model)]
+    endings = ["-".join(words[first:]) for first in reversed(range(len(words)))]
+    return next((tag for tag in quantizations + endings if with_quantization(models, tag) == [model]), model)

@@ -147,6 +147,16 @@ class OpenFile:
         return handle
 
 
+class AbsentFile(OpenFile):
+    """Stands for a file that has not been downloaded, and of which only the name and the size are known."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        self.path, self.size = path, size
+
+    def check(self) -> None:
+        raise ModelFileError(f"only the header of {self.path} has been read; load the model to download it")
+
+
 def _huge_pages(size: int) -> memoryview:
     """Return memory that starts on a huge page, since a disk is slower to fill many small ones."""
     pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)

@@ -39,3 +39,13 @@ class Counters:
 
     def clear(self) -> None:
         vars(self).update(vars(Counters()))
+
+
+@dataclass
+class Throughput:
+    """The tokens that an engine has read and written, and the time that those batches took."""
+
+    prompt_tokens: int = 0
+    prompt_seconds: float = 0.0
+    decode_tokens: int = 0
+    decode_seconds: float = 0.0

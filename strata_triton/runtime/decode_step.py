@@ -20,6 +20,7 @@ from ..models.inputs import InputReader, Tokens
 from .experts.cached import CachedExperts
 from .experts.manager import ExpertManager
 from .experts.serving import ServingChooser
+from .experts.tally import KeptRoutes
 from .kv_cache import KVCache
 
 Finish = Callable[[torch.Tensor, ForwardBatch], None]  # gets the final hidden states, and fills the results
@@ -99,6 +100,10 @@ class DecodeStep:
         layers = decoder.moe_visits
         self.routes = rows * sum(layer.top_k for layer in layers)
         batch = experts.batch(Mode.DECODE, self.inputs, 0, experts.plan.context)
+        self._kept_routes = None
+        if experts.resident and isinstance(decoder, CausalLM):
+            self._kept_routes = KeptRoutes(experts.plan.needs, batch.on_routes)
+            batch = replace(batch, on_routes=self._kept_routes)
         self.graphs = {}
         # A copy inside the graph spares the host a call. But a draft head's graph makes its own next inputs.
         self._graph_copies = isinstance(decoder, CausalLM)
@@ -194,6 +199,8 @@ class DecodeStep:
         self.stopwatch.stop()
         self._read_results = read_results
         self._experts.counters.routes += self.routes
+        if self._kept_routes and self._experts.tally:
+            self._experts.tally.add(self._kept_routes.of_the_last_step(was_replayed=self.graph.pieces > 0))
 
     def _prepare(self, cached: CachedExperts, split: Split | None) -> None:
         """Choose a graph, and give it what it needs."""

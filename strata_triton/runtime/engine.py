@@ -9,12 +9,13 @@ import traceback
 from dataclasses import dataclass, field
 
 from .. import device as devices
+from ..kernels import startup
 from ..models.base import CausalLM
 from ..models.inputs import Tokens
 from ..options import LoadOptions
 from ..support.errors import ArgumentError, NumericalError, PromptTooLongError
 from ..support.progress import progress
-from .counters import Counters
+from .counters import Counters, Throughput
 from .drafters import NgramDrafter
 from .prefix_cache import PrefixCache
 from .prefix_folder import PrefixFolder, identity_of
@@ -35,6 +36,7 @@ class _Step:
     proposed: Round
     began: float  # when the host started on it
     before: Counters
+    compiled: float  # the compile clock by then
 
     # The rest is known once its tokens have arrived.
     after: Counters = field(default_factory=Counters)
@@ -86,6 +88,9 @@ class Engine:
         self.admission = self.scheduler.admission
         drafters = [NgramDrafter()] if options.draft in ("auto", "ngram") and self.plan.spec > 1 else []
         self.speculator = Speculator(drafters, runner.chain, self.plan, adaptive=options.draft == "auto")
+        self.drafters = ("mtp",) * bool(runner.chain) + ("ngram",) * len(drafters)
+        self.throughput = Throughput()
+        self._compile_clock = startup.compile_clock(self.device)
         self._running: _Step | None = None  # it has been launched, and not waited for
         self._progress = contextlib.ExitStack()  # it holds a progress bar from a prompt's first chunk to its last
         self._progress_of: Sequence | None = None
@@ -106,6 +111,7 @@ class Engine:
         Where it can, it launches the next decode step before it reports one. The next call then finishes that.
         """
         began, before, ended = time.perf_counter(), self.counters(), None
+        compiled = self._compile_clock()
         batch: Batch | None = self._running.batch if self._running else None
         try:
             with self.runner.on_device():
@@ -116,8 +122,11 @@ class Engine:
                 if isinstance(batch, PrefillBatch):
                     with self.runner.working(batch):
                         self._show_progress(batch)
-                        self._finish_chunk(batch, self.runner.run(batch), began)
-                    self._report(batch, self.runner.counters - before, time.perf_counter() - began)
+                        self._finish_chunk(batch, self.runner.run(batch), began - compiled)
+                    seconds = self._clock() - (began - compiled)
+                    self.throughput.prompt_tokens += batch.tokens.end - batch.tokens.start
+                    self.throughput.prompt_seconds += seconds
+                    self._report(batch, self.runner.counters - before, seconds)
                     return
                 # The device is idle from a step's end to the next one's launch, so all else comes after that.
                 while isinstance(batch, DecodeBatch):
@@ -125,13 +134,15 @@ class Engine:
                         self.runner.experts.begin_work()
                         for link in self.speculator.propose(batch):
                             link()
-                        self._running = _Step(batch, self.runner.run(batch), self.speculator.round, began, before)
+                        output = self.runner.run(batch)
+                        self._running = _Step(batch, output, self.speculator.round, began, before, compiled)
                         self.speculator.prepare(batch, self.runner.sampler.drawn, self._running.output.is_queued)
                     if ended:
                         break
                     ended, batch = self._finish_step(self._running), None
                     if ended.may_run_ahead:
                         began, before = ended.arrived, ended.after
+                        compiled = self._compile_clock()
                         batch = self.scheduler.schedule(decode_only=True)
                 unreported, ended = ended, None
                 self._report_step(unreported)
@@ -144,6 +155,10 @@ class Engine:
                     self._recover(batch.sequences if batch else self.admission.running, error)
             if not isinstance(error, Exception):
                 raise
+
+    def _clock(self) -> float:
+        """Return the time by a clock that stands still while kernels compile."""
+        return time.perf_counter() - self._compile_clock()
 
     def _remove_ended(self) -> bool:
         """Remove the sequences that were cancelled or dropped, and return whether there were any."""
@@ -165,7 +180,7 @@ class Engine:
 
         rows, first, failures = step.output.rows(), 0, []
         step.arrived, step.miss_seconds = time.perf_counter(), timed.miss_seconds
-        step.seconds = timed.stopwatch.began - step.began + timed.seconds
+        step.seconds = timed.stopwatch.began - step.began + timed.seconds - (self._compile_clock() - step.compiled)
         for sequence, run in zip(batch.sequences, batch.runs, strict=True):
             end = first + run.end - run.start
             drawn = _draw(sequence, run, rows[first:end]) if sequence.table else []  # it may have failed meanwhile
@@ -195,6 +210,8 @@ class Engine:
             for counters in (self.runner.counters, sequence.counters):
                 counters.drafted += run.end - run.start - 1
                 counters.accepted += max(len(tokens) - 1, 0)
+        self.throughput.decode_tokens += sum(map(len, step.drawn))
+        self.throughput.decode_seconds += step.seconds
         self._report(step.batch, step.after - step.before, step.seconds)
 
     def _finish_chunk(self, batch: PrefillBatch, output: Output, began: float) -> None:
@@ -210,7 +227,7 @@ class Engine:
             raise NumericalError(*rows[0].args)
         if batch.holds_up_others:  # its time decides the next one's length
             devices.synchronize(self.device)
-        self.scheduler.after_chunk(batch, output.last_hidden, time.perf_counter() - began)
+        self.scheduler.after_chunk(batch, output.last_hidden, self._clock() - began)
         if sequence is self._progress_of:
             self._advance_progress(batch.tokens.end - batch.tokens.start)
         if batch.next_end is not None:

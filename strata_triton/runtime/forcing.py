@@ -10,11 +10,14 @@ import numpy as np
 import torch
 
 from .. import device as devices
+from ..kernels import startup
+from .counters import Throughput
 from .engine import Engine
 from .prefix_cache import Marks
 from .sequence import Logits, Row, Sequence
 
 RunUntil = Callable[[Callable[[], object]], None]  # steps an engine until a condition holds
+_TRIAL_TOKENS = 48  # enough for the kernels of long prompts
 
 
 class ForcedSequence(Sequence):
@@ -110,3 +113,22 @@ def all_logits(engine: Engine, ids: list[int], run_until: RunUntil) -> torch.Ten
         out = np.empty((len(ids), engine.plan.needs.config.vocabulary), np.float32)
     prefill_afresh(engine, ids, lambda first, logits: np.copyto(out[first : first + len(logits)], logits), run_until)
     return torch.from_numpy(out)
+
+
+def compile_on_the_cpu(engine: Engine) -> None:
+    """Run a short prompt and a decode step, with progress, and forget them. The caller has the engine to itself.
+
+    numba compiles a kernel at its first call, which would otherwise stall the first reply.
+    """
+    experts = engine.runner.experts
+    ids = [0] * min(_TRIAL_TOKENS, engine.plan.context - 1)  # one token needs few experts from the disk
+    if not ids or not startup.compiles_late(engine.device):
+        return
+    with startup.showing_late_compiles(), experts.in_trials():
+        with contextlib.closing(ForcedSequence(engine, ids)) as sequence:
+            sequence.prefill()
+            sequence.decode(0)
+        engine.step()  # it removes the sequence
+    with engine.runner.on_device():
+        experts.reset()
+    engine.throughput = Throughput()

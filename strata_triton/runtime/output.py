@@ -153,6 +153,11 @@ class Reply(Sequence):
 
     def on_start(self) -> None:
         self._listener.on_start()
+        self._report_progress()
+
+    def _report_progress(self) -> None:
+        if self.table and not self._is_decoding:
+            self._listener.on_prompt_progress(min(self.table.length, self.prompt_tokens), self.cached_tokens or 0)
 
     def on_device_busy(self) -> None:
         self._listener.on_device_busy()
@@ -162,6 +167,7 @@ class Reply(Sequence):
             self._decode_seconds += seconds
         else:
             self._prefill_seconds += seconds
+            self._report_progress()
         self._is_decoding = self._draws > 0
         self._parse()
         chunks, self._chunks = self._chunks, []

@@ -55,6 +55,10 @@ class Pager:
     def _active(self) -> dict[Page, None]:
         return dict.fromkeys(page for table in self.running for page in table.pages)
 
+    def used_bytes(self) -> int:
+        """Return what the running sequences take of the KV cache. Any thread may ask."""
+        return len(self._active()) * self._layout.page_bytes + len(self.running) * self._layout.state_bytes
+
     def _holders(self) -> list[Checkpoint]:
         """List the checkpoints whose memory is in use."""
         return self._checkpoints.kept + (self._folder.unwritten() if self._folder else [])

@@ -116,6 +116,9 @@ class Listener:
     def on_start(self) -> None:
         """The engine has begun this reply, or goes on with it after a swap."""
 
+    def on_prompt_progress(self, read: int, cached: int) -> None:
+        """So many tokens of the prompt have been read, those from the prefix cache included."""
+
     def on_device_busy(self) -> None:
         """A decode step has been launched, so work on the host delays nothing for the moment."""
 

@@ -19,6 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..api import Model
 from ..options import Sampling
 from ..support.errors import StrataError
+from ..support.quoting import printable
 from .anthropic_replies import MessageWriter
 from .anthropic_requests import CountBody, MessagesBody
 from .bodies import Body, read
@@ -82,7 +83,7 @@ class App:
             if (status := message.get("status", 0)) >= 400:
                 self._metrics.note_refusal(status)
                 reason = scope.get("refusal", "the client left" if status == 499 else "a preflight is not allowed")
-                _log.info("[%d] %s %a: %s", status, scope["method"], scope["path"][:100], _printable(reason[:500]))
+                _log.info("[%d] %s %a: %s", status, scope["method"], scope["path"][:100], printable(reason[:500]))
             await send(message)
 
         await self._app(scope, receive, counting)
@@ -141,11 +142,6 @@ class App:
 
     async def _count_tokens(self, request: Request) -> dict[str, int]:
         return {"input_tokens": len(await self.jobs.tokenize((await read(request, CountBody)).ask()))}
-
-
-def _printable(text: str) -> str:
-    """A reason may quote a client's text, which must not forge a line of the log."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -20,6 +20,7 @@ class ServerOptions:
     max_queue: int = 512
     origins: Sequence[str] = ()
     hosts: Sequence[str] = ()
+    alias: str | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
@@ -28,6 +29,8 @@ class ServerOptions:
             raise ArgumentError(f"--max-queue must be at least 0, not {self.max_queue}")
         if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
             raise ArgumentError("--api-key must be printable ASCII without spaces, and not empty")
+        if self.alias is not None and not (self.alias.strip() and self.alias.isprintable()):
+            raise ArgumentError(f"--alias must be a name on one line, not {self.alias!r}")
         object.__setattr__(self, "origins", [origin.lower().rstrip("/") for origin in self.origins])
         object.__setattr__(self, "hosts", [host.lower() for host in self.hosts])
         for origin in self.origins:

@@ -30,6 +30,11 @@ def ram(with_swap: bool = False) -> Ram:
     return Ram(max(min(limit.free for limit in found), 0), min(limit.total for limit in found), _pinnable(memory.total))
 
 
+def ram_of_a_desktop(total: int) -> Ram:
+    """Describe a machine of this system that has so much RAM. Its other programs take an eighth, and at most 4 GiB."""
+    return Ram(total - min(total // 8, 4 << 30), total, _pinnable(total))
+
+
 def _pinnable(total: int) -> int:
     """Return the cap that users report: about half the RAM under Windows, and about 1 GiB under WSL2."""
     if platform.system() == "Windows":

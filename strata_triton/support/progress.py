@@ -40,8 +40,11 @@ class _Forgiving:
 
 
 @contextlib.contextmanager
-def progress(label: str, total: float, enabled: bool = True) -> Iterator[Advance]:
-    """Yield a function that adds to the work done. Work inside other work is not shown."""
+def progress(label: str, total: float | None, enabled: bool = True) -> Iterator[Advance]:
+    """Yield a function that adds to the work done. Work inside other work is not shown.
+
+    Without a `total` the work is counted, and nothing shows until there has been some.
+    """
     if not (enabled and sys.stderr and _showing.acquire(blocking=False)):
         yield lambda amount: None
         return
@@ -54,25 +57,27 @@ def progress(label: str, total: float, enabled: bool = True) -> Iterator[Advance
 
 
 @contextlib.contextmanager
-def _bar(label: str, total: float, stream: Any) -> Iterator[Advance]:
+def _bar(label: str, total: float | None, stream: Any) -> Iterator[Advance]:
     from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn
+    from rich.progress import Progress, ProgressColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    columns = SpinnerColumn(), *Progress.get_default_columns()  # the spinner turns while kernels compile
+    columns: list[ProgressColumn] = [SpinnerColumn(), *Progress.get_default_columns()]  # it turns while kernels compile
+    if total is None:
+        columns[1:] = TextColumn("{task.description}: {task.completed:.0f}"), TimeElapsedColumn()
     with Progress(*columns, console=Console(file=stream), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=total)
-        yield lambda amount: bar.advance(task, amount)
+        task = bar.add_task(label, total=total, visible=total is not None)
+        yield lambda amount: bar.update(task, advance=amount, visible=True)
 
 
 @contextlib.contextmanager
-def _lines(label: str, total: float, stream: Any) -> Iterator[Advance]:
+def _lines(label: str, total: float | None, stream: Any) -> Iterator[Advance]:
     done, due = 0.0, time.monotonic() + _FIRST_LINE_SECONDS
 
     def advance(amount: float) -> None:
         nonlocal done, due
         done += amount
         if time.monotonic() >= due:
-            print(f"{label}: {done / total:.0%}", file=stream, flush=True)
+            print(f"{label}: {done:.0f}" if total is None else f"{label}: {done / total:.0%}", file=stream, flush=True)
             due = time.monotonic() + _NEXT_LINE_SECONDS
 
     yield advance

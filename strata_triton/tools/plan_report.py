@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from dataclasses import replace
 from typing import Any
 
-from .. import device as devices
 from ..modelfile import ModelFile
-from ..models import read_model
 from ..options import LoadOptions
+from ..runtime.checking import read_checked
 from ..runtime.experts.profile import ExpertProfiles
+from ..runtime.planner.estimate import decode_speed, held_parts
 from ..runtime.planner.layout import lay_out
-from ..runtime.planner.machine import Machine
-from ..support.errors import DeviceError
+from .target import Target
 
 
-def plan_report(file: ModelFile, options: LoadOptions) -> dict[str, Any]:
-    model, machine = read_model(file), _machine(options)
-    ExpertProfiles(model, replace(options, save_expert_profile=None))  # it refuses a profile of another model
-    _, plan = lay_out(model, options, machine)
+def plan_report(file: ModelFile, options: LoadOptions, target: Target | None = None) -> dict[str, Any]:
+    """Given a `target`, the plan is for that machine, and has an estimate of its speed. Else it is for this one."""
+    (model, _), machine = read_checked(file), (target or Target(options)).machine
+    if file.is_downloaded:  # it refuses a profile of another model, which it knows by its weights
+        ExpertProfiles(model, replace(options, save_expert_profile=None))
+    model, plan = lay_out(model, options, machine, loads=False)
+    speed = decode_speed(model, plan, functools.partial(target.rate, file)) if target else None
 
     def keyed(parts: dict[str, int]) -> dict[str, int]:
         return {name.lower().replace(" ", "_"): size for name, size in parts.items()}
@@ -43,6 +46,9 @@ def plan_report(file: ModelFile, options: LoadOptions) -> dict[str, Any]:
         "ram": keyed(plan.host_parts),
         "file_bytes": plan.needs.raw_bytes(plan.file_counts),
         "experts": plan.all_experts,
+        "experts_in_a_layer": plan.needs.config.experts,
+        "expert_parts": held_parts(plan),
+        "estimated_decode_tok_s": speed,
         "expert_slots": sum(pool.slots for pool in plan.pools) if plan.pools else sum(plan.main_experts),
         "pinned_experts": plan.pinned_experts,
         "pageable_experts": sum(plan.pageable),
@@ -55,21 +61,3 @@ def plan_report(file: ModelFile, options: LoadOptions) -> dict[str, Any]:
             for card in plan.cards
         ],
     }
-
-
-def _machine(options: LoadOptions) -> Machine:
-    """Return this machine, unless `vram` is given for a card that it lacks."""
-    asked = str(options.device).strip().lower()
-    try:
-        device = devices.resolve(options.device)
-    except DeviceError as error:
-        if options.vram is None:
-            raise DeviceError(f"{error}; or give --vram to plan for a card that is not here") from error
-        return Machine.imagined(asked.partition(":")[0], options.vram, options.ram)
-    if options.vram is None or asked.startswith("cpu"):
-        return Machine.of(device)
-    if device.type == "cpu":
-        return Machine.imagined("cuda", options.vram, options.ram)  # whose driver takes more
-    if options.vram > 1.1 * devices.capabilities(device)["vram_mib"] * 2**20:  # a card has a little under its name
-        return Machine.imagined(device.type, options.vram, options.ram)
-    return Machine.of(device)

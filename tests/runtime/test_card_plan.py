@@ -66,7 +66,7 @@ def test_a_slow_peer_computes_fewer_and_lends_the_rest(needs):
 
 def test_unlike_cards_are_timed(xpu, monkeypatch):
     xpu(intel.B580, intel.A770, intel.B580)
-    monkeypatch.setattr(cards, "_copy_milliseconds", lambda device: 2.0 + device.index)
+    monkeypatch.setattr(cards.devices, "vram_rate", lambda device: 6e11 / (2 + device.index))
     speeds = [find_cards(LoadOptions(peer=name), card(0, 12)).peer.speed for name in ("xpu:1", "2")]
     assert speeds == [2 / 3, 1]
 

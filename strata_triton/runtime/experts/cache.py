@@ -30,6 +30,7 @@ from ...kernels.slot_table import (
 )
 from ...models.layers.base import Backend
 from ...support.sizes import GIB
+from ..planner.placement import Mask
 from ..planner.plan import LENT_SLAB_BYTES, Plan
 from .store import ExpertStore
 
@@ -121,6 +122,7 @@ class ExpertCache:
     def clear(self) -> None:
         """Empty the cache. The host then has the table."""
         self._on_host: HostTable | None = HostTable(np.full(self._shape, ABSENT), np.zeros(self._shape, np.int64))
+        self._last_seen: HostTable = self._on_host
         self.table.counters.copy_(torch.tensor([FIRST_TICK] + [0] * (COUNTERS - 1)))
 
     def assign(self, ranking: Integers) -> None:
@@ -141,7 +143,13 @@ class ExpertCache:
     def snapshot(self) -> HostTable:
         """Return the table as it is now. If the device has it, wait for the device, which keeps it."""
         kept = self.table.slots, self.table.heats
-        return self._on_host or HostTable(*(part.to("cpu", copy=True).numpy().reshape(self._shape) for part in kept))
+        copies = (part.to("cpu", copy=True).numpy().reshape(self._shape) for part in kept)
+        self._last_seen = self._on_host or HostTable(*copies)
+        return self._last_seen
+
+    def last_held(self) -> Mask:
+        """Mark the experts that had a slot when the host last had the table or a snapshot. Any thread may ask."""
+        return self._last_seen.slots != ABSENT
 
     def drop_unsure(self) -> None:
         """Forget the experts that were last given slots, since after a failure they may never have arrived."""

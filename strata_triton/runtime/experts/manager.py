@@ -25,6 +25,7 @@ from .peer.prefill import PeerPrefill
 from .pending import InGraphBreak
 from .profile import ExpertProfiles, RouteCounter
 from .resident import HeldExperts, ResidentExperts, load_all_experts
+from .tally import RouteTally
 from .usage import Usage
 
 
@@ -46,12 +47,13 @@ class ExpertManager:
         self._backend, self.plan, self._layers, self._options, self._show = backend, plan, layers, options, show
         learned = profiles.learned() if plan.pools else None
         usage = Usage(plan.needs, profiles.ranking, learned)
-        placement = Placement.of(plan, profiles.ranking if learned is None else usage.ranking())
+        self.placement = placement = Placement.of(plan, profiles.ranking if learned is None else usage.ranking())
         # It also runs for a model that is never closed.
         self._save_usage = weakref.finalize(self, profiles.learn_from, usage)
         self.counters, self.splitter, self._has_failed = Counters(), ChunkSplitter(plan.splits_chunks), False
         self._counted_misses = 0  # of those that the device has counted
         self._route_counter = RouteCounter(profiles, backend.device) if profiles.is_saved else None
+        self.tally: RouteTally | None = None
         self.peer = None
         if plan.peer:
             self.peer = Peer(backend, plan, options, placement.peer, self.splitter, self.counters, layers)
@@ -225,6 +227,11 @@ class ExpertManager:
             total = int(self.cached.cache.table.counters[MISSED]) if total is None else total
             self.counters.expert_misses += total - self._counted_misses
             self._counted_misses = total
+
+    def keep_tally(self) -> None:
+        """Count the routes of decode steps from now on, unless a cache does."""
+        if self.resident and self._layers and not self.tally:
+            self.tally = RouteTally(self.plan.needs, self._backend.device)
 
     def save_profile(self) -> None:
         if self._route_counter:

@@ -11,10 +11,8 @@ from ... import device as devices
 from ...options import LoadOptions
 from ...support.card_names import CardName, parse_card
 from ...support.errors import ArgumentError, DeviceError
-from ...support.sizes import GIB, MIB
+from ...support.sizes import GIB
 from .machine import Machine
-
-_TIMED_BYTES, _TIMED_COPIES = 128 * MIB, 8  # more than any card's cache holds
 
 
 class Card(NamedTuple):
@@ -73,18 +71,4 @@ def _relative_speed(card: Machine, main: Machine) -> float:
     device, main_device = torch.device(card.name), torch.device(main.name)
     if devices.name_and_driver(device) == devices.name_and_driver(main_device):
         return 1.0
-    return _copy_milliseconds(main_device) / _copy_milliseconds(device)
-
-
-def _copy_milliseconds(device: torch.device) -> float:
-    with devices.using(device):
-        # The bytes are random, since Arc compresses zeros.
-        source, target = torch.empty(2, _TIMED_BYTES, dtype=torch.uint8, device=device).random_()
-        moments = []
-        for _ in range(_TIMED_COPIES):
-            target.copy_(source)
-            moments.append(devices.Moment(device))
-        devices.synchronize(device)
-        del source, target
-        devices.release_cached(device)
-    return min(map(devices.Moment.milliseconds_to, moments, moments[1:]))
+    return devices.vram_rate(device) / devices.vram_rate(main_device)

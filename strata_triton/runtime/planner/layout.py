@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 
-from ...modelfile import open_model
+from ...modelfile import open_headers, open_model
 from ...models.base import CausalLM
 from ...options import DRAFTERS, LoadOptions
 from ...support.errors import DeviceError, ModelFileError
@@ -21,8 +21,11 @@ _log = logging.getLogger(__name__)
 _FOR_EXPERTS = "expert_cache", "resident_experts", "expert_profile", "save_expert_profile", "helpers", "peer"
 
 
-def lay_out(model: CausalLM, options: LoadOptions, machine: Machine) -> tuple[CausalLM, Plan]:
-    """Return the model as it will be loaded, and its plan. With draft "auto", drafting gives way if memory is short."""
+def lay_out(model: CausalLM, options: LoadOptions, machine: Machine, loads: bool = True) -> tuple[CausalLM, Plan]:
+    """Return the model as it will be loaded, and its plan. With draft "auto", drafting gives way if memory is short.
+
+    Unless the caller then `loads` it, a draft head on the hub is not downloaded.
+    """
     cards = find_cards(options, machine)
     if not model.moe_layers and (idle := [name for name in _FOR_EXPERTS if getattr(options, name)]):
         _log.warning("the model has no experts, so these options do nothing: %s", ", ".join(idle))
@@ -32,7 +35,12 @@ def lay_out(model: CausalLM, options: LoadOptions, machine: Machine) -> tuple[Ca
         return model, use_what_is_left(plan, options)
 
     if options.draft not in (None, "auto", "ngram"):
-        file = model.file if options.draft in DRAFTERS else open_model(options.draft, head=True)
+        if options.draft in DRAFTERS:
+            file = model.file
+        elif loads:
+            file = open_model(options.draft, head=True, check=model.read_draft_head)
+        else:
+            file = open_headers(options.draft, head=True)
         head = model.read_draft_head(file)
         return planned(model.with_draft_head(head if options.spec > 1 else None), options)
     if options.draft != "auto" or options.spec == 1:

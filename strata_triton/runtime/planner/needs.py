@@ -30,7 +30,7 @@ _ROW_BYTES = 4 * MIB  # for the activations of each row of a decode step after t
 _CPU_ROW_BYTES = 30 * MIB  # of the routes that the CPU computes in one layer of a chunk
 
 
-def _weight_bytes(layers: Sequence[Layer], repacked: bool) -> int:
+def weight_bytes(layers: Sequence[Layer], repacked: bool) -> int:
     """Sum the layers' dense weights. A tensor of the file counts once and whole, however its rows are divided."""
     total = sum(layer.derived_bytes for layer in layers)
     for mapped, tensor in {tensor.mapped: tensor for layer in layers for tensor in layer.tensors}.items():
@@ -63,7 +63,7 @@ class Needs:
         layers, moe_layers = model.walk(), model.moe_layers
         specs = tuple(cache_specs(model, options).values())
         without_head = model.with_draft_head(None)
-        dense_bytes = _weight_bytes(without_head.walk(), repacked)
+        dense_bytes = weight_bytes(without_head.walk(), repacked)
         held = held_bytes(model.draft_head, repacked) if model.draft_head else 0
         matrices = [[(part.kind, part.data.shape[1], part.columns) for part in moe.experts] for moe in moe_layers]
         return cls(
@@ -71,7 +71,7 @@ class Needs:
             exact=options.precision == "exact",
             repacked=repacked,
             dense_bytes=dense_bytes,
-            draft_bytes=_weight_bytes(layers, repacked) - dense_bytes + held,
+            draft_bytes=weight_bytes(layers, repacked) - dense_bytes + held,
             table_bytes=sum(layer.table.tensor.data.size for layer in layers if layer.table),
             position_bytes=sum(layer.position_bytes for layer in layers),
             shapes=tuple(ExpertShape.of(parts, repacked) for parts in matrices),

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from ...kernels.matrices import DECODE_ROWS, LONGEST_GRAPH, STEP_ROWS
 from ...kernels.slot_table import MOST_SAVED
 from ...modelfile.reading import DIRECT_BYTES
@@ -366,6 +368,32 @@ class Plan:
     @property
     def file_experts(self) -> int:
         return sum(self.file_counts)
+
+    @property
+    def holds_experts(self) -> bool:
+        """Whether the main device has experts in its own memory. The CPU uses them in the mapped file instead."""
+        return self.machine.on_gpu or bool(self.pools or self.kept)
+
+    @property
+    def tier_counts(self) -> dict[str, tuple[int, ...]]:
+        """How many of each layer's experts each tier has once the cache is full. One in two tiers counts in the faster.
+
+        On the CPU, "ram" is the mapped file, and "vram" a cache that stands in for a card's.
+        """
+        main = np.array(self.main_experts, int)
+        counts = {"vram": main * self.holds_experts, "ram": main * 0, "file": main * 0}
+        if self.pools:
+            counts["vram"] = np.minimum(self.slot_counts, main)
+        if self.peer:
+            counts["peer"] = np.array(self.peer_experts, int)
+        rest = main - counts["vram"]
+        if self.helpers:
+            counts["helpers"] = np.minimum(np.sum([card.experts for card in self.helpers], 0), rest)
+            rest -= counts["helpers"]
+        if self.pools:
+            counts["file"] = np.minimum(self.file_counts, rest)
+        counts["ram"] = rest - counts["file"]
+        return {tier: tuple(numbers.tolist()) for tier, numbers in counts.items()}
 
     @property
     def host_buffers(self) -> dict[str, int]:

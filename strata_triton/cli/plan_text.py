@@ -1,0 +1,108 @@
+"""What `plan` prints: one model's plan, or a repository's quantizations side by side."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from ..support.quoting import one_line
+from ..support.sizes import size_text
+
+Report = dict[str, Any]
+
+_FOR_EXPERTS = "experts", "read_buffers", "pinned_experts"  # rows that a dense model leaves out
+_RATES = {"vram": "VRAM", "bus": "bus", "ram": "RAM", "disk": "disk", "cores": "cores"}
+
+
+def plan_table(report: Report) -> str:
+    """Lay out one model's plan."""
+    def row(name: str, size: int, note: str = "") -> str:
+        label = name.replace("_", " ").replace("kv", "KV").replace("cpu buffers", "CPU buffers")
+        return f"{label:22}{size_text(size):>11}  {note}".rstrip()
+
+    def share(count: int) -> str:
+        return f"{count:,} of {report['experts']:,} ({count / max(report['experts'], 1):.0%})"
+
+    def section(title: str, parts: dict[str, int], note: str, notes: dict[str, str]) -> list[str]:
+        names = [name for name in parts if report["experts"] or name not in _FOR_EXPERTS]
+        rows = (row(f"  {name}", parts[name], notes.get(name, "")) for name in names)
+        return [row(title, sum(parts.values()), note), *rows]
+
+    notes = {"experts": share(report["expert_slots"]), "pinned_experts": share(report["pinned_experts"])}
+    notes["prefix_cache"] = "taken as it is used"
+    if report["pageable_experts"]:
+        limit = size_text(report["pin_limit"])
+        notes["pageable_experts"] = f"{share(report['pageable_experts'])}; this system pins about {limit}"
+    if report["borrowed_bytes"]:
+        notes["experts"] += f"; a prompt borrows up to {size_text(report['borrowed_bytes'])}"
+    lines = [f"{report['device']}, a context of {report['context']:,}, chunks of {report['prefill']:,}"]
+    lines += [
+        f"up to {report['parallel']} sequences at once, in a KV cache of up to {size_text(report['kv_limit'])}",
+        "",
+    ]
+    budget = f"of {size_text(report['vram_budget'])}, and a reserve of {size_text(report['vram_reserve'])} stays free"
+    if report["mapped_bytes"]:
+        budget = f"of which {size_text(report['mapped_bytes'])} are used in the mapped file"
+    lines += section("Device", report["vram"], budget, notes)
+    for card in report["cards"]:
+        title, card_notes = f"{card['role'].capitalize()} {card['device']}", {"experts": share(card["experts"])}
+        lines += section(title, card["vram"], f"of {size_text(card['vram_budget'])}", card_notes)
+    lines += section("Host", report["ram"], f"with a headroom of {size_text(report['ram_headroom'])}", notes)
+    if report["experts"]:
+        lines.append(row("Only in the file", report["file_bytes"], share(report["file_experts"])))
+    if speed := report["estimated_decode_tok_s"]:
+        lines += ["", f"Estimated decode speed: about {_rounded(speed)} tokens/s", *_basis(report)]
+    if short := report["missing_disk_bytes"]:
+        lines += ["", f"The disk of the Hugging Face cache is {size_text(short)} too small for the download."]
+    return "\n".join(lines)
+
+
+def quantizations_table(report: Report) -> str:
+    """Lay out a repository's models, with the command that starts the recommended one."""
+    rows, notes = [("Quantization", "Size", "Experts in VRAM", "in RAM", "on disk", "Tokens/s, estimated")], [""]
+    for entry in report["quantizations"]:
+        size, cells = "" if entry["bytes"] is None else size_text(entry["bytes"]), ["-"] * 4
+        if plan := entry["plan"]:
+            parts, speed = plan["expert_parts"], plan["estimated_decode_tok_s"]
+            on_cards = 1 - parts["ram"] - parts["file"] if plan["experts"] else 0
+            cells = [f"{abs(part):.0%}" for part in (on_cards, parts["ram"], parts["file"])]
+            cells.append(_rounded(speed) if speed else "-")
+        rows.append((one_line(entry["model"].split(":", 2)[2]), size, *cells))
+        notes.append(_note(entry, report["recommended"]))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [f"For {report['device']}, and {size_text(report['free_ram'])} of free RAM:", ""]
+    for (name, *cells), note in zip(rows, notes, strict=True):
+        lines.append("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), note]).rstrip())
+    lines += ["", *_basis(report)] if report["rates"] else []
+    if name := report["recommended"]:
+        command = f"  strata-triton serve {one_line(shlex.quote(name))}"
+        return "\n".join([*lines, "", "Recommended, as the most precise one that is fast enough here:", command])
+    return "\n".join([*lines, "", "None of them can be recommended here."])
+
+
+def _note(entry: Report, recommended: str | None) -> str:
+    if entry["problem"]:
+        return f"will not run: {one_line(entry['problem'])}"
+    if entry["missing_disk_bytes"]:
+        return f"the disk is {size_text(entry['missing_disk_bytes'])} too small"
+    return "recommended" if entry["model"] == recommended else ""
+
+
+def _rounded(speed: float) -> str:
+    """An estimate has no third digit."""
+    return f"{float(f'{speed:.2g}'):g}"
+
+
+def _basis(report: Report) -> Iterator[str]:
+    """Say what an estimate is, and which rates it rests on."""
+    yield "That is arithmetic on bytes and rates, for one short conversation without drafts. --rates replaces these:"
+    for source in ("measured", "stated", "assumed"):
+        values = {name: found["value"] for name, found in report["rates"].items() if found["source"] == source}
+        texts = [
+            f"{values[name]:g} cores" if name == "cores" else f"{label} {float(f'{values[name] / 1e9:.3g}'):g} GB/s"
+            for name, label in _RATES.items()
+            if name in values
+        ]
+        if texts:
+            yield f"  {source}: {', '.join(texts)}"
