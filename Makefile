@@ -48,8 +48,8 @@ lint: .venv/.tools
 # The plain Triton of the dev extra would overwrite Intel's, so there the tools come by name.
 .venv/.tools: .venv/.package
 	if $(BIN)/python -c 'import triton.backends.intel' 2>/dev/null; \
-	then $(BIN)/python -m pip install -e '.[server]' anthropic matplotlib mypy openai pytest pytest-xdist ruff \
-		'setuptools>=77' 'transformers>=5' types-psutil; \
+	then $(BIN)/python -m pip install -e '.[server]' anthropic matplotlib mypy openai playwright pytest pytest-xdist \
+		ruff 'setuptools>=77' 'transformers>=5' types-psutil; \
 	else $(BIN)/python -m pip install -e '.[dev]'; fi
 	touch $@
 

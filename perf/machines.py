@@ -10,6 +10,7 @@ import argparse
 import json
 import mmap
 import os
+import re
 import subprocess
 import sys
 import time
@@ -94,8 +95,9 @@ def run(machine: Machine, model: Path, words: list[object]) -> list[Results]:
             except psutil.NoSuchProcess:
                 break
             time.sleep(0.25)
-        lines = process.communicate()[0].splitlines()
-    results = [json.loads(line) for line in lines if line.startswith("{")]
+        output = process.communicate()[0]
+    # Each object starts a line, and plan's goes on over several.
+    results = [json.JSONDecoder().raw_decode(output, found.start())[0] for found in re.finditer(r"^\{", output, re.M)]
     if process.returncode or not results:
         results.append({"error": process.returncode})
     return [result | {"peak_rss_mib": peak >> 20, "seconds": round(time.perf_counter() - began)} for result in results]
@@ -105,7 +107,11 @@ def ours(machine: Machine, args: argparse.Namespace) -> Results:
     start = [HERE / "slow_bus.py", 3] if machine.is_narrow else ["-m", "strata_triton"]
     flags = ["--ids", args.ids, "--vram", machine.vram, "--prompt", machine.prompts]
     flags += ["--sequences", machine.sequences, "--json"]
-    return run(machine, args.model, [*start, "bench", args.model, *flags])[-1]
+    result = run(machine, args.model, [*start, "bench", args.model, *flags])[-1]
+    if machine.sequences == 1:
+        plan = run(machine, args.model, [*start, "plan", args.model, "--vram", machine.vram, "--json"])[-1]
+        result |= {name: plan.get(name) for name in ("estimated_decode_tok_s", "rates")}
+    return result
 
 
 def peer(machine: Machine, args: argparse.Namespace, flags: str) -> list[Results]:
@@ -116,6 +122,7 @@ def peer(machine: Machine, args: argparse.Namespace, flags: str) -> list[Results
 
 def figures(result: Results) -> dict[str, float]:
     speeds = {"Decode": result.get("decode_tok_s"), "First 128": result.get("settle_tok_s")}
+    speeds["plan's estimate"] = result.get("estimated_decode_tok_s")
     speeds |= {f"Prompt {int(tokens):,}": speed for tokens, speed in result.get("prompt_tok_s", {}).items()}
     return {name: speed for name, speed in speeds.items() if speed}
 

@@ -22,7 +22,19 @@ if TYPE_CHECKING:
     from .runtime.output import Reply
     from .runtime.request import Request as Request
 
-__all__ = ["TIERS", "Chunk", "Completion", "Listener", "Logprobs", "Model", "Prompt", "Stats", "generate", "joined", "load"]
+__all__ = [
+    "TIERS",
+    "Chunk",
+    "Completion",
+    "Listener",
+    "Logprobs",
+    "Model",
+    "Prompt",
+    "Stats",
+    "generate",
+    "joined",
+    "load",
+]
 
 ModelName = str | os.PathLike[str]
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]

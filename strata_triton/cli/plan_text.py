@@ -17,6 +17,7 @@ _RATES = {"vram": "VRAM", "bus": "bus", "ram": "RAM", "disk": "disk", "cores": "
 
 def plan_table(report: Report) -> str:
     """Lay out one model's plan."""
+
     def row(name: str, size: int, note: str = "") -> str:
         label = name.replace("_", " ").replace("kv", "KV").replace("cpu buffers", "CPU buffers")
         return f"{label:22}{size_text(size):>11}  {note}".rstrip()
@@ -60,7 +61,7 @@ def plan_table(report: Report) -> str:
 
 def quantizations_table(report: Report) -> str:
     """Lay out a repository's models, with the command that starts the recommended one."""
-    rows, notes = [("Quantization", "Size", "Experts in VRAM", "in RAM", "on disk", "Tokens/s, estimated")], [""]
+    rows, notes = [["Quantization", "Size", "Experts in VRAM", "in RAM", "on disk", "Tokens/s, estimated"]], [""]
     for entry in report["quantizations"]:
         size, cells = "" if entry["bytes"] is None else size_text(entry["bytes"]), ["-"] * 4
         if plan := entry["plan"]:
@@ -68,7 +69,7 @@ def quantizations_table(report: Report) -> str:
             on_cards = 1 - parts["ram"] - parts["file"] if plan["experts"] else 0
             cells = [f"{abs(part):.0%}" for part in (on_cards, parts["ram"], parts["file"])]
             cells.append(_rounded(speed) if speed else "-")
-        rows.append((one_line(entry["model"].split(":", 2)[2]), size, *cells))
+        rows.append([one_line(entry["model"].split(":", 2)[2]), size, *cells])
         notes.append(_note(entry, report["recommended"]))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"For {report['device']}, and {size_text(report['free_ram'])} of free RAM:", ""]

@@ -38,7 +38,7 @@ def serve(
     allow_host: Annotated[list[str] | None, _access(help="A name for this server, or *. May be repeated.")] = None,
     **loading: Any,
 ) -> None:
-    """Serve the model to OpenAI and Anthropic clients, and to a browser. The sampling flags are the requests' defaults."""
+    """Serve the model to browsers, and OpenAI and Anthropic clients. The sampling flags are the requests' defaults."""
     options = ServerOptions(host, port, api_key, max_queue, allow_origin or (), allow_host or (), alias)
     load_options = LoadOptions(**loading)
     from ..server import listening

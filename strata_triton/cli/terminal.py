@@ -8,34 +8,30 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from markdown_it import MarkdownIt
 from rich.console import Console
-from rich.live import Live
-from rich.markdown import Markdown
-from rich.segment import Segment, SegmentLines
 
 from ..api import Chunk
+from .drawing import GrowingMarkdown
+from .texts import piped_lines
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a reply must not steer the terminal
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])  # Rich's drops the T of List<T>
-_LEAST_PAUSE = 0.08
-_DRAWING_SHARE = 0.02  # of the time. A long reply is drawn less often, so that the model keeps its speed.
+_PAUSE = 0.1  # seconds between two drawings, during which the model has the interpreter
 
 
-def lines_typed() -> Iterator[str]:
+def lines_typed(prompt: Callable[[], str]) -> Iterator[str]:
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        yield from piped_lines()
         return
     from prompt_toolkit import PromptSession
     from prompt_toolkit.key_binding import KeyBindings
 
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.newline())
-    session: PromptSession[str] = PromptSession("> ", key_bindings=keys)
+    session: PromptSession[str] = PromptSession(key_bindings=keys)
     with contextlib.suppress(EOFError):
         while True:
             with contextlib.suppress(KeyboardInterrupt):
-                yield session.prompt()
+                yield session.prompt(prompt())
 
 
 @contextlib.contextmanager
@@ -55,37 +51,27 @@ def _print(chunk: Chunk) -> None:
 
 
 class _Page:
-    """Thinking is dim. Of the Markdown, the last screenful is drawn as it grows, and all of it at the end."""
+    """Thinking is dim, and the answer is Markdown."""
 
     def __init__(self, console: Console) -> None:
-        self._console, self._text, self._has_thought, self._due = console, "", False, 0.0
-        self._live = Live(console=console, auto_refresh=False, transient=True)
+        self._console, self._answer, self._has_thought, self._due = console, GrowingMarkdown(console), False, 0.0
 
     def add(self, chunk: Chunk) -> None:
         if chunk.reasoning:
             self._has_thought = True
             self._console.out(_CONTROLS.sub("", chunk.reasoning), end="", style="dim", highlight=False)
-        self._text += _CONTROLS.sub("", chunk.content)
-        if self._text and (began := time.monotonic()) >= self._due:
+        if chunk.content:
             self._end_thought()
-            self._live.start()
-            self._live.update(SegmentLines(self._lines()[-max(self._console.height - 2, 1) :], True), refresh=True)
-            self._due = began + max(_LEAST_PAUSE, (time.monotonic() - began) / _DRAWING_SHARE)
+            self._answer.add(_CONTROLS.sub("", chunk.content))
+        if time.monotonic() >= self._due:
+            self._answer.draw()
+            self._due = time.monotonic() + _PAUSE
 
     def _end_thought(self) -> None:
         if self._has_thought:
             self._has_thought = False
             self._console.line(2)
 
-    def _markdown(self) -> Markdown:
-        markdown = Markdown("", hyperlinks=False)
-        markdown.parsed = _PARSER.parse(self._text)
-        return markdown
-
-    def _lines(self) -> list[list[Segment]]:
-        return self._console.render_lines(self._markdown(), pad=False)
-
     def close(self) -> None:
-        self._live.stop()
         self._end_thought()
-        self._console.print(self._markdown())
+        self._answer.close()

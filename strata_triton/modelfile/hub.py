@@ -122,6 +122,8 @@ class Repository:
             if self._snapshot:
                 return HubFile(self.name, name, (self._snapshot / name).stat().st_size, self._snapshot / name, True)
             found = huggingface_hub.hf_hub_download(self.name, name, dry_run=True)
+        if found.file_size is None:
+            raise HubError(f"the hub gives no size for {name} of hf:{self.name}; check HF_ENDPOINT, or the proxy")
         return HubFile(self.name, name, found.file_size, Path(found.local_path), found.is_cached, found.commit_hash)
 
     def shards_of(self, model: str) -> list[HubFile]:
@@ -199,8 +201,9 @@ def read_range(file: HubFile, start: int, end: int) -> bytes:
 
     url, data = hf_hub_url(file.repo, file.name, revision=file.commit), bytearray()
     headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-    options = {"headers": headers, "follow_redirects": True, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
-    with _reported(file.repo), get_session().stream("GET", url, **options) as response:
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    request = get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=timeout)
+    with _reported(file.repo), request as response:
         utils.hf_raise_for_status(response)
         first = start if response.status_code == 206 else 0  # a mirror may ignore the range, and send the whole file
         for piece in response.iter_bytes():

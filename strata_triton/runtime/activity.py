@@ -38,10 +38,11 @@ def activity_of(engine: Engine) -> Activity:
     tokens = sum(table.length for table in pager.running)
     kv = tokens, pager.used_bytes(), engine.plan.kv_limit
     tiers = _tiers(experts)
+    uses = np.zeros(tiers.shape)
     if experts.cached:
-        uses = experts.cached.usage.uses.copy()
-    else:
-        uses = experts.tally.counts().reshape(tiers.shape) if experts.tally else np.zeros(tiers.shape)
+        uses[:] = experts.cached.usage.uses
+    elif experts.tally:
+        uses[:] = experts.tally.counts().reshape(tiers.shape)
     layers = engine.plan.needs.model_layers  # without a draft head's
     return Activity(Throughput(**vars(engine.throughput)), engine.counters(), *kv, tiers[:layers], uses[:layers])
 

@@ -27,9 +27,11 @@ from .guard import Guard
 from .health import Health
 from .jobs import Jobs
 from .metrics import Metrics
+from .monitor import Monitor
 from .openai_replies import ChatWriter, TextWriter
 from .openai_requests import ChatBody, TextBody
 from .options import ServerOptions
+from .page_files import PageFiles
 from .refusals import RefusalError, refusal_of
 from .replying import Reply
 from .responses_replies import ResponseWriter
@@ -49,13 +51,17 @@ Kind = TypeVar("Kind", bound=Body)
 class App:
     def __init__(self, llm: Model, defaults: Sampling, options: ServerOptions, is_local: bool) -> None:
         self._llm, self._defaults, self._metrics = llm, defaults, Metrics()
-        self.name, self._started = _ENDING.sub("", llm.path.name), int(time.time())
+        self.name, self._started = options.alias or _ENDING.sub("", llm.path.name), int(time.time())
         self.jobs = jobs = Jobs(llm, defaults, options.max_queue, self._metrics)
         self._metrics.running.set_function(lambda: jobs.running)
         self._metrics.waiting.set_function(lambda: jobs.waiting)
         self._health, self._store, self._unobeyed = Health(llm, jobs), ResponseStore(), Unobeyed()
         tokens = TokenRoutes(llm, jobs, defaults, self.name)
         routes = FastAPI(openapi_url=None, redirect_slashes=False)
+        page = PageFiles()
+        for path in page.by_path:
+            routes.api_route(path, methods=["GET", "HEAD"])(page.send)
+        routes.get("/page/monitor")(Monitor(llm, jobs, defaults).show)
         routes.get("/health")(self._show_health)
         routes.get("/metrics")(self._show_metrics)
         routes.get("/v1/models")(self._models)
@@ -73,7 +79,7 @@ class App:
         routes.get("/props")(tokens.props)
         for kind in (RefusalError, StrataError, HTTPException, ClientDisconnect, Exception):
             routes.add_exception_handler(kind, _refuse)
-        self._app: ASGIApp = Guard(routes, options, is_local)
+        self._app: ASGIApp = Guard(routes, options, is_local, {"/health", *page.by_path})
         if options.origins:  # outside the guard, since a preflight carries no key
             methods = ["GET", "POST", "DELETE"]
             self._app = CORSMiddleware(self._app, options.origins, methods, ["*"], allow_private_network=True)
@@ -116,7 +122,8 @@ class App:
     async def _chat(self, request: Request) -> Response:
         body = await self._read(request, ChatBody)
         ask = body.ask()
-        return Reply(self.jobs, ask, ChatWriter(self.name, self._llm.tokenizer, ask, body.stream_options.include_usage))
+        writer = ChatWriter(self.name, self._llm.tokenizer, ask, body.stream_options.include_usage)
+        return Reply(self.jobs, ask, writer, writer.progress if ask.reports_progress else None)
 
     async def _complete(self, request: Request) -> Response:
         body = await self._read(request, TextBody)

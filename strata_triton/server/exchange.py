@@ -39,6 +39,16 @@ class Ask:
     n: int = 1  # choices for each prompt; they are numbered through the prompts
     ignores_end: bool = False  # the model may not end its turn
     lists_prompt_logprobs: bool = False  # in vLLM's field, which `echo` does not ask for
+    reports_progress: bool = False  # its stream tells how far the prompt has been read, and ends with its speeds
+
+
+class Progress(NamedTuple):
+    """How far a prompt has been read, in tokens."""
+
+    total: int = 0
+    cached: int = 0
+    read: int = 0  # the cached ones included
+    seconds: float = 0.0  # since the model began it
 
 
 class Writer(Protocol):

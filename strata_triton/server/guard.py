@@ -19,8 +19,9 @@ _NAME_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(?::\d*)?")
 class Guard:
     """A web page can reach a local server from its own origin, or by pointing its own name at it. Neither passes."""
 
-    def __init__(self, app: ASGIApp, options: ServerOptions, is_local: bool) -> None:
-        self._app, self._options, self._is_local = app, options, is_local
+    def __init__(self, app: ASGIApp, options: ServerOptions, is_local: bool, open_paths: set[str]) -> None:
+        """The `open_paths` need no key."""
+        self._app, self._options, self._is_local, self._open_paths = app, options, is_local, open_paths
         machine_names = [] if is_local else [name := socket.gethostname().lower(), f"{name}.local"]
         self._hosts = {"localhost", options.host.lower(), *machine_names, *options.hosts}
 
@@ -33,9 +34,10 @@ class Guard:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         if not self._expects(host):
             return RefusalError(403, f"the Host {host[:200]!r} is not expected; allow it with --allow-host")
-        if origin is not None and not {"*", origin.lower()} & {f"http://{host}", *self._options.origins}:
+        origins = {f"http://{host}", f"https://{host}", *self._options.origins}  # our own page may be behind a proxy
+        if origin is not None and not {"*", origin.lower()} & origins:
             return RefusalError(403, f"the origin {origin[:200]!r} is not allowed; allow it with --allow-origin")
-        if scope["path"] != "/health" and not self._has_key(headers):
+        if scope["path"] not in self._open_paths and not self._has_key(headers):
             message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or as 'x-api-key'"
             return RefusalError(401, message, code="invalid_api_key")
         return None

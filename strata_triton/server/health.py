@@ -30,7 +30,7 @@ class Health:
             raise RefusalError(503, "the model is closed, or its file has changed; restart the server") from None
         if self._jobs.has_failed:
             if self._probe is None or self._probe.ended.is_set():
-                self._probe = self._jobs.submit(_PROBE)
+                self._probe = self._jobs.submit(_PROBE, "/health")
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._probe.ended.wait(), _PROBE_SECONDS)
         if self._jobs.has_failed:

@@ -6,20 +6,23 @@ import asyncio
 import concurrent.futures
 import contextlib
 import dataclasses
+import logging
 import threading
 import time
 from collections import deque
 from typing import TYPE_CHECKING
 
-from ..api import Chunk, Completion, Listener, Model, joined
+from ..api import Chunk, Completion, Listener, Model, Stats, joined
 from ..options import Sampling
 from ..support.threads import ThreadPool
-from .exchange import Ask, Unset
+from .exchange import Ask, Progress, Unset
 from .metrics import Metrics
 from .refusals import RefusalError, refusal_of
 
 if TYPE_CHECKING:
     from ..api import Request
+
+_log = logging.getLogger(__name__)
 
 # Between two steps the event loop would take the interpreter from the model, while the device stands idle. So the
 # model's thread wakes it during a step, once for each batch. Where steps are too long for that, a timer does.
@@ -32,11 +35,16 @@ class _Choice(Listener):
 
     def __init__(self, job: Job, index: int) -> None:
         super().__init__()
-        self._job, self._index, self._has_started = job, index, False
+        self._job, self._index, self._has_started, self._began = job, index, False, 0.0
 
     def on_start(self) -> None:
         self._job.swaps += self._has_started
         self._job.is_running = self._has_started = True
+        self._began = time.monotonic()
+
+    def on_prompt_progress(self, read: int, cached: int) -> None:
+        if not self._index:
+            self._job.on_progress(Progress(self._job.prompt_tokens, cached, read, time.monotonic() - self._began))
 
     def on_device_busy(self) -> None:
         self._job.on_device_busy()
@@ -51,8 +59,10 @@ class _Choice(Listener):
 class Job:
     """One request with its choices. The `on_` methods run on the model's thread, which never waits for a client."""
 
-    def __init__(self, choices: int) -> None:
-        self.chunks, self._open_choices = deque[tuple[int, Chunk]](), choices  # each chunk with its choice's number
+    def __init__(self, ask: Ask, route: str) -> None:
+        self.chunks = deque[tuple[int, Chunk]]()  # each with its choice's number
+        self.route, self._open_choices, self.reply_tokens = route, len(ask.prompts) * ask.n, 0
+        self.progress, self.has_progressed, self._reports_progress = Progress(), False, ask.reports_progress
         self.cancel, self.accepted, self.ended = threading.Event(), asyncio.Event(), asyncio.Event()
         self.prompt_tokens, self.arrival, self.first_token = 0, time.monotonic(), 0.0
         self.refusal: RefusalError | None = None
@@ -65,7 +75,13 @@ class Job:
         self._wants_news = self._wants_batch = False
         self.outcome.set_running_or_notify_cancel()  # so that only the model's thread ends it
 
+    def on_progress(self, progress: Progress) -> None:
+        self.progress, self.has_progressed = progress, self._reports_progress
+        if self._wants_news and self._reports_progress:
+            self._wake()
+
     def on_chunk(self, index: int, chunk: Chunk) -> None:
+        self.reply_tokens += len(chunk.tokens)
         self.first_token = self.first_token or time.monotonic()
         self.chunks.append((index, chunk))
         if chunk.finish_reason:
@@ -120,7 +136,7 @@ class Job:
             self._wants_batch = True
             await self._await_news(_TIMER_SECONDS)
         self._wants_news = True
-        if not self.chunks:
+        if not (self.chunks or self.has_progressed):
             await self._await_news(patience)
         self._wants_news = self._wants_batch = False
 
@@ -142,17 +158,21 @@ class Jobs:
         self.has_failed = False  # the latest request that ran has ended in a failure of the engine
 
     @property
+    def open(self) -> list[Job]:
+        return list(self._open)
+
+    @property
     def running(self) -> int:
-        return sum(job.is_running for job in list(self._open))
+        return sum(job.is_running for job in self.open)
 
     @property
     def waiting(self) -> int:
         return len(self._open) - self.running
 
-    def submit(self, ask: Ask) -> Job:
+    def submit(self, ask: Ask, route: str) -> Job:
         if self._is_closed:
             raise _closing()
-        job = Job(len(ask.prompts) * ask.n)
+        job = Job(ask, route)
         options = self._options(ask, job.cancel)
         if len(self._open) >= self._llm.parallel + self._most_waiting:
             message = f"the queue is full, with {self._most_waiting} requests; try again, or raise --max-queue"
@@ -206,11 +226,15 @@ class Jobs:
 
     def _finish(self, job: Job) -> None:
         del self._open[job]
+        was_refused = job.refusal and not job.accepted.is_set()  # that has a line of its own in the log
         job.end()
         self._metrics.swaps.inc(job.swaps)
-        reasons, stats = [last.finish_reason for last in job.last_chunks], [last.stats for last in job.last_chunks]
+        reasons = [last.finish_reason for last in job.last_chunks]
+        stats = [last.stats for last in job.last_chunks if last.stats]
         outcome = "error" if job.refusal else (reasons[-1] if reasons else None) or "cancelled"
-        self._metrics.note_reply(outcome, list(filter(None, stats)), job.arrival, job.first_token)
+        self._metrics.note_reply(outcome, stats, job.arrival, job.first_token)
+        if not was_refused:
+            _log.info("[%s] %s: %s", outcome, job.route, _summary(job, stats))
 
     def leave(self, job: Job) -> None:
         """Its place in the queue is free at once, and the model after its chunk or step."""
@@ -228,6 +252,18 @@ class Jobs:
         for job in self._open:
             job.abandon()
         self._checker.shutdown(cancel_futures=True)
+
+
+def _summary(job: Job, choices: list[Stats]) -> str:
+    """Describe a finished request in one line. Several choices' tokens are summed, and their speeds averaged."""
+    times = f"{time.monotonic() - job.arrival:.2f} s"
+    if job.reply_tokens:
+        times += f", first token after {job.first_token - job.arrival:.2f} s"
+    if not choices:  # it has failed, or its client has left
+        return f"prompt: {job.prompt_tokens} tokens; reply: {job.reply_tokens} tokens; {times}"
+    sums = {name: sum(getattr(stats, name) for stats in choices) for name in vars(choices[0])}
+    sums |= {name: sums[name] / len(choices) for name in ("prompt_tok_s", "decode_tok_s")}
+    return f"{Stats(**sums).summary()}; {f'{len(choices)} choices; ' * (len(choices) > 1)}{times}"
 
 
 def _closing() -> RefusalError:

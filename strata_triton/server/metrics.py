@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import logging
-
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from ..api import Stats
-
-_log = logging.getLogger(__name__)
 
 _PREFIX = "strata_triton"
 _COUNTED = {
@@ -49,7 +45,6 @@ class Metrics:
         if any(stats.completion_tokens for stats in choices):
             self._wait.observe(first_token - arrival)
         for stats in choices:
-            _log.info("[%s] %s", outcome, stats.summary())
             for name, counter in self._counters.items():
                 counter.inc(getattr(stats, name))
             if stats.decode_tok_s:

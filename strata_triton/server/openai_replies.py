@@ -8,7 +8,7 @@ from typing import Any
 
 from ..api import Chunk, Completion, Logprobs, Stats
 from ..text.tokenizer import Tokenizer
-from .exchange import KEEP_ALIVE_COMMENT, Ask, event, new_id
+from .exchange import KEEP_ALIVE_COMMENT, Ask, Progress, event, new_id
 from .refusals import RefusalError
 
 
@@ -38,9 +38,9 @@ class _Writer:
         numbered = [{"index": index, **choice} for index, choice in enumerate(choices)]
         return self._head | {"choices": numbered, "usage": self._usage()}
 
-    def _event(self, index: int, choice: dict[str, Any]) -> str:
+    def _event(self, index: int, choice: dict[str, Any], **beside: Any) -> str:
         choices = [{"index": index, "logprobs": None, "finish_reason": None, **choice}]
-        return event(self._head | {"choices": choices} | ({"usage": None} if self._with_usage else {}))
+        return event(self._head | {"choices": choices, **beside} | ({"usage": None} if self._with_usage else {}))
 
     def _closing(self, index: int, stats: Stats) -> Iterator[str]:
         """End a choice, and the stream if that was the last."""
@@ -84,6 +84,19 @@ def _without_index(call: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in call.items() if name != "index"}
 
 
+def _timings(stats: Stats) -> dict[str, float]:
+    """Return a reply's figures under llama-server's names."""
+    return {
+        "cache_n": stats.cached_tokens,
+        "prompt_n": stats.prompt_tokens - stats.cached_tokens,
+        "prompt_per_second": stats.prompt_tok_s,
+        "predicted_n": stats.completion_tokens,
+        "predicted_per_second": stats.decode_tok_s,
+        "draft_n": stats.drafted,
+        "draft_n_accepted": stats.accepted,
+    }
+
+
 class ChatWriter(_Writer):
     def __init__(self, model: str, tokenizer: Tokenizer, ask: Ask, with_usage: bool) -> None:
         super().__init__("chatcmpl-", "chat.completion" + ".chunk" * ask.streams, model, tokenizer, ask, with_usage)
@@ -107,6 +120,11 @@ class ChatWriter(_Writer):
     def opening(self, prompt_tokens: int) -> Iterable[str]:
         return [self._event(index, {"delta": {"role": "assistant", "content": ""}}) for index in self._choices]
 
+    def progress(self, progress: Progress) -> str:
+        total, cached, read, seconds = progress
+        fields = {"total": total, "cache": cached, "processed": read, "time_ms": round(1e3 * seconds)}
+        return self._event(0, {"delta": {}}, prompt_progress=fields)
+
     def events(self, index: int, chunk: Chunk) -> Iterator[str]:
         calls = self._calls_in(index, chunk)
         parts = {"reasoning_content": chunk.reasoning, "content": chunk.content, "tool_calls": calls}
@@ -115,7 +133,8 @@ class ChatWriter(_Writer):
                 index, {"delta": delta, "logprobs": self._logprobs(chunk), **self._prompt_logprobs(chunk)}
             )
         if chunk.stats:
-            yield self._event(index, {"delta": {}, "finish_reason": self._reason(index, chunk)})
+            timings = {"timings": _timings(chunk.stats)} if self._ask.reports_progress else {}
+            yield self._event(index, {"delta": {}, "finish_reason": self._reason(index, chunk)}, **timings)
             yield from self._closing(index, chunk.stats)
 
     def _calls_in(self, index: int, part: Chunk | Completion) -> list[dict[str, Any]]:

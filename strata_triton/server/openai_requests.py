@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from typing import Any, Literal
 
@@ -119,6 +120,7 @@ class ChatBody(_OpenAIBody):
     )
     continue_final_message: bool = False
     add_generation_prompt: bool = True
+    return_progress: bool = False  # llama-server's
     functions: Any = None
     audio: Any = None
 
@@ -144,7 +146,8 @@ class ChatBody(_OpenAIBody):
             problem = "continue_final_message needs an assistant's message without calls, after at least one other"
             raise RefusalError(400, problem, "continue_final_message")
         start = reply_start_of(messages.pop()) if self.continue_final_message else None
-        return self._ask([one_system_message(messages)], keywords, start)
+        ask = self._ask([one_system_message(messages)], keywords, start)
+        return dataclasses.replace(ask, reports_progress=self.return_progress and self.stream)
 
 
 def _is_prompt(value: Any) -> bool:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from .exchange import Ask, Writer
+from .exchange import Ask, Progress, Writer
 from .jobs import Job, Jobs
 
 KEEP_ALIVE_SECONDS = 2.0
@@ -20,12 +21,13 @@ _STREAM_HEADERS = [
 
 
 class Reply(Response):
-    def __init__(self, jobs: Jobs, ask: Ask, writer: Writer) -> None:
+    def __init__(self, jobs: Jobs, ask: Ask, writer: Writer, progress: Callable[[Progress], str] | None = None) -> None:
+        """`progress` writes the event for a request that reports it."""
         super().__init__()
-        self._jobs, self._ask, self._writer = jobs, ask, writer
+        self._jobs, self._ask, self._writer, self._progress = jobs, ask, writer, progress
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job = self._jobs.submit(self._ask)
+        job = self._jobs.submit(self._ask, scope["path"])
         watcher = asyncio.create_task(self._watch(job, receive))
         try:
             await (job.accepted if self._ask.streams else job.ended).wait()
@@ -52,6 +54,9 @@ class Reply(Response):
         events = list(writer.opening(job.prompt_tokens))
         while not has_ended:
             has_ended = job.ended.is_set()
+            if self._progress and job.has_progressed:
+                job.has_progressed = False
+                events.append(self._progress(job.progress))
             events += [event for news in job.take() if not job.is_abandoned for event in writer.events(*news)]
             if has_ended and job.refusal:
                 events.append(writer.failure(job.refusal))

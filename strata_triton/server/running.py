@@ -10,6 +10,7 @@ import uvicorn
 
 from ..api import Model
 from ..options import Sampling
+from ..support.quoting import printable
 from .app import App
 from .connections import LoopErrors, TimedProtocol
 from .listening import is_local, listen, url_of
@@ -40,7 +41,8 @@ class Server(uvicorn.Server):
 
     def serve_until_stopped(self) -> None:
         listen(self._listener)
-        _log.info("Serving %s at %s", self.app.name, url_of(self._listener))
+        _log.info("Serving %s at %s", printable(self.app.name), url_of(self._listener))
+        _log.info("Open that address in a browser to chat, or give it to an OpenAI or Anthropic client.")
         try:
             self.run([self._listener])
         finally:

@@ -51,5 +51,5 @@ class RouteTally:
         self._counts.index_add_(0, routes, self._one.expand(len(routes)))
         self._on_host.copy_(self._counts, non_blocking=True)
 
-    def counts(self) -> NDArray[np.float64]:
-        return self._on_host.numpy().astype(np.float64)
+    def counts(self) -> NDArray[np.int64]:
+        return self._on_host.numpy()
