@@ -19,6 +19,7 @@ from strata_triton.device import vendor
 from strata_triton.runtime.experts.profile import ExpertProfiles
 from strata_triton.support import settings
 from tests.support.files import Contents
+from tests.support.hub import running_hub
 from tests.support.machine import Machine
 from tests.support.xpu import stand_in
 
@@ -128,6 +129,12 @@ def call(monkeypatch, capsys):
 
     yield run
     log.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with running_hub(tmp_path / "home", monkeypatch) as running:
+        yield running
 
 
 class Tiny(NamedTuple):

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from strata_triton.modelfile import hub
+from strata_triton.modelfile import hub as hub_models
 from strata_triton.server.running import Server
 from strata_triton.support import settings
 from tests.support.command import ROOT
@@ -96,7 +96,7 @@ class User:
 
 
 @pytest.fixture
-def user(call, tiny, talkers, headed_models, tmp_path, monkeypatch, page):
+def user(call, tiny, talkers, headed_models, tmp_path, monkeypatch, page, hub):
     """In a folder with the files that the examples name."""
     llm, model = talkers("granite"), talkers("granite").path
     monkeypatch.chdir(tmp_path)
@@ -106,10 +106,12 @@ def user(call, tiny, talkers, headed_models, tmp_path, monkeypatch, page):
         (tmp_path / name).symlink_to(model)
     for name in ("mtp-head.gguf", "q4.gguf"):
         (tmp_path / name).symlink_to(headed_models("qwen4exp").gguf)
+    hub.repo = "owner/repo" if page.name == "choosing.md" else "ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF"
+    hub.files = {"m-IQ2_XS.gguf": model, "m-IQ3_S.gguf": model}
     for name in ("text.txt", "typical.txt"):
         (tmp_path / name).write_text("the quick brown fox")
     np.save("ids.npy", np.arange(4096) % 300)
-    monkeypatch.setattr(hub, "download_checkpoint", lambda *_: tiny.checkpoint)
+    monkeypatch.setattr(hub_models, "download_checkpoint", lambda *_: tiny.checkpoint)
     with contextlib.ExitStack() as stack:
         yield User(call, stack.enter_context(serving(llm)).url if page.name == "server.md" else None, monkeypatch)
 
@@ -134,8 +136,7 @@ def test_no_example_is_in_a_language_that_is_passed_over():
 def test_links_lead_somewhere():
     for page in PAGES:
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-            headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(encoding="utf-8"), re.M)
-            assert anchor in [
-                "",
-                *(re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings),
-            ], page
+            assert (target := page.parent / (name or page.name)).is_file(), page
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], page

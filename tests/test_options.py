@@ -33,7 +33,8 @@ def test_one_entry_gives_a_keyword_its_check_its_switch_and_its_flag(monkeypatch
     with pytest.raises(st.StrataError, match="lanes must be an integer from 1 to 9, not 10"):
         parse(Extended, {"lanes": 10})
     flag = _flags_of(Extended)[-1]
-    assert (flag.name, flag.default, flag.annotation.__metadata__[0].help) == ("lanes", None, "Lanes of the bus.")
+    assert (flag.name, flag.default) == ("lanes", None)
+    assert flag.annotation.__metadata__[0].help == "Lanes of the bus.  [default: 2]"
 
 
 def test_every_released_flag_is_there(call):

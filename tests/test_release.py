@@ -67,6 +67,7 @@ def check_generate_and_serve(folder, model):
 
 def test_the_wheel_is_whole_and_needs_only_what_it_declares(wheel, tiny, tmp_path):
     sources = [path for path in (ROOT / "strata_triton").rglob("*") if path.suffix in (".py", ".json", ".typed")]
+    sources += (ROOT / "strata_triton/server/page").iterdir()
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     assert packed == {path.relative_to(ROOT).as_posix() for path in sources} >= {"strata_triton/py.typed"}
     venv.create(tmp_path / "env", symlinks=True)

@@ -24,13 +24,15 @@ from .terminal import lines_typed, showing
 
 _COMMAND = re.compile(r"/([\w?.!-]*)(?:\s+(.*))?", re.DOTALL)  # a path such as /etc/hosts, or a comment, is none
 _HELP = """\
-/set [NAME VALUE]  list the sampling settings, or change one: /set temp 0.2, /set think off, /set seed default
-/system [TEXT]     show the system message, or replace it; /system off removes it
+/set [NAME VALUE]  list the sampling settings, or change one, as in
+                   /set temp 0.2, /set think off, /set seed default
+/system [TEXT]     show or replace the system message; /system off removes it
 /save FILE         write the conversation to a file
 /load FILE         go on with the conversation in a file
 /undo, /clear      take back the last turn, or all
 /exit              leave, as Ctrl-D does
-Ctrl-C stops a reply, and Alt-Enter breaks the line. The prompt shows how full the context is."""
+Ctrl-C stops a reply, and Alt-Enter breaks the line.
+The prompt shows how full the context is."""
 
 
 def _note(text: str) -> None:

@@ -14,6 +14,7 @@ from rich.syntax import Syntax
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])  # Rich's drops the T of List<T>
 # Characters of the tail, past which a block is settled in parts, and past which even a paragraph or a line is.
 _LONG_BLOCK, _LONG_LINE = 800, 3000
+_TELLING_START = 8  # characters of a line that show what it begins: "12" may yet become a list's next item
 
 Lines = list[list[Segment]]
 
@@ -40,7 +41,8 @@ def _find_cut(lines: list[str]) -> _Cut | None:
     """Find the last place before which nothing will change: between blocks, or else within a long one."""
     parsed = _PARSER.parse("".join(lines))
     tokens = [(token.type, token.level, token.map[0], token.map[1]) for token in parsed if token.map]
-    if len(starts := [start for _, level, start, _ in tokens if level == 0]) > 1:
+    known = len(lines) - (len(lines[-1]) < _TELLING_START)
+    if len(starts := [start for _, level, start, _ in tokens if level == 0 and start < known]) > 1:
         return _Cut(starts[-1], [], ends_block=True)
     if not tokens or sum(map(len, lines)) <= _LONG_BLOCK:
         return None
@@ -73,7 +75,8 @@ class GrowingMarkdown:
             return
         self._settle()
         if len(self._tail) > _LONG_LINE:
-            space = self._tail.rfind(" ", _LONG_LINE // 2) + 1 or len(self._tail) - 1
+            last = len(self._tail) - _TELLING_START
+            space = self._tail.rfind(" ", _LONG_LINE // 2, last) + 1 or last
             self._tail = f"{self._tail[:space]}\n\n{self._tail[space:]}"
             self._settle()
         self._live.start()
@@ -92,8 +95,9 @@ class GrowingMarkdown:
             return
         settled, context = "".join(lines[: cut.line]), "".join(lines[line] for line in cut.context)
         self._live.update("")
-        self._console.print(SegmentLines(self._new_lines(settled), True), end="")
-        self._tail, self._needs_gap = context + "".join(lines[cut.line :]), cut.ends_block
+        self._console.print(SegmentLines(drawn := self._new_lines(settled), True), end="")
+        self._tail = context + "".join(lines[cut.line :])
+        self._needs_gap = cut.ends_block and not (drawn and _is_empty(drawn[-1]))
         self._printed = len(self._lines(context)) if context and not cut.repeats_context else 0
 
     def _new_lines(self, text: str) -> Lines:
@@ -104,5 +108,8 @@ class GrowingMarkdown:
         markdown = _Markdown("", hyperlinks=False)
         markdown.parsed = _PARSER.parse(text)
         lines = self._console.render_lines(markdown, pad=False)
-        starts_with_gap = lines and not "".join(segment.text for segment in lines[0])  # as Rich's lists do
-        return lines[1:] if starts_with_gap else lines
+        return lines[1:] if lines and _is_empty(lines[0]) else lines  # Rich starts a list with an empty line
+
+
+def _is_empty(line: list[Segment]) -> bool:
+    return not any(segment.text for segment in line)

@@ -40,12 +40,11 @@ def plan(
     from ..modelfile.shards import open_on_hub
 
     options, total_ram, stated = LoadOptions(**loading), _machine_ram(machine_ram), _rates(rates)
-    repository = hub.whole_repository(model) if hub.is_hub_name(model) else None
-    file, shards = None, []
+    file, shards, repository = None, [], None
     if not hub.is_hub_name(model):
         file = open_model(model)
-    elif not repository or len(repository.models()) < 2:
-        file = open_on_hub(shards := hub.find_gguf(model))
+    elif not (repository := hub.Repository(model)).leaves_a_choice:
+        file = open_on_hub(shards := repository.picked())
     from ..tools.plan_report import plan_report
     from ..tools.quantizations import compare
     from ..tools.target import Target

@@ -61,33 +61,48 @@ def plan_table(report: Report) -> str:
 
 def quantizations_table(report: Report) -> str:
     """Lay out a repository's models, with the command that starts the recommended one."""
-    rows, notes = [["Quantization", "Size", "Experts in VRAM", "in RAM", "on disk", "Tokens/s, estimated"]], [""]
-    for entry in report["quantizations"]:
-        size, cells = "" if entry["bytes"] is None else size_text(entry["bytes"]), ["-"] * 4
-        if plan := entry["plan"]:
-            parts, speed = plan["expert_parts"], plan["estimated_decode_tok_s"]
-            on_cards = 1 - parts["ram"] - parts["file"] if plan["experts"] else 0
-            cells = [f"{abs(part):.0%}" for part in (on_cards, parts["ram"], parts["file"])]
-            cells.append(_rounded(speed) if speed else "-")
-        rows.append([one_line(entry["model"].split(":", 2)[2]), size, *cells])
-        notes.append(_note(entry, report["recommended"]))
+    entries = report["quantizations"]
+    rows = [["Quantization", "Size", "Experts in VRAM", "in RAM", "on disk", "Tokens/s, estimated"]]
+    rows += map(_cells, entries)
+    notes = ["", *(_note(entry, report["recommended"]) for entry in entries)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [f"For {report['device']}, and {size_text(report['free_ram'])} of free RAM:", ""]
+    card = f"{size_text(report['free_vram'])} of VRAM on {report['device']}" if report["free_vram"] else "the CPU"
+    lines = [f"For {card}, and {size_text(report['free_ram'])} of free RAM:", ""]
     for (name, *cells), note in zip(rows, notes, strict=True):
         lines.append("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), note]).rstrip())
-    lines += ["", *_basis(report)] if report["rates"] else []
-    if name := report["recommended"]:
-        command = f"  strata-triton serve {one_line(shlex.quote(name))}"
-        return "\n".join([*lines, "", "Recommended, as the most precise one that is fast enough here:", command])
-    return "\n".join([*lines, "", "None of them can be recommended here."])
+    if problems := [f"{_tag(entry)}: {one_line(entry['problem'])}" for entry in entries if entry["problem"]]:
+        lines += ["", *problems]
+    if report["rates"]:
+        lines += ["", *_basis(report)]
+    if not report["recommended"]:
+        return "\n".join([*lines, "", "None of them can be recommended."])
+    command = f"  strata-triton serve {one_line(shlex.quote(report['recommended']))}"
+    return "\n".join([*lines, "", "Recommended, as the best balance of precision and speed:", command])
+
+
+def _tag(entry: Report) -> str:
+    return one_line(entry["model"].split(":", 2)[2])
+
+
+def _cells(entry: Report) -> list[str]:
+    size = "-" if entry["bytes"] is None else size_text(entry["bytes"])
+    if not (plan := entry["plan"]):
+        return [_tag(entry), size, "-", "-", "-", "-"]
+    parts, speed = plan["expert_parts"], plan["estimated_decode_tok_s"]
+    on_cards = sum(part for tier, part in parts.items() if tier not in ("ram", "file"))
+    shares = [f"{part:.0%}" for part in (on_cards, parts["ram"], parts["file"])]
+    return [_tag(entry), size, *shares, _rounded(speed) if speed else "-"]
 
 
 def _note(entry: Report, recommended: str | None) -> str:
     if entry["problem"]:
-        return f"will not run: {one_line(entry['problem'])}"
+        return "will not run"
+    notes = ["recommended"] if entry["model"] == recommended else []
+    if entry["is_variant"]:
+        notes.append(f"a variant with {entry['plan']['experts_in_a_layer']} experts")
     if entry["missing_disk_bytes"]:
-        return f"the disk is {size_text(entry['missing_disk_bytes'])} too small"
-    return "recommended" if entry["model"] == recommended else ""
+        notes.append(f"the disk is {size_text(entry['missing_disk_bytes'])} too small")
+    return "; ".join(notes)
 
 
 def _rounded(speed: float) -> str:
@@ -97,7 +112,7 @@ def _rounded(speed: float) -> str:
 
 def _basis(report: Report) -> Iterator[str]:
     """Say what an estimate is, and which rates it rests on."""
-    yield "That is arithmetic on bytes and rates, for one short conversation without drafts. --rates replaces these:"
+    yield "The estimate is for one short conversation without drafts, from bytes and these rates (see --rates):"
     for source in ("measured", "stated", "assumed"):
         values = {name: found["value"] for name, found in report["rates"].items() if found["source"] == source}
         texts = [

@@ -93,10 +93,12 @@ def _remove_killed_downloads(repo: str) -> None:
 class Repository:
     """A repository's list of files. When the hub cannot be asked, it has those in the cache."""
 
-    def __init__(self, repo: str) -> None:
+    def __init__(self, name: str) -> None:
+        """`name` is hf:owner/repo[:quant]."""
         import huggingface_hub
 
-        self.name = repo
+        repo, self._quantization = _parse(name)
+        self.name, self._asked = repo, name
         self._snapshot: Path | None = None
         with _reported(repo):
             try:
@@ -138,11 +140,14 @@ class Repository:
         models = _models_among(self.files)
         return {f"hf:{self.name}:{tag_of(model, models)}": model for model in models}
 
+    @property
+    def leaves_a_choice(self) -> bool:
+        """Whether it has several models, and the name has no quantization."""
+        return self._quantization is None and len(_models_among(self.files)) > 1
 
-def whole_repository(name: str) -> Repository | None:
-    """Return the repository that a name stands for, unless the name picks one of its models."""
-    repo, quantization = _parse(name)
-    return None if quantization else Repository(repo)
+    def picked(self, head: bool = False) -> list[HubFile]:
+        """Return all the shards of the model, or of the MTP `head`, that the name picks."""
+        return self.shards_of((_choose_head if head else _choose_model)(self._asked, self.files))
 
 
 def _models_among(files: list[str]) -> list[str]:
@@ -186,13 +191,6 @@ def _choose_head(name: str, files: list[str]) -> str:
             f"{name} {cause}; write hf:{repo}:QUANT or hf:{repo}:FILE.gguf to pick one of {', '.join(chosen or heads)}"
         )
     return chosen[0]
-
-
-def find_gguf(name: str, head: bool = False) -> list[HubFile]:
-    """Return all the shards of a model, or of an MTP `head`, without fetching them."""
-    repository = Repository(_parse(name)[0])
-    choose = _choose_head if head else _choose_model
-    return repository.shards_of(choose(name, repository.files))
 
 
 def read_range(file: HubFile, start: int, end: int) -> bytes:
@@ -246,7 +244,7 @@ def download_checkpoint(name: str, suffixes: tuple[str, ...]) -> Path:
     repo, quantization = _parse(name)
     if quantization:
         raise ArgumentError(f"a checkpoint has no quantization to pick; write hf:{repo}")
-    repository = Repository(repo)
+    repository = Repository(name)
     if "config.json" not in repository.files:
         raise ModelFileError(f"{name} has no config.json; name the repository of the original checkpoint")
     wanted = [file for file in repository.files if "/" not in file and file.endswith(suffixes)]

@@ -107,7 +107,7 @@ def open_model(
     with _reported(model):
         if not hub.is_hub_name(model):
             return _open_shards(_local_file(user_path(model), head), _map, Path.exists)
-        files = hub.find_gguf(str(model), head)
+        files = hub.Repository(str(model)).picked(head)
         if check and not all(file.is_cached for file in files):
             check(open_on_hub(files))
         return _open_shards(hub.download(files)[0], _map, Path.exists)
@@ -115,7 +115,9 @@ def open_model(
 
 def open_headers(model: str | os.PathLike[str], head: bool = False) -> ModelFile:
     """Open a model as `open_model` does, but download nothing besides its headers."""
-    return open_on_hub(hub.find_gguf(str(model), head)) if hub.is_hub_name(model) else open_model(model, head)
+    if not hub.is_hub_name(model):
+        return open_model(model, head)
+    return open_on_hub(hub.Repository(str(model)).picked(head))
 
 
 def open_on_hub(files: Sequence[hub.HubFile]) -> ModelFile:

@@ -22,7 +22,7 @@ def plan_report(file: ModelFile, options: LoadOptions, target: Target | None = N
     if file.is_downloaded:  # it refuses a profile of another model, which it knows by its weights
         ExpertProfiles(model, replace(options, save_expert_profile=None))
     model, plan = lay_out(model, options, machine, loads=False)
-    speed = decode_speed(model, plan, functools.partial(target.rate, file)) if target else None
+    speed = decode_speed(model, plan, functools.partial(target.rate, file), target.has_avx512) if target else None
 
     def keyed(parts: dict[str, int]) -> dict[str, int]:
         return {name.lower().replace(" ", "_"): size for name, size in parts.items()}

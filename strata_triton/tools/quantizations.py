@@ -15,14 +15,14 @@ from ..modelfile.shards import open_on_hub
 from ..options import LoadOptions
 from ..support.errors import DeviceError, ModelFileError
 from ..support.progress import progress
-from ..support.sizes import size_text
 from .plan_report import plan_report
 from .target import Target
 
 Entry = dict[str, Any]
 
 _MOST_BITS = 9  # for each weight; more than Q8_0 has gives no better text
-_AMPLE_SPEED, _LEAST_OF_THE_FASTEST = 30, 2 / 3  # tokens per second; a file is fast enough if it reaches either
+_AMPLE_SPEED, _SLOW_SPEED = 30, 10  # tokens per second
+_LEAST_OF_THE_FASTEST = 2 / 3  # between those two, a more precise file may cost so much of the speed
 
 
 def compare(repository: hub.Repository, options: LoadOptions, target: Target) -> dict[str, Any]:
@@ -33,10 +33,15 @@ def compare(repository: hub.Repository, options: LoadOptions, target: Target) ->
             entries.append({"model": name} | _entry(repository, first_shard, options, target))
             advance(1)
     entries.sort(key=lambda entry: entry["bytes"] or 0)
+    _mark_variants(entries)
     machine = target.machine
-    device = machine.name + (f" with {size_text(options.vram or machine.vram)} of VRAM" if machine.on_gpu else "")
-    free_ram = options.ram if machine.ram.free == sys.maxsize else machine.ram.free
-    return {"device": device, "free_ram": free_ram, "quantizations": entries, "recommended": recommend(entries)}
+    return {
+        "device": machine.name,
+        "free_vram": (options.vram or machine.vram) if machine.on_gpu else None,
+        "free_ram": options.ram if machine.ram.free == sys.maxsize else machine.ram.free,
+        "quantizations": entries,
+        "recommended": recommend(entries),
+    }
 
 
 def _entry(repository: hub.Repository, first_shard: str, options: LoadOptions, target: Target) -> Entry:
@@ -72,22 +77,26 @@ def _bits_per_weight(file: ModelFile) -> float:
     return 8 * sum(tensor.data.size for tensor in tensors) / max(sum(math.prod(tensor.shape) for tensor in tensors), 1)
 
 
-def recommend(entries: list[Entry]) -> str | None:
-    """Name the model with the most bits that runs, fits the disk, and is fast enough.
+def _mark_variants(entries: list[Entry]) -> None:
+    """A file with another number of experts than most have is another model, such as a pruned one."""
+    counts = Counter(entry["plan"]["experts_in_a_layer"] for entry in entries if entry["plan"])
+    usual = max(counts, key=lambda experts: (counts[experts], experts), default=None)
+    for entry in entries:
+        entry["is_variant"] = bool(entry["plan"]) and entry["plan"]["experts_in_a_layer"] != usual
 
-    A variant with fewer experts than most files have is another model, and is named only if nothing else runs.
-    """
+
+def recommend(entries: list[Entry]) -> str | None:
+    """Name the model with the most bits that runs, fits the disk, and is fast enough. If none is, name the fastest."""
     usable = [entry for entry in entries if entry["plan"] and not entry["missing_disk_bytes"]]
     if not usable:
         return None
-    counts = Counter(entry["plan"]["experts_in_a_layer"] for entry in entries if entry["plan"])
-    usual = max(counts, key=lambda experts: (counts[experts], experts))
-    usable = [entry for entry in usable if entry["plan"]["experts_in_a_layer"] == usual] or usable
+    usable = [entry for entry in usable if not entry["is_variant"]] or usable
     usable = [entry for entry in usable if entry["bits_per_weight"] <= _MOST_BITS] or usable
 
     def speed(entry: Entry) -> float:
         return float(entry["plan"]["estimated_decode_tok_s"] or 0)
 
-    least = min(_AMPLE_SPEED, _LEAST_OF_THE_FASTEST * max(map(speed, usable)))
+    fastest = max(map(speed, usable))
+    least = min(max(_LEAST_OF_THE_FASTEST * fastest, _SLOW_SPEED), _AMPLE_SPEED, fastest)
     fast_enough = [entry for entry in usable if speed(entry) >= least]
     return str(max(fast_enough, key=lambda entry: (entry["bits_per_weight"], entry["bytes"]))["model"])

@@ -46,6 +46,7 @@ class Target:
             ram = host.ram_of_a_desktop(machine_ram)
             self.machine = replace(self.machine, ram=ram, vram=self.machine.vram if self.machine.on_gpu else ram.free)
         self._stated = dict(stated or {}) | ({"cores": options.threads} if options.threads else {})
+        self.has_avx512 = not self._is_other_host and torch.backends.cpu.get_cpu_capability() == "AVX512"
         self.rates: dict[str, Found] = {}  # those that have been used
 
     def rate(self, file: ModelFile, name: str) -> float:

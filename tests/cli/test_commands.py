@@ -1,10 +1,13 @@
 import json
+import re
 
+import numba
 import numpy as np
 import pytest
 import torch
 
 import strata_triton as st
+from strata_triton.kernels.cpu import watching
 from strata_triton.support import progress
 from tests.support.command import run_command, run_python
 
@@ -48,6 +51,15 @@ def test_inspect(call, tiny):
     assert report["parameters"] == tiny.reference.num_parameters()
     assert report["expert_bytes"] == 2 * 5 * 3 * 64 * 96 * 2
     assert "blk.1.ffn_down_exps.weight" in call("inspect", tiny.gguf, "--tensors")[1]
+
+
+def test_inspect_shows_the_defaults_the_template_and_the_draft_head(call, contents, headed_models, tmp_path):
+    contents.keys |= {"general.sampling.temp": 0.6, "general.sampling.top_p": 0.95, "general.name": "a\x1b[2J"}
+    contents.keys["tokenizer.chat_template"] = "<function=<parameter="
+    out = call("inspect", contents.write(tmp_path / "m.gguf"))[1]
+    assert "sampling      temperature 0.6, top_p 0.95 (from the file)\n" in out and "\x1b" not in out
+    assert "template      21 characters; replies are read as QwenXml\ndraft head    none\nruns          yes" in out
+    assert "draft head    an MTP head\n" in call("inspect", headed_models("qwen4exp").gguf)[1]
 
 
 @pytest.mark.parametrize(("context", "encoding"), [(100, "utf-8"), (10, "utf-8-sig"), (10, "utf-16")])
@@ -112,12 +124,22 @@ def test_bench_replaces_the_heads_drafts_and_says_so(call, headed_models):
         ("convert absent out.gguf", "not a folder"),
         ("convert absent out.gguf --type q3", "IQ4_XS, IQ4_NL, Q8_0, F16"),
         ("dance", "dance"),
+        ("serve -m MODEL -ngl 99", "-ngl is a flag of llama.cpp's; leave it out"),
+        ("serve -m MODEL -ctk q8_0", "use --kv q8_0"),
+        ("serve -m MODEL -hf some/model", "the model is given twice"),
+        ("serve -m", "-m needs a model"),
+        ("serve MODEL --alias=", "--alias must be"),
+        ("plan MODEL --machine-ram 32", "give a unit, as in 32GiB"),
+        ("plan MODEL --rates bus=0", "--rates takes positive"),
+        ("plan MODEL --rates pcie=16", "not 'pcie=16'"),
+        ("inspect a\x1b[2J.gguf", "a\\x1b[2J.gguf does not exist"),
     ],
 )
 def test_a_mistake_is_one_line_and_code_2(line, message, call, tiny):
     code, out, err = call(*(tiny.gguf if word == "MODEL" else word for word in line.split()))
-    assert (code, out, len(err.splitlines())) == (2, "", 1)
-    assert message in err
+    lines = [line for line in err.splitlines() if not re.match(r"(device|context|experts|sampling|drafts)  ", line)]
+    assert (code, out, len(lines)) == (2, "", 1)  # besides those of a load that has ended
+    assert message in lines[0]
 
 
 def test_help_and_version():
@@ -131,3 +153,14 @@ def test_only_long_work_shows_progress(monkeypatch, capsys):
         with progress.progress("Working", 4) as advance:
             advance(1)
         assert capsys.readouterr() == ("", expected)
+
+
+def test_a_first_compile_on_the_cpu_shows_progress(monkeypatch, capsys):
+    def kernel():
+        return 1
+
+    monkeypatch.setattr(progress, "_FIRST_LINE_SECONDS", 0)
+    kernel.__module__ = watching.__name__
+    with watching.showing_progress():
+        assert numba.njit(kernel)() == 1
+    assert capsys.readouterr().err == "Compiling the CPU's kernels, once: 1\n"

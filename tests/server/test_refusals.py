@@ -172,7 +172,7 @@ def test_other_origins_and_hosts_are_refused(served):
 
 
 def test_a_server_on_the_network_expects_addresses_and_its_own_name():
-    guard = Guard(None, ServerOptions(host="0.0.0.0"), is_local=False)
+    guard = Guard(None, ServerOptions(host="0.0.0.0"), is_local=False, open_paths=set())
     assert list(map(guard._expects, ["192.0.2.1:80", socket.gethostname().lower(), "evil.test"])) == [True, True, False]
 
 

@@ -17,8 +17,9 @@ Rate = Callable[[str], float]  # bytes per second of "vram", "bus", "ram" or "di
 
 # What a block costs besides its bytes: launches on a GPU, Python on the CPU, and graph breaks for a CPU share.
 _GPU_BLOCK_SECONDS, _CPU_BLOCK_SECONDS, _SHARED_BLOCK_SECONDS = 22e-6, 350e-6, 60e-6
-_VRAM_EFFICIENCY, _BUS_EFFICIENCY, _DISK_EFFICIENCY = 0.7, 0.8, 0.65  # decode's small reads, against long copies
-_CORE_WEIGHTS = 16e9  # that one core multiplies in a second
+# What decode's small reads reach of a long copy's rate.
+_VRAM_EFFICIENCY, _BUS_EFFICIENCY, _RAM_EFFICIENCY, _DISK_EFFICIENCY = 0.7, 0.8, 0.75, 0.65
+_AVX2_WEIGHTS, _AVX512_WEIGHTS = 11.5e9, 22e9  # that one core multiplies in a second
 _CODEBOOK_COST = 2  # of a weight of IQ1, IQ2 or IQ3, over another's
 _CORE_SHARE_BYTES = 2.5e9  # of missing experts that one core computes in a second, beside a GPU
 _SKEW = 0.12  # tiers that hold a part p of the experts serve p ** _SKEW of the routes
@@ -35,7 +36,7 @@ def held_parts(plan: Plan) -> dict[str, float]:
     return {tier: size / total for tier, size in sizes.items()}
 
 
-def decode_speed(model: CausalLM, plan: Plan, rate: Rate) -> float | None:
+def decode_speed(model: CausalLM, plan: Plan, rate: Rate, has_avx512: bool = False) -> float | None:
     """Return the tokens per second of one short conversation, without drafts.
 
     There is no figure with further cards, or where the CPU stands in for a card.
@@ -58,7 +59,8 @@ def decode_speed(model: CausalLM, plan: Plan, rate: Rate) -> float | None:
     if not plan.machine.on_gpu:
         weights = _weights(tensor for layers in groups for layer in layers for tensor in layer.tensors)
         weights += sum(_weights(moe.experts) * moe.top_k / needs.config.experts for moe in model.moe_visits)
-        work = max((dense + routed) / rate("ram"), weights / (_CORE_WEIGHTS * rate("cores")))
+        multiplied = rate("cores") * (_AVX512_WEIGHTS if has_avx512 else _AVX2_WEIGHTS)
+        work = max((dense + routed) / (_RAM_EFFICIENCY * rate("ram")), weights / multiplied)
         return 1 / (seconds + len(in_blocks) * _CPU_BLOCK_SECONDS + work)
 
     seconds += len(in_blocks) * _GPU_BLOCK_SECONDS + (dense + routed) / (_VRAM_EFFICIENCY * rate("vram"))

@@ -38,6 +38,10 @@ function drawMessages() {
     return view.element;
   });
   byId("messages").replaceChildren(...views);
+  scrollToEnd();
+}
+
+export function scrollToEnd() {
   byId("scroller").scrollTop = byId("scroller").scrollHeight;
 }
 
@@ -72,7 +76,7 @@ function drawReply(reply, live) {
   const scroller = byId("scroller");
   const follows = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END;
   reply.view.show(live);
-  if (follows) scroller.scrollTop = scroller.scrollHeight;
+  if (follows) scrollToEnd();
 }
 
 async function receive(reply) {
@@ -86,7 +90,10 @@ async function receive(reply) {
       if (delta.reasoning_content) message.reasoning = (message.reasoning ?? "") + delta.reasoning_content;
       if (ending) Object.assign(message, { ending, timings: event.timings });
       reply.progress = event.prompt_progress ?? reply.progress;
-      frame ||= requestAnimationFrame(() => ((frame = 0), drawReply(reply, reply)));
+      frame ||= requestAnimationFrame(() => {
+        frame = 0;
+        drawReply(reply, reply);
+      });
     }
   } catch (error) {
     if (!abort.signal.aborted) Object.assign(message, { ending: "error", error: error.message });

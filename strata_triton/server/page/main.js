@@ -1,7 +1,7 @@
 // Starts the page, and switches between its two views.
 
 import { get } from "./api.js";
-import { startChat } from "./chat.js";
+import { scrollToEnd, startChat } from "./chat.js";
 import { byId, notice } from "./dom.js";
 import { watch } from "./monitor.js";
 import { showDefaults, startSettings } from "./settings.js";
@@ -14,10 +14,11 @@ function showView() {
     byId(`${name}-view`).hidden = name !== view;
   }
   if (view === "monitor") watch();
+  else scrollToEnd(); // a reply may have grown meanwhile
 }
 
 addEventListener("hashchange", showView);
-document.addEventListener("visibilitychange", showView);
+document.addEventListener("visibilitychange", watch);
 showView();
 startSettings();
 startChat();

@@ -21,19 +21,26 @@ export function questionView(message, onEdited) {
   const showText = () =>
     article.replaceChildren(element("div", { className: "text", dir: "auto" }, message.content), edit);
 
+  function cancel() {
+    showText();
+    edit.focus();
+  }
+
   function showEditor() {
     const field = element("textarea", { value: message.content, ariaLabel: "Edited message", required: true });
-    const cancel = () => (showText(), edit.focus());
     const warning = element("span", { className: "hint" }, "This replaces everything after it.");
     const send = element("button", { className: "primary" }, "Send again");
-    const form = element(
-      "form",
-      {},
-      field,
-      element("div", { className: "row" }, send, smallButton("Cancel", cancel), warning),
-    );
-    form.onsubmit = (event) => (event.preventDefault(), onEdited(field.value));
-    form.onkeydown = (event) => event.key === "Escape" && (event.stopPropagation(), cancel());
+    const buttons = element("div", { className: "row" }, send, smallButton("Cancel", cancel), warning);
+    const form = element("form", {}, field, buttons);
+    form.onsubmit = (event) => {
+      event.preventDefault();
+      if (field.value.trim()) onEdited(field.value);
+    };
+    form.onkeydown = (event) => {
+      if (event.key !== "Escape" || event.isComposing) return;
+      event.stopPropagation(); // or it would stop a reply too
+      cancel();
+    };
     submitOnEnter(field);
     article.replaceChildren(form);
     field.focus();

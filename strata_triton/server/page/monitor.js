@@ -58,7 +58,8 @@ function showRequests({ requests, running, waiting }) {
 
 function show(data) {
   const { totals, kv } = data;
-  showHistory(data.time, showSpeed("decode", totals));
+  const decode = showSpeed("decode", totals);
+  if (previous) showHistory(data.time, decode);
   showSpeed("prompt", totals);
   showRequests(data);
   showFigure("kv", percent(kv.bytes, kv.limit), `of ${sizeText(kv.limit)}; ${count(kv.tokens)} tokens`);
