@@ -136,7 +136,8 @@ def test_no_example_is_in_a_language_that_is_passed_over():
 def test_links_lead_somewhere():
     for page in PAGES:
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-            assert (target := page.parent / (name or page.name)).is_file(), page
+            target = page.parent / (name or page.name)
+            assert target.is_file(), page
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], page

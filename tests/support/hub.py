@@ -104,16 +104,16 @@ class Hub(ThreadingHTTPServer):
 @contextlib.contextmanager
 def running_hub(home, monkeypatch, **options):
     """The client of this process is pointed to it too. It has read the environment when it was imported."""
-    import huggingface_hub
+    from huggingface_hub import HfApi, constants
 
     with Hub(home, **options) as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        constants = {"ENDPOINT": hub.url, "HF_HUB_CACHE": str(hub.cache), "HF_HUB_OFFLINE": False}
-        constants["HUGGINGFACE_CO_URL_TEMPLATE"] = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        constants["HF_TOKEN_PATH"] = str(home / "token")
-        for name, value in constants.items():
-            monkeypatch.setattr(huggingface_hub.constants, name, value)
-        monkeypatch.setattr(huggingface_hub, "list_repo_files", huggingface_hub.HfApi(hub.url).list_repo_files)
+        values = {"ENDPOINT": hub.url, "HF_HUB_CACHE": str(hub.cache), "HF_HUB_OFFLINE": False}
+        values["HUGGINGFACE_CO_URL_TEMPLATE"] = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        values["HF_TOKEN_PATH"] = str(home / "token")
+        for name, value in values.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr("huggingface_hub.list_repo_files", HfApi(hub.url).list_repo_files)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.delenv("HF_TOKEN", raising=False)
         try:
