@@ -24,8 +24,8 @@ function showFigure(id, text, note) {
 function showSpeed(kind, totals) {
   const [tokens, seconds] = [`${kind}_tokens`, `${kind}_seconds`];
   const before = previous?.totals ?? totals;
-  const now =
-    totals[tokens] > before[tokens] ? (totals[tokens] - before[tokens]) / (totals[seconds] - before[seconds]) : 0;
+  const taken = totals[seconds] - before[seconds];
+  const now = taken > 0 ? (totals[tokens] - before[tokens]) / taken : 0;
   const mean = totals[seconds]
     ? `${speed(totals[tokens] / totals[seconds])}/s over ${count(totals[tokens])} tokens`
     : "no tokens yet";
