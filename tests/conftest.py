@@ -34,6 +34,11 @@ if BEST.type == "cpu":
     interpreter.speed_up()
 
 
+def pytest_collection_modifyitems(items):
+    """The wheel's test is long. Near the end, it would leave the other workers waiting."""
+    items.sort(key=lambda item: item.path.name != "test_release.py")
+
+
 @functools.lru_cache(2)
 def _settings(interpret, environment):
     """They follow the environment, which a test may change at any time. Reading all of it takes too long."""

@@ -17,7 +17,6 @@ from strata_triton.support import host
 from strata_triton.support.sizes import GIB, MIB
 from tests.support import xpu as intel
 from tests.support.cards import SMALL, sized
-from tests.support.command import run_command
 from tests.support.placement import WHOLE, tokens
 
 
@@ -133,11 +132,11 @@ def test_a_peer_of_another_kind_is_refused(xpu):
         find_cards(LoadOptions(peer="cpu"), card(0, 12))
 
 
-def test_the_command_shows_every_card(hollow):
+def test_the_command_shows_every_card(hollow, call):
     flags = hollow("flash-next").paths[0], "--device", "xpu:5", "--vram", "12GiB", "--ram", "0", "--helpers", "7@8GiB"
-    table = run_command("plan", *flags, "--expert-parallel-device", "6@16GiB", "--helpers", "xpu:8@4G").stdout
+    table = call("plan", *flags, "--expert-parallel-device", "6@16GiB", "--helpers", "xpu:8@4G")[1]
     assert all(title in table for title in ("Peer xpu:6", "Helper xpu:7", "Helper xpu:8", "exchange buffers"))
-    report = json.loads(run_command("plan", *flags, "--peer-device", "6@16GiB", "--json").stdout)
+    report = json.loads(call("plan", *flags, "--peer-device", "6@16GiB", "--json")[1])
     assert [(other["role"], other["vram_budget"]) for other in report["cards"]] == [
         ("peer", 16 * GIB),
         ("helper", 8 * GIB),

@@ -25,7 +25,6 @@ from strata_triton.runtime.runner import Runner
 from strata_triton.support import host
 from strata_triton.support.sizes import GIB, MIB, parse_size
 from tests.support.allocator import BestFit
-from tests.support.command import run_command
 from tests.support.internals import plan_of, slab_sizes_of
 from tests.support.placement import WHOLE, expert_sizes
 
@@ -227,16 +226,14 @@ def test_a_chunks_buffers_fit_the_block_that_it_borrows(name, precision, hollow,
     dry_run(measure)
 
 
-def test_the_command_plans_for_a_card_that_is_not_there(hollow):
+def test_the_command_plans_for_a_card_that_is_not_there(hollow, call):
     path = hollow("flash-next").paths[0]
-    report = json.loads(
-        run_command("plan", path, "--device", "xpu", "--vram", "12GiB", "--ram", "20G", "--json").stdout
-    )
+    report = json.loads(call("plan", path, "--device", "xpu", "--vram", "12GiB", "--ram", "20G", "--json")[1])
     assert not report["present"] and 0 <= 12 * GIB - sum(report["vram"].values()) < 3 * MIB
     copies = report["vram"]["experts"] + report["ram"]["pinned_experts"] + report["file_bytes"] - FLASH_EXPERTS
     assert 0.7 * GIB < copies < GIB, "one token's experts are in both tiers"
     assert 0 <= 20 * GIB - report["ram"]["pinned_experts"] < 3 * MIB
-    table = run_command("plan", path, "--vram", "200GiB").stdout
+    table = call("plan", path, "--vram", "200GiB")[1]
     assert "a card that is not here" in table and "24,576 of 24,576 (100%)" in table
-    refused = run_command("plan", path, "--vram", "2GiB")
-    assert (refused.returncode, refused.stdout, refused.stderr.count("\n")) == (2, "", 1) and "short" in refused.stderr
+    code, out, err = call("plan", path, "--vram", "2GiB")
+    assert (code, out, err.count("\n")) == (2, "", 1) and "short" in err

@@ -23,7 +23,7 @@ def test_the_monitor_follows_requests_and_maps_the_tiers(visit, mixed, monkeypat
         try:
             connections = [served.send("/v1/completions", body) for _ in range(2)]
             gate.let_through(4)
-            expect(page.locator("#decode")).to_have_text(re.compile(r"[\d.,]+ tok/s"))
+            expect(page.locator("#peak")).to_have_text(re.compile(r"up to [\d.,]+ tok/s"))  # of the live speeds
             expect(page.locator("#running, #running-note")).to_have_text(["1 running", "1 waiting"])
             expect(page.locator("#requests td:nth-child(2)")).to_have_text(["replying", "waiting"])
             expect(page.locator("#kv-note")).to_have_text(re.compile(r"; [45]\d tokens"))
