@@ -11,6 +11,7 @@ import typer
 from ..support import settings
 from ..support.errors import ArgumentError
 from .arguments import Json
+from .tables import aligned
 
 _COLUMNS = ("matvec", *reversed(settings.PATHS))
 
@@ -49,12 +50,10 @@ def _table(report: dict[str, Any]) -> str:
         speedup = f"{result['speedup']:.2f}x" if result["speedup"] else ""
         error = f"{paths[best]['error']:.1e}" if best else ""
         rows.append((result["product"], result["load"], *times, best or "none", speedup, error))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     return "\n".join(
         [
             f"{report['device']}, driver {report['driver']}, Triton {report['triton']}",
-            *lines,
+            *aligned(rows),
             "Times are in microseconds. The speed-up is the best path's over onemkl, and its error is relative.",
             f"Stored in {report['file']}",
         ]

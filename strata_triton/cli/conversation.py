@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import dataclasses
 import re
 import signal
@@ -18,8 +19,8 @@ from ..support.errors import ArgumentError, PromptTooLongError, StrataError
 from ..support.files import is_path, user_path
 from ..support.quoting import one_line
 from ..support.signals import handling
+from ..text.history import Messages
 from . import chat_settings, saved_chats
-from .saved_chats import Messages
 from .terminal import lines_typed, showing
 
 _COMMAND = re.compile(r"/([\w?.!-]*)(?:\s+(.*))?", re.DOTALL)  # a path such as /etc/hosts, or a comment, is none
@@ -141,23 +142,29 @@ class Conversation:
 
     def _start(self, question: dict[str, Any], options: Sampling) -> Iterator[Chunk]:
         """Start a reply, with room for it in the context. A question that cannot fit costs no earlier turn."""
-        first = self._first_to_send(question)
-        request = self._llm.make_request(self._with_system([*self._messages[first:], question]), options)
+        llm = self._llm
+        most = llm.context - min(llm.context // 4, options.max_tokens or llm.context)
+
+        def prompt_from(first: int) -> Messages:
+            return self._with_system([*self._messages[first:], question])
+
+        with contextlib.suppress(PromptTooLongError):
+            request = llm.make_request(prompt_from(self._forgotten), options)
+            if len(request.ids) <= most:
+                return llm.stream_request(request)
+        first = self._start_of_the_newer_half(question, most)
+        request = llm.make_request(prompt_from(first), options)
         if turns := len(self._turn_starts(self._forgotten)) - len(self._turn_starts(first)):
             _note(f"the context is nearly full, so {turns} early turns are forgotten; --context gives more room")
         self._forgotten = first
-        return self._llm.stream_request(request)
+        return llm.stream_request(request)
 
-    def _first_to_send(self, question: dict[str, Any]) -> int:
-        """Forget half at once when the context is full: each change of the start has the rest read again."""
+    def _start_of_the_newer_half(self, question: dict[str, Any], most: int) -> int:
+        """Half of a prompt's `most` tokens go at once, since each change of the start has the rest read again."""
 
         def tokens_from(first: int) -> int:
             return self._tokens([*self._messages[first:], question])
 
-        context = self._llm.context
-        most = context - min(context // 4, self._sampling.max_tokens or context)
-        if tokens_from(self._forgotten) <= most:
-            return self._forgotten
         starts = [*self._turn_starts(self._forgotten), len(self._messages)]
         half = (tokens_from(starts[-1]) + most) // 2  # of the room that the system message and the question leave
         found = bisect.bisect_left(starts, True, hi=len(starts) - 1, key=lambda first: tokens_from(first) <= half)

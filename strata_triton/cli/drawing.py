@@ -68,7 +68,7 @@ class GrowingMarkdown:
         self._needs_gap = False
 
     def add(self, text: str) -> None:
-        self._tail += text.replace("\r", "")
+        self._tail += text
 
     def draw(self) -> None:
         if not self._tail:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import logging
 from collections.abc import Iterator
 
@@ -18,8 +17,7 @@ def loaded(model: str, options: LoadOptions, sampling: Sampling | None = None, l
     """A command without `sampling` flags shows none."""
     with Model(model, options, learns) as llm:
         llm.compile_now()
-        lines = dataclasses.replace(llm.info, sampling=llm.info.sampling.overridden_by(sampling or Sampling())).lines()
-        for topic, text in lines.items():
+        for topic, text in llm.info.lines(sampling).items():
             if sampling or topic != "sampling":
                 _log.info("%-10s%s", topic, text)
         yield llm

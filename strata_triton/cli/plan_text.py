@@ -8,6 +8,7 @@ from typing import Any
 
 from ..support.quoting import one_line
 from ..support.sizes import size_text
+from .tables import aligned
 
 Report = dict[str, Any]
 
@@ -65,11 +66,9 @@ def quantizations_table(report: Report) -> str:
     rows = [["Quantization", "Size", "Experts in VRAM", "in RAM", "on disk", "Tokens/s, estimated"]]
     rows += map(_cells, entries)
     notes = ["", *(_note(entry, report["recommended"]) for entry in entries)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     card = f"{size_text(report['free_vram'])} of VRAM on {report['device']}" if report["free_vram"] else "the CPU"
     lines = [f"For {card}, and {size_text(report['free_ram'])} of free RAM:", ""]
-    for (name, *cells), note in zip(rows, notes, strict=True):
-        lines.append("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), note]).rstrip())
+    lines += [f"{line}  {note}".rstrip() for line, note in zip(aligned(rows), notes, strict=True)]
     if problems := [f"{_tag(entry)}: {one_line(entry['problem'])}" for entry in entries if entry["problem"]]:
         lines += ["", *problems]
     if report["rates"]:

@@ -9,8 +9,7 @@ from typing import Any
 from ..support.errors import ArgumentError
 from ..support.files import read_small, replacing
 from ..support.sizes import MIB
-
-Messages = list[dict[str, Any]]
+from ..text.history import Messages
 
 FORMAT, VERSION = "strata_triton chat", 1
 _MOST_BYTES = 64 * MIB

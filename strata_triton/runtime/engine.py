@@ -34,9 +34,8 @@ class _Step:
     batch: DecodeBatch
     output: Output
     proposed: Round
-    began: float  # when the host started on it
+    began: float  # when the host started on it, by the engine's clock
     before: Counters
-    compiled: float  # the compile clock by then
 
     # The rest is known once its tokens have arrived.
     after: Counters = field(default_factory=Counters)
@@ -110,8 +109,7 @@ class Engine:
 
         Where it can, it launches the next decode step before it reports one. The next call then finishes that.
         """
-        began, before, ended = time.perf_counter(), self.counters(), None
-        compiled = self._compile_clock()
+        began, before, ended = self._clock(), self.counters(), None
         batch: Batch | None = self._running.batch if self._running else None
         try:
             with self.runner.on_device():
@@ -122,8 +120,8 @@ class Engine:
                 if isinstance(batch, PrefillBatch):
                     with self.runner.working(batch):
                         self._show_progress(batch)
-                        self._finish_chunk(batch, self.runner.run(batch), began - compiled)
-                    seconds = self._clock() - (began - compiled)
+                        self._finish_chunk(batch, self.runner.run(batch), began)
+                    seconds = self._clock() - began
                     self.throughput.prompt_tokens += batch.tokens.end - batch.tokens.start
                     self.throughput.prompt_seconds += seconds
                     self._report(batch, self.runner.counters - before, seconds)
@@ -134,15 +132,13 @@ class Engine:
                         self.runner.experts.begin_work()
                         for link in self.speculator.propose(batch):
                             link()
-                        output = self.runner.run(batch)
-                        self._running = _Step(batch, output, self.speculator.round, began, before, compiled)
+                        self._running = _Step(batch, self.runner.run(batch), self.speculator.round, began, before)
                         self.speculator.prepare(batch, self.runner.sampler.drawn, self._running.output.is_queued)
                     if ended:
                         break
                     ended, batch = self._finish_step(self._running), None
                     if ended.may_run_ahead:
                         began, before = ended.arrived, ended.after
-                        compiled = self._compile_clock()
                         batch = self.scheduler.schedule(decode_only=True)
                 unreported, ended = ended, None
                 self._report_step(unreported)
@@ -179,8 +175,9 @@ class Engine:
         may_run_ahead &= not any(sequence.is_ending for sequence in admission.waiting)
 
         rows, first, failures = step.output.rows(), 0, []
-        step.arrived, step.miss_seconds = time.perf_counter(), timed.miss_seconds
-        step.seconds = timed.stopwatch.began - step.began + timed.seconds - (self._compile_clock() - step.compiled)
+        step.arrived, step.miss_seconds = self._clock(), timed.miss_seconds
+        finished = timed.stopwatch.began + timed.seconds - self._compile_clock()  # by the engine's clock too
+        step.seconds = finished - step.began
         for sequence, run in zip(batch.sequences, batch.runs, strict=True):
             end = first + run.end - run.start
             drawn = _draw(sequence, run, rows[first:end]) if sequence.table else []  # it may have failed meanwhile

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..options import Filters
+from ..options import Filters, Sampling
 from ..support.sizes import size_text
 
 _PLACES = {"vram": "in VRAM", "peer": "on the peer", "helpers": "on helpers", "ram": "in RAM", "file": "in the file"}
@@ -29,8 +29,9 @@ class Info:
     tiers: Mapping[str, Tier]  # each expert counts once, in the fastest tier that has it
     drafters: tuple[str, ...]
 
-    def lines(self) -> dict[str, str]:
-        """Describe the load for a terminal, by topic."""
+    def lines(self, flags: Sampling | None = None) -> dict[str, str]:
+        """Describe the load for a terminal, by topic. A command's sampling `flags` replace the model's defaults."""
+        sampling = self.sampling.overridden_by(flags) if flags else self.sampling
         total = sum(tier.experts for tier in self.tiers.values())
         tiers = [
             f"{tier.experts / total:.0%} {place} ({size_text(tier.bytes)})"
@@ -41,6 +42,6 @@ class Info:
             "device": self.device_name,
             "context": f"{self.context:,} tokens; up to {self.parallel} requests at once",
             "experts": ", ".join(tiers) or "none",
-            "sampling": self.sampling.summary(),
+            "sampling": sampling.summary(),
             "drafts": " and ".join(_DRAFTERS[name] for name in self.drafters) or "none",
         }

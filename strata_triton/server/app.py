@@ -123,7 +123,7 @@ class App:
         body = await self._read(request, ChatBody)
         ask = body.ask()
         writer = ChatWriter(self.name, self._llm.tokenizer, ask, body.stream_options.include_usage)
-        return Reply(self.jobs, ask, writer, writer.progress if ask.reports_progress else None)
+        return Reply(self.jobs, ask, writer, writer.progress)
 
     async def _complete(self, request: Request) -> Response:
         body = await self._read(request, TextBody)

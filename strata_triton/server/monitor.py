@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import dataclasses
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +23,7 @@ _EVEN_HEAT = 32  # the byte of an expert that takes an even share of its layer's
 class Monitor:
     def __init__(self, llm: Model, jobs: Jobs, defaults: Sampling) -> None:
         self._jobs, self._look = jobs, llm.watch()
-        self._load = dataclasses.replace(llm.info, sampling=llm.info.sampling.overridden_by(defaults)).lines()
+        self._load = llm.info.lines(defaults)
 
     async def show(self) -> JSONResponse:
         activity, now = self._look(), time.monotonic()

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import psutil
 import torch
 
 from .. import device as devices
@@ -67,7 +66,9 @@ class Target:
         if self._is_other_host:
             return None
         if name == "cores":
-            return min(psutil.cpu_count(logical=False) or 1, torch.get_num_threads())
+            from ..kernels.cpu import workers  # late, since it loads numba
+
+            return workers.physical_cores()
         if name == "ram":
             return devices.ram_rate()
         if file.is_downloaded:

@@ -17,6 +17,7 @@ const MOVES = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowD
 const canvas = byId("map");
 let map = null; // the server's, with its bytes decoded
 let order = []; // for each layer, its experts from left to right
+let image = null; // the map in that order, without the mark of the picked expert
 let picked = null; // a layer and a column
 
 const bytesOf = (text) => Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
@@ -29,9 +30,9 @@ function orderOf(layer) {
   return byId("sorted").checked ? experts.sort((first, second) => heats[second] - heats[first]) : experts;
 }
 
-function draw() {
+function paint() {
   order = Array.from({ length: map.layers }, (_, layer) => orderOf(layer));
-  const image = new ImageData(map.experts, map.layers);
+  image = new ImageData(map.experts, map.layers);
   order.forEach((experts, layer) =>
     experts.forEach((expert, column) => {
       const cell = layer * map.experts + expert;
@@ -40,6 +41,10 @@ function draw() {
     }),
   );
   Object.assign(canvas, { width: map.experts, height: map.layers });
+  draw();
+}
+
+function draw() {
   const context = canvas.getContext("2d");
   context.putImageData(image, 0, 0);
   if (picked) {
@@ -76,11 +81,11 @@ export function showExperts(experts) {
   byId("experts").hidden = !experts.layers; // a dense model has none
   if (!experts.layers) return;
   map = { ...experts, tiers: bytesOf(experts.tiers), heats: bytesOf(experts.heats) };
-  draw();
+  paint();
   drawLegend();
 }
 
-byId("sorted").onchange = () => map && draw();
+byId("sorted").onchange = () => map && paint();
 canvas.onpointermove = canvas.onpointerdown = ({ offsetX, offsetY }) =>
   pick((offsetY / canvas.clientHeight) * canvas.height, (offsetX / canvas.clientWidth) * canvas.width);
 canvas.onkeydown = (event) => {
