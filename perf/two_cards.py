@@ -1,6 +1,6 @@
-"""One card alone, with a helper and with a peer, from the page cache and from the disk. Writes two-cards.json and .md.
+"""One card alone, with a helper, with peers and with a worker, warm and cold. Writes two-cards.json and .md.
 
-If both roles are on one NVIDIA card, it also simulates a peer of its own.
+If all roles are on one card, it also emulates a peer that has a card of its own.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import gc
 import io
 import itertools
 import json
+import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,6 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-import torch
 from balloon import evict
 from compare import Results, table
 from synth_model import token_ids
@@ -28,25 +28,31 @@ from strata_triton.device import phases
 from strata_triton.options import LoadOptions
 from strata_triton.runtime.engine import Engine
 from strata_triton.runtime.experts.file import FileSource
-from strata_triton.runtime.experts.resident import HeldExperts
+from strata_triton.runtime.experts.peer import process
 from strata_triton.runtime.forcing import prefill_afresh
 from strata_triton.runtime.timeline import Timeline
 from strata_triton.support import copying
+from strata_triton.support.sizes import parse_size
 
 PROMPTS, REPLY = (627, 2441), 48
-WAITING = "wait for the peer"
+WAITING, EMULATED, WORKER = "wait for the peer", "peer, emulated", "a worker on loopback"
 BLOCK, DISK_SAMPLE = 4 << 20, 8 << 30
 
 
 def setups(second: str, lent: str) -> dict[str, tuple[Results, bool]]:
     """The options of each, and whether it also runs cold. Those come last, since they empty the page cache."""
+    card, _, size = second.partition("@")
+    halves = [f"{card}@{parse_size('--second', size) // 2}" if size else card] * 2
     return {
         "whole helper, staged": ({"helpers": [second], "direct_copies": False}, False),
         "whole helper": ({"helpers": [second]}, False),
+        "worker": ({"peer": WORKER}, False),
+        "two peers": ({"peers": halves}, False),
+        EMULATED: ({"peer": second}, False),
         "peer, staged": ({"peer": second, "direct_copies": False}, False),
         "peer": ({"peer": second}, True),
         "peer, decode only": ({"peer": second, "ep_prefill": False}, True),
-        "helper, staged": ({"helpers": [f"{second.partition('@')[0]}@{lent}"], "direct_copies": False}, True),
+        "helper, staged": ({"helpers": [f"{card}@{lent}"], "direct_copies": False}, True),
         "alone": ({}, True),
     }
 
@@ -120,10 +126,16 @@ def overlap(chunk: phases.TimedChunk) -> Results:
 
 
 def traced(engine: Engine, ids: list[int], trace: Path) -> Results:
-    """The median of three runs."""
-    engine.runner.timeline, runs = Timeline(trace), []
-    with contextlib.redirect_stderr(io.StringIO()):
-        for _ in range(3):
+    """The median of five runs. Only the waits are marked, since more marks would slow the host and so hide them."""
+    prefill_afresh(engine, ids)
+    engine.runner.timeline, runs, begin = Timeline(trace), [], phases.begin
+
+    def begin_some(name: str, path: str = "") -> None:
+        if name in ("embedding", WAITING, "sum", ""):
+            begin(name if name in (WAITING, "") else "work")
+
+    with contextlib.redirect_stderr(io.StringIO()), mock.patch.object(phases, "begin", begin_some):
+        for _ in range(5):
             prefill_afresh(engine, ids)
             seconds = engine.runner.experts.splitter.seconds
             host = sum(seconds.values()) - seconds["waiting"]
@@ -132,77 +144,76 @@ def traced(engine: Engine, ids: list[int], trace: Path) -> Results:
     return median(runs, "chunk")
 
 
-def simulated(engine: Engine, ids: list[int], trace: Path) -> Results:
-    """The peer's kernels are timed on an idle card. Then one thread sleeps for as long, and their rows are reused."""
-    peer, recorded, device = engine.runner.experts.peer.experts, [], engine.device
-
-    def milliseconds(work: Any) -> tuple[float, Any]:
-        torch.cuda.synchronize(device)
-        torch.cuda._sleep(4_000_000)  # meanwhile the host queues the launches
-        began, result, ended = devices.Moment(device), work(), devices.Moment(device)
-        torch.cuda.synchronize(device)
-        return began.milliseconds_to(ended), result
-
-    def record(*arguments: Any) -> Any:
-        recorded.append(milliseconds(lambda: HeldExperts.rows(peer, *arguments)))
-        return recorded[-1][1]
-
-    def sleep(*_: Any) -> Any:
-        length, rows = next(replay)
-        phases.begin("delay")
-        torch.cuda._sleep(int(length * cycles_per_millisecond))
-        return rows
-
-    with mock.patch.object(peer, "rows", record):
-        expected = prefill_afresh(engine, ids).copy()
-    cycles_per_millisecond, replay = 1e7 / milliseconds(lambda: torch.cuda._sleep(10**7))[0], itertools.cycle(recorded)
-    with mock.patch.object(peer, "rows", sleep):
-        assert np.array_equal(prefill_afresh(engine, ids), expected)
-        return traced(engine, ids, trace)
-
-
-def timelines(engine: Engine, lengths: Sequence[int], stem: Path) -> list[Results]:
-    """Each length whole and split, whichever the engine would choose."""
-    if not engine.plan.peer_prefills:
-        return []
-    rows, simulates = [], engine.runner.other_devices == [engine.device] and devices.is_nvidia(engine.device)
-    copies = "direct" if engine.runner.experts.peer.link.is_direct else "staged"
-    for way, length, split in itertools.product([traced] + [simulated] * simulates, lengths, (False, True)):
-        label = {"peer": "real" if way is traced else "simulated", "copies": copies, "tokens": length}
-        label["read"] = "split" if split else "whole"
-        with mock.patch.multiple(
-            engine.runner.experts.splitter, shortest=0 if split else length + 1, _learn=lambda *_: None
-        ):
-            trace = Path("-".join(map(str, [stem, *label.values()])) + ".trace.json")
-            rows.append(label | way(engine, prompt(length, 1), trace))
+def timelines(engine: Engine, name: str, lengths: Sequence[int], folder: Path) -> list[Results]:
+    """Each length as the engine chooses, and then whole and split."""
+    rows, splitter = [], engine.runner.experts.splitter
+    for way, length in itertools.product(
+        ("as shipped", "whole", "split"), lengths if engine.plan.splits_chunks else ()
+    ):
+        forced = mock.patch.multiple(splitter, shortest=0 if way == "split" else length + 1, _learn=lambda *_: None)
+        with contextlib.nullcontext() if way == "as shipped" else forced:
+            trace = folder / f"{name}-{length}-{way}.trace.json".replace(",", "").replace(" ", "-")
+            rows.append({"setup": name, "tokens": length, "way": way} | traced(engine, prompt(length, 1), trace))
     return rows
 
 
-def loaded(args: argparse.Namespace, options: Results) -> st.Model:
+def traffic(llm: st.Model) -> Results:
+    """Round trips, and bytes out and back, for the first worker: of a whole chunk, and of each token after it."""
+    channel, ids = llm.engine.runner.experts.peers.clients[0].ready, prompt(llm.engine.plan.prefill, 2)
+    counts = [(channel.round_trips, channel.sent_bytes, channel.received_bytes)]
+    for work in (lambda: prefill_afresh(llm.engine, ids), lambda: llm.generate(ids[:1], max_tokens=REPLY, seed=0)):
+        result = work()
+        counts.append((channel.round_trips, channel.sent_bytes, channel.received_bytes))
+    chunk, reply = np.diff(counts, axis=0)
+    return {"chunk": chunk.tolist(), "token": (reply / len(result.tokens)).round(1).tolist()}
+
+
+@contextlib.contextmanager
+def worker_on_loopback(args: argparse.Namespace) -> Iterator[str]:
+    card, _, size = args.second.partition("@")
+    flags = ["--port", "0", "--device", card, "--ram", "0", *(["--vram", size] if size else [])]
+    command = [sys.executable, "-m", "strata_triton", "worker", args.model, *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as worker:
+        try:
+            yield next(line.split()[-1] for line in worker.stderr if line.startswith("listening on"))
+        finally:
+            worker.kill()
+
+
+@contextlib.contextmanager
+def loaded(args: argparse.Namespace, name: str, options: Results) -> Iterator[st.Model]:
     gc.collect()  # the last setup's memory
     read_speed(args.model, args.model.stat().st_size)  # into the page cache
     fixed = {"device": args.device, "vram": args.vram, "ram": 0, "draft": None, "cpu_share": 0}
-    return st.Model(args.model, LoadOptions(**fixed, **options), learns=False)
+    with contextlib.ExitStack() as stack:
+        if options.get("peer") == WORKER:
+            options = options | {"peer": stack.enter_context(worker_on_loopback(args))}
+        if name == EMULATED:
+            start = process._START.replace("strata_triton.runtime.worker.local", "delayed_worker")
+            stack.enter_context(mock.patch.object(process, "_START", start))
+        yield stack.enter_context(st.Model(args.model, LoadOptions(**fixed, **options), learns=False))
 
 
 def measure(args: argparse.Namespace, name: str, options: Results, runs_cold: bool) -> Results:
-    with loaded(args, options) as llm, reads_of_held_experts(engine := llm.engine) as held:
+    with loaded(args, name, options) as llm, reads_of_held_experts(engine := llm.engine) as held:
         results = replies(llm) | {"experts": sum(sum(card.experts) for card in engine.plan.cards), "cold": []}
         slow = engine.counters().file_bytes > 0
-        turns = range(1, 4 if slow else 10)
+        turns = [1] * 5 if name == EMULATED else range(1, 4 if slow else 10)  # it has recorded only a repeat
         results["warm"] = [median([timed_prompt(engine, n, turn) for turn in turns], "ms") for n in PROMPTS]
         for length in PROMPTS if runs_cold and not args.warm_only else ():
             runs = [timed_prompt(engine, length, turn, args.model) for turn in (turns[:1] if slow else turns)]
             results["cold"].append(median(runs, "ms"))
         results["held experts read"] = sum(held)
-        results["timelines"] = timelines(engine, PROMPTS, args.out / "peer")
+        results["timelines"] = timelines(engine, name, PROMPTS, args.out) if name.startswith("peer") else []
+        if name == "worker" and engine.plan.peers:
+            results["traffic"] = traffic(llm)
     print(name, {key: value for key, value in results.items() if key != "tokens"}, file=sys.stderr, flush=True)
     return results
 
 
-def long_chunk(args: argparse.Namespace) -> list[Results]:
-    with loaded(args, {"peer": args.second, "prefill": args.long}) as llm:
-        return timelines(llm.engine, [args.long], args.out / "peer")
+def long_chunk(args: argparse.Namespace, name: str) -> list[Results]:
+    with loaded(args, name, {"peer": args.second, "prefill": args.long}) as llm:
+        return timelines(llm.engine, name, [args.long], args.out)
 
 
 def report(results: Results) -> str:
@@ -217,10 +228,12 @@ def report(results: Results) -> str:
         waits.append([*map(str, timing.values()), f"{timing['main waits'] / timing['chunk']:.1%}"])
     columns = [f"{cache} {length}, ms" for cache in ("Warm", "Cold") for length in PROMPTS]
     figures = ["Chunk, ms", "Main waits", "Peer works", "Both work", "Host works", "Waiting"]
-    same = all(a["tokens"] == b["tokens"] for a, b in itertools.pairwise(runs.values()))
+    texts = [run["tokens"] for name, run in runs.items() if name not in (EMULATED, "worker")]  # those keep no bits
+    same, sent = all(text == texts[0] for text in texts), runs.get("worker", {}).get("traffic", {})
     return "\n\n".join([
         table(["Setup", "Its experts", *columns, f"GB read for {PROMPTS[-1]}", "Decode, tokens/s"], rows),
-        table(["Peer", "Copies", "Tokens", "Read", *figures], waits),
+        table(["Setup", "Tokens", "Chunks", *figures], waits),
+        table(["For a", "Round trips", "Bytes out", "Bytes back"], [[unit, *map(str, row)] for unit, row in sent.items()]),
         f"The greedy replies {'are identical' if same else 'DIFFER'}. Helpers' experts that were read from the file: "
         f"{sum(run['held experts read'] for run in runs.values())}.",
         f"The disk reads {results['disk_gb_s']} GB/s.\n" if "disk_gb_s" in results else "",
@@ -241,7 +254,9 @@ def main() -> None:
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     chosen = {name: setup for name, setup in setups(args.second, args.lent).items() if name in (args.setups or [name])}
-    results: Results = {"long chunk": long_chunk(args) if args.long else []}
+    is_one_card = devices.resolve(args.second.partition("@")[0]) == devices.resolve(args.device)
+    chosen = {name: setup for name, setup in chosen.items() if is_one_card or name != EMULATED}
+    results: Results = {"long chunk": long_chunk(args, EMULATED if is_one_card else "peer") if args.long else []}
     results["setups"] = {name: measure(args, name, *setup) for name, setup in chosen.items()}
     if not args.warm_only:
         evict(args.model)

@@ -13,6 +13,8 @@ from .runtime.results import Chunk, Completion, Listener, Logprobs, LoopListener
 from .support.errors import ArgumentError
 
 if TYPE_CHECKING:
+    import socket
+
     import torch
     from typing_extensions import Self
 
@@ -223,6 +225,16 @@ def _check_before_download(file: ModelFile) -> None:
     from .runtime.checking import read_checked
 
     read_checked(file)
+
+
+def open_worker(model: ModelName, options: LoadOptions, key: str) -> Callable[[socket.socket], None]:
+    """Open a model for `strata-triton worker`, and return the function that serves its experts on a listener."""
+    from .modelfile import open_model
+
+    file = open_model(model, check=_check_before_download)
+    from .runtime.worker.server import WorkerServer
+
+    return WorkerServer(file, options, key).serve
 
 
 def load(model: ModelName, **options: Any) -> Model:

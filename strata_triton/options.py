@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from .support import settings
-from .support.card_names import listed_cards, parse_card
+from .support.card_names import Address, CardName, listed, parse_card, parse_peer
 from .support.errors import ArgumentError
 from .support.files import is_path, user_path
 from .support.kinds import ANYTHING, BOOLEAN, PATH, SIZE, Kind, integer, number, one_of, refuse
@@ -61,7 +61,7 @@ def option(
     return dataclasses.field(default_factory=lambda: None if switch else default, metadata={"option": entry})
 
 
-GROUPS = "Sampling", "Conversations", "Placement", "Drafts", "Kernels", "The CPU's share", "Further cards"
+GROUPS = "Sampling", "Conversations", "Placement", "Drafts", "Kernels", "The CPU's share", "Further cards and machines"
 _sampling, _conversations, _placement, _drafts, _kernels, _cpu, _cards = (
     functools.partial(option, group=group) for group in GROUPS
 )
@@ -119,8 +119,8 @@ def _check_folder(name: str, value: Any) -> Any:
     return value
 
 
-def _check_card(name: str, value: Any) -> Any:
-    parse_card(name, value)
+def _check_peer(name: str, value: Any) -> Any:
+    parse_peer(name, value)
     return value
 
 
@@ -240,18 +240,25 @@ class LoadOptions:
     )
 
     helpers: Sequence[str] = _cards(
-        (), Kind(listed_cards, list[str]), "A card that lends its memory, as xpu:1 or xpu:1@14GiB. May be repeated."
+        (),
+        Kind(functools.partial(listed, parse_card), list[str]),
+        "A card that lends its memory, as xpu:1 or xpu:1@14GiB. May be repeated.",
+    )
+    peers: Sequence[str] = _cards(
+        (),
+        Kind(functools.partial(listed, parse_peer), list[str]),
+        "A card, or a worker as tcp://host:port, that computes its own experts. May be repeated.",
     )
     peer: str | None = _cards(
         None,
-        Kind(_check_card),
-        "A card that computes its own experts, named likewise or by its number.",
+        Kind(_check_peer),
+        "As --peers, for one. A card may be given by its number.",
         aliases=("--peer-device", "--expert-parallel-device"),  # the C++ engine Strata's names
     )
     prefill_helper_source: bool = _cards(
         True, BOOLEAN, "Off keeps the helpers out of prompts.", "STRATA_PREFILL_HELPER_SOURCE"
     )
-    ep_prefill: bool = _cards(True, BOOLEAN, "Off keeps the peer out of prompts.", "STRATA_EP_PREFILL")
+    ep_prefill: bool = _cards(True, BOOLEAN, "Off keeps the peers out of prompts.", "STRATA_EP_PREFILL")
     direct_copies: bool = _cards(
         True, BOOLEAN, "Off sends every copy between cards through the host.", "STRATA_DIRECT_COPIES"
     )
@@ -260,6 +267,14 @@ class LoadOptions:
         _resolve(self)
         if "STRATA_VERIFY_HOST_UNCACHED" in settings.current().switches:
             _log.warning("STRATA_VERIFY_HOST_UNCACHED is ignored: no kernel here polls host memory")
+        workers = [name for name in self.peer_names if isinstance(name, Address)]
+        if twice := [name for name in workers if workers.count(name) > 1]:
+            raise ArgumentError(f"peers names {twice[0]} twice; name each worker once")
+
+    @property
+    def peer_names(self) -> list[CardName | Address]:
+        """All that `peer` and `peers` name."""
+        return [parse_peer("peers", name) for name in (self.peer, *self.peers) if name is not None]
 
 
 @dataclass(frozen=True)

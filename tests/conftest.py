@@ -21,6 +21,7 @@ from strata_triton.support import settings
 from tests.support.files import Contents
 from tests.support.hub import running_hub
 from tests.support.machine import Machine
+from tests.support.workers import use_threads
 from tests.support.xpu import stand_in
 
 _HF_HOME = os.environ.get("HF_HOME") or str(
@@ -81,6 +82,17 @@ def _unseeded_replies_repeat(monkeypatch):
     """They differ from each other, but not from run to run. Else one would now and then draw the end token too soon."""
     seeds, default_rng = itertools.count(1 << 32), np.random.default_rng
     monkeypatch.setattr(np.random, "default_rng", lambda seed=None: default_rng(next(seeds) if seed is None else seed))
+
+
+@pytest.fixture(autouse=True)
+def _workers_on_threads(request, monkeypatch):
+    if "real_processes" not in request.fixturenames:
+        use_threads(monkeypatch)
+
+
+@pytest.fixture
+def real_processes():
+    """A test that asks for this gets its peers as users do."""
 
 
 @pytest.fixture

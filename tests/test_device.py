@@ -8,6 +8,8 @@ from strata_triton import device as devices
 from strata_triton.device import finding, pinning, vendor
 from strata_triton.kernels.backend import kernels_for
 from strata_triton.kernels.gpu.operands import uses_ptx
+from strata_triton.modelfile import open_model
+from strata_triton.models import read_model
 from strata_triton.options import LoadOptions
 from strata_triton.runtime.planner.cards import find_cards
 from strata_triton.runtime.planner.machine import Machine
@@ -113,12 +115,13 @@ def test_a_card_before_turing_is_refused_at_once(capability, cuda, tiny):
     assert devices.resolve("auto").index == 1
 
 
-def test_an_old_card_may_lend_its_memory_but_not_compute(cuda, monkeypatch):
+def test_an_old_card_may_lend_its_memory_but_not_compute(cuda, tiny, monkeypatch):
     cuda(nvidia(8, 6), nvidia(6, 1))
     monkeypatch.setattr(Machine, "of", lambda device: Machine(str(device), "cuda", 8 << 30, host.ram()))
-    assert find_cards(LoadOptions(helpers=["cuda:1"]), Machine.of(CUDA)).helpers
+    model = read_model(open_model(tiny.gguf))
+    assert find_cards(model, LoadOptions(helpers=["cuda:1"]), Machine.of(CUDA)).helpers
     with pytest.raises(st.StrataError, match=r"compute capability 6\.1"):
-        find_cards(LoadOptions(peer="cuda:1"), Machine.of(CUDA))
+        find_cards(model, LoadOptions(peer="cuda:1"), Machine.of(CUDA))
 
 
 def test_a_buffer_that_cannot_be_pinned_is_pageable_with_a_warning(monkeypatch, caplog):

@@ -15,7 +15,8 @@ RELEASED_FLAGS = """
     device context prefill threads precision prompt-path gate-up-max prefill-timing no-prefill-timing kv vram
     expert-cache ram vram-reserve-mib resident-experts no-resident-experts resident-headroom-gib short-read
     expert-profile save-expert-profile draft spec cpu-share verify-stepped no-verify-stepped verify-pipe no-verify-pipe
-    pipe-helper-sibling no-pipe-helper-sibling helpers peer peer-device expert-parallel-device prefill-helper-source
+    pipe-helper-sibling no-pipe-helper-sibling helpers peers peer peer-device
+    expert-parallel-device prefill-helper-source
     no-prefill-helper-source ep-prefill no-ep-prefill direct-copies no-direct-copies prefill-trace mtp think no-think
     chat-template-kwargs max-tokens temperature top-k top-p min-p repetition-penalty presence-penalty frequency-penalty
     seed stop

@@ -26,6 +26,7 @@ from .inspect import inspect
 from .perplexity import perplexity
 from .plan import plan
 from .serve import serve
+from .worker import worker
 
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
@@ -35,7 +36,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's help takes twice as long
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (generate, chat, serve, inspect, plan, perplexity, bench, autotune, doctor, convert):
+for command in (generate, chat, serve, worker, inspect, plan, perplexity, bench, autotune, doctor, convert):
     app.command(cls=Command)(command)
 
 

@@ -67,10 +67,19 @@ def with_loading_flags(command: Callable[..., None]) -> Callable[..., None]:
             flags["context"] = None
         command(*arguments, **flags)
 
+    return _with_flags(run, _LOADING_FLAGS)
+
+
+def with_some_loading_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Do as `with_loading_flags`, for these options alone."""
+    return functools.partial(_with_flags, flags=[flag for flag in _LOADING_FLAGS if flag.name in names])
+
+
+def _with_flags(command: Callable[..., None], flags: list[inspect.Parameter]) -> Callable[..., None]:
     signature = inspect.signature(command, eval_str=True)
     *others, _ = signature.parameters.values()
-    run.__signature__ = signature.replace(parameters=[*others, *_LOADING_FLAGS])  # type: ignore[attr-defined]
-    return run
+    command.__signature__ = signature.replace(parameters=[*others, *flags])  # type: ignore[attr-defined]
+    return command
 
 
 def with_sampling_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -50,6 +50,11 @@ def plan_table(report: Report) -> str:
     for card in report["cards"]:
         title, card_notes = f"{card['role'].capitalize()} {card['device']}", {"experts": share(card["experts"])}
         lines += section(title, card["vram"], f"of {size_text(card['vram_budget'])}", card_notes)
+        if card["role"] == "peer":
+            if card["ram_bytes"]:
+                lines.append(row("  experts in its RAM", card["ram_bytes"]))
+            lines.append(f"  in {card['takes_part_in']}{_reason(card)}")
+    lines += [f"Peer {peer['device']} computes nothing: {peer['why']}" for peer in report["idle_peers"]]
     lines += section("Host", report["ram"], f"with a headroom of {size_text(report['ram_headroom'])}", notes)
     if report["experts"]:
         lines.append(row("Only in the file", report["file_bytes"], share(report["file_experts"])))
@@ -58,6 +63,15 @@ def plan_table(report: Report) -> str:
     if short := report["missing_disk_bytes"]:
         lines += ["", f"The disk of the Hugging Face cache is {size_text(short)} too small for the download."]
     return "\n".join(lines)
+
+
+def _reason(peer: Report) -> str:
+    """Say why a peer is left out of prompts or of decode, or else what its network has measured."""
+    if peer["why"]:
+        return f": {peer['why']}"
+    if not (network := peer["network"]):
+        return ""
+    return f"; a round trip takes {1e3 * network['round_trip_s']:.2f} ms, at {8e-9 * network['bytes_per_s']:.2f} Gbit/s"
 
 
 def quantizations_table(report: Report) -> str:

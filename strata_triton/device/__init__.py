@@ -1,6 +1,6 @@
 """Everything that differs between XPU, CUDA, ROCm and the CPU. No other package names a vendor's torch API."""
 
-from .bandwidth import bus_rate, ram_rate, vram_rate
+from .bandwidth import bus_rate, matmul_rate, ram_rate, vram_rate
 from .finding import check_age, gpus, resolve, unseen_kinds, why_none
 from .graphs import EAGER, GraphBreaks, PiecewiseGraph, Work, has_graphs
 from .memory import (
@@ -14,6 +14,7 @@ from .memory import (
 )
 from .pinning import HostPages, host_buffer, pinned_size, release_pinned, send, upload, warn_of_pageable_buffers
 from .report import capabilities
+from .sharing import SharedBuffer, identity, may_share_directly, seeing_only
 from .streams import Fence, Moment, SideStream, Stopwatch, stream_adopter, synchronize, using
 from .traits import (
     describe,
@@ -35,6 +36,7 @@ __all__ = [
     "HostPages",
     "Moment",
     "PiecewiseGraph",
+    "SharedBuffer",
     "SideStream",
     "Stopwatch",
     "Work",
@@ -49,11 +51,14 @@ __all__ = [
     "has_graphs",
     "has_warp_products",
     "host_buffer",
+    "identity",
     "is_integrated",
     "is_intel",
     "is_nvidia",
     "is_out_of_memory",
     "largest_allocation",
+    "matmul_rate",
+    "may_share_directly",
     "name_and_driver",
     "overlaps_kernels",
     "pinned_size",
@@ -63,6 +68,7 @@ __all__ = [
     "release_pinned",
     "reserve",
     "resolve",
+    "seeing_only",
     "send",
     "stream_adopter",
     "synchronize",

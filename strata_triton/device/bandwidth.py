@@ -13,6 +13,7 @@ from .streams import Moment, synchronize, using
 
 _TIMED_BYTES, _TIMED_COPIES = 128 * MIB, 8  # more than any card's cache holds
 _RAM_BYTES, _RAM_READS = 384 * MIB, 4  # and than most processors' caches
+_MATMUL_SIDE, _MATMULS = 768, 6
 
 
 def vram_rate(device: torch.device) -> float:
@@ -40,6 +41,16 @@ def _copy_rate(source: torch.Tensor, device: torch.device) -> float:
         moments.append(Moment(device))
     synchronize(device)
     return 1e3 * len(source) / min(map(Moment.milliseconds_to, moments, moments[1:]))
+
+
+def matmul_rate() -> float:
+    """Return the weights that all the cores multiply in a second, in float32."""
+    square, seconds = torch.ones(_MATMUL_SIDE, _MATMUL_SIDE, device="cpu"), []
+    for _ in range(_MATMULS):
+        began = time.perf_counter()
+        torch.mm(square, square)
+        seconds.append(time.perf_counter() - began)
+    return _MATMUL_SIDE**3 / min(seconds)
 
 
 def ram_rate() -> float:

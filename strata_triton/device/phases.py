@@ -35,6 +35,8 @@ class TimedChunk(NamedTuple):
 @dataclass
 class _Timing:
     lane: tuple[str, torch.device]
+    began: float  # by the host's clock
+    noted: list[Phase] = field(default_factory=list)
     marks: dict[tuple[str, torch.device], list[tuple[str, streams.Moment]]] = field(default_factory=dict)
 
 
@@ -46,6 +48,16 @@ def begin(name: str, path: str = "") -> None:
     if (timing := _timing.get()) is not None:
         mark = f"{name} ({path})" if path else name, streams.Moment(timing.lane[1])
         timing.marks.setdefault(timing.lane, []).append(mark)
+
+
+def is_timing() -> bool:
+    return _timing.get() is not None
+
+
+def note(lane: str, name: str, start: float, end: float) -> None:
+    """Add a phase of another process's, with its ends in seconds of the host's clock."""
+    if (timing := _timing.get()) is not None:
+        timing.noted.append(Phase(lane, name, 1e3 * (start - timing.began), 1e3 * (end - start)))
 
 
 @contextlib.contextmanager
@@ -69,7 +81,7 @@ def timed(
     """`others` are the devices of further lanes, whose work the main one must wait for."""
     streams.synchronize(device)  # two cards' clocks cannot be compared, so each counts from an idle moment
     began, origins = time.perf_counter(), {card: streams.Moment(card) for card in {device, *others}}
-    timing = _Timing((MAIN, device))
+    timing = _Timing((MAIN, device), began)
     token = _timing.set(timing)
     try:
         yield
@@ -82,7 +94,7 @@ def timed(
         starts = [(phase, origins[card].milliseconds_to(moment)) for phase, moment in marks]
         pairs = itertools.pairwise(starts)
         found += [Phase(name, phase, start, end - start) for (phase, start), (_, end) in pairs if phase != _IDLE]
-    report(TimedChunk(label, began, found))
+    report(TimedChunk(label, began, found + timing.noted))
 
 
 def totals(chunk: TimedChunk) -> dict[str, dict[str, float]]:

@@ -66,13 +66,26 @@ class HostPages:
     def lock(self) -> torch.Tensor:
         """The bytes, which stay pinned while this object lives. Raises RuntimeError if the driver refuses."""
         if self._in_place:
-            with using(self._device):
-                if error := int(torch.cuda.cudart().cudaHostRegister(self.bytes.data_ptr(), len(self.bytes), 3)):
-                    with contextlib.suppress(RuntimeError):
-                        torch.zeros(1, device=self._device)  # the next launch would report the error again
-                    raise RuntimeError(f"CUDA error {error}")
-            weakref.finalize(self, _unlock, self.bytes).atexit = False
+            _lock(self, self.bytes, self._device)
         return self.bytes
+
+
+def pin_in_place(owner: object, pages: torch.Tensor, device: torch.device) -> None:
+    """Pin memory that is already mapped, for as long as `owner` lives. Only NVIDIA's driver offers that to torch."""
+    if _pins_in_place(device):
+        try:
+            _lock(owner, pages, device)
+        except RuntimeError:
+            warn_of_pageable_buffers()
+
+
+def _lock(owner: object, pages: torch.Tensor, device: torch.device) -> None:
+    with using(device):
+        if error := int(torch.cuda.cudart().cudaHostRegister(pages.data_ptr(), len(pages), 3)):
+            with contextlib.suppress(RuntimeError):
+                torch.zeros(1, device=device)  # the next launch would report the error again
+            raise RuntimeError(f"CUDA error {error}")
+    weakref.finalize(owner, _unlock, pages).atexit = False
 
 
 def _unlock(pages: torch.Tensor) -> None:

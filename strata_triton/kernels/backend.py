@@ -64,10 +64,11 @@ class Kernels(Protocol):
         rules: PathRules,
     ) -> torch.Tensor: ...
 
-    def cast_for(
-        self, x: torch.Tensor, gate: Matrices, up: Matrices, routes: int, exact: bool, rules: PathRules
-    ) -> CastRows:
-        """Cast `x` as these experts, which may be another card's, read it in a prefill chunk of so many routes."""
+    def cast_for_peers(self, x: torch.Tensor, exact: bool) -> CastRows:
+        """Cast `x` as a prefill chunk's experts would, but keep the columns in their order."""
+
+    def reorder_for(self, x: CastRows, gate: Matrices, up: Matrices, routes: int, rules: PathRules) -> CastRows:
+        """Give those rows the order in which these experts read them in a chunk of so many routes, and so its bits."""
 
     def expert_rows(
         self,

@@ -63,8 +63,14 @@ class Results(NamedTuple):
         """Return other rows of float32, which are overwritten, with this type and span."""
         if self.scales is None:
             return Results(rows)
-        peaks = torch.linalg.vector_norm(rows, torch.inf, 1, keepdim=True).clamp_min_(torch.finfo(rows.dtype).tiny)
-        return Results(rows.div_(peaks).half(), peaks.repeat(1, self.scales.shape[1]), self.span)
+        values, peaks = halved(rows)
+        return Results(values, peaks.repeat(1, self.scales.shape[1]), self.span)
+
+    def clear_rows(self, routes: torch.Tensor) -> None:
+        """Make these routes' rows zeros. One that no matmul has written may hold NaN, which no weight of 0 hides."""
+        as_words(self.values).index_fill_(0, routes, 0)
+        if self.scales is not None:
+            self.scales.index_fill_(0, routes, 0)
 
     def _refined(self, span: int) -> Results:
         if self.scales is None or span >= self.span:
@@ -91,6 +97,12 @@ class WeightedRows(NamedTuple):
 
 
 Branch = torch.Tensor | WeightedRows
+
+
+def halved(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return rows of float32, which are overwritten, as float16 and a column of their scales."""
+    peaks = torch.linalg.vector_norm(rows, torch.inf, 1, keepdim=True).clamp_min_(torch.finfo(rows.dtype).tiny)
+    return rows.div_(peaks).half(), peaks
 
 
 def as_words(rows: torch.Tensor) -> torch.Tensor:

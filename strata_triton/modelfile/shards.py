@@ -25,6 +25,7 @@ from .metadata import Metadata
 from .names import heads_among, models_among, shard_names
 from .reading import AbsentFile, OpenFile
 
+_SAMPLE_BYTES = 256  # of each tensor, in a fingerprint
 _FAULT_BYTES = 64 << 10  # that Linux maps around a touched page
 
 
@@ -82,6 +83,16 @@ class ModelFile:
     def is_downloaded(self) -> bool:
         """If not, its tensors have their types and shapes, but only zeros for bytes."""
         return not any(isinstance(shard, AbsentFile) for shard in self.shards)
+
+    def fingerprint(self, with_weights: bool = True) -> bytes:
+        """Return bytes that tell models apart. With weights, each tensor gives a sample, so a fine-tune differs too."""
+        prefix = self.metadata.text("general.architecture") + "."
+        parts = [repr(sorted(item for item in self.metadata.values.items() if item[0].startswith(prefix))).encode()]
+        for name, tensor in sorted(self.tensors.items()):
+            parts.append(repr((name, tensor.shape, tensor.kind.name)).encode())
+            if with_weights:
+                parts.append(tensor.data[len(tensor.data) // 2 :][:_SAMPLE_BYTES].tobytes())
+        return b"".join(parts)
 
     def check(self) -> None:
         """Raise if a shard has changed on disk. Call it before mapped bytes are used."""

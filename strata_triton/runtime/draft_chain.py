@@ -78,9 +78,9 @@ class DraftChain:
         return Chain(inputs.sequences.table, self._settings, rows, self._trail, held.slots, held.embeddings, last)
 
     def _is_queued(self, link: DecodeStep) -> bool:
-        """Return whether the host may run ahead of this link. A cold miss or a peer may need it after each."""
+        """Return whether the host may run ahead of this link. A cold miss may need it after each."""
         cached = self._experts.cached
-        return link.graph.pieces == 1 and not (self._experts.peer or (cached and cached.decode.may_be_cold))
+        return link.graph.pieces == 1 and not (cached and cached.decode.may_be_cold)
 
     def _upload(self, link: DecodeStep, sequences: list[Sequence], runs: list[Tokens], rows: Iterable[int]) -> None:
         self._copied.synchronize()  # a link that nobody has waited for may still have to read these buffers

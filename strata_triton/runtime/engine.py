@@ -73,7 +73,7 @@ class Engine:
         self.runner = runner = Runner(model, options, self._shows_progress, learns)
         self.plan, self.device = runner.plan, runner.backend.device
         with contextlib.ExitStack() as on_failure, runner.on_device():
-            on_failure.callback(runner.experts.close)
+            on_failure.callback(runner.release)
             folder, layout = None, self.plan.needs.layout
             if options.prefix_cache_dir:
                 identity = identity_of(runner.files, options, layout)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..options import Filters, Sampling
 from ..support.sizes import size_text
 
-_PLACES = {"vram": "in VRAM", "peer": "on the peer", "helpers": "on helpers", "ram": "in RAM", "file": "in the file"}
+_PLACES = {"vram": "in VRAM", "peer": "on peers", "helpers": "on helpers", "ram": "in RAM", "file": "in the file"}
 TIERS = tuple(_PLACES)  # the fastest first
 _DRAFTERS = {"mtp": "the MTP head", "ngram": "n-grams"}
 

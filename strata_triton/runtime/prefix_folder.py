@@ -41,21 +41,15 @@ _log = logging.getLogger(__name__)
 FORMAT, VERSION = "strata_triton conversation", 1
 MOST_BYTES = 16 * GIB  # and at most half of what the disk would have free without the folder
 _READ_AHEAD_BYTES = 2 * GIB
-_PIECE_BYTES, _LONGEST_HEADER, _SAMPLE_BYTES = 4 * MIB, 1024, 256
+_PIECE_BYTES, _LONGEST_HEADER = 4 * MIB, 1024
 _NAME = re.compile(r"[0-9a-f]{32}\.(entry|page)")  # no other file is ever touched
 
 
 def identity_of(files: Sequence[ModelFile], options: LoadOptions, layout: CacheLayout) -> str:
-    """Digest all that a checkpoint's bytes depend on. Each tensor gives a sample, so a fine-tune differs too."""
+    """Digest all that a checkpoint's bytes depend on."""
     digest = hashlib.sha256(repr((options.kv, options.precision, layout)).encode())
     for file in files:
-        prefix = file.metadata.text("general.architecture") + "."
-        digest.update(
-            repr(sorted(item for item in file.metadata.values.items() if item[0].startswith(prefix))).encode()
-        )
-        for name, tensor in sorted(file.tensors.items()):
-            digest.update(repr((name, tensor.shape, tensor.kind.name)).encode())
-            digest.update(tensor.data[len(tensor.data) // 2 :][:_SAMPLE_BYTES].tobytes())
+        digest.update(file.fingerprint())
     return digest.hexdigest()
 
 

@@ -30,7 +30,7 @@ class Stats:
     drafted: int = 0  # tokens that were verified; their routes count above, accepted or not
     accepted: int = 0
     helper_bytes: int = 0  # of experts that helpers lent
-    peer_rows: int = 0  # routes that the peer computed; they count as hits
+    peer_rows: int = 0  # routes that peers computed; they count as hits
     reasoning_tokens: int = 0  # of the reply's, those of its thinking
 
     def summary(self) -> str:

@@ -27,6 +27,7 @@ from .chunk_inputs import ChunkInputs
 from .decode_step import DecodeStep, SavedState, StepBuffers, decode
 from .draft_chain import DraftChain
 from .experts.manager import ExpertManager
+from .experts.peer.workers import Workers
 from .experts.profile import ExpertProfiles
 from .kv_cache import KVCache, cache_specs
 from .micro_batches import cut
@@ -77,13 +78,16 @@ class Runner:
         self.timeline = Timeline(options.prefill_trace) if is_timed else None
         rules = PathRules(options.prompt_path, options.gate_up_max)
         self.backend = Backend(kernels_for(device), device, options.precision == "exact", rules)
-        self.model, self.plan = model, plan = lay_out(model, options, Machine.of(device))
-        self.other_devices = [torch.device(card.machine.name) for card in plan.cards]
-        self.files = list({id(part.file): part.file for part in (model, model.draft_head) if part}.values())
-        self._longest_chunk = 0
+        self._longest_chunk, self._workers = 0, Workers(model, options, device.type)
 
         with self.on_device(), contextlib.ExitStack() as on_failure:
-            self.experts = ExpertManager(self.backend, plan, model.moe_layers, options, profiles, show_progress)
+            on_failure.callback(self._workers.close)
+            self.model, self.plan = model, plan = lay_out(model, options, Machine.of(device), self._workers.offers)
+            self._workers.keep_only([peer.number for peer in plan.peers])
+            self.other_devices = [torch.device(card.machine.name) for card in plan.helpers]
+            self.files = list({id(part.file): part.file for part in (model, model.draft_head) if part}.values())
+            layers = model.moe_layers
+            self.experts = ExpertManager(self.backend, plan, layers, options, profiles, self._workers, show_progress)
             on_failure.callback(self.experts.close)
             model.load_all(self.backend, plan.context)
             layout, borrow = plan.needs.layout, functools.partial(_borrow, self.experts)
@@ -260,4 +264,9 @@ class Runner:
             try:
                 self.experts.save_profile()
             finally:
-                self.experts.close()
+                self.release()
+
+    def release(self) -> None:
+        """End the workers first, so that nothing waits for one that has stalled."""
+        self._workers.close()
+        self.experts.close()

@@ -10,9 +10,11 @@ from typing import Any
 from ..modelfile import ModelFile
 from ..options import LoadOptions
 from ..runtime.checking import read_checked
+from ..runtime.experts.peer.workers import Workers
 from ..runtime.experts.profile import ExpertProfiles
 from ..runtime.planner.estimate import decode_speed, held_parts
 from ..runtime.planner.layout import lay_out
+from ..runtime.planner.plan import PeerPlan
 from .target import Target
 
 
@@ -21,7 +23,8 @@ def plan_report(file: ModelFile, options: LoadOptions, target: Target | None = N
     (model, _), machine = read_checked(file), (target or Target(options)).machine
     if file.is_downloaded:  # it refuses a profile of another model, which it knows by its weights
         ExpertProfiles(model, replace(options, save_expert_profile=None))
-    model, plan = lay_out(model, options, machine, loads=False)
+    (workers := Workers(model, options, machine.kind, starts_cards=False)).close()  # their offers are all it needs
+    model, plan = lay_out(model, options, machine, workers.offers, loads=False)
     speed = decode_speed(model, plan, functools.partial(target.rate, file), target.has_avx512) if target else None
 
     def keyed(parts: dict[str, int]) -> dict[str, int]:
@@ -58,6 +61,13 @@ def plan_report(file: ModelFile, options: LoadOptions, target: Target | None = N
         "cards": [
             {"role": card.role, "device": card.machine.name, "vram_budget": card.budget}
             | {"vram_bytes": card.device_bytes, "vram": keyed(card.device_parts), "experts": sum(card.experts)}
+            | (_duty(card) if isinstance(card, PeerPlan) else {})
             for card in plan.cards
         ],
+        "idle_peers": [{"device": name, "why": why} for name, why in plan.idle_peers],
     }
+
+
+def _duty(peer: PeerPlan) -> dict[str, Any]:
+    network = {"round_trip_s": peer.network.round_trip, "bytes_per_s": peer.network.rate} if peer.network else None
+    return {"takes_part_in": peer.duty, "why": peer.why, "ram_bytes": peer.ram_bytes, "network": network}

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import statistics
 import tempfile
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,17 +12,15 @@ import torch
 
 from .. import device as devices
 from ..modelfile import ModelFile, hub
-from ..modelfile.reading import LONGEST_READ, OpenFile
+from ..modelfile.reading import OpenFile
 from ..options import LoadOptions
 from ..runtime.planner.machine import Machine
+from ..runtime.planner.speeds import ASSUMED, disk_rate
 from ..support import host
 from ..support.errors import DeviceError
 from ..support.sizes import MIB
-from ..support.threads import ThreadPool
 
-# A desktop with a mid-range card on PCIe 3.0 x16 or 4.0 x8, two channels of DDR4, and an NVMe disk.
-ASSUMED = {"vram": 400e9, "bus": 12e9, "ram": 40e9, "disk": 2.5e9, "cores": 8}
-_TRIAL_FILE_BYTES, _DISK_THREADS, _DISK_TRIALS = 128 * MIB, 8, 3
+_TRIAL_FILE_BYTES = 128 * MIB
 
 
 @dataclass(frozen=True)
@@ -72,7 +68,7 @@ class Target:
         if name == "ram":
             return devices.ram_rate()
         if file.is_downloaded:
-            return _read_rate(max(file.shards, key=lambda shard: shard.size))
+            return disk_rate(file.shards)
         return _rate_of_a_trial_file(hub.cache_disk())
 
 
@@ -94,20 +90,6 @@ def _machine(options: LoadOptions) -> Machine:
     return Machine.of(device)
 
 
-def _read_rate(file: OpenFile) -> float | None:
-    """Time reads from all over a file. Without direct reads there is no figure, since the page cache would answer."""
-    count = _DISK_TRIALS * _DISK_THREADS
-    if not file.has_direct_reads or file.size < count * LONGEST_READ:
-        return None
-    rooms, stride, rates = [memoryview(bytearray(LONGEST_READ)) for _ in range(_DISK_THREADS)], file.size // count, []
-    with ThreadPool(_DISK_THREADS, "disk") as threads:
-        for trial in range(_DISK_TRIALS):
-            offsets, began = range(trial * stride, count * stride, _DISK_TRIALS * stride), time.perf_counter()
-            list(threads.map(lambda offset, room: file.read_into(offset, [room], direct=True), offsets, rooms))
-            rates.append(_DISK_THREADS * LONGEST_READ / (time.perf_counter() - began))
-    return statistics.median(rates)
-
-
 def _rate_of_a_trial_file(folder: Path) -> float | None:
     """Time the disk that a download would go to."""
     if not hasattr(os, "O_DIRECT"):
@@ -117,6 +99,6 @@ def _rate_of_a_trial_file(folder: Path) -> float | None:
             trial.write(os.urandom(_TRIAL_FILE_BYTES))  # some file systems would compress zeros
             trial.flush()
             os.fsync(trial.fileno())
-            return _read_rate(OpenFile(Path(f"/proc/self/fd/{trial.fileno()}")))
+            return disk_rate([OpenFile(Path(f"/proc/self/fd/{trial.fileno()}"))])
     except OSError:  # the folder is read-only, or its disk is full
         return None

@@ -112,7 +112,7 @@ def our_frames(frame):
         {},
         {"expert_cache": "30KiB", "ram": "1MiB", "prompt_path": "xmx-staged"},
         {"expert_cache": "30KiB", "ram": "60KiB", "cpu_share": 0.5},
-        {"expert_cache": "15KiB", "ram": 0, "peer": "{}@1GiB"},
+        {"expert_cache": "15KiB", "ram": 0, "peer": "{}@2GiB"},
     ],
     ids=["resident", "pinned", "the file and the CPU", "peer"],
 )

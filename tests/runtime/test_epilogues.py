@@ -19,7 +19,7 @@ from tests.support.files import Contents
 from tests.support.internals import Stepper, counters_of, plan_of, prefill_then_decode
 from tests.support.placement import tokens
 
-IDS, PEER = tokens(70), f"{BEST}@1GiB"
+IDS, PEER = tokens(70), f"{BEST}@2GiB"
 EXACT = SMALL | {"precision": "exact", "prefill": 32, "draft": None}
 
 

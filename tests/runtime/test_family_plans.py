@@ -98,7 +98,7 @@ def test_looped_layers_get_three_times_the_share_of_the_slots_and_of_a_peer(holl
     )
 
     machine = Machine.imagined("cuda", 8 * GIB, 100 * GIB)
-    shared = lay_out(read_model(hollow("inkling-mini")), LoadOptions(peer="cuda:1@4GiB"), machine)[1]
+    shared = lay_out(read_model(hollow("inkling-mini")), LoadOptions(peer="cuda:1@4GiB", ram=0), machine)[1]
     once, thrice = (shared.peer_experts[layer] / (128 - shared.kept[layer]) for layer in (0, 6))
     assert thrice == pytest.approx(3 * once, rel=0.15)
 

@@ -1,6 +1,5 @@
-"""A card that computes its own experts."""
+"""Cards of this machine that compute their own experts."""
 
-import dataclasses
 import gc
 import json
 import logging
@@ -16,14 +15,14 @@ import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.kernels.scaled import Results
 from strata_triton.runtime import micro_batches
-from strata_triton.runtime.experts import transport
-from strata_triton.runtime.experts.peer.decode import PeerDecode
-from strata_triton.runtime.experts.peer.exchange import PeerExchange
+from strata_triton.runtime.experts.peer.prefill import PeerPrefill
+from strata_triton.runtime.worker.steps import StepService
 from tests.conftest import BEST
 from tests.support.cards import CACHED, SMALL, sized, split_short_chunks
 from tests.support.graphs import pretend_graphs
 from tests.support.internals import (
     Stepper,
+    calls_of,
     counters_of,
     cpu_executor,
     decode_pieces,
@@ -44,9 +43,10 @@ from tests.support.placement import (
     tokens,
     write_mixed,
 )
+from tests.support.workers import clients_of
 
 ONE = max(expert_sizes()) * 11 // 10
-WHOLE_PEER = f"{BEST}@1GiB"
+WHOLE_PEER = f"{BEST}@2GiB"
 
 
 @pytest.fixture
@@ -54,8 +54,12 @@ def peer(mixed):
     return lambda size, **options: sized(mixed, BEST, "peer", size, **CACHED | options)
 
 
-def captured_on_the_peer(llm):
-    return sum(graph.pieces for graph in experts_of(llm).peer.decode.graphs.values())
+@pytest.fixture
+def step_services(monkeypatch):
+    """Those of the workers that are threads."""
+    made, warm_up = [], StepService.warm_up
+    monkeypatch.setattr(StepService, "warm_up", lambda service: made.append(service) or warm_up(service))
+    return made
 
 
 def alone(model, ids, steps, **options):
@@ -65,7 +69,6 @@ def alone(model, ids, steps, **options):
 
 @pytest.mark.parametrize("direct", [True, False])
 def test_every_share_gives_the_same_bits(direct, mixed, peer, monkeypatch, caplog):
-    monkeypatch.setattr(transport, "_STAGED_BYTES", 10_000)
     expected = alone(mixed, tokens(90), 6)  # the last chunk is a short prefill
     for options in [
         {"peer": peer(ONE)},
@@ -75,11 +78,13 @@ def test_every_share_gives_the_same_bits(direct, mixed, peer, monkeypatch, caplo
         {"peer": peer(WHOLE * 9 // 10), "expert_cache": ONE},
         {"peer": WHOLE_PEER},
         {"peer": WHOLE_PEER, "expert_cache": ONE},
+        {"peers": [peer(WHOLE // 5), peer(WHOLE // 4)], "ram": WHOLE // 5},
+        {"peer": peer(WHOLE // 9), "peers": [WHOLE_PEER] * 2},
     ]:
         with st.load(mixed, **CACHED | options, direct_copies=direct) as llm:
             for _ in range(2):
                 assert torch.equal(prefill_then_decode(llm, tokens(90), 6), expected), options
-            assert counters_of(llm).peer_rows > 0
+            assert counters_of(llm).peer_rows > 0 and all(client.ready.round_trips for client in clients_of(llm))
     assert "slower" not in caplog.text
 
 
@@ -87,25 +92,23 @@ def test_every_share_gives_the_same_bits(direct, mixed, peer, monkeypatch, caplo
 def test_the_triton_kernels_give_the_same_bits(path, tmp_path, triton_device, monkeypatch):
     spec = SPEC._replace(layers=1, moe=(6, 2, 64), gate_up={"IQ4_NL": 1}, down={"Q2_0": 1})
     model, ids = write_mixed(tmp_path / "small.gguf", spec=spec), tokens(11)
-    options, sent, move = {"device": str(triton_device), "prompt_path": path}, [], transport.Lane.move
+    options = {"device": str(triton_device), "prompt_path": path}
     expected = alone(model, ids, 2, **options)
-    with st.load(model, expert_cache=50_000, peer=f"{triton_device}@1GiB", **SMALL, **options) as llm:
-        monkeypatch.setattr(transport.Lane, "move", lambda *given: sent.append(len(given[1][0][0])) or move(*given))
+    with st.load(model, expert_cache=50_000, peer=f"{triton_device}@2GiB", **SMALL, **options) as llm:
+        sent = calls_of(monkeypatch, type(experts_of(llm).peers.exchanges[0]), "dispatch")
         found = prefill_then_decode(llm, ids, 2)
     assert torch.equal(found, expected) if path != "onemkl" else torch.allclose(found, expected, atol=2e-3)
-    assert 9 * 256 * 2 < sent[0] < 9 * 256 * 2 + 200, "the activations cross in float16"
+    assert sent[0][-1].cast.values.nbytes == 9 * 256 * 2, "the activations cross in float16"
 
 
 @pytest.mark.parametrize("architecture", ["granitemoe", "qwen3moe", "qwen35moe", "qwen4exp"])
 def test_each_architecture_matches_transformers_in_micro_batches(architecture, tiny_models, monkeypatch):
     split_short_chunks(monkeypatch)
-    tiny, ids, pieces, send = tiny_models(architecture), tokens(84), [], PeerExchange.dispatch
-    monkeypatch.setattr(
-        PeerExchange, "dispatch", lambda *given, **named: pieces.append(len(given[1].x)) or send(*given, **named)
-    )
+    tiny, ids = tiny_models(architecture), tokens(84)
     with st.load(tiny.gguf, precision="exact", expert_cache="40KiB", peer=WHOLE_PEER, context=128) as llm:
+        submitted = calls_of(monkeypatch, PeerPrefill, "submit")
         found = prefill_then_decode(llm, ids, 4)
-    assert pieces[:4] == [32, 48, 32, 48]
+    assert [len(routes.x) for *_, routes, _ in submitted[:4]] == [32, 48, 32, 48]
     assert (found - tiny.reference(torch.tensor([ids])).logits[0]).abs().max() < 5e-5
 
 
@@ -113,7 +116,7 @@ def test_micro_batches_give_the_whole_chunks_bits(headed_models, triton_device, 
     """With sparse attention, a draft head, and a checkpoint that shifts the delta rule's own chunks."""
     split_short_chunks(monkeypatch)
     model, results = headed_models("qwen4exp").gguf, []
-    for options in ({}, {"peer": f"{triton_device}@1GiB"}):
+    for options in ({}, {"peer": f"{triton_device}@2GiB"}):
         with st.load(model, device=str(triton_device), context=1024, expert_cache="30KiB", ram=0, **options) as llm:
             logits = (stepper := Stepper(llm)).prefill(tokens(60), 11)
             results.append([torch.tensor(logits), stepper.sequence.memory.state.clone()])
@@ -164,7 +167,7 @@ def test_missing_experts_cross_once_for_both_micro_batches(mixed, peer, monkeypa
 def test_its_rows_are_counted_and_its_experts_never_read(mixed, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "strata_triton")
     with st.load(mixed, **CACHED, device="cpu", peer="cpu", draft=None) as llm, routes_seen(monkeypatch) as seen:
-        stats, held = llm.generate(tokens(43), max_tokens=5, temperature=0).stats, experts_of(llm).peer.experts.held
+        stats, held = llm.generate(tokens(43), max_tokens=5, temperature=0).stats, experts_of(llm).placement.peer
     assert stats.peer_rows == sum(held[layer, routes].sum() for layer, chunks in seen.items() for routes in chunks) > 0
     assert (stats.file_bytes, stats.expert_misses, stats.expert_hits) == (0, 0, 47 * LAYERS * USED)
     assert re.search(rf"peer cpu computes {held.sum()} experts .* exchange buffers of [\d.]+ KiB", caplog.text)
@@ -193,24 +196,27 @@ def test_drafts_a_cpu_share_and_a_profile_work_beside_it(mixed, peer, tmp_path):
             assert (prefill_then_decode(llm, tokens(30), 9) - steps).abs().max() < 1e-4 and cpu_executor(llm)
 
 
-def test_graphs_break_around_the_exchange(mixed, monkeypatch, caplog):
+def test_graphs_break_around_the_exchange(mixed, step_services, monkeypatch, caplog):
     pretend_graphs(monkeypatch)
     expected = alone(mixed, tokens(24), 4)
     with st.load(mixed, **CACHED, peer=WHOLE_PEER, draft=None) as llm:
         assert runner_of(llm).prefill_graphs.padded_length(20) == 32
         assert torch.equal(prefill_then_decode(llm, tokens(24), 4), expected)
         assert decode_pieces(llm) == 2 * LAYERS + 1
-        assert captured_on_the_peer(llm) == LAYERS * len(plan_of(llm).step_sizes)
+        for service in step_services:
+            assert sum(graph.pieces for graph in service.graphs.values()) == LAYERS * plan_of(llm).decode_rows
     assert "eagerly" not in caplog.text
 
 
-def test_a_wrong_graph_of_the_peers_is_not_used(mixed, monkeypatch, caplog):
+@pytest.mark.skipif(BEST.type != "cpu", reason="the worker must be a thread")
+def test_a_wrong_graph_of_the_peers_is_not_used(mixed, step_services, monkeypatch, caplog):
     pretend_graphs(monkeypatch)
     expected, answers = alone(mixed, tokens(12), 2), iter([b"replayed", b"eager"])
-    monkeypatch.setattr(PeerDecode, "_trial", lambda *_: next(answers))
+    monkeypatch.setattr(StepService, "_trial", lambda *_: next(answers))
     with st.load(mixed, **CACHED, peer=WHOLE_PEER) as llm:
-        assert not captured_on_the_peer(llm) and torch.equal(prefill_then_decode(llm, tokens(12), 2), expected)
-    assert re.search(r"the peer's decoding on \S+ runs eagerly", caplog.text)
+        assert torch.equal(prefill_then_decode(llm, tokens(12), 2), expected)
+    assert not any(graph.pieces for graph in step_services[0].graphs.values())
+    assert "peer cpu: decoding on cpu runs eagerly" in caplog.text
 
 
 @pytest.mark.parametrize("spans", [(64, 128), (128, 32), (0, 0)])
@@ -224,38 +230,28 @@ def test_rows_from_a_card_with_other_tiles_keep_their_values(spans):
     assert torch.equal(local.with_rows(routes, foreign).take(torch.arange(6)), expected)
 
 
-@pytest.mark.parametrize("length", [5, 20])  # no step has five rows, so no graph replays past the broken kernel
-@pytest.mark.parametrize("fault", ["has failed .*device lost", "has not answered"])
-def test_a_failure_on_it_is_an_error_and_spoils_nothing(fault, length, mixed, peer, monkeypatch):
-    def lost(*_):
-        raise RuntimeError("device lost")
+@pytest.mark.parametrize("fault", ["raises", "changes the bytes"])
+def test_direct_copies_that_fail_their_test_are_not_used(fault, mixed, monkeypatch, caplog):
+    def faulty(cls, size, device, on_card=devices.SharedBuffer.on_card):
+        if fault == "raises":
+            raise RuntimeError("peer access is not supported")
+        buffer = on_card(size, device)
+        buffer.handle = (kept.append(on_card(size, device)) or kept[-1]).handle
+        return buffer
 
-    with st.load(mixed, **CACHED, peer=peer(WHOLE // 2), draft=None) as llm:
-        before, experts = prefill_then_decode(llm, tokens(length + 2), 2), experts_of(llm).peer.experts
-        broken = dataclasses.replace(experts.backend, kernels=SimpleNamespace(expert_rows=lost))
-        with monkeypatch.context() as patch, pytest.raises(st.StrataError, match=rf"peer .* {fault}.*without it"):
-            patch.setattr(transport, "PATIENCE", 0.02)
-            patch.setattr(
-                *((experts, "backend", broken) if "lost" in fault else (devices.Fence, "is_passed", lambda _: 0))
-            )
-            llm.logits(tokens(length))
-        assert torch.equal(prefill_then_decode(llm, tokens(length + 2), 2), before)
-
-
-def test_closing_does_not_hang_on_it(mixed, monkeypatch):
-    llm = st.load(mixed, **CACHED, peer=WHOLE_PEER)
-    monkeypatch.setattr(transport, "PATIENCE", 0.02)
-    monkeypatch.setattr(devices.Fence, "is_passed", lambda fence: False)
-    with pytest.raises(st.StrataError, match="has not answered"):
-        llm.close()
-    llm.close()
+    kept, expected = [], alone(mixed, tokens(30), 2)
+    monkeypatch.setattr(devices.SharedBuffer, "on_card", classmethod(faulty))
+    with st.load(mixed, **CACHED, peer=WHOLE_PEER) as llm:
+        assert not experts_of(llm).peers.exchanges[0].is_direct
+        assert torch.equal(prefill_then_decode(llm, tokens(30), 2), expected)
+    assert "fail their test" in caplog.text
 
 
 def test_an_interrupt_at_any_line_spoils_nothing(mixed, peer, monkeypatch):
     split_short_chunks(monkeypatch)
     with st.load(mixed, **CACHED | {"prefill": 50}, peer=peer(WHOLE // 2, prefill=50), direct_copies=False) as llm:
         before = prefill_then_decode(llm, tokens(46), 2)
-        for line in range(1, 6000, 397):
+        for line in range(1, 4000, 131):
             with interrupted_at(line):
                 prefill_then_decode(llm, tokens(46, seed=line), 2)
             assert torch.equal(prefill_then_decode(llm, tokens(46), 2), before), line
@@ -268,12 +264,13 @@ def test_timing_shows_both_cards_and_writes_a_trace(mixed, tmp_path, monkeypatch
         llm.logits(tokens(30))
     main, *others = capsys.readouterr().err.splitlines()
     assert main.startswith("prefill of 30 tokens at 0") and "wait for the peer" in main
-    assert len(others) == 5 and any(re.match(r"  peer \S+: .*gather [\d.]+, idle [\d.]+$", line) for line in others)
+    assert len(others) == 3 and re.match(r"  peer \S+: experts [\d.]+, idle [\d.]+$", others[1])
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     lanes = {event["args"]["name"]: event["tid"] for event in events if event["ph"] == "M"}
-    gathers, waits = ([event for event in events if event["name"] == name] for name in ("gather", "wait for the peer"))
-    assert len(lanes) == 6 and [event["tid"] for event in gathers] == [lanes[f"peer {BEST}"]] * LAYERS
-    assert all(gather["ts"] <= wait["ts"] + wait["dur"] for gather, wait in zip(gathers, waits, strict=True))
+    works = [event for event in events if event["ph"] == "X" and event["tid"] == lanes[f"peer {BEST}"]]
+    waits = [event for event in events if event["name"] == "wait for the peer"]
+    assert len(lanes) == 4 and len(works) == LAYERS
+    assert all(0 < work["ts"] <= wait["ts"] + wait["dur"] for work, wait in zip(works, waits, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -286,10 +283,10 @@ def test_a_trace_replaces_nothing_else(name, message, mixed, tmp_path):
     assert (tmp_path / "model").read_bytes() == b"GGUF"
 
 
-def test_closing_frees_both_cards_at_once(mixed):
+def test_closing_frees_the_main_card_at_once(mixed):
     llm = st.load(mixed, **CACHED, peer=WHOLE_PEER)
     llm.generate(tokens(20), max_tokens=3)
-    owned = list(map(weakref.ref, held_slots(llm)))
+    owned = [weakref.ref(held_slots(llm)), weakref.ref(experts_of(llm).peers.exchanges[0]._buffer)]
     gc.disable()
     try:
         llm.close()

@@ -1,4 +1,4 @@
-"""Every wait is there, and every launch is on the right device."""
+"""Every wait between the streams of two cards is there."""
 
 import contextlib
 
@@ -17,14 +17,9 @@ from tests.support.two_cards import TwoCards
 OPTIONS = SMALL | {"expert_cache": WHOLE // 4, "ram": 0, "prefill": 48, "draft": None}
 
 
-def both_roles(model, device, direct):
-    sizes = {role: sized(model, device, role, WHOLE // 3, **OPTIONS) for role in ("peer", "helper")}
-    return OPTIONS | {
-        "device": str(device),
-        "peer": sizes["peer"],
-        "helpers": [sizes["helper"]],
-        "direct_copies": direct,
-    }
+def with_a_helper(model, device, direct):
+    helpers = [sized(model, device, "helper", WHOLE // 3, **OPTIONS)]
+    return OPTIONS | {"device": str(device), "helpers": helpers, "direct_copies": direct}
 
 
 def work(llm, seed=0):
@@ -34,9 +29,8 @@ def work(llm, seed=0):
 
 @contextlib.contextmanager
 def on_stand_ins(model, direct, monkeypatch):
-    split_short_chunks(monkeypatch)
     monkeypatch.setattr(transport, "_STAGED_BYTES", 30_000)
-    options = both_roles(model, "cpu", direct)
+    options = with_a_helper(model, "cpu", direct)
     with TwoCards(monkeypatch) as cards, st.load(model, **options) as llm:
         yield cards, llm
 
@@ -46,13 +40,13 @@ def test_two_stand_in_devices_find_no_fault(direct, mixed, monkeypatch):
     with on_stand_ins(mixed, direct, monkeypatch) as (cards, llm):
         work(llm)
     assert cards.faults == set()
-    assert cards.launches["expert_rows", 1] == 5 * 4 and cards.launches["fetch", 1] and not cards.launches["linear", 1]
+    assert cards.launches["fetch", 0] and {card for _, card in cards.launches} == {0}
 
 
 def test_they_would_find_a_missing_wait(mixed, monkeypatch):
     with on_stand_ins(mixed, False, monkeypatch) as (cards, llm):
         for name, stream in side_streams(llm).items():
-            if name.startswith("peer") or name.endswith("home 1"):
+            if name.endswith("home 1"):
                 cards.heedless, cards.faults = stream._stream, set()
                 llm.logits(tokens(12))
                 assert any("does not wait" in fault for fault in cards.faults), name
@@ -60,13 +54,6 @@ def test_they_would_find_a_missing_wait(mixed, monkeypatch):
         monkeypatch.setattr(transport.Link, "wait_for", lambda *_: None)
         llm.logits(tokens(12))
         assert cards.faults
-
-
-def test_they_would_find_a_wrong_device(mixed, monkeypatch):
-    with on_stand_ins(mixed, False, monkeypatch) as (cards, llm):
-        monkeypatch.setattr(devices, "using", lambda device: contextlib.nullcontext())
-        llm.logits(tokens(12))
-        assert "combine runs on the wrong device" in cards.faults
 
 
 @pytest.mark.skipif(not devices.is_nvidia(BEST), reason="it needs a kernel that sleeps")
@@ -77,8 +64,9 @@ def test_no_stream_that_runs_late_changes_a_bit(whole_peer, direct, mixed, monke
     monkeypatch.setattr(transport, "_STAGED_BYTES", 30_000)
     with st.load(mixed, **OPTIONS) as llm:
         expected = [work(llm, seed) for seed in range(14)]  # other tokens each time, or stale buffers would do
-    cards = {"peer": f"{BEST}@1GiB", "helpers": []} if whole_peer else {}
-    with st.load(mixed, **both_roles(mixed, BEST, direct) | cards) as llm:
+    cards = {"peer": sized(mixed, BEST, "peer", WHOLE // 3, **OPTIONS)}
+    cards = {"peer": f"{BEST}@2GiB", "helpers": []} if whole_peer else cards
+    with st.load(mixed, **with_a_helper(mixed, BEST, direct) | cards) as llm:
         for seed, (name, stream) in enumerate((side_streams(llm) | {"main": None}).items()):
             with monkeypatch.context() as patch:
                 delay(patch, stream)

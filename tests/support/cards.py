@@ -18,7 +18,7 @@ CACHED = SMALL | {"expert_cache": WHOLE // 4, "ram": 0}
 
 def sized(model, device, role, expert_bytes, /, **options):
     """The name of a card that has room for so many bytes of experts."""
-    named = {"peer": f"{device}@1GiB"} if role == "peer" else {"helpers": [f"{device}@1GiB"]}
+    named = {"peer": f"{device}@2GiB"} if role == "peer" else {"helpers": [f"{device}@1GiB"]}
     (card,) = plan_report(open_model(model), LoadOptions(**options | named | {"device": str(device)}))["cards"]
     return f"{device}@{card['vram_bytes'] - card['vram']['experts'] + expert_bytes}"
 
@@ -27,7 +27,7 @@ def split_short_chunks(monkeypatch):
     """On any backend."""
     monkeypatch.setattr(micro_batches, "SHORTEST", 41)
     monkeypatch.setattr(micro_batches.ChunkSplitter, "_learn", lambda *_: None)
-    monkeypatch.setattr(Plan, "splits_chunks", property(lambda plan: plan.peer_prefills))
+    monkeypatch.setattr(Plan, "splits_chunks", property(lambda plan: plan.peers_prefill))
     monkeypatch.setattr("strata_triton.runtime.runner.LENGTHS", ())
 
 

@@ -46,6 +46,7 @@ def capturing():
         yield
 
 
+_recording = threading.Lock()  # a worker may be a thread, and `capturing` patches a class
 _repeats = weakref.WeakKeyDictionary()
 
 
@@ -98,7 +99,7 @@ def record(work, device, memory):
     """Stands in for `graphs._record`."""
     cuts = []
     breaks, pieces = graphs._RecordedBreaks(lambda: cuts.append(1)), _Pieces(work)
-    with capturing():
+    with _recording, capturing():
         work(breaks)
     later = [functools.partial(pieces.later, index) for index in range(1, 1 + len(cuts))]
     return [pieces.first, *later] if cuts else [lambda: work(devices.EAGER)], breaks

@@ -48,6 +48,13 @@ def prefill_then_decode(llm, ids, steps):
     return torch.cat([rows, *(torch.from_numpy(stepper.decode(token))[None] for token in ids[-steps:])])
 
 
+def calls_of(monkeypatch, owner, name):
+    """The arguments of each later call of a method, with its object first."""
+    calls, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments) or method(*arguments))
+    return calls
+
+
 def plan_of(llm):
     return llm.engine.plan
 
@@ -102,8 +109,8 @@ def pinned_pages(llm):
 
 
 def held_slots(llm):
-    """A tensor of each card's experts, where the main card and the peer hold all."""
-    return [side._slots[0] for side in (experts_of(llm).resident, experts_of(llm).peer.experts)]
+    """A tensor of the main card's experts, where it and the peers hold all."""
+    return experts_of(llm).resident._slots[0]
 
 
 def mover_and_its_file(llm):
@@ -126,19 +133,19 @@ def cpu_internals(llm):
 
 
 def links_of(llm):
-    experts = experts_of(llm)
-    helpers = [helper.link for helper in experts.cached.store.helpers] if experts.cached else []
-    return [experts.peer.link, *helpers] if experts.peer else helpers
+    cached = experts_of(llm).cached
+    return [helper.link for helper in cached.store.helpers] if cached else []
 
 
 def side_streams(llm):
-    """By name, all that the further cards' work goes through."""
-    cached = experts_of(llm).cached
+    """By name, all of this process's that the further cards' work goes through."""
+    cached, peers = experts_of(llm).cached, experts_of(llm).peers
     streams = {"ring": cached.prefill.stream} if cached else {}
     for link in links_of(llm):
-        lanes = {"out": link.outbound, "home": link.inbound}
-        streams |= {f"{link.name} {name} {end}": lane.streams[end] for name, lane in lanes.items() for end in (0, 1)}
+        streams |= {f"{link.name} home {end}": stream for end, stream in enumerate(link.inbound.streams)}
         streams[link.name] = link.stream
+    for number, exchange in enumerate(peers.exchanges if peers else ()):
+        streams |= {f"peer {number} out": exchange.outbound, f"peer {number} home": exchange.inbound}
     return streams
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -26,6 +27,18 @@ def speed_up():
     replaying.install()
     _describe_each_type_once()
     _repack_each_tensor_once()
+    _run_one_kernel_at_a_time()
+
+
+def _run_one_kernel_at_a_time():
+    """The interpreter's state is global, and the tests' workers are threads."""
+    run, turn = interpreter.GridExecutor.__call__, threading.RLock()
+
+    def in_turn(*arguments, **options):
+        with turn:
+            return run(*arguments, **options)
+
+    interpreter.GridExecutor.__call__ = in_turn
 
 
 def _patch_the_language_for_good():

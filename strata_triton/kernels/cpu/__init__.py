@@ -23,13 +23,14 @@ from .hybrids import (
 )
 from .latent import head_matmul
 from .matmul import (
-    cast_for,
+    cast_for_peers,
     dequantize_rows,
     expand,
     expert_ffn,
     expert_rows,
     experts_wait_for_host,
     linear,
+    reorder_for,
     store,
 )
 from .norms import norm_ranges, sandwich_norm, scale_and_bias
@@ -44,7 +45,7 @@ __all__ = [
     "admit",
     "advance_chain",
     "attend",
-    "cast_for",
+    "cast_for_peers",
     "choose_blocks",
     "choose_experts",
     "clip_and_cache",
@@ -73,6 +74,7 @@ __all__ = [
     "mix_states",
     "norm_ranges",
     "publish",
+    "reorder_for",
     "rotate_and_cache",
     "rotate_and_cache_latent",
     "route_with_shared",

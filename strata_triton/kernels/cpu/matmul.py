@@ -209,9 +209,13 @@ def expert_ffn(
     return combine(expert_rows(x, [(gate, up, down)], ids, exact, rules, len(x)), ids, routing_weights, len(gate.table))
 
 
-def cast_for(x: torch.Tensor, gate: Matrices, up: Matrices, routes: int, exact: bool, rules: PathRules) -> CastRows:
+def cast_for_peers(x: torch.Tensor, exact: bool) -> CastRows:
     """These kernels round float32 for themselves, so the rows stay as they are."""
     return CastRows(x, x.new_ones(len(x)))
+
+
+def reorder_for(x: CastRows, gate: Matrices, up: Matrices, routes: int, rules: PathRules) -> CastRows:
+    return x
 
 
 def expert_rows(

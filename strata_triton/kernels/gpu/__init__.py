@@ -17,7 +17,7 @@ from .hyper import gate_ngrams, hyper_connection
 from .indexer import choose_blocks, index_tokens
 from .joining import join_states
 from .latent import head_matmul, rotate_and_cache_latent
-from .matmul import cast_for, expert_ffn, expert_rows, experts_wait_for_host, linear
+from .matmul import cast_for_peers, expert_ffn, expert_rows, experts_wait_for_host, linear, reorder_for
 from .norm import add_norm
 from .projections import linear_each
 from .repack import store
@@ -37,7 +37,7 @@ __all__ = [
     "admit",
     "advance_chain",
     "attend",
-    "cast_for",
+    "cast_for_peers",
     "choose_blocks",
     "choose_experts",
     "clip_and_cache",
@@ -66,6 +66,7 @@ __all__ = [
     "mix_states",
     "norm_ranges",
     "publish",
+    "reorder_for",
     "rotate_and_cache",
     "rotate_and_cache_latent",
     "route_with_shared",

@@ -91,5 +91,11 @@ def cast_rows_reference(x: torch.Tensor, dtype: torch.dtype, step: int, run: int
     scales = x.abs().amax(1).clamp_min(SMALLEST_SCALE.value)
     if run == FRAGMENT_RUN:
         scales[(scales >= _LEAST_UNSCALED.value) & (scales <= _MOST_UNSCALED.value)] = 1
-    padded = torch.nn.functional.pad(x / scales[:, None], (0, -x.shape[1] % (32 * step)))
-    return padded.unflatten(1, (-1, step, 32 // run, run)).transpose(2, 3).flatten(1).to(dtype), scales
+    return interleaved(x / scales[:, None], step, run).to(dtype), scales
+
+
+def interleaved(x: torch.Tensor, step: int, run: int) -> torch.Tensor:
+    """Pad and order columns as `cast_rows` does."""
+    if padding := -x.shape[1] % (32 * step):
+        x = torch.nn.functional.pad(x, (0, padding))
+    return x.unflatten(1, (-1, step, 32 // run, run)).transpose(2, 3).flatten(1)

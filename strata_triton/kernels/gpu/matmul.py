@@ -16,7 +16,7 @@ from ..scaled import CastRows, Results
 from ..tiles import fragment_run, routes_per_program
 from ..tuning.choosing import choose, choose_dense
 from ..tuning.problems import MATVEC, Choice
-from .cast import Activations, cast_rows
+from .cast import Activations, cast_rows, interleaved
 from .dense_rows import MOST_PARTS, multiply_rows, project_stacked
 from .gemm import gemm
 from .launching import note_call
@@ -145,10 +145,14 @@ def expert_ffn(
     return combine(expert_rows(x, [(gate, up, down)], ids, exact, rules, len(x)), ids, routing_weights, len(gate.table))
 
 
-def cast_for(x: torch.Tensor, gate: Matrices, up: Matrices, routes: int, exact: bool, rules: PathRules) -> CastRows:
-    choice = choose((gate, up), routes / len(gate.table), exact, rules)
-    form = (choice.tile.groups, fragment_run(gate.table.device)) if choice.path == "xmx" else (1, 32)
-    return cast_rows(Activations(pad_to_groups(x)), torch.float32 if exact else torch.float16, *form)
+def cast_for_peers(x: torch.Tensor, exact: bool) -> CastRows:
+    return cast_rows(Activations(pad_to_groups(x)), torch.float32 if exact else torch.float16)
+
+
+def reorder_for(x: CastRows, gate: Matrices, up: Matrices, routes: int, rules: PathRules) -> CastRows:
+    choice = choose((gate, up), routes / len(gate.table), x.values.dtype == torch.float32, rules)
+    step, run = (choice.tile.groups, fragment_run(gate.table.device)) if choice.path == "xmx" else (1, 32)
+    return CastRows(interleaved(x.values, step, run), x.scales, run)
 
 
 def expert_rows(

@@ -52,7 +52,7 @@ class CachedExperts:
         needs, helpers = plan.needs, []
         for card, held in zip(plan.helpers, placement.helpers, strict=True):
             if held.any():
-                link = Link("helper", torch.device(card.machine.name), backend.device, options.direct_copies)
+                link = Link(torch.device(card.machine.name), backend.device, options.direct_copies)
                 helpers.append(HelperSource(link, needs, held))
         self.store, self.usage = ExpertStore(plan, layers, placement, helpers, backend.device), usage
         self.cache = ExpertCache(plan, backend, self.store)

@@ -55,8 +55,8 @@ class CachedDecode:
         self._copy_list = devices.host_buffer(cache.last_copy_list.shape, torch.int64, backend.device)
         self._listed_numbers, self._listed = self._copy_list.numpy(), devices.Fence(backend.device)
         self._loop_starts = {later for earlier, later in itertools.pairwise(plan.needs.visits) if later <= earlier}
-        if peer:  # the kernels pass over an id of -1
-            ids = np.where(peer.held, -1, np.arange(self._experts)).astype(np.int32)
+        if store.on_peer.any():  # the kernels pass over an id of -1
+            ids = np.where(store.on_peer, -1, np.arange(self._experts)).astype(np.int32)
             self._without_peers = torch.from_numpy(ids).to(backend.device)
 
     @property
@@ -70,10 +70,12 @@ class CachedDecode:
         cpu = self.cpu if serving is Serving.SHARED else None
         if cpu and layer in self._loop_starts:  # the last pass's background copies count as hits, so they must land
             batch.breaks.on_host(cpu.catch_up)()
-        if peer := self._peer and self._peer.submit(routes, batch):
-            ids = self._without_peers[layer].index_select(0, ids.flatten()).view_as(ids)
-        elif self._store.is_loaded and self._store.on_peer[layer].any():
-            may_be_cold = True  # the peer sits out, and its experts are not in RAM
+        peer = self._peer.submit(routes, batch) if self._peer else None
+        if self._store.is_loaded and self._store.on_peer[layer].any():
+            if self._peer and not peer:
+                may_be_cold = True  # the peers sit out, and their experts are not in RAM
+            else:
+                ids = self._without_peers[layer].index_select(0, ids.flatten()).view_as(ids)
 
         kernels.admit(ids, table, self._cache.layer_slots[layer], serving)
         if cpu:

@@ -20,8 +20,9 @@ from ..planner.placement import Placement
 from ..planner.plan import Plan
 from .cached import CachedExperts
 from .grouped import GroupedPrefill
-from .peer.card import Peer
+from .peer.group import Peers
 from .peer.prefill import PeerPrefill
+from .peer.workers import Workers
 from .pending import InGraphBreak
 from .profile import ExpertProfiles, RouteCounter
 from .resident import HeldExperts, ResidentExperts, load_all_experts
@@ -30,7 +31,7 @@ from .usage import Usage
 
 
 class ExpertManager:
-    """The main card's experts are either `resident` or `cached`. Beside either there may be a `peer`.
+    """The main card's experts are either `resident` or `cached`. Beside either there may be `peers`.
 
     A model without experts counts as resident, with no layers.
     """
@@ -42,59 +43,56 @@ class ExpertManager:
         layers: Sequence[MoE],
         options: LoadOptions,
         profiles: ExpertProfiles,
+        workers: Workers,
         show: bool,
     ) -> None:
         self._backend, self.plan, self._layers, self._options, self._show = backend, plan, layers, options, show
         learned = profiles.learned() if plan.pools else None
         usage = Usage(plan.needs, profiles.ranking, learned)
-        self.placement = placement = Placement.of(plan, profiles.ranking if learned is None else usage.ranking())
+        ranking = profiles.ranking if learned is None else usage.ranking()
+        self.placement = placement = Placement.of(plan, ranking)
         # It also runs for a model that is never closed.
         self._save_usage = weakref.finalize(self, profiles.learn_from, usage)
         self.counters, self.splitter, self._has_failed = Counters(), ChunkSplitter(plan.splits_chunks), False
         self._counted_misses = 0  # of those that the device has counted
         self._route_counter = RouteCounter(profiles, backend.device) if profiles.is_saved else None
         self.tally: RouteTally | None = None
-        self.peer = None
-        if plan.peer:
-            self.peer = Peer(backend, plan, options, placement.peer, self.splitter, self.counters, layers)
+        self.peers = None
+        if plan.peers:
+            self.peers = Peers(backend, plan, layers, options, workers, placement, ranking, self.counters)
         self.cached: CachedExperts | None = None
         self.resident: ResidentExperts | None = None
         if plan.pools:
-            peer = self.peer.decode if self.peer else None
+            peer = self.peers.decode if self.peers else None
             self.cached = CachedExperts(backend, plan, layers, options, placement, usage, self.counters, peer)
         # With a cache, the store has already loaded the experts' scales and biases.
         experts = -plan.needs.epilogue_bytes if plan.pools else plan.expert_bytes
         devices.reserve(plan.weight_bytes + experts, backend.device)
-        if self.peer and not self.cached:
+        if self.peers and self.peers.decode and not self.cached:
             self.resident = HeldExperts(backend, plan.needs, placement.main, layers)
-            self.resident.submit_to_peer = self.peer.decode.submit
+            self.resident.submit_to_peer = self.peers.decode.submit
         elif not self.cached:
             self.resident = load_all_experts(backend, plan.needs, layers, show)
 
         decode, prefill = (self.cached.decode, self.cached.prefill) if self.cached else (self.resident, self.resident)
         assert decode and prefill
         self._peer_prefill = None
-        if self.peer and self.peer.exchange:
-            self._peer_prefill = PeerPrefill(backend, prefill, self.peer.exchange, self.splitter)
+        if self.peers and self.peers.exchanges:
+            parts = self.peers.exchanges, self.peers.stand_in, self.splitter, self.counters
+            self._peer_prefill = PeerPrefill(backend, plan, prefill, *parts)
         self._decode: Executor = decode
         self._prefill: Executor = self._peer_prefill or prefill
 
     def open(self, prepare_kernels: Callable[[], None]) -> None:
         """Load whatever the constructor has not. `prepare_kernels` makes its dry runs while RAM is being pinned."""
-
-        def meanwhile() -> None:
-            if self.peer:  # it comes first, since a path that its checks set aside changes what it is sent
-                self.peer.prepare_kernels(self._show)
-            prepare_kernels()
-            if self.peer:
-                self.peer.load(self._layers, self._show)
-
         if self.cached:
-            self.cached.open(self._options, meanwhile, self._show)
+            self.cached.open(self._options, prepare_kernels, self._show)
         else:
-            meanwhile()
+            prepare_kernels()
         if isinstance(self.resident, HeldExperts):
             self.resident.load(self._layers, "Loading experts", self._show)
+        if self.peers:
+            self.peers.open(self._show)
         if self._peer_prefill:
             self._peer_prefill.is_open = True
 
@@ -163,10 +161,10 @@ class ExpertManager:
         self._has_failed = False
 
     def _recover(self) -> None:
-        if self.peer:
-            self.peer.link.drain()
         if self._peer_prefill:
             self._peer_prefill.forget_work()
+        if self.peers:
+            self.peers.drain()
         if self.cached:
             self.cached.recover()
 
@@ -180,8 +178,6 @@ class ExpertManager:
             else:
                 self.cached.end_prompt()
                 self.cached.upkeep(is_due=True)
-        if self.peer and self.peer.exchange and mode is Mode.PREFILL:
-            self.peer.reserve_for_chunk()
 
     def lend_to_kv_cache(self, size: int) -> None:
         """Leave the KV cache so many bytes of the expert cache. That ends the buffers of a prompt under way."""
@@ -242,8 +238,8 @@ class ExpertManager:
 
     def close(self) -> None:
         try:
-            if self.peer:
-                self.peer.link.drain()
+            if self._peer_prefill:
+                self._peer_prefill.forget_work()
         finally:
             if self.cached:
                 self.cached.close()

@@ -14,7 +14,7 @@ from ...models.batch import Executor, ForwardBatch, Pending, Ready, Routes
 
 
 class Offload(Protocol):
-    """The CPU or a peer, which computes some of a decode step's routes while the main card computes the others."""
+    """The CPU or the peers, which compute some of a decode step's routes while the main card computes the others."""
 
     def wait(self, layer: int, tokens: int) -> None:
         """Block the host until what was submitted for a layer is computed. This runs in a graph break."""
@@ -31,7 +31,7 @@ class PendingSum(NamedTuple):
     routes: Routes
     batch: ForwardBatch
     rows: Results
-    peer: Offload | None = None  # it returns a row for each route too, so the sum keeps its order and its bits
+    peer: Offload | None = None  # they return a row for each route too, so the sum keeps its order and its bits
     cpu: Offload | None = None  # it returns its own weighted sum
 
     def wait(self) -> torch.Tensor:

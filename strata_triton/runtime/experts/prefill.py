@@ -138,6 +138,14 @@ class CachedPrefill:
         assert visits[self._visit] == layer
         return visits[self._visit + 1] if self._visit + 1 < len(visits) else None
 
+    def expects(self, layer: int) -> bool:
+        """Return whether a prompt is under way, and has this layer next."""
+        return bool(self.ring) and self.needs.visits[(self._visit + 1) % len(self.needs.visits)] == layer
+
+    def skip_to(self, layer: int) -> None:
+        """Let a prompt that has just begun start at this layer."""
+        self._visit = self.needs.visits.index(layer) - 1
+
     def final_slots(self, loads: Integers) -> Integers:
         """Return the slots that this visit's layer will have, once those of its experts that stay have arrived."""
         return self.cache.with_vacancies_filled(self._visit, loads)
@@ -154,9 +162,7 @@ class CachedPrefill:
         """List the missing experts that so many tokens will probably use, the likeliest first."""
         expected = self.usage.shares(layer) * tokens * self.needs.config.top_k
         is_likely = (self.cache.on_host.slots[layer] == ABSENT) & (expected >= _LIKELY)
-        if self._plan.peer_prefills:
-            is_likely &= ~self.store.on_peer[layer]
-        likely = np.flatnonzero(is_likely)
+        likely = np.flatnonzero(is_likely & ~self.store.in_peers_prompts[layer])
         return likely[np.argsort(-expected[likely], kind="stable")]
 
     def _passes(

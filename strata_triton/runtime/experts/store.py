@@ -47,6 +47,7 @@ class ExpertStore:
         self.needs, self.helpers, self.device, self._placement = plan.needs, helpers, device, placement
         self.file, self.ram = FileSource(plan.needs, layers), RamTier(plan, device)
         self.on_peer, self.on_helpers = placement.peer, np.any([placement.peer & False, *placement.helpers], 0)
+        self.in_peers_prompts = placement.in_prompts
         self.may_be_in_ram: Mask = ~(self.on_peer | self.on_helpers)
         self._pools, self.pool_of_layers = plan.pools, plan.pool_of_layers
         self._has_margin = np.array(plan.margins)[list(self.pool_of_layers)] > 0

@@ -1,4 +1,4 @@
-"""Copies and work on a further card. The main card never waits for it: the host does, and with a time limit."""
+"""Copies from a helper card. The main card never waits for it: the host does, and with a time limit."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ...support.sizes import MIB
 
 _log = logging.getLogger(__name__)
 
-PATIENCE = 60.0  # seconds, for work that takes milliseconds
+PATIENCE = 60.0  # seconds, for a helper's or a peer's work, which takes milliseconds on a card
 _SPINNING = 2e-3  # seconds before the host sleeps between two looks
 _STAGED_BYTES = 16 * MIB  # at a time, so that the second hop runs beside the first
 _TESTED = ((0, 1), (3, 4093), (4096, 1 << 16), (1 << 17, 8 * MIB + 5))  # offsets and sizes
@@ -77,44 +77,40 @@ class Lane:
 
 
 class Link:
-    """The main card's connection to one other. A failure there becomes an error that names that card."""
+    """The main card's connection to a helper. A failure there becomes an error that names that card."""
 
-    def __init__(self, role: str, device: torch.device, main: torch.device, may_be_direct: bool) -> None:
-        self.device, self.name, self._main = device, f"{role} {device}", main
-        self.outbound, self.inbound = Lane(f"to {self.name}", main, device), Lane(f"from {self.name}", device, main)
+    def __init__(self, device: torch.device, main: torch.device, may_be_direct: bool) -> None:
+        self.device, self.name, self._main = device, f"helper {device}", main
+        self.inbound = Lane(f"from {self.name}", device, main)
         self.stream = devices.SideStream(device)  # for the card's own work
         if may_be_direct and devices.reaches(main, device):
             self._try_direct_copies()
 
     def _try_direct_copies(self) -> None:
-        self.outbound.is_direct = self.inbound.is_direct = True
+        self.inbound.is_direct = True
         try:
             fault = "" if self._copies_faithfully() else "they change the bytes"
         except RuntimeError as error:
             fault = reason_for(error)
         if fault:
-            self.outbound.is_direct = self.inbound.is_direct = False
+            self.inbound.is_direct = False
             _log.warning("direct copies with %s fail their test (%s), so they go through the host", self.name, fault)
 
     def _copies_faithfully(self) -> bool:
-        generator = torch.Generator().manual_seed(0)
-        for lane in (self.outbound, self.inbound):
-            sent = torch.randint(256, (sum(_TESTED[-1]) + 1,), dtype=torch.uint8, generator=generator, device="cpu")
-            expected, (there, here) = ~sent, lane.ends
-            source, target = sent.to(there, copy=True), expected.to(here, copy=True)
-            parts = [slice(first, first + size) for first, size in _TESTED]
-            for group in (parts[:-1], parts[-1:]):  # torch has a way for several, and one for a single copy
-                copies = [(target[part], source[part]) for part in group]
-                self.wait_for(lane.move(copies, sent[:0], devices.Fence(there)))
-            for part in parts:
-                expected[part] = sent[part]
-            if not torch.equal(target.cpu(), expected):
-                return False
-        return True
+        generator, (there, here) = torch.Generator().manual_seed(0), self.inbound.ends
+        sent = torch.randint(256, (sum(_TESTED[-1]) + 1,), dtype=torch.uint8, generator=generator, device="cpu")
+        expected, parts = ~sent, [slice(first, first + size) for first, size in _TESTED]
+        source, target = sent.to(there, copy=True), expected.to(here, copy=True)
+        for group in (parts[:-1], parts[-1:]):  # torch has a way for several, and one for a single copy
+            copies = [(target[part], source[part]) for part in group]
+            self.wait_for(self.inbound.move(copies, sent[:0], devices.Fence(there)))
+        for part in parts:
+            expected[part] = sent[part]
+        return torch.equal(target.cpu(), expected)
 
     @property
     def is_direct(self) -> bool:
-        return self.outbound.is_direct
+        return self.inbound.is_direct
 
     def staging(self, size: int) -> torch.Tensor:
         """Allocate the pinned memory that a lane's `move` needs for so many bytes."""
@@ -156,6 +152,6 @@ class Link:
     def drain(self) -> None:
         """Wait for all the link's streams, so that the buffers of abandoned work can be freed."""
         with self.blamed():
-            ends = [stream.fence() for stream in (*self.outbound.streams, self.stream, *self.inbound.streams)]
+            ends = [stream.fence() for stream in (self.stream, *self.inbound.streams)]
         for end in ends:
             self.wait_for(end)

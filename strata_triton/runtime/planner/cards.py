@@ -1,74 +1,99 @@
-"""The further cards that the options name, with the memory and the speed that a plan may count on."""
+"""The further cards and workers that the options name, with the memory and the speed that a plan may count on."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
 
 from ... import device as devices
+from ...models.base import CausalLM
 from ...options import LoadOptions
 from ...support.card_names import CardName, parse_card
 from ...support.errors import ArgumentError, DeviceError
-from ...support.sizes import GIB
 from .machine import Machine
+from .speeds import ASSUMED, Network, Speeds, disk_rate
+
+_LOOPBACK = Network(120e-6, 2e9)  # gloo's on a Xeon, for a card whose worker has not been started
 
 
 class Card(NamedTuple):
-    """One further card."""
+    """One further card, or a worker. A helper has only the first two."""
 
     machine: Machine
     size: int | None  # the most bytes that the user allows there
-    speed: float = 1.0  # over the main card's
+    speeds: Speeds = Speeds()
+    network: Network = _LOOPBACK
+    is_remote: bool = False  # it is a worker that the user has started, and `machine.name` is its address
+    ram: int = 0  # bytes of such a worker's RAM, for the experts that its card has no room for
+    may_be_direct: bool = False
+
+
+Offers = Mapping[int, Card]  # what workers have measured themselves, by their number among the peers
+NO_OFFERS: Offers = MappingProxyType({})
 
 
 class Cards(NamedTuple):
     """The further cards, by their role."""
 
-    peer: Card | None = None  # it computes its own experts
+    peers: tuple[Card, ...] = ()  # they compute their own experts
     helpers: tuple[Card, ...] = ()  # they only lend memory
-
-    @property
-    def all(self) -> tuple[Card, ...]:
-        return (self.peer, *self.helpers) if self.peer else self.helpers
+    speeds: Speeds | None = None  # the main card's, unless the peers are used whatever they cost
+    disk: float = ASSUMED["disk"]
 
 
-def find_cards(options: LoadOptions, main: Machine) -> Cards:
-    """Look up the cards that the options name, and raise if one is missing or cannot be a peer."""
+def stands_in(name: str, main: str) -> bool:
+    """Return whether a peer is the main device again. It then stands in for a second card, and gains nothing."""
+    return name == main
+
+
+def find_cards(model: CausalLM, options: LoadOptions, main: Machine, offers: Offers = NO_OFFERS) -> Cards:
+    """Look up the cards that the options name, and raise if one is missing. A peer without an offer is timed here."""
     helpers = tuple(_find_card("helper", parse_card("helpers", name), main) for name in options.helpers)
-    if options.peer is None:
-        return Cards(None, helpers)
-    peer = _find_card("peer", parse_card("peer", options.peer), main)
-    if main.present and peer.machine.kind != main.kind:
-        raise ArgumentError(
-            f"peer {peer.machine.name} is not of the same kind as {main.name}, so its results would differ; "
-            "name it in helpers" + (", or let the CPU compute with cpu_share" if main.on_gpu else "")
-        )
-    if main.present:
-        devices.check_age(torch.device(peer.machine.name))  # a helper runs no kernel, and may be of any age
-    return Cards(peer._replace(speed=_relative_speed(peer.machine, main)), helpers)
+    peers = []
+    for number, name in enumerate(options.peer_names):
+        if number in offers:
+            card = offers[number]
+        elif isinstance(name, CardName):
+            card = _find_card("peer", name, main)
+            card = card if stands_in(card.machine.name, main.name) else card._replace(speeds=Speeds.of(card.machine))
+        else:  # the model has no experts
+            continue
+        if options.direct_copies and main.present and not card.is_remote:
+            ends = torch.device(main.name), torch.device(card.machine.name)
+            card = card._replace(may_be_direct=devices.may_share_directly(*ends))
+        peers.append(card)
+    if not model.moe_layers or all(stands_in(card.machine.name, main.name) for card in peers):
+        return Cards(tuple(peers), helpers)
+    disk = disk_rate(model.file.shards) if model.file.is_downloaded else None
+    return Cards(tuple(peers), helpers, Speeds.of(main), disk or ASSUMED["disk"])
 
 
-def _find_card(role: str, card: CardName, main: Machine) -> Card:
-    name = f"{main.kind}:{card.device}" if card.device.isdecimal() else card.device
-    if not main.present and not name.startswith("cpu"):
-        if card.size is None:
-            raise ArgumentError(f"a plan for cards that are not here needs their sizes; write {name}@16GiB, say")
-        return Card(replace(Machine.imagined(name.partition(":")[0], card.size, None), name=name), card.size)
+def _full_name(card: CardName, kind: str) -> str:
+    return f"{kind}:{card.device}" if card.device.isdecimal() else card.device
+
+
+def find_device(role: str, card: CardName, kind: str) -> torch.device:
+    """Return the device that a name means beside a main card of this kind. That opens nothing on it."""
+    name = _full_name(card, kind)
     if name.startswith("cpu:") and name != "cpu:0":
         raise DeviceError(f"{role} {card.device} is missing, since the model runs on the CPU; name a GPU, or 'cpu'")
     try:
-        return Card(Machine.of(devices.resolve(name)), card.size)
+        device = devices.resolve(name)
     except DeviceError as error:
         raise DeviceError(f"{role} {name} is missing: {error}") from error
+    if role == "peer":  # a helper runs no kernel, and may be of any age
+        devices.check_age(device)
+    return device
 
 
-def _relative_speed(card: Machine, main: Machine) -> float:
-    """Compare the cards by a copy in their memory, which needs no kernel of ours and so can run before the plan."""
-    if not (main.present and main.on_gpu) or min(card.vram, main.vram) < 2 * GIB:
-        return 1.0
-    device, main_device = torch.device(card.name), torch.device(main.name)
-    if devices.name_and_driver(device) == devices.name_and_driver(main_device):
-        return 1.0
-    return devices.vram_rate(device) / devices.vram_rate(main_device)
+def _find_card(role: str, card: CardName, main: Machine) -> Card:
+    name = _full_name(card, main.kind)
+    if main.present or name.startswith("cpu"):
+        return Card(Machine.of(find_device(role, card, main.kind)), card.size)
+    if card.size is None:
+        raise ArgumentError(f"a plan for cards that are not here needs their sizes; write {name}@16GiB, say")
+    return Card(replace(Machine.imagined(name.partition(":")[0], card.size, None), name=name), card.size)

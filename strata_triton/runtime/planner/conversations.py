@@ -80,7 +80,7 @@ def use_what_is_left(plan: Plan, options: LoadOptions) -> Plan:
         _log.warning("context is %d, since no more fits; for an agent, set it, and experts make way", plan.context)
 
     each = plan.needs.layout.bytes_for_context(min(plan.context, _USUAL_POSITIONS))
-    most = DECODE_ROWS if plan.pools or plan.peer else _MOST_PARALLEL if plan.machine.on_gpu else STEP_ROWS
+    most = DECODE_ROWS if plan.pools or plan.peers else _MOST_PARALLEL if plan.machine.on_gpu else STEP_ROWS
     plan = with_room_for(plan.parallel)
     while options.parallel is None and plan.parallel < most:
         wider = with_room_for(2 * plan.parallel)

@@ -16,13 +16,13 @@ from .plan import Plan
 Rate = Callable[[str], float]  # bytes per second of "vram", "bus", "ram" or "disk"; or the number of "cores"
 
 # What a block costs besides its bytes: launches on a GPU, Python on the CPU, and graph breaks for a CPU share.
-_GPU_BLOCK_SECONDS, _CPU_BLOCK_SECONDS, _SHARED_BLOCK_SECONDS = 22e-6, 350e-6, 60e-6
+GPU_BLOCK_SECONDS, _CPU_BLOCK_SECONDS, SHARED_BLOCK_SECONDS = 22e-6, 350e-6, 60e-6
 # What decode's small reads reach of a long copy's rate.
-_VRAM_EFFICIENCY, _BUS_EFFICIENCY, _RAM_EFFICIENCY, _DISK_EFFICIENCY = 0.7, 0.8, 0.75, 0.65
+VRAM_EFFICIENCY, BUS_EFFICIENCY, RAM_EFFICIENCY, DISK_EFFICIENCY = 0.7, 0.8, 0.75, 0.65
 _AVX2_WEIGHTS, _AVX512_WEIGHTS = 11.5e9, 22e9  # that one core multiplies in a second
 _CODEBOOK_COST = 2  # of a weight of IQ1, IQ2 or IQ3, over another's
-_CORE_SHARE_BYTES = 2.5e9  # of missing experts that one core computes in a second, beside a GPU
-_SKEW = 0.12  # tiers that hold a part p of the experts serve p ** _SKEW of the routes
+CORE_SHARE_BYTES = 2.5e9  # of missing experts that one core computes in a second, beside a GPU
+SKEW = 0.12  # tiers that hold a part p of the experts serve p ** SKEW of the routes
 
 
 def held_parts(plan: Plan) -> dict[str, float]:
@@ -53,23 +53,23 @@ def decode_speed(model: CausalLM, plan: Plan, rate: Rate, has_avx512: bool = Fal
 
     def missed(part: float) -> float:
         """Return the bytes of a token's experts that lie outside the hottest `part`."""
-        return routed * (1 - math.pow(min(part, 1), _SKEW))
+        return routed * (1 - math.pow(min(part, 1), SKEW))
 
-    seconds = missed(1 - held["file"]) / (_DISK_EFFICIENCY * rate("disk")) if held["file"] else 0.0
+    seconds = missed(1 - held["file"]) / (DISK_EFFICIENCY * rate("disk")) if held["file"] else 0.0
     if not plan.machine.on_gpu:
         weights = _weights(tensor for layers in groups for layer in layers for tensor in layer.tensors)
         weights += sum(_weights(moe.experts) * moe.top_k / needs.config.experts for moe in model.moe_visits)
         multiplied = rate("cores") * (_AVX512_WEIGHTS if has_avx512 else _AVX2_WEIGHTS)
-        work = max((dense + routed) / (_RAM_EFFICIENCY * rate("ram")), weights / multiplied)
+        work = max((dense + routed) / (RAM_EFFICIENCY * rate("ram")), weights / multiplied)
         return 1 / (seconds + len(in_blocks) * _CPU_BLOCK_SECONDS + work)
 
-    seconds += len(in_blocks) * _GPU_BLOCK_SECONDS + (dense + routed) / (_VRAM_EFFICIENCY * rate("vram"))
+    seconds += len(in_blocks) * GPU_BLOCK_SECONDS + (dense + routed) / (VRAM_EFFICIENCY * rate("vram"))
     if plan.pools:
-        size, bus = missed(held["vram"]), _BUS_EFFICIENCY * rate("bus")
+        size, bus = missed(held["vram"]), BUS_EFFICIENCY * rate("bus")
         ways = [size / bus]
         if plan.may_use_cpu and held["ram"]:
-            both = min(bus + _CORE_SHARE_BYTES * rate("cores"), rate("ram"))
-            ways.append(len(in_blocks) * _SHARED_BLOCK_SECONDS + size / both)
+            both = min(bus + CORE_SHARE_BYTES * rate("cores"), rate("ram"))
+            ways.append(len(in_blocks) * SHARED_BLOCK_SECONDS + size / both)
         seconds += min(ways)
     return 1 / seconds
 

@@ -9,7 +9,7 @@ from ...modelfile import open_headers, open_model
 from ...models.base import CausalLM
 from ...options import DRAFTERS, LoadOptions
 from ...support.errors import DeviceError, ModelFileError
-from .cards import find_cards
+from .cards import NO_OFFERS, Offers, find_cards
 from .conversations import use_what_is_left
 from .machine import Machine
 from .more_cards import plan_with_cards
@@ -18,15 +18,17 @@ from .plan import Plan
 
 _log = logging.getLogger(__name__)
 
-_FOR_EXPERTS = "expert_cache", "resident_experts", "expert_profile", "save_expert_profile", "helpers", "peer"
+_FOR_EXPERTS = "expert_cache", "resident_experts", "expert_profile", "save_expert_profile", "helpers", "peer", "peers"
 
 
-def lay_out(model: CausalLM, options: LoadOptions, machine: Machine, loads: bool = True) -> tuple[CausalLM, Plan]:
+def lay_out(
+    model: CausalLM, options: LoadOptions, machine: Machine, offers: Offers = NO_OFFERS, loads: bool = True
+) -> tuple[CausalLM, Plan]:
     """Return the model as it will be loaded, and its plan. With draft "auto", drafting gives way if memory is short.
 
     Unless the caller then `loads` it, a draft head on the hub is not downloaded.
     """
-    cards = find_cards(options, machine)
+    cards = find_cards(model, options, machine, offers)
     if not model.moe_layers and (idle := [name for name in _FOR_EXPERTS if getattr(options, name)]):
         _log.warning("the model has no experts, so these options do nothing: %s", ", ".join(idle))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...kernels.expert_shape import ExpertShape
 from ...kernels.matrices import DECODE_ROWS, stored_bytes
@@ -57,6 +57,7 @@ class Needs:
     layout: CacheLayout
     scratch: Scratch
     epilogue_bytes: int = 0  # of the experts' scales and biases: a part of the dense weights, which a peer has too
+    elsewhere: tuple[int, ...] = ()  # in a worker, how many of each layer's experts are not its own
 
     @classmethod
     def of(cls, model: CausalLM, options: LoadOptions, repacked: bool) -> Needs:
@@ -82,6 +83,16 @@ class Needs:
             scratch=Scratch.largest(layer.scratch for layer in layers),
             epilogue_bytes=sum(moe.epilogue_bytes for moe in moe_layers),
         )
+
+    def in_layout(self, repacked: bool) -> Needs:
+        """Return the experts' sizes for another process, whose kernels may be of the other kind."""
+        matrices = ([part[:3] for part in shape.parts] for shape in self.shapes)
+        return replace(self, repacked=repacked, shapes=tuple(ExpertShape.of(parts, repacked) for parts in matrices))
+
+    def of_a_worker(self, elsewhere: Sequence[int]) -> Needs:
+        """Leave out all but the routed experts."""
+        weights = replace(self, dense_bytes=self.epilogue_bytes, table_bytes=0, position_bytes=0, scratch=Scratch())
+        return replace(weights, cache_specs=(), layout=CacheLayout.of(()), elsewhere=tuple(elsewhere))
 
     @property
     def layers(self) -> int:
@@ -181,17 +192,26 @@ class Needs:
         """The size of a host buffer that takes any one transfer from the file."""
         return max(self.transfer_bytes(self.config.experts), self.staging_bytes)
 
-    def exchange_bytes(self, tokens: int) -> tuple[int, int]:
-        """Return the bytes that go to a peer, and the most that come back. Each token's have room to be aligned."""
-        width, top_k, halved = self.config.width, self.config.top_k, self.repacked and not self.exact
-        out = (width + -width % LONGEST_STEP) * (2 if halved else 4) + 4 + 4 * top_k
+    @property
+    def is_halved(self) -> bool:
+        """Whether a prefill chunk's rows go into its matmuls, and come out of them, as float16."""
+        return self.repacked and not self.exact
+
+    def exchange_bytes(self, tokens: int, sums: bool = False) -> tuple[int, int]:
+        """Return the most bytes that go to a peer, and that come back: a row for each route, or one of `sums`.
+
+        Each token's have room to be aligned.
+        """
+        width, top_k, halved = self.config.width, self.config.top_k, self.is_halved
+        out = width * (2 if halved else 4) + 4 + 8 * top_k
         back = top_k * (8 + (2 * width + 4 * -(-width // LEAST_SPAN) if halved else 4 * width))
-        return tokens * ((out + 32) // 128 + 1) * 128, tokens * ((back + 32) // 128 + 1) * 128
+        return tokens * ((out + 64) // 128 + 1) * 128, tokens * (((out if sums else back) + 64) // 128 + 1) * 128
 
     def peer_work_bytes(self, tokens: int, on_gpu: bool) -> int:
         """Return the size of a peer's buffers while it computes a chunk. Its experts are loaded through that room."""
         padding = LONGEST_STEP if self.repacked else 0
         work = 8 * tokens * self.config.top_k * (self.config.expert_width + padding) + self.exchange_bytes(tokens)[1]
+        work += 3 * 4 * tokens * self.config.width  # the activations in its own form, and their sums
         if not on_gpu:
             return work
         return max(work + (STAGING_BYTES if tokens else 0), self.staging_bytes)

@@ -47,15 +47,15 @@ def fit(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
         _log.warning("prefill is lowered to %d, or a buffer would pass the card's limit for one allocation", most)
         prefill = most
 
-    budget, reserve = _budget(options, machine)
+    budget, reserve = budget_of(options, machine)
     may_use_library = machine.on_gpu and options.prompt_path in ("onemkl", "xmx-staged")
     spec = min(options.spec, context) if options.draft else 1
     wants_cpu = machine.on_gpu and not needs.exact if options.cpu_share == "auto" else options.cpu_share != 0
     plan = Plan(needs, machine, context, prefill, budget, reserve, _LIBRARY_BYTES if may_use_library else 0, spec=spec)
-    plan = replace(plan, may_use_cpu=wants_cpu and options.verify_stepped, headroom=_headroom(options, machine))
+    plan = replace(plan, may_use_cpu=wants_cpu and options.verify_stepped, headroom=headroom_of(options, machine))
     plan = replace(plan, parallel=options.parallel or LEAST_PARALLEL)
     plan = place(replace(plan, prefix_cache=least_prefix_cache(plan, options)), options)
-    if plan.pools and 0 < min(plan.spare_ram, _wanted_ram(plan, options)) < needs.raw_bytes(plan.main_experts):
+    if plan.pools and 0 < min(plan.spare_ram, wanted_ram(plan, options)) < needs.raw_bytes(plan.main_experts):
         plan = place(replace(plan, swaps=True), options)
     while _shortfall(plan, options) and options.prefill is None and plan.prefill > _LEAST_PREFILL:
         plan = place(replace(plan, prefill=plan.prefill // 2), options)
@@ -66,12 +66,12 @@ def fit(needs: Needs, options: LoadOptions, machine: Machine) -> Plan:
             "prefill is lowered to %d to fit, so prompts are slower; a shorter context leaves more", plan.prefill
         )
     if plan.pools and options.context is None:
-        plan = _with_borrowed_context(plan, options)
+        plan = with_borrowed_context(plan, options)
     usual = SHORT_READ if plan.pools and machine.on_gpu else 0
     return replace(plan, short_read=usual if options.short_read is None else options.short_read)
 
 
-def _with_borrowed_context(plan: Plan, options: LoadOptions) -> Plan:
+def with_borrowed_context(plan: Plan, options: LoadOptions) -> Plan:
     """Lengthen the context as far as the KV cache can borrow slots for it, or use what `expert_cache` leaves."""
 
     def placed(context: int) -> Plan:
@@ -89,7 +89,7 @@ def _with_borrowed_context(plan: Plan, options: LoadOptions) -> Plan:
     return placed(longest_context(plan, fits))
 
 
-def _budget(options: LoadOptions, machine: Machine) -> tuple[int, int]:
+def budget_of(options: LoadOptions, machine: Machine) -> tuple[int, int]:
     """Return the VRAM that the plan may use, and the reserve. Only one that the user names comes out of `vram`."""
     limit = machine.vram if options.vram is None else min(options.vram, machine.vram)
     if options.vram_reserve_mib is not None:
@@ -97,13 +97,13 @@ def _budget(options: LoadOptions, machine: Machine) -> tuple[int, int]:
     return max(min(limit, machine.vram - machine.usual_reserve), 0), machine.usual_reserve
 
 
-def _headroom(options: LoadOptions, machine: Machine) -> int:
+def headroom_of(options: LoadOptions, machine: Machine) -> int:
     if options.resident_headroom_gib is None:
         return max(_LEAST_HEADROOM, int(_HEADROOM_SHARE * machine.ram.total))
     return int(options.resident_headroom_gib * GIB)
 
 
-def _wanted_ram(plan: Plan, options: LoadOptions) -> int:
+def wanted_ram(plan: Plan, options: LoadOptions) -> int:
     """Return the bytes of experts that the options allow in RAM."""
     if options.ram is not None:
         return options.ram
@@ -112,7 +112,7 @@ def _wanted_ram(plan: Plan, options: LoadOptions) -> int:
 
 def with_groups(plan: Plan, options: LoadOptions) -> Plan:
     """Set aside for groups of chunks what the budget has left, as it has if `expert_cache` limits the slots."""
-    if not plan.pools or plan.peer or options.expert_cache is None:
+    if not plan.pools or plan.peers_prefill or options.expert_cache is None:
         return plan
     wanted = plan.prompt_bytes(plan.prefill, chunks=plan.most_chunks) - plan.prompt_bytes(plan.prefill)
     spare = spare_bytes(plan, options)
@@ -212,7 +212,7 @@ def fill_ram(plan: Plan, options: LoadOptions) -> Plan:
     if not plan.pools:
         return plan
 
-    room, wanted, whole = plan.spare_ram, _wanted_ram(plan, options), needs.raw_bytes(plan.main_experts)
+    room, wanted, whole = plan.spare_ram, wanted_ram(plan, options), needs.raw_bytes(plan.main_experts)
     if options.resident_experts and min(room, wanted) < whole:
         limit, remedy = ("ram allows", "raise ram") if wanted < room else ("RAM has room for", "free some")
         raise DeviceError(

@@ -16,6 +16,7 @@ from ...support.copying import THREADS
 from ...support.sizes import MIB
 from .machine import Machine
 from .needs import RING_ENTRIES, Needs
+from .speeds import Network
 from .spreading import spread
 
 _DECODE_BYTES = 64 * MIB  # for decode's activations, and the rounding of torch's allocator
@@ -63,6 +64,24 @@ class CardPlan:
 
 
 @dataclass(frozen=True)
+class PeerPlan(CardPlan):
+    """What a peer holds, and what it takes part in."""
+
+    number: int = 0  # among the peers that the options name
+    network: Network | None = None  # the way to it, if it is a worker that the user has started
+    decodes: bool = True  # otherwise the main card's tiers have its experts too
+    prefills: bool = True
+    sums: bool = False  # it returns a sum for each token, and not a row for each route
+    is_direct: bool = False  # its exchange buffers lie on the main card
+    ram_bytes: int = 0  # of the experts that its card has no room for, and keeps in a cache
+    why: str = ""  # it is left out of prompts or of decode
+
+    @property
+    def duty(self) -> str:
+        return "prompts only" if not self.decodes else "prompts and decode" if self.prefills else "decode only"
+
+
+@dataclass(frozen=True)
 class Plan:
     """The planner's choices. Its properties add up the bytes that follow from them."""
 
@@ -88,19 +107,36 @@ class Plan:
     prefix_cache: int = 0  # the most host memory for checkpoints and swapped pages
     pins_prefix_cache: bool = True
     may_use_cpu: bool = False  # the CPU may compute some of the misses
-    cards: tuple[CardPlan, ...] = ()  # the peer, if any, and then the helpers
+    cards: tuple[CardPlan, ...] = ()  # the peers, and then the helpers
+    idle_peers: tuple[tuple[str, str], ...] = ()  # the name of each peer that is not used, and the reason
     kept: tuple[int, ...] = ()  # beside other cards, how many of each layer's experts the main one starts with
-    peer_prefills: bool = False  # the peer takes part in prefill too
     maps_tables: bool = False  # the embedding tables are read at the load, so that no prompt waits for the disk
 
     @property
-    def peer(self) -> CardPlan | None:
-        return next((card for card in self.cards if card.role == "peer"), None)
+    def peers(self) -> list[PeerPlan]:
+        return [card for card in self.cards if isinstance(card, PeerPlan)]
+
+    @property
+    def peers_prefill(self) -> bool:
+        return any(peer.prefills for peer in self.peers)
+
+    @property
+    def peers_decode(self) -> bool:
+        return any(peer.decodes for peer in self.peers)
 
     @property
     def splits_chunks(self) -> bool:
-        """Whether chunks may be split for the peer. Not on numba, where nothing overlaps and the bits would change."""
-        return self.peer_prefills and self.machine.repacked
+        """Whether chunks may be split for the peers.
+
+        Not on numba, where the bits would change, nor if a worker would move its experts once for each micro-batch.
+        """
+        streams = any(peer.ram_bytes for peer in self.peers if peer.prefills)
+        return self.peers_prefill and self.machine.repacked and not streams
+
+    def exchange_bytes(self, tokens: int, direct: bool) -> int:
+        """Sum the buffers for the peers that take part in prompts: those that copy directly, or the others."""
+        chosen = (peer for peer in self.peers if peer.prefills and peer.is_direct == direct)
+        return sum(sum(self.needs.exchange_bytes(tokens, peer.sums)) for peer in chosen)
 
     @property
     def helpers(self) -> list[CardPlan]:
@@ -150,9 +186,9 @@ class Plan:
     @property
     def step_rows(self) -> int:
         """The most rows of a decode step. Drafts get only those that the decode kernels take."""
-        drafting = DECODE_ROWS if self.pools or self.peer else STEP_ROWS  # each row may cost spare slots
+        drafting = DECODE_ROWS if self.pools or self.peers else STEP_ROWS  # each row may cost spare slots
         rows = max(self.parallel, min(self.parallel * self.spec, drafting))
-        return min(rows, STEP_ROWS) if self.peer else rows
+        return min(rows, STEP_ROWS) if self.peers_decode else rows
 
     @property
     def step_sizes(self) -> list[int]:
@@ -207,15 +243,16 @@ class Plan:
 
     @property
     def prompts_use_cpu(self) -> bool:
-        return self.may_use_cpu and bool(self.pools) and not (self.needs.exact or self.peer_prefills)
+        return self.may_use_cpu and bool(self.pools) and not (self.needs.exact or self.peers_prefill)
 
     def prompt_bytes(self, tokens: int, all_logits: bool = True, chunks: int = 1, end: int = 0) -> int:
         """Return the size of all the buffers of a prefill chunk, or of a group of `chunks`, in a prompt up to `end`."""
         needs = self.needs
         size = needs.chunk_bytes(tokens, end or self.context, self.machine.on_gpu, in_one_block=bool(self.pools))
         size += (chunks - 1) * needs.waiting_chunk_bytes(tokens)
-        if self.peer_prefills:
-            size += 2 * sum(needs.exchange_bytes(tokens))  # micro-batches are joined in a second copy
+        if self.peers_prefill:  # the rows that arrive, or those that the main card makes in a lost peer's stead
+            one = sum(needs.exchange_bytes(tokens))
+            size += one + max(one, self.exchange_bytes(tokens, direct=False))
         if self.prompts_use_cpu:
             size += 6 * needs.cpu_rows(tokens) * needs.config.width  # its results, in float32 and in float16
         if all_logits:
@@ -232,7 +269,7 @@ class Plan:
 
         The KV cache has `withheld` so many bytes of the slots.
         """
-        if not self.pools or self.peer or self.prefill <= DECODE_ROWS:
+        if not self.pools or self.peers_prefill or self.prefill <= DECODE_ROWS:
             return 1
         slots = self.expert_bytes - withheld
         counts = zip(self.needs.passes, self.main_experts, self.slot_counts, strict=True)
@@ -263,8 +300,10 @@ class Plan:
             size += needs.largest_expert  # the staging buffer of the background copies
         if self.pools and self.swaps:
             size += needs.saved_state_bytes + needs.staging_bytes  # to repeat a step, and to write experts back
+        if self.peers:
+            size += self.exchange_bytes(self.prefill, direct=True) + 2 * needs.staging_bytes  # for a lost one's experts
         if self.machine.on_gpu:
-            sizes, broken = len(self.step_sizes), self.swaps + self.may_use_cpu if self.pools else bool(self.peer)
+            sizes, broken = len(self.step_sizes), self.peers_decode + (self.swaps + self.may_use_cpu) * bool(self.pools)
             size += sizes * (_GRAPH_BYTES + broken * _BROKEN_GRAPH_BYTES)
         return size
 
@@ -296,7 +335,9 @@ class Plan:
 
     @property
     def peer_experts(self) -> tuple[int, ...]:
-        return self.peer.experts if self.peer else (0,) * self.needs.layers
+        """How many of each layer's experts other processes have in their charge."""
+        counts = [peer.experts for peer in self.peers if peer.decodes and peer.experts]
+        return tuple(map(sum, zip(self.needs.elsewhere or (0,) * self.needs.layers, *counts, strict=True)))
 
     @property
     def main_experts(self) -> tuple[int, ...]:
@@ -384,7 +425,7 @@ class Plan:
         counts = {"vram": main * self.holds_experts, "ram": main * 0, "file": main * 0}
         if self.pools:
             counts["vram"] = np.minimum(self.slot_counts, main)
-        if self.peer:
+        if self.peers_decode:
             counts["peer"] = np.array(self.peer_experts, int)
         rest = main - counts["vram"]
         if self.helpers:
@@ -407,8 +448,9 @@ class Plan:
         if self.pools and self.machine.on_gpu and needs.epilogue_bytes:  # the CPU computes experts with its own copy
             parts["experts' biases"] = needs.epilogue_bytes
         if self.cards:
-            with_peer = sum(needs.exchange_bytes(self.prefill)) if self.peer_prefills else 0
-            parts["exchange buffers"] = with_peer + (read_buffers if self.helpers else 0)
+            # A direct one's too, since its copies may fail their test.
+            with_peers = sum(self.exchange_bytes(self.prefill, direct) for direct in (False, True))
+            parts["exchange buffers"] = with_peers + (read_buffers if self.helpers else 0)
         return parts
 
     @property

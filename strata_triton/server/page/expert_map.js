@@ -5,7 +5,7 @@ import { byId, count, element } from "./dom.js";
 // Blue, orange and grey stay apart for colour-blind readers too.
 const TIERS = {
   vram: { label: "VRAM", colour: [47, 111, 237] },
-  peer: { label: "the peer", colour: [0, 158, 115] },
+  peer: { label: "peers", colour: [0, 158, 115] },
   helpers: { label: "a helper", colour: [204, 90, 190] },
   ram: { label: "RAM", colour: [232, 137, 12] },
   file: { label: "the file", colour: [125, 131, 142] },

@@ -1,1 +1,1 @@
-"""The executors for a peer: a second card, which computes the experts that it holds."""
+"""The model's side of its peers: worker processes, here or on other machines, that compute the experts they hold."""

@@ -1,143 +1,192 @@
-"""A prefill chunk's traffic with the peer: dispatch sends it activations, and combine brings its rows back."""
+"""A prefill chunk's traffic with one peer: dispatch sends it activations, and combine brings its rows back.
+
+A thread of the exchange's waits for the router, asks the worker and starts the copy of its reply, so the main thread
+goes on launching. A micro-batch owns the part of each buffer that its tokens do, so two can be under way.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import abc
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from .... import device as devices
-from ....device import phases
-from ....kernels.scaled import CastRows, Results, as_words
-from ....kernels.slot_table import Integers
-from ....models.batch import Routes
-from ....models.layers.base import Backend
-from ...counters import Counters
-from ...micro_batches import ChunkSplitter
+from ....kernels.scaled import LEAST_SPAN, CastRows, Results
+from ....support.threads import ThreadPool
+from ...planner.placement import Mask
 from ...planner.plan import Plan
-from ..resident import HeldExperts
-from ..transport import Link
-
-Form = tuple[tuple[int, ...], torch.dtype]
+from .client import WorkerClient
+from .protocol import MOST_UNDER_WAY, Answer, Question, Wire, lead_routes
 
 
-def _carve(buffer: torch.Tensor, forms: Sequence[Form]) -> tuple[list[torch.Tensor], torch.Tensor]:
-    """Cut tensors of these shapes and types from some bytes, each aligned. Also return the bytes that they span."""
-    tensors, end = [], 0
-    for shape, dtype in forms:
-        first = end + -end % 16
-        end = first + math.prod(shape) * dtype.itemsize
-        tensors.append(buffer[first:end].view(dtype).view(shape))
-    return tensors, buffer[:end]
+class Dispatch(NamedTuple):
+    """One micro-batch in one layer."""
+
+    question: Question
+    cast: CastRows  # its activations, which other streams read
+    weights: torch.Tensor
+    ids: np.ndarray  # on the host, once `ready` has passed
+    ready: devices.Fence
 
 
-@dataclass
-class Dispatch:
-    """One micro-batch in one layer. It keeps the buffers that other streams use, until those have finished."""
+class Returned(NamedTuple):
+    """A peer's reply, which may still be crossing the main card's bus."""
 
-    layer: int
-    first: int  # its first token, in the chunk
-    send_buffer: torch.Tensor  # bytes on the main card
-    receive_buffer: torch.Tensor
-    ready: devices.Fence  # both buffers are, and the ids are on the host
-    ids: torch.Tensor  # on the host
-    computed: Results | None = None  # on the peer, with a row for every route, until their return is queued
-    returned: tuple[torch.Tensor, Results, devices.Fence] | None = None  # the peer's routes, their rows, the arrival
+    routes: int  # that it has computed
+    insert: Callable[[Results], Results]  # puts its rows among the main card's
+    arrival: devices.Fence | None = None
+    answer: Answer | None = None
+    answered: float = 0.0  # by the host's clock
 
 
-class PeerExchange:
-    """A micro-batch owns the part of each buffer that its tokens do, so two can be under way."""
+class Exchange(abc.ABC):
+    def __init__(self, client: WorkerClient, held: Mask, plan: Plan, device: torch.device, sums: bool) -> None:
+        self.client, self.held, self._device = client, held, device
+        self._wire, self._top_k = Wire(plan.needs.config, plan.needs.is_halved), plan.needs.config.top_k
+        self._out_stride, self._back_stride = plan.needs.exchange_bytes(1, sums)
+        self.outbound, self.inbound = devices.SideStream(device), devices.SideStream(device)
+        self._threads, self._asking = ThreadPool(MOST_UNDER_WAY, "exchange"), threading.Lock()
+
+    @abc.abstractmethod
+    def dispatch(self, dispatch: Dispatch) -> Future[Returned | None]:
+        """Start a micro-batch on its way. The result is None if the peer is lost."""
+
+    def _send(self, copies: list[tuple[torch.Tensor, torch.Tensor]], after: devices.Fence) -> devices.Fence:
+        """Copy to the host, beside the main card's work."""
+        with self.outbound.current(after):
+            for target, source in copies:
+                target.copy_(source, non_blocking=True)
+        return self.outbound.fence()
+
+    def _ask(
+        self, question: Question, payload: torch.Tensor, room: torch.Tensor, is_valid: Callable[[Answer], bool]
+    ) -> Answer | None:
+        with self._asking:
+            reply = self.client.ask(question, payload, room)
+        if not (reply and (answer := reply.wait(is_valid))):
+            return None
+        reply.channel.received_bytes += len(room)
+        return answer
+
+    def drain(self) -> None:
+        """Wait for all that has been started, so that the buffers of abandoned work can be freed."""
+        self._threads.shutdown()
+        self._threads = ThreadPool(MOST_UNDER_WAY, "exchange")
+        self.outbound.synchronize()
+        self.inbound.synchronize()
+
+
+class SharedExchange(Exchange):
+    """With a card of this machine, through a buffer that both processes reach. It returns a row for each route."""
 
     def __init__(
         self,
-        backend: Backend,
+        client: WorkerClient,
+        held: Mask,
         plan: Plan,
-        link: Link,
-        experts: HeldExperts,
-        splitter: ChunkSplitter,
-        counters: Counters,
+        device: torch.device,
+        buffer: devices.SharedBuffer,
+        is_direct: bool,
     ) -> None:
-        self._backend, self._link, self.experts = backend, link, experts
-        self._splitter, self._counters, self._top_k = splitter, counters, plan.needs.config.top_k
-        self._out_stride, self._back_stride = plan.needs.exchange_bytes(1)
-        sizes = plan.prefill * self._out_stride, plan.prefill * self._back_stride
-        self._out_staging, self._back_staging = map(link.staging, sizes)
-        self._ids = link.host_buffer((plan.prefill, self._top_k), torch.int32)
-        self._routes = link.host_buffer((plan.prefill * self._top_k,), torch.int64)
-        self._inbox, self._outbox = (torch.empty(size, dtype=torch.uint8, device=link.device) for size in sizes)
-        self.under_way: dict[int, Dispatch] = {}  # by their first token
+        """If it `is_direct`, the buffer is in the main card's memory, and else in the host's."""
+        super().__init__(client, held, plan, device, sums=False)
+        self._buffer, self.is_direct = buffer, is_direct
+        self._out, self._back = buffer.bytes.split([plan.prefill * self._out_stride, plan.prefill * self._back_stride])
+        self._no_payload = torch.zeros(16, dtype=torch.uint8, device="cpu")
 
-    def cast(self, layer: int, chunk: int, x: torch.Tensor) -> CastRows:
-        """Cast activations to the form in which the peer's kernels read them, which halves what crosses the bus."""
-        backend, (gate, up, _) = self._backend, self.experts.matrices[layer]
-        return backend.kernels.cast_for(x, gate, up, chunk * self._top_k, backend.exact, backend.rules)
+    def dispatch(self, dispatch: Dispatch) -> Future[Returned | None]:
+        (_, tokens, _, first, _), (values, scales, _) = dispatch[:2]
+        rooms, _ = self._wire.cast(self._out[first * self._out_stride :], tokens)
+        copies, landing = list(zip(rooms, (values, scales), strict=True)), self._back[first * self._back_stride :]
+        if self.is_direct:
+            for target, source in copies:
+                target.copy_(source)
+            sent = devices.Fence(self._device)
+        else:
+            landing = torch.empty(tokens * self._back_stride, dtype=torch.uint8, device=self._device)
+            sent = self._send(copies, devices.Fence(self._device))
+        return self._threads.submit(self._run, dispatch, sent, landing)
 
-    def dispatch(self, routes: Routes, first: int) -> Dispatch:
-        """Send a micro-batch's routes. The peer starts on them without the host, which learns the ids later."""
-        phases.begin("send")
-        link, (layer, x, ids, _, chunk), offset = self._link, routes, first * self._out_stride
-        values, scales, run = self.cast(layer, chunk, x)
-        forms = [(tuple(part.shape), part.dtype) for part in (values, scales, ids)]
-        packed, send_buffer = _carve(x.new_empty(len(x) * self._out_stride, dtype=torch.uint8), forms)
-        for room, part in zip(packed, (values, scales, ids), strict=True):
-            room.copy_(part)
-        receive_buffer = x.new_empty(len(x) * self._back_stride, dtype=torch.uint8)
-        on_host = self._ids[first : first + len(x)].copy_(ids, non_blocking=True)
-        earlier = list(self.under_way.values())
-        dispatch = Dispatch(layer, first, send_buffer, receive_buffer, devices.Fence(x.device), on_host)
-        self.under_way[first] = dispatch
+    def _run(self, dispatch: Dispatch, sent: devices.Fence, landing: torch.Tensor) -> Returned | None:
+        def is_valid(answer: Answer) -> bool:
+            return 0 <= answer.rows <= dispatch.ids.size and answer.span >= LEAST_SPAN * bool(answer.span)
 
-        (values, scales, ids), inbox = _carve(self._inbox[offset:], forms)
-        with link.blamed():
-            arrived = link.outbound.move([(inbox, send_buffer)], self._out_staging[offset:], dispatch.ready)
-        for other in earlier:  # ahead of this one's work in the peer's queue
-            self.start_return(other)
-        with link.current(after=arrived), phases.lane(link.name, link.device):
-            dispatch.computed = self.experts.rows(layer, chunk, CastRows(values, scales, run), ids)
-        if dispatch.ready.is_passed():  # otherwise the host queues more work before it waits for the ids
-            self.start_return(dispatch)
-        return dispatch
+        sent.synchronize()
+        payload = torch.from_numpy(dispatch.ids.reshape(-1).view(np.uint8))
+        if not (answer := self._ask(dispatch.question, payload, self._no_payload, is_valid)):
+            return None
+        answered, arrival = time.perf_counter(), None
+        routes, rows, landed = self._wire.rows(landing, answer.rows, answer.span)
+        if not self.is_direct:
+            with self.inbound.current():
+                landed.copy_(
+                    self._back[dispatch.question.first * self._back_stride :][: len(landed)], non_blocking=True
+                )
+            arrival = self.inbound.fence()
+        return Returned(
+            answer.rows, lambda own: own.with_rows(routes, rows) if answer.rows else own, arrival, answer, answered
+        )
 
-    def ids_of(self, dispatch: Dispatch) -> Integers:
-        """Wait for the router, and return each route's expert."""
-        with self._splitter.counted_as("waiting"):
-            dispatch.ready.synchronize()
-        return dispatch.ids.numpy().reshape(-1)
 
-    def start_return(self, dispatch: Dispatch) -> None:
-        """Queue the return of the peer's rows, once. That needs their number, so the host waits for the router."""
-        if dispatch.computed is None:
-            return
-        link, computed, dispatch.computed = self._link, dispatch.computed, None
-        peers = np.flatnonzero(self.experts.held[dispatch.layer].take(self.ids_of(dispatch)))
-        if not len(peers):
-            return
-        self._counters.peer_rows += len(peers)
-        on_host, offset = self._routes[dispatch.first * self._top_k :][: len(peers)], dispatch.first * self._back_stride
-        on_host.numpy()[:] = peers
-        parts = [part for part in (computed.values, computed.scales) if part is not None]
-        forms: list[Form] = [*(((len(peers), part.shape[1]), part.dtype) for part in parts), (peers.shape, torch.int64)]
-        (*gathered, routes), outbox = _carve(self._outbox[offset:], forms)
-        with link.current(), phases.lane(link.name, link.device):
-            phases.begin("gather")
-            routes.copy_(on_host, non_blocking=True)
-            for part, out in zip(parts, gathered, strict=True):
-                torch.index_select(as_words(part), 0, routes, out=as_words(out))
-        (values, *scales, places), landed = _carve(dispatch.receive_buffer, forms)
-        with link.blamed():
-            arrival = link.inbound.move([(landed, outbox)], self._back_staging[offset:], link.fence())
-        dispatch.returned = places, Results(values, scales[0] if scales else None, computed.span), arrival
+class NetworkExchange(Exchange):
+    """With any other worker, in messages. It gets only the tokens that need it, and returns a sum for each."""
 
-    def combine(self, dispatch: Dispatch, rows: Results) -> Results:
-        """Wait for the peer's rows of a micro-batch, and put them among the main card's `rows`."""
-        phases.begin("wait for the peer")
-        self.start_return(dispatch)
-        with self._splitter.counted_as("waiting"):
-            # With no row to return, the peer may still be reading what it was sent.
-            self._link.wait_for(dispatch.returned[2] if dispatch.returned else self._link.fence())
-        phases.begin("sum")
-        del self.under_way[dispatch.first]
-        return rows.with_rows(*dispatch.returned[:2]) if dispatch.returned else rows
+    def __init__(self, client: WorkerClient, held: Mask, plan: Plan, device: torch.device) -> None:
+        super().__init__(client, held, plan, device, sums=True)
+        sizes = (plan.prefill * stride for stride in (self._out_stride, self._out_stride, self._back_stride))
+        self._whole, self._requests, self._replies = (
+            devices.host_buffer((size,), torch.uint8, device) for size in sizes
+        )
+        self._routes = devices.host_buffer((plan.prefill, self._top_k + 1), torch.int64, device)
+
+    def dispatch(self, dispatch: Dispatch) -> Future[Returned | None]:
+        (_, tokens, _, first, _), (values, scales, _) = dispatch[:2]
+        (_, *whole), _ = self._wire.chunk(self._whole[first * self._out_stride :], tokens)
+        landing = torch.empty(tokens * self._back_stride, dtype=torch.uint8, device=self._device)
+        places = torch.empty(tokens * (self._top_k + 1), dtype=torch.int64, device=self._device)
+        copies = list(zip(whole, (dispatch.weights, values, scales), strict=True))
+        sent = self._send(copies, devices.Fence(self._device))
+        return self._threads.submit(self._run, dispatch, sent, [part.numpy() for part in whole], landing, places)
+
+    def _run(
+        self,
+        dispatch: Dispatch,
+        sent: devices.Fence,
+        whole: list[np.ndarray],
+        landing: torch.Tensor,
+        places: torch.Tensor,
+    ) -> Returned | None:
+        sent.synchronize()
+        question, (weights, *cast) = dispatch.question, whole
+        mine = self.held[question.layer].take(dispatch.ids)
+        if not len(tokens := np.flatnonzero(mine.any(1))):
+            return Returned(0, lambda own: own)
+        parts, payload = self._wire.chunk(self._requests[question.first * self._out_stride :], len(tokens))
+        sent_ids, sent_weights, *sent_cast = (part.numpy() for part in parts)
+        leads, sent_weights[:] = lead_routes(mine[tokens], weights[tokens])
+        for source, target in zip([dispatch.ids, *cast], [sent_ids, *sent_cast], strict=True):
+            source.take(tokens, 0, target, "clip")
+
+        _, room = self._wire.cast(self._replies[question.first * self._back_stride :], len(tokens))
+        answer = self._ask(question._replace(tokens=len(tokens)), payload, room, lambda head: head.rows == len(tokens))
+        if not answer:
+            return None
+        answered, numbers = time.perf_counter(), np.concatenate([tokens * self._top_k + leads, np.flatnonzero(mine)])
+        on_host = self._routes[question.first :].view(-1)[: len(numbers)]
+        on_host.numpy()[:] = numbers
+        (sums, scales), landed = self._wire.cast(landing, len(tokens))
+        with self.inbound.current():
+            landed.copy_(room, non_blocking=True)
+            leading, routes = places[: len(numbers)].copy_(on_host, non_blocking=True).tensor_split([len(tokens)])
+
+        def insert(own: Results) -> Results:
+            own.clear_rows(routes)
+            return own.with_rows(leading, own.in_like_form(sums * scales[:, None]))
+
+        return Returned(len(routes), insert, self.inbound.fence(), answer, answered)

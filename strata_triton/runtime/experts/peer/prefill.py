@@ -1,22 +1,29 @@
-"""Prefill beside a peer, where each layer's routes are divided between the two cards."""
+"""Prefill beside peers, where each layer's routes are divided among them and the main card."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
+from .... import device as devices
+from ....device import phases
 from ....kernels.scaled import Results
 from ....kernels.slot_table import Integers
 from ....models.batch import ForwardBatch, Pending, Routes, concatenated
 from ....models.layers.base import Backend
+from ...counters import Counters
 from ...micro_batches import ChunkSplitter
+from ...planner.plan import Plan
 from ..prefill import CachedPrefill
 from ..resident import ResidentExperts
-from .exchange import Dispatch, PeerExchange
+from .exchange import Dispatch, Exchange, Returned
+from .protocol import Question
+from .stand_in import StandIn
 
 
 @dataclass
@@ -34,40 +41,99 @@ class PeerPrefill:
     """
 
     def __init__(
-        self, backend: Backend, main: ResidentExperts | CachedPrefill, exchange: PeerExchange, splitter: ChunkSplitter
+        self,
+        backend: Backend,
+        plan: Plan,
+        main: ResidentExperts | CachedPrefill,
+        exchanges: Sequence[Exchange],
+        stand_in: StandIn,
+        splitter: ChunkSplitter,
+        counters: Counters,
     ) -> None:
-        self.kernels, self.main, self.exchange, self.splitter = backend.kernels, main, exchange, splitter
+        self.backend, self.main, self.exchanges, self.splitter = backend, main, exchanges, splitter
+        self._stand_in, self._counters, config = stand_in, counters, plan.needs.config
+        self.held = np.any([exchange.held for exchange in exchanges], 0)
+        self._ids = devices.host_buffer((plan.prefill, config.top_k), torch.int32, backend.device)
         self.is_open, self.work = False, _LayerWork()
 
     def submit(self, routes: Routes, batch: ForwardBatch) -> Pending:
+        backend, (layer, x, ids, weights, chunk) = self.backend, routes
+        phases.begin("send")
+        cast = backend.kernels.cast_for_peers(x, backend.exact)
         if not self.is_open:  # this is a dry run of the main card's side
-            self.exchange.cast(routes.layer, routes.chunk, routes.x)
             return self.main.submit(routes, batch)
-        dispatch = self.exchange.dispatch(routes, first=sum(len(earlier.x) for earlier, _ in self.work.submitted))
+        if cast.values.shape[1] > x.shape[1]:
+            cast = cast._replace(values=cast.values[:, : x.shape[1]].contiguous())
+        first = sum(len(earlier.x) for earlier, _ in self.work.submitted)
+        on_host = self._ids[first : first + len(x)].copy_(ids, non_blocking=True).numpy()
+        question = Question(layer, len(x), chunk, first, phases.is_timing())
+        dispatch = Dispatch(question, cast, weights, on_host, devices.Fence(backend.device))
         self.work.submitted.append((routes, dispatch))
-        return _PendingBoth(self, self.work, routes, dispatch)
+        replies = [exchange.dispatch(dispatch) for exchange in self.exchanges]
+        return _PendingAll(self, self.work, routes, dispatch, replies)
 
     def forget_work(self) -> None:
-        """Drop the buffers of a chunk that has failed. The link must be drained first."""
+        """Wait for what a chunk that has failed left under way, and drop its buffers."""
+        for exchange in self.exchanges:
+            exchange.drain()
         self.work = _LayerWork()
-        self.exchange.under_way.clear()
 
     def main_ids(self, dispatches: Sequence[Dispatch]) -> Integers:
-        """Return the experts of the routes that are not the peer's."""
-        for dispatch in dispatches:  # the host is about to be busy with the main card's misses
-            self.exchange.start_return(dispatch)
-        ids = np.concatenate([self.exchange.ids_of(dispatch) for dispatch in dispatches])
-        return ids[~self.exchange.experts.held[dispatches[0].layer][ids]]
+        """Wait for the router, and return the experts of the routes that are no peer's."""
+        with self.splitter.counted_as("waiting"):
+            dispatches[-1].ready.synchronize()
+        ids = np.concatenate([dispatch.ids.reshape(-1) for dispatch in dispatches])
+        return ids[~self.held[dispatches[0].question.layer][ids]]
+
+    def combine(
+        self, routes: Routes, dispatch: Dispatch, replies: list[Future[Returned | None]], rows: Results
+    ) -> Results:
+        """Wait for the peers' rows of a micro-batch, and put them among the main card's `rows`."""
+        for exchange, reply in zip(self.exchanges, replies, strict=True):
+            phases.begin("wait for the peer")
+            with self.splitter.counted_as("waiting"):
+                returned = reply.result()
+            if returned is None:
+                rows = self._in_its_stead(exchange, routes, dispatch, rows)
+                continue
+            if returned.arrival:
+                returned.arrival.wait()
+            phases.begin("sum")
+            rows = returned.insert(rows)
+            self._counters.peer_rows += returned.routes
+            if dispatch.question.is_timed and returned.answer:
+                _note_phases(exchange.client.name, returned.answer.microseconds, returned.answered)
+        return rows
+
+    def _in_its_stead(self, exchange: Exchange, routes: Routes, dispatch: Dispatch, rows: Results) -> Results:
+        phases.begin("expert copies")
+        layer, x, ids, _, chunk = routes
+        if not len(mine := np.flatnonzero(exchange.held[layer].take(dispatch.ids))):
+            return rows
+        with self.splitter.counted_as("copying experts"):
+            computed = self._stand_in.rows(layer, chunk, x, ids, dispatch.ids.flat[mine])
+        places = devices.send(mine, self.backend.device)
+        scales = None if computed.scales is None else computed.scales[places]
+        return rows.with_rows(places, Results(computed.values[places], scales, computed.span))
+
+
+def _note_phases(name: str, microseconds: Sequence[int], answered: float) -> None:
+    """Place what a worker has timed just before its answer arrived."""
+    lanes = (f"to peer {name}", "copy"), (f"peer {name}", "experts"), (f"from peer {name}", "copy")
+    start = answered - 1e-6 * sum(microseconds)
+    for (lane, phase), length in zip(lanes, microseconds, strict=True):
+        phases.note(lane, phase, start, start := start + 1e-6 * length)
 
 
 @dataclass
-class _PendingBoth:
-    """A layer's experts while both cards compute them. `wait` combines their rows."""
+class _PendingAll:
+    """A layer's experts while the main card and the peers compute them. `wait` combines their rows."""
 
     executor: PeerPrefill
     work: _LayerWork
     routes: Routes
     dispatch: Dispatch
+    replies: list[Future[Returned | None]]
 
     def wait(self) -> torch.Tensor:
         executor, work, (layer, _, ids, weights, chunk) = self.executor, self.work, self.routes
@@ -78,6 +144,6 @@ class _PendingBoth:
                 work.rows = executor.main.rows(layer, chunk, *inputs, functools.partial(executor.main_ids, dispatches))
             work.submitted = []
             executor.work = _LayerWork()  # for the next layer
-        first = self.dispatch.first * ids.shape[1]
-        rows = executor.exchange.combine(self.dispatch, work.rows.part(first, first + ids.numel()))
-        return executor.kernels.combine(rows, ids, weights, executor.exchange.experts.held.shape[1])
+        first = self.dispatch.question.first * ids.shape[1]
+        rows = executor.combine(self.routes, self.dispatch, self.replies, work.rows.part(first, first + ids.numel()))
+        return executor.backend.kernels.combine(rows, ids, weights, executor.held.shape[1])

@@ -1,0 +1,118 @@
+"""All of a model's peers: their shares, their executors, and their life from the plan to `close`."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from .... import device as devices
+from ....kernels.slot_table import Integers
+from ....models.layers.base import Backend
+from ....models.layers.moe import MoE
+from ....options import LoadOptions
+from ....support.errors import reason_for
+from ....support.progress import progress
+from ....support.sizes import size_text
+from ...counters import Counters
+from ...planner.placement import Mask, Placement
+from ...planner.plan import PeerPlan, Plan
+from .channel import Message, field
+from .client import WorkerClient
+from .decode import PeerDecode, StepExchange
+from .exchange import Exchange, NetworkExchange, SharedExchange
+from .protocol import Terms, Wire
+from .stand_in import StandIn
+from .workers import Workers, blamed
+
+_log = logging.getLogger(__name__)
+
+_TESTED_BYTES = (8 << 20) + 5
+
+
+class Peers:
+    """The constructor has the workers start loading, and `open` waits for them."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        plan: Plan,
+        layers: Sequence[MoE],
+        options: LoadOptions,
+        workers: Workers,
+        placement: Placement,
+        ranking: Integers,
+        counters: Counters,
+    ) -> None:
+        self._device, self._plan, needs = backend.device, plan, plan.needs
+        self.clients = [workers.clients[peer.number] for peer in plan.peers]
+        self.stand_in = StandIn(backend, needs, layers, counters)
+        self.exchanges, steps = list[Exchange](), []
+        for peer, client, held in zip(plan.peers, self.clients, placement.peers, strict=True):
+            sizes = plan.prefill * peer.prefills, plan.decode_rows * peer.decodes
+            terms = Terms(_hottest_first(held, ranking), *sizes, backend.exact, needs.is_halved, peer.sums)
+            with blamed(client):
+                client.assign(terms.message() | (self._add_exchange(peer, client, held) if peer.prefills else {}))
+            if peer.decodes:
+                steps.append(StepExchange(client, held, peer.sums, Wire(needs.config, False), plan.decode_rows))
+        self.decode = None
+        if steps:
+            self.decode = PeerDecode(backend.device, plan, steps, self.stand_in, counters, options.ep_prefill)
+
+    def _add_exchange(self, peer: PeerPlan, client: WorkerClient, held: Mask) -> Message:
+        """Prepare a peer's part in prompts, and return what its terms must say of that."""
+        if peer.sums:
+            self.exchanges.append(NetworkExchange(client, held, self._plan, self._device))
+            return {}
+        size = sum(self._plan.needs.exchange_bytes(self._plan.prefill))
+        direct = self._direct_buffer(client, size) if peer.is_direct else None
+        buffer = direct or devices.SharedBuffer.on_host(size, self._device)
+        self.exchanges.append(SharedExchange(client, held, self._plan, self._device, buffer, bool(direct)))
+        return {"buffer": buffer.handle}
+
+    def _direct_buffer(self, client: WorkerClient, size: int) -> devices.SharedBuffer | None:
+        """Make a buffer on the main card, if the worker then reads and writes it faithfully."""
+        generator, tested = torch.Generator().manual_seed(0), min(size, _TESTED_BYTES)
+        sent = torch.randint(256, (tested,), dtype=torch.uint8, generator=generator, device="cpu")
+        try:
+            buffer = devices.SharedBuffer.on_card(size, self._device)
+            buffer.bytes[:tested].copy_(sent)
+            devices.synchronize(self._device)
+            fault = field(client.request(invert=tested, buffer=buffer.handle), "fault", str)
+            if not fault and torch.equal(buffer.bytes[:tested].cpu(), ~sent):
+                return buffer
+        except RuntimeError as error:
+            fault = reason_for(error)
+        _log.warning(
+            "direct copies with peer %s fail their test (%s), so they go through the host",
+            *(client.name, fault or "they change the bytes"),
+        )
+        return None
+
+    def open(self, show: bool) -> None:
+        exchanges = {exchange.client: exchange for exchange in self.exchanges}
+        with progress("Loading the peers", len(self.clients), show) as advance:
+            for client in self.clients:
+                with blamed(client):
+                    client.wait_until_ready()
+                advance(1)
+        for peer, client in zip(self._plan.peers, self.clients, strict=True):
+            way = ""
+            if isinstance(exchange := exchanges.get(client), SharedExchange):
+                way = f", with exchange buffers of {size_text(peer.exchange_bytes)} and "
+                way += "direct copies" if exchange.is_direct else "copies through the host"
+            size = size_text(peer.expert_bytes + peer.ram_bytes)
+            _log.info("peer %s computes %d experts (%s) for %s%s", client.name, sum(peer.experts), size, peer.duty, way)
+        if self.decode:
+            self.decode.is_open = True
+
+    def drain(self) -> None:
+        for client in self.clients:
+            client.drain()
+
+
+def _hottest_first(held: Mask, ranking: Integers) -> Integers:
+    ranked = ranking[held.flat[ranking]]
+    return np.concatenate([ranked, np.setdiff1d(np.flatnonzero(held), ranked)])

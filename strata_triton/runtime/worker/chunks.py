@@ -1,0 +1,130 @@
+"""A worker's answers to prefill chunks: a row for each route through a shared buffer, or a sum for each token."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+import torch
+
+from ... import device as devices
+from ...kernels.matrices import DECODE_ROWS, LONGEST_GRAPH
+from ...kernels.scaled import CastRows, Results, as_words, halved
+from ...kernels.slot_table import Integers
+from ..experts.peer.channel import ChannelError
+from ..experts.peer.protocol import Answer, Question, Terms, Wire
+from .share import HeldShare, Share, made_up_ids, own_routes
+
+_LEAST_PAYLOAD = 16  # bytes, of a reply whose rows are in the shared buffer
+
+
+class ChunkService:
+    """Unless the terms ask for sums, activations and rows go through the shared `buffer`."""
+
+    def __init__(self, share: Share, terms: Terms, buffer: devices.SharedBuffer | None) -> None:
+        self._share, self._terms, self._buffer, config = share, terms, buffer, share.needs.config
+        self._device, self._wire = share.backend.device, Wire(config, terms.halved)
+        self._out_stride, self._back_stride = share.needs.exchange_bytes(1)
+        if buffer and len(buffer.bytes) != terms.prefill * (self._out_stride + self._back_stride):
+            raise ChannelError("has been given a buffer of the wrong size")
+        self.message_bytes = terms.prefill * (8 * config.top_k + (4 * config.width + 4) * terms.sums) + 64
+        self._moments: list[devices.Moment] | None = None  # while a request is timed
+
+    def dry_run(self, tokens: int) -> None:
+        for layer in np.flatnonzero(self._share.held.any(1)).tolist():
+            self._run_made_up(layer, tokens, tokens)
+
+    def warm_up(self) -> None:
+        """Compile the CPU's kernels. Few tokens of the longest chunk take the same ones as all of them would."""
+        prefill = self._terms.prefill
+        for layer in self._share.layers_to_compile() if prefill > DECODE_ROWS else ():
+            for tokens, chunk in ((DECODE_ROWS + 1,) * 2, (min(LONGEST_GRAPH // 4, prefill), prefill)):
+                self._share.before_chunk(layer)
+                self._run_made_up(layer, tokens, chunk)
+
+    def _run_made_up(self, layer: int, tokens: int, chunk: int) -> None:
+        chosen, width = made_up_ids(self._share, layer, tokens), self._share.needs.config.width
+        ids, dtype = torch.from_numpy(chosen).to(self._device), torch.float16 if self._terms.halved else torch.float32
+        x = CastRows(ids.new_ones(tokens, width, dtype=dtype), ids.new_ones(tokens, dtype=torch.float32))
+        if self._terms.sums:
+            self._sums(layer, chunk, x, ids, ids.float(), chosen.reshape(-1))
+        else:
+            self._rows(layer, chunk, x, ids)
+
+    def _mark(self) -> None:
+        if self._moments is not None:
+            self._moments.append(devices.Moment(self._device))
+
+    def answer(self, question: Question, request: torch.Tensor, reply: torch.Tensor) -> tuple[Answer, torch.Tensor]:
+        self._share.before_chunk(question.layer)
+        self._moments = [] if question.is_timed else None
+        answer_with = self._answer_with_sums if self._terms.sums else self._answer_with_rows
+        self._mark()
+        answer, payload = answer_with(question, request, reply)
+        self._mark()
+        devices.synchronize(self._device)
+        lengths = (earlier.milliseconds_to(later) for earlier, later in itertools.pairwise(self._moments or ()))
+        return answer._replace(microseconds=tuple(round(1e3 * length) for length in lengths)), payload
+
+    def _rows(self, layer: int, chunk: int, x: CastRows, ids: torch.Tensor) -> Results:
+        assert isinstance(self._share, HeldShare)
+        backend, (gate, up, _) = self._share.backend, self._share.experts.matrices[layer]
+        x = backend.kernels.reorder_for(x, gate, up, chunk * ids.shape[1], backend.rules)
+        return self._share.experts.rows(layer, chunk, x, ids)
+
+    def packed_rows(
+        self, question: Question, sent: torch.Tensor, ids: torch.Tensor, own: Integers
+    ) -> tuple[torch.Tensor, int]:
+        """Compute on the card, and return the bytes of its `own` routes' rows, and their span."""
+        values, scales = self._wire.cast(sent, question.tokens).tensors
+        computed = self._rows(question.layer, question.chunk, CastRows(values, scales), ids)
+        routes, gathered, packed = self._wire.rows(
+            sent.new_empty(len(ids) * self._back_stride), len(own), computed.span
+        )
+        devices.send(own, self._device, out=routes)
+        for part, out in zip(computed[:2], gathered[:2], strict=True):
+            if part is not None and out is not None:
+                torch.index_select(as_words(part), 0, routes, out=as_words(out))
+        return packed, computed.span
+
+    def _answer_with_rows(
+        self, question: Question, request: torch.Tensor, reply: torch.Tensor
+    ) -> tuple[Answer, torch.Tensor]:
+        assert self._buffer
+        layer, tokens, _, first, _ = question
+        (ids,), _ = self._wire.ids(request, tokens)
+        if not len(own := own_routes(self._share, layer, ids.numpy())):
+            return Answer(0), reply[:_LEAST_PAYLOAD]
+        sent = self._buffer.bytes[first * self._out_stride : (first + tokens) * self._out_stride]
+        sent, ids = (part.to(self._device, non_blocking=True, copy=True) for part in (sent, ids))
+        self._mark()
+        packed, span = self.packed_rows(question, sent, ids, own)
+        self._mark()
+        back = self._terms.prefill * self._out_stride + first * self._back_stride
+        self._buffer.bytes[back : back + len(packed)].copy_(packed, non_blocking=True)
+        return Answer(len(own), span), reply[:_LEAST_PAYLOAD]
+
+    def _sums(
+        self, layer: int, chunk: int, x: CastRows, ids: torch.Tensor, weights: torch.Tensor, chosen: Integers
+    ) -> torch.Tensor:
+        """Sum each token's routes to this worker's experts. `chosen` has the same ids on the host."""
+        is_own, share = self._share.held[layer].take(chosen), self._share
+        rows = share.chunk_rows(layer, chunk, x.values * x.scales[:, None], ids, chosen[is_own])
+        rows.clear_rows(devices.send(np.flatnonzero(~is_own), self._device))
+        return share.backend.kernels.combine(rows, ids, weights, share.needs.config.experts)
+
+    def _answer_with_sums(
+        self, question: Question, request: torch.Tensor, reply: torch.Tensor
+    ) -> tuple[Answer, torch.Tensor]:
+        layer, tokens, chunk, _, _ = question
+        (on_host, *_), sent = self._wire.chunk(request, tokens)
+        own_routes(self._share, layer, chosen := on_host.numpy().reshape(-1))
+        ids, weights, values, scales = self._wire.chunk(sent.to(self._device, non_blocking=True), tokens).tensors
+        self._mark()
+        sums = self._sums(layer, chunk, CastRows(values, scales), ids, weights, chosen)
+        results = halved(sums) if self._terms.halved else (sums, sums.new_ones(tokens))
+        self._mark()
+        rooms, payload = self._wire.cast(reply, tokens)
+        for room, part in zip(rooms, results, strict=True):
+            room.copy_(part.view_as(room), non_blocking=True)
+        return Answer(tokens), payload
