@@ -1,7 +1,7 @@
 """A local worker whose kernels are replaced by delays of their measured length, so that one card can emulate two.
 
 A delay is the host's, since a card runs one process's kernels at a time. A chunk's rows are computed and timed when
-they are first asked for, and then reused. A decode step returns stale rows, so only its speed means anything.
+they are first asked for, and then reused. A decode step returns zeros, so only its speed means anything.
 """
 
 import functools
@@ -57,6 +57,7 @@ def main(job: str) -> None:
         for (layer, tokens), graph in service.graphs.items():
             service.make_up(layer, tokens)
             graph.run = functools.partial(delay, timed(graph.run, service.device)[0])
+        service.rows.fill(0)
 
     ChunkService.packed_rows, StepService.warm_up = packed_rows, warm_up_and_replace
     local.main(job)

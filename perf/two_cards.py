@@ -233,7 +233,7 @@ def report(results: Results) -> str:
     return "\n\n".join([
         table(["Setup", "Its experts", *columns, f"GB read for {PROMPTS[-1]}", "Decode, tokens/s"], rows),
         table(["Setup", "Tokens", "Chunks", *figures], waits),
-        table(["For a", "Round trips", "Bytes out", "Bytes back"], [[unit, *map(str, row)] for unit, row in sent.items()]),
+        table(["For a", "Round trips", "Bytes out", "Bytes back"], [[unit, *map(str, sent[unit])] for unit in sent]),
         f"The greedy replies {'are identical' if same else 'DIFFER'}. Helpers' experts that were read from the file: "
         f"{sum(run['held experts read'] for run in runs.values())}.",
         f"The disk reads {results['disk_gb_s']} GB/s.\n" if "disk_gb_s" in results else "",

@@ -70,13 +70,16 @@ class HostPages:
         return self.bytes
 
 
-def pin_in_place(owner: object, pages: torch.Tensor, device: torch.device) -> None:
-    """Pin memory that is already mapped, for as long as `owner` lives. Only NVIDIA's driver offers that to torch."""
-    if _pins_in_place(device):
-        try:
-            _lock(owner, pages, device)
-        except RuntimeError:
-            warn_of_pageable_buffers()
+def pin_in_place(owner: object, pages: torch.Tensor, device: torch.device) -> bool:
+    """Pin mapped memory for as long as `owner` lives, and return whether that has worked. Only NVIDIA's driver can."""
+    if not _pins_in_place(device):
+        return False
+    try:
+        _lock(owner, pages, device)
+    except RuntimeError:
+        warn_of_pageable_buffers()
+        return False
+    return True
 
 
 def _lock(owner: object, pages: torch.Tensor, device: torch.device) -> None:

@@ -65,6 +65,7 @@ class SharedBuffer:
 
     bytes: torch.Tensor
     handle: dict[str, Any]
+    is_pinned = False  # it is on the host, and a graph may copy to and from it
 
     @classmethod
     def on_host(cls, size: int, device: torch.device) -> SharedBuffer:
@@ -117,4 +118,4 @@ class SharedBuffer:
             with open(handle["name"], "r+b") as file:  # noqa: PTH123
                 pages = mmap.mmap(file.fileno(), handle["size"])
         self.bytes, self.handle = torch.frombuffer(pages, dtype=torch.uint8), handle
-        pin_in_place(self, self.bytes, device)
+        self.is_pinned = device.type == "cpu" or pin_in_place(self, self.bytes, device)

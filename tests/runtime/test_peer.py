@@ -43,7 +43,6 @@ from tests.support.placement import (
     tokens,
     write_mixed,
 )
-from tests.support.workers import clients_of
 
 ONE = max(expert_sizes()) * 11 // 10
 WHOLE_PEER = f"{BEST}@2GiB"
@@ -84,8 +83,18 @@ def test_every_share_gives_the_same_bits(direct, mixed, peer, monkeypatch, caplo
         with st.load(mixed, **CACHED | options, direct_copies=direct) as llm:
             for _ in range(2):
                 assert torch.equal(prefill_then_decode(llm, tokens(90), 6), expected), options
-            assert counters_of(llm).peer_rows > 0 and all(client.ready.round_trips for client in clients_of(llm))
+            assert counters_of(llm).peer_rows > 0 and all(sum(peer.experts) for peer in plan_of(llm).peers)
     assert "slower" not in caplog.text
+
+
+def test_memory_that_cannot_be_pinned_is_mirrored_and_an_idle_worker_is_woken(mixed, monkeypatch):
+    """Intel's driver pins no shared memory."""
+    pretend_graphs(monkeypatch)
+    monkeypatch.setattr(devices.SharedBuffer, "is_pinned", property(lambda _: False, lambda *_: None))
+    monkeypatch.setattr("strata_triton.runtime.experts.peer.mailbox._IDLE_SECONDS", 0)
+    with st.load(mixed, **CACHED, peer=WHOLE_PEER, direct_copies=False) as llm:
+        assert torch.equal(prefill_then_decode(llm, tokens(50), 6), alone(mixed, tokens(50), 6))
+        assert counters_of(llm).file_bytes == 0
 
 
 @pytest.mark.parametrize("path", ["xmx", "xmx-staged", "onemkl"])
@@ -286,7 +295,7 @@ def test_a_trace_replaces_nothing_else(name, message, mixed, tmp_path):
 def test_closing_frees_the_main_card_at_once(mixed):
     llm = st.load(mixed, **CACHED, peer=WHOLE_PEER)
     llm.generate(tokens(20), max_tokens=3)
-    owned = [weakref.ref(held_slots(llm)), weakref.ref(experts_of(llm).peers.exchanges[0]._buffer)]
+    owned = [weakref.ref(held_slots(llm)), weakref.ref(experts_of(llm).peers.exchanges[0].buffer)]
     gc.disable()
     try:
         llm.close()

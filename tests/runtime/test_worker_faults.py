@@ -43,7 +43,7 @@ def work(llm):
 @contextlib.contextmanager
 def failing_at(request, how, monkeypatch):
     """A worker that is a thread raises, or stalls, at its request of this number."""
-    count, released, answer = itertools.count(), threading.Event(), Service.answer
+    count, released, answer = itertools.count(), threading.Event(), Service.is_step
 
     def faulty(*arguments):
         if next(count) == request:
@@ -52,7 +52,7 @@ def failing_at(request, how, monkeypatch):
         return answer(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Service, "answer", faulty)
+        patch.setattr(Service, "is_step", faulty)
         patch.setattr(transport, "PATIENCE", 0.5 if how == "stalls" else 60)
         patch.setattr("strata_triton.runtime.worker.server._HANDOVER_SECONDS", 0.1)
         try:

@@ -158,7 +158,7 @@ def test_a_request_of_a_wrong_size_ends_only_its_connection(question, expert, fa
         ({"experts": [0.5]}, "experts that the model lacks"),
         ({"prefill": 1 << 40}, "no valid 'prefill'"),
         ({"rows": True}, "no valid 'rows'"),
-        ({"sums": False, "buffer": {"name": "anything", "size": 1}}, "shares no memory"),
+        ({"sums": False, "mailbox": {"name": "anything", "size": 1}}, "shares no memory"),
     ],
 )
 def test_wrong_terms_are_refused(change, message, mixed, load, monkeypatch):

@@ -39,7 +39,7 @@ def test_two_workers_and_a_card_agree_with_one_process(mixed, expected, monkeypa
         for options in [{"peers": [first, second, "cpu"]}, {"peer": second, "ram": WHOLE}, {"peer": first}]:
             with st.load(mixed, **CACHED | EXACT | options) as llm:
                 assert (prefill_then_decode(llm, tokens(90), 6) - expected).abs().max() < 2e-5, options
-                assert all(client.ready.round_trips for client in clients_of(llm))
+                assert all(client.ready.round_trips for client in clients_of(llm) if client.is_remote)
                 assert counters_of(llm).file_bytes == 0 < counters_of(llm).peer_rows
 
 

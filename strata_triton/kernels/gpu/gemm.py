@@ -19,7 +19,7 @@ from .operands import locate, operand, shared_codebook_bytes, uses_ptx
 from .results import GAIN, epilogue_operands, finish
 from .routing import SortedRoutes
 
-_SAFE_PIPELINES = 3, 9  # the first Triton that was seen not to need `_must_drain`
+_HAS_UNSAFE_PIPELINES = triton_version() < (3, 9)  # the first Triton that was seen not to need `_must_drain`
 
 
 @triton.jit
@@ -168,7 +168,7 @@ def _must_drain(weights: Matrices, up: Matrices | None, tile: Tile, exact: bool)
         return False
     device = weights.table.device
     is_pipelined = tile.stages > 1 and not exact and devices.family(device) == "hopper"
-    return is_pipelined and uses_ptx(device) and triton_version() < _SAFE_PIPELINES
+    return is_pipelined and uses_ptx(device) and _HAS_UNSAFE_PIPELINES
 
 
 def gemm(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import time
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -13,11 +12,11 @@ from ... import device as devices
 from ...device import phases
 from ...support.errors import DeviceError, reason_for
 from ...support.sizes import MIB
+from ...support.waiting import spin_until
 
 _log = logging.getLogger(__name__)
 
 PATIENCE = 60.0  # seconds, for a helper's or a peer's work, which takes milliseconds on a card
-_SPINNING = 2e-3  # seconds before the host sleeps between two looks
 _STAGED_BYTES = 16 * MIB  # at a time, so that the second hop runs beside the first
 _TESTED = ((0, 1), (3, 4093), (4096, 1 << 16), (1 << 17, 8 * MIB + 5))  # offsets and sizes
 
@@ -141,13 +140,9 @@ class Link:
             return self.stream.fence()
 
     def wait_for(self, fence: devices.Fence) -> None:
-        began = time.perf_counter()
         with self.blamed():
-            while not fence.is_passed():
-                if (waited := time.perf_counter() - began) > PATIENCE:
-                    raise self._failure(f"has not answered for {PATIENCE:g} seconds")
-                if waited > _SPINNING:
-                    time.sleep(1e-5)
+            if not spin_until(fence.is_passed, PATIENCE):
+                raise self._failure(f"has not answered for {PATIENCE:g} seconds")
 
     def drain(self) -> None:
         """Wait for all the link's streams, so that the buffers of abandoned work can be freed."""

@@ -21,7 +21,8 @@ from .estimate import (
 from .plan import Plan
 from .speeds import ASSUMED, Speeds
 
-_EXCHANGE_SECONDS = 100e-6  # of both hosts' work in a layer, besides the round trip
+# Both hosts' work in a layer: through a mailbox, and with messages besides their round trip.
+_MAILBOX_SECONDS, _MESSAGE_SECONDS = 50e-6, 200e-6
 _STEPS = 48  # in which the experts are given away
 _TOLERANCE = 1.2  # a larger share may be so much slower in decode, since prompts gain from it
 
@@ -72,8 +73,8 @@ class Costs:
 
     def peer_token(self, peer: Candidate, part: float) -> float:
         needs, (round_trip, rate), speeds = self.plan.needs, peer.card.network, peer.card.speeds
-        rows = self._traffic(part) + (self._traffic(part) if peer.sums else part * needs.config.top_k)
-        layer = self._traffic(part) * (round_trip + _EXCHANGE_SECONDS) + rows * 4 * needs.config.width / rate
+        messages = _MESSAGE_SECONDS + round_trip + 2 * 4 * needs.config.width / rate
+        layer = self._traffic(part) * (messages if peer.sums else _MAILBOX_SECONDS)
         each_byte = part / _read_rate(speeds) + _missed(peer.in_vram, part) / (BUS_EFFICIENCY * speeds.bus)
         return len(needs.visits) * layer + self._routed_bytes * each_byte
 

@@ -167,8 +167,9 @@ def _duties(
 
 
 def _slower(work: str, unit: str, peer: Candidate, with_it: float, without: float) -> str:
+    link = f" ({peer.card.network})" if peer.sums else ""
     before, after = (f"{1e3 * seconds:,.{2 * (seconds < 0.1)}f}" for seconds in (without, with_it))
-    return f"it would slow {work}, from an estimated {before} ms to {after} for {unit} ({peer.card.network})"
+    return f"it would slow {work}, from an estimated {before} ms to {after} for {unit}{link}"
 
 
 def _with_shares(plan: Plan, options: LoadOptions, cards: Cards, parts: Parts, takes_all: bool) -> Plan:

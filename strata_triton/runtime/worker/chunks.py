@@ -12,10 +12,9 @@ from ...kernels.matrices import DECODE_ROWS, LONGEST_GRAPH
 from ...kernels.scaled import CastRows, Results, as_words, halved
 from ...kernels.slot_table import Integers
 from ..experts.peer.channel import ChannelError
+from ..experts.peer.mailbox import Mailbox
 from ..experts.peer.protocol import Answer, Question, Terms, Wire
-from .share import HeldShare, Share, made_up_ids, own_routes
-
-_LEAST_PAYLOAD = 16  # bytes, of a reply whose rows are in the shared buffer
+from .share import HeldShare, Share, check_ids, made_up_ids
 
 
 class ChunkService:
@@ -27,7 +26,7 @@ class ChunkService:
         self._out_stride, self._back_stride = share.needs.exchange_bytes(1)
         if buffer and len(buffer.bytes) != terms.prefill * (self._out_stride + self._back_stride):
             raise ChannelError("has been given a buffer of the wrong size")
-        self.message_bytes = terms.prefill * (8 * config.top_k + (4 * config.width + 4) * terms.sums) + 64
+        self.message_bytes = terms.prefill * (8 * config.top_k + 4 * config.width + 4) + 64
         self._moments: list[devices.Moment] | None = None  # while a request is timed
 
     def dry_run(self, tokens: int) -> None:
@@ -55,16 +54,17 @@ class ChunkService:
         if self._moments is not None:
             self._moments.append(devices.Moment(self._device))
 
-    def answer(self, question: Question, request: torch.Tensor, reply: torch.Tensor) -> tuple[Answer, torch.Tensor]:
+    def _begin(self, question: Question) -> None:
         self._share.before_chunk(question.layer)
         self._moments = [] if question.is_timed else None
-        answer_with = self._answer_with_sums if self._terms.sums else self._answer_with_rows
         self._mark()
-        answer, payload = answer_with(question, request, reply)
+
+    def _end(self, answer: Answer) -> Answer:
+        """Wait for the card, and add the times between the marks, if there are any."""
         self._mark()
         devices.synchronize(self._device)
         lengths = (earlier.milliseconds_to(later) for earlier, later in itertools.pairwise(self._moments or ()))
-        return answer._replace(microseconds=tuple(round(1e3 * length) for length in lengths)), payload
+        return answer._replace(microseconds=tuple(round(1e3 * ms) for ms in lengths)) if self._moments else answer
 
     def _rows(self, layer: int, chunk: int, x: CastRows, ids: torch.Tensor) -> Results:
         assert isinstance(self._share, HeldShare)
@@ -87,14 +87,13 @@ class ChunkService:
                 torch.index_select(as_words(part), 0, routes, out=as_words(out))
         return packed, computed.span
 
-    def _answer_with_rows(
-        self, question: Question, request: torch.Tensor, reply: torch.Tensor
-    ) -> tuple[Answer, torch.Tensor]:
+    def answer_in(self, mailbox: Mailbox, question: Question) -> Answer:
         assert self._buffer
         layer, tokens, _, first, _ = question
-        (ids,), _ = self._wire.ids(request, tokens)
-        if not len(own := own_routes(self._share, layer, ids.numpy())):
-            return Answer(0), reply[:_LEAST_PAYLOAD]
+        ids = mailbox.chunk_ids[first : first + tokens]
+        if not len(own := np.flatnonzero(self._share.held[layer].take(ids.numpy()))):
+            return Answer(0)
+        self._begin(question)
         sent = self._buffer.bytes[first * self._out_stride : (first + tokens) * self._out_stride]
         sent, ids = (part.to(self._device, non_blocking=True, copy=True) for part in (sent, ids))
         self._mark()
@@ -102,7 +101,7 @@ class ChunkService:
         self._mark()
         back = self._terms.prefill * self._out_stride + first * self._back_stride
         self._buffer.bytes[back : back + len(packed)].copy_(packed, non_blocking=True)
-        return Answer(len(own), span), reply[:_LEAST_PAYLOAD]
+        return self._end(Answer(len(own), span))
 
     def _sums(
         self, layer: int, chunk: int, x: CastRows, ids: torch.Tensor, weights: torch.Tensor, chosen: Integers
@@ -113,12 +112,11 @@ class ChunkService:
         rows.clear_rows(devices.send(np.flatnonzero(~is_own), self._device))
         return share.backend.kernels.combine(rows, ids, weights, share.needs.config.experts)
 
-    def _answer_with_sums(
-        self, question: Question, request: torch.Tensor, reply: torch.Tensor
-    ) -> tuple[Answer, torch.Tensor]:
+    def answer(self, question: Question, request: torch.Tensor, reply: torch.Tensor) -> tuple[Answer, torch.Tensor]:
         layer, tokens, chunk, _, _ = question
         (on_host, *_), sent = self._wire.chunk(request, tokens)
-        own_routes(self._share, layer, chosen := on_host.numpy().reshape(-1))
+        check_ids(self._share, chosen := on_host.numpy().reshape(-1))
+        self._begin(question)
         ids, weights, values, scales = self._wire.chunk(sent.to(self._device, non_blocking=True), tokens).tensors
         self._mark()
         sums = self._sums(layer, chunk, CastRows(values, scales), ids, weights, chosen)
@@ -127,4 +125,4 @@ class ChunkService:
         rooms, payload = self._wire.cast(reply, tokens)
         for room, part in zip(rooms, results, strict=True):
             room.copy_(part.view_as(room), non_blocking=True)
-        return Answer(tokens), payload
+        return self._end(Answer(tokens)), payload

@@ -160,13 +160,12 @@ class WorkerServer:
             while "invert" in (message := channel.hear(None)):
                 channel.say(fault=self._invert(message))
             terms = Terms.read(message, len(model.moe_layers) * model.config.experts)
-            buffer = self._shared_buffer(message) if terms.prefill and not terms.sums else None
-            if not (terms.sums or self._is_local):
-                raise ChannelError("returns only sums to a model that has not started it")
+            names = [] if terms.sums else ["mailbox", "buffer"] if terms.prefill else ["mailbox"]
+            shared = {name: self._shared_buffer(message, name) for name in names}
             _start(channel.watch)
             _log.info("loading %d experts for %s", len(terms.experts), host)
             share = held.enter_context(contextlib.closing(load_share(model, self.device, self._options, card, terms)))
-            service = Service(share, terms, buffer)
+            service = Service(share, terms, shared)
             channel.say(warnings=warnings)
             _log.info("serving %s", host)
             try:
@@ -174,18 +173,18 @@ class WorkerServer:
             finally:
                 _log.info("no longer serving %s", host)
 
-    def _shared_buffer(self, message: Message) -> devices.SharedBuffer:
+    def _shared_buffer(self, message: Message, name: str) -> devices.SharedBuffer:
         if not self._is_local:
             raise ChannelError("shares no memory with a model that has not started it")
-        return devices.SharedBuffer.opened(field(message, "buffer", dict), self.device)
+        return devices.SharedBuffer.opened(field(message, name, dict), self.device)
 
     def _invert(self, message: Message) -> str:
         """Invert some bytes of the main card's, as a test of direct copies. Return what has gone wrong."""
         try:
-            theirs = (buffer := self._shared_buffer(message)).bytes[: field(message, "invert", int)]
+            buffer = self._shared_buffer(message, "buffer")
+            theirs = buffer.bytes[: field(message, "invert", int)]
             theirs.copy_(~torch.empty_like(theirs).copy_(theirs))
             devices.synchronize(self.device)
-            del theirs, buffer
         except RuntimeError as error:
             return reason_for(error)
         return ""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections import deque
+from collections.abc import Mapping
 
 import torch
 
@@ -12,7 +13,8 @@ from ... import device as devices
 from ...kernels import startup
 from ...kernels.matrices import DECODE_ROWS
 from ..experts.peer.channel import FOR_EVER, Channel, ChannelError, Transfer
-from ..experts.peer.protocol import MOST_UNDER_WAY, Answer, Question, Terms
+from ..experts.peer.mailbox import Mailbox
+from ..experts.peer.protocol import MOST_UNDER_WAY, Question, Terms
 from .chunks import ChunkService
 from .share import Share
 from .steps import StepService
@@ -23,10 +25,17 @@ _log = logging.getLogger(__name__)
 class Service:
     """The constructor loads the share and compiles all that it needs, since a late compile would pass for a stall."""
 
-    def __init__(self, share: Share, terms: Terms, buffer: devices.SharedBuffer | None) -> None:
+    def __init__(self, share: Share, terms: Terms, shared: Mapping[str, devices.SharedBuffer]) -> None:
+        """Unless the terms ask for sums, `shared` has the mailbox, and for prompts the buffer."""
         self._share, self._prefill, self._device = share, terms.prefill, share.backend.device
-        self.steps, self.chunks = StepService(share, terms), ChunkService(share, terms, buffer)
-        config, show = share.needs.config, _log.isEnabledFor(logging.INFO)
+        config, show, self._mailbox = share.needs.config, _log.isEnabledFor(logging.INFO), None
+        if not terms.sums:
+            self._mailbox = Mailbox(shared["mailbox"], config, terms.rows, terms.prefill, self._device, mirrors=True)
+            self._mailbox.forget_requests()
+        self.steps, self.chunks = (
+            StepService(share, terms, self._mailbox),
+            ChunkService(share, terms, shared.get("buffer")),
+        )
         sizes = max(terms.prefill, 1), config.experts, config.top_k
         share.open(functools.partial(startup.prepare, self._dry_run, *sizes, self._device, show), show)
         with share.in_trials():
@@ -41,18 +50,28 @@ class Service:
         elif tokens > DECODE_ROWS:
             self.chunks.dry_run(tokens)
 
-    def answer(self, question: Question, request: torch.Tensor, reply: torch.Tensor) -> tuple[Answer, torch.Tensor]:
-        """Check and compute a request. Return the head of its reply, and the part of `reply` that is its payload."""
+    def is_step(self, question: Question) -> bool:
+        """Check a request's sizes, and return whether it is of a decode step, and not of a chunk."""
         layer, tokens, chunk, first, _ = question
         if not chunk and (layer, tokens) in self.steps.graphs:
-            return self.steps.answer(layer, tokens, request, reply)
+            return True
         fits = DECODE_ROWS < chunk <= self._prefill and 0 <= first < first + tokens <= self._prefill
         if not (fits and layer in self._share.needs.visits):
             raise ChannelError("has been asked for a layer or a size outside its terms")
-        return self.chunks.answer(question, request, reply)
+        return False
 
     def answer_all(self, channel: Channel) -> None:
-        """Serve until the channel closes. One request arrives, and one reply leaves, while another is computed."""
+        """Serve until the channel closes."""
+        if not (mailbox := self._mailbox):
+            self._answer_messages(channel)
+        while mailbox:
+            if self.is_step(question := mailbox.next_question(channel)):
+                mailbox.answer(self.steps.answer_in(mailbox, question.layer, question.tokens))
+            else:
+                mailbox.answer(self.chunks.answer_in(mailbox, question))
+
+    def _answer_messages(self, channel: Channel) -> None:
+        """One request arrives, and one reply leaves, while another is computed."""
         slots, sent = deque[tuple[Transfer, torch.Tensor, torch.Tensor]](), deque[Transfer](maxlen=2 * MOST_UNDER_WAY)
 
         def expect(request: torch.Tensor, reply: torch.Tensor) -> None:
@@ -65,7 +84,10 @@ class Service:
         while True:
             transfer, request, reply = slots.popleft()
             question = Question(*transfer.wait(FOR_EVER)[: len(Question._fields)])
-            answer, payload = self.answer(question, request, reply)
+            if self.is_step(question):
+                answer, payload = self.steps.answer(question.layer, question.tokens, request, reply)
+            else:
+                answer, payload = self.chunks.answer(question, request, reply)
             sent.append(Transfer(channel))
             sent[-1].start(answer.numbers(), payload)
             expect(request, reply)

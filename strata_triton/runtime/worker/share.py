@@ -147,11 +147,10 @@ class CachedShare(_Share):
 Share = HeldShare | CachedShare
 
 
-def own_routes(share: Share, layer: int, ids: np.ndarray) -> Integers:
-    """Check a request's ids before a kernel looks them up, and return the routes whose experts are here."""
+def check_ids(share: Share, ids: np.ndarray) -> None:
+    """Check a message's ids before a kernel looks them up."""
     if ids.view(np.uint32).max() >= share.needs.config.experts:
         raise ChannelError("has been asked for an expert that the model lacks")
-    return share.held[layer].take(ids).ravel().nonzero()[0]
 
 
 def made_up_ids(share: Share, layer: int, tokens: int) -> np.ndarray:

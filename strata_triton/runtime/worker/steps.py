@@ -9,8 +9,9 @@ import torch
 
 from ... import device as devices
 from ...models.batch import Routes
+from ..experts.peer.mailbox import Mailbox
 from ..experts.peer.protocol import Answer, Terms, Wire
-from .share import HeldShare, Share, made_up_ids, own_routes
+from .share import HeldShare, Share, check_ids, made_up_ids
 
 
 def _compute(
@@ -34,14 +35,17 @@ def _compute(
 
 
 class StepService:
-    """A request holds only the tokens that need this worker, so any number up to a step's may come."""
+    """It returns rows through a `mailbox`, and else sums. A message has only the tokens that need this worker."""
 
-    def __init__(self, share: Share, terms: Terms) -> None:
+    def __init__(self, share: Share, terms: Terms, mailbox: Mailbox | None) -> None:
         config, self.device, wire = share.needs.config, share.backend.device, Wire(share.needs.config, False)
-        self._share, self._sums, self.message_bytes = share, terms.sums, wire.step_bytes(terms.rows)
-        request = devices.host_buffer((self.message_bytes,), torch.uint8, self.device).zero_()
-        out = devices.host_buffer((terms.rows * config.top_k, config.width), torch.float32, self.device).zero_()
-        self._rows, self._done = out.numpy(), devices.Fence(self.device)
+        self._share, self.message_bytes = share, wire.step_bytes(terms.rows)
+        if mailbox:
+            request, out = mailbox.step_request.for_card, mailbox.step_rows.for_card
+        else:
+            request = devices.host_buffer((self.message_bytes,), torch.uint8, self.device).zero_()
+            out = devices.host_buffer((terms.rows, config.width), torch.float32, self.device).zero_()
+        self.rows, self._top_k = out.numpy(), config.top_k
         self._inputs: dict[int, list[np.ndarray]] = {}  # by tokens: the payload, and its ids, weights and activations
         self.graphs: dict[tuple[int, int], devices.PiecewiseGraph] = {}  # by layer and tokens, the largest first
         for tokens in range(terms.rows, 0, -1):
@@ -78,23 +82,29 @@ class StepService:
 
     def _trial(self, run: devices.Work) -> bytes:
         devices.synchronize(self.device)
-        self._rows.fill(0)
+        self.rows.fill(0)
         run()
         devices.synchronize(self.device)
-        return self._rows.tobytes()
+        return self.rows.tobytes()
+
+    def _run(self, layer: int, tokens: int) -> None:
+        self._share.before_step(layer)
+        self.graphs[layer, tokens].run()
+        devices.synchronize(self.device)
+
+    def answer_in(self, mailbox: Mailbox, layer: int, tokens: int) -> Answer:
+        mailbox.step_request.fetch(len(self._inputs[tokens][0]))
+        self._run(layer, tokens)
+        mailbox.step_rows.publish(tokens * self._top_k)
+        return Answer(tokens * self._top_k)
 
     def answer(
         self, layer: int, tokens: int, request: torch.Tensor, reply: torch.Tensor
     ) -> tuple[Answer, torch.Tensor]:
-        payload, ids, _, _ = self._inputs[tokens]
+        (payload, ids, _, _), sums = self._inputs[tokens], self.rows[:tokens].reshape(-1).view(np.uint8)
         payload[:] = request.numpy()[: len(payload)]
-        routes = own_routes(self._share, layer, ids)
-        self._share.before_step(layer)
-        self.graphs[layer, tokens].run()
-        self._done.renew()
-        wanted, width = np.arange(tokens) if self._sums else routes, self._rows.shape[1]
-        returned = reply[: 4 * len(wanted) * width]
-        out = returned.numpy().view(np.float32).reshape(len(wanted), width)
-        self._done.synchronize()
-        self._rows.take(wanted, 0, out, "clip")
-        return Answer(len(wanted)), returned
+        check_ids(self._share, ids)
+        self._run(layer, tokens)
+        returned = reply[: len(sums)]
+        returned.numpy()[:] = sums
+        return Answer(tokens), returned

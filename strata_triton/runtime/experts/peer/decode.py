@@ -1,87 +1,119 @@
-"""The peers' part of a decode step. It is small, so it travels in the messages, to this machine's cards too."""
+"""The peers' part of a decode step. The graph copies a layer's routes to the host, and the peers' rows back."""
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from .... import device as devices
-from ....kernels.slot_table import Integers
 from ....models.batch import ForwardBatch, Mode, Routes
+from ....models.config import Config
 from ...counters import Counters
 from ...planner.placement import Mask
-from ...planner.plan import Plan
+from .channel import Channel
 from .client import Reply, WorkerClient
+from .mailbox import Mailbox
 from .protocol import Question, Wire, lead_routes
 from .stand_in import StandIn
 
 
-class StepExchange:
-    """One peer's messages in a decode step. It gets only the tokens that need it."""
+class StepExchange(abc.ABC):
+    """One peer's buffers for a step's layer, which the main card's graph copies to and from."""
 
-    def __init__(self, client: WorkerClient, held: Mask, sums: bool, wire: Wire, rows: int) -> None:
-        self.client, self.held, self.sums, width = client, held, sums, wire.config.width
-        request, self._room = torch.zeros(2, wire.step_bytes(rows), dtype=torch.uint8, device="cpu")
-        carved = (wire.step(request, tokens) for tokens in range(rows + 1))
-        self._requests = [([part.numpy() for part in parts], payload) for parts, payload in carved]
-        self._returned = (
-            self._room[: len(self._room) // (4 * width) * 4 * width].view(torch.float32).view(-1, width).numpy()
-        )
-        self.routes: Integers = np.zeros(0, np.int64)  # that are this peer's, in the layer under way
-        self._places = self.routes  # the routes whose rows it returns
+    needs_weights = False
+
+    def __init__(
+        self, client: WorkerClient, held: Mask, config: Config, request: torch.Tensor, rows: torch.Tensor
+    ) -> None:
+        self.client, self.held, self.rows, self.row_numbers = client, held, rows, rows.numpy()
+        # By the number of tokens: ids, routing weights and activations.
+        self.sent = [Wire(config, False).step(request, tokens) for tokens in range(len(rows) // config.top_k + 1)]
+        self.sent_numbers = [[part.numpy() for part in parts] for parts, _ in self.sent]
+
+    @abc.abstractmethod
+    def ask(self, layer: int, tokens: int, mine: np.ndarray) -> None:
+        """Start the peer on the routes that are marked as its own. There are some."""
+
+    @abc.abstractmethod
+    def receive(self, routes: int) -> bool:
+        """Wait until `rows` has so many, with zeros for the routes of others. Return False if the peer is lost."""
+
+
+class SharedStepExchange(StepExchange):
+    """With a card of this machine, whose graph uses the same buffers."""
+
+    def __init__(self, client: WorkerClient, held: Mask, config: Config, mailbox: Mailbox) -> None:
+        super().__init__(client, held, config, mailbox.step_request.for_card, mailbox.step_rows.for_card)
+        self._mailbox, self._number, self._sizes = mailbox, 0, [len(payload) for _, payload in self.sent]
+        self._channel: Channel | None = None
+
+    def ask(self, layer: int, tokens: int, mine: np.ndarray) -> None:
+        self._channel = self.client.ready
+        if self._channel:
+            self._mailbox.step_request.publish(self._sizes[tokens])
+            self._number = self._mailbox.post(Question(layer, tokens))
+
+    def receive(self, routes: int) -> bool:
+        if not (self._channel and self._mailbox.wait(self._number, self._channel)):
+            return False
+        self._mailbox.step_rows.fetch(routes)
+        return True
+
+
+class NetworkStepExchange(StepExchange):
+    """With any other worker, in messages. It gets only the tokens that need it, and returns a sum for each."""
+
+    needs_weights = True
+
+    def __init__(self, client: WorkerClient, held: Mask, config: Config, rows: int, device: torch.device) -> None:
+        wire = Wire(config, False)
+        request = devices.host_buffer((wire.step_bytes(rows),), torch.uint8, device).zero_()
+        returned = devices.host_buffer((rows * config.top_k, config.width), torch.float32, device).zero_()
+        super().__init__(client, held, config, request, returned)
+        message, sums = torch.zeros_like(request), torch.zeros(rows, config.width, device="cpu", dtype=torch.float32)
+        carved = (wire.step(message, tokens) for tokens in range(rows + 1))
+        self._messages = [([part.numpy() for part in parts], payload) for parts, payload in carved]
+        self._room, self._sums = sums.view(-1).view(torch.uint8), sums.numpy()
+        self._places = np.zeros(0, np.int64)  # the routes whose rows the sums stand in for
         self._reply: Reply | None = None
 
-    def ask(self, layer: int, ids: np.ndarray, weights: np.ndarray, x: np.ndarray) -> None:
-        mine = self.held[layer].take(ids)
-        self.routes = self._places = mine.ravel().nonzero()[0]
-        if not len(self.routes):
-            return
-        tokens = mine.any(1).nonzero()[0] if len(ids) > 1 else self.routes[:1] * 0
-        (sent_ids, sent_weights, sent_x), payload = self._requests[len(tokens)]
-        ids.take(tokens, 0, sent_ids, "clip")
-        x.take(tokens, 0, sent_x, "clip")
-        if self.sums:
-            leads, sent_weights[:] = lead_routes(mine[tokens], weights[tokens])
-            self._places = tokens * ids.shape[1] + leads
-        self._reply = self.client.ask(Question(layer, len(tokens)), payload, self._room)
+    def ask(self, layer: int, tokens: int, mine: np.ndarray) -> None:
+        (ids, weights, x), needing = self.sent_numbers[tokens], np.flatnonzero(mine.any(1))
+        (sent_ids, sent_weights, sent_x), payload = self._messages[len(needing)]
+        ids.take(needing, 0, sent_ids, "clip")
+        x.take(needing, 0, sent_x, "clip")
+        leads, sent_weights[:] = lead_routes(mine[needing], weights[needing])
+        self._reply = self.client.ask(Question(layer, len(needing)), payload, self._room)
+        self._places = needing * ids.shape[1] + leads
 
-    def receive(self, rows: np.ndarray) -> bool:
-        """Write what the peer returns among the `rows` of all routes. Return False if it is lost."""
+    def receive(self, routes: int) -> bool:
         count = len(self._places)
+        self.row_numbers[:routes] = 0
         if not (self._reply and self._reply.wait(lambda answer: answer.rows == count)):
             return False
-        rows[self._places] = self._returned[:count]
-        self._reply.channel.received_bytes += 4 * count * rows.shape[1]
+        self.row_numbers[self._places] = self._sums[:count]
+        self._reply.channel.received_bytes += count * self._sums[0].nbytes
         return True
 
 
 class PeerDecode:
-    """The graph copies a layer's routes to the host, and the rows of all the peers back. Two breaks lie between."""
+    """Each layer has two graph breaks: one starts the peers, and one waits for them."""
 
     def __init__(
         self,
         device: torch.device,
-        plan: Plan,
         exchanges: Sequence[StepExchange],
         stand_in: StandIn,
         counters: Counters,
         in_short_prefills: bool,
     ) -> None:
-        config, rows = plan.needs.config, plan.decode_rows
-        self._device, self._exchanges, self._stand_in, self._counters = device, exchanges, stand_in, counters
-        self._in_short_prefills, self._needs_weights = in_short_prefills, any(peer.sums for peer in exchanges)
+        self._device, self.exchanges, self._stand_in, self._counters = device, exchanges, stand_in, counters
         self._has_layer = np.any([exchange.held for exchange in exchanges], (0, 2)).tolist()
-        forms = [
-            ((rows, config.top_k), torch.int32),
-            ((rows, config.top_k), torch.float32),
-            ((rows, config.width), torch.float32),
-        ]
-        self._sent = [devices.host_buffer(shape, dtype, device).zero_() for shape, dtype in forms]
-        self._sent_numbers = [[part.numpy()[:tokens] for part in self._sent] for tokens in range(rows + 1)]
-        self._rows = devices.host_buffer((rows * config.top_k, config.width), torch.float32, device).zero_()
-        self._row_numbers, self._copied = self._rows.numpy(), devices.Fence(device)
+        self._in_short_prefills, self._copied = in_short_prefills, devices.Fence(device)
+        self._asked: list[tuple[np.ndarray, int]] = []  # for each peer, a mask of its routes and their number
         self.is_open = False  # until then, batches are dry runs
 
     def submit(self, routes: Routes, batch: ForwardBatch) -> PeerDecode | None:
@@ -89,9 +121,10 @@ class PeerDecode:
         layer, x, ids, weights, _ = routes
         if not (self.is_open and self._has_layer[layer] and (batch.mode is Mode.DECODE or self._in_short_prefills)):
             return None
-        for buffer, part in zip(self._sent, (ids, weights, x), strict=True):
-            if part is not weights or self._needs_weights:
-                buffer[: len(x)].copy_(part, non_blocking=True)
+        for exchange in self.exchanges:
+            for buffer, part in zip(exchange.sent[len(x)].tensors, (ids, weights, x), strict=True):
+                if part is not weights or exchange.needs_weights:
+                    buffer.copy_(part, non_blocking=True)
         batch.breaks.hand_off(self._start)(layer, len(x))
         return self
 
@@ -100,22 +133,24 @@ class PeerDecode:
         if launch_card:
             launch_card()
         self._copied.synchronize()
-        for exchange in self._exchanges:
-            exchange.ask(layer, *self._sent_numbers[tokens])
+        self._asked = []
+        for exchange in self.exchanges:
+            mine = exchange.held[layer].take(exchange.sent_numbers[tokens][0])
+            if count := np.count_nonzero(mine):
+                exchange.ask(layer, tokens, mine)
+            self._asked.append((mine, int(count)))
 
     def wait(self, layer: int, tokens: int) -> None:
-        ids, _, x = self._sent_numbers[tokens]
-        rows = self._row_numbers[: ids.size]
-        rows.fill(0)
-        for exchange in self._exchanges:
-            if not len(routes := exchange.routes):
-                continue
-            if exchange.receive(rows):
-                self._counters.peer_rows += len(routes)
+        for exchange, (mine, count) in zip(self.exchanges, self._asked, strict=True):
+            if count and exchange.receive(mine.size):
+                self._counters.peer_rows += count
+            elif count:
+                ids, _, x = exchange.sent[tokens].tensors
+                computed = self._stand_in.rows(layer, 1, x.to(self._device), ids.to(self._device), ids.numpy()[mine])
+                exchange.rows[: mine.size].copy_(computed.values)
             else:
-                x_there, ids_there = (torch.from_numpy(part).to(self._device) for part in (x, ids))
-                computed = self._stand_in.rows(layer, 1, x_there, ids_there, ids.flat[routes])
-                rows[routes] = computed.values.cpu().numpy()[routes]
+                exchange.row_numbers[: mine.size] = 0
 
     def add_to(self, values: torch.Tensor) -> None:
-        values.add_(self._rows[: len(values)].to(self._device, non_blocking=True))  # one of each pair of rows is zeros
+        for exchange in self.exchanges:  # all but one of each route's rows are zeros
+            values.add_(exchange.rows[: len(values)].to(self._device, non_blocking=True))

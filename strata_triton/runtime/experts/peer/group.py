@@ -21,9 +21,12 @@ from ...planner.placement import Mask, Placement
 from ...planner.plan import PeerPlan, Plan
 from .channel import Message, field
 from .client import WorkerClient
-from .decode import PeerDecode, StepExchange
-from .exchange import Exchange, NetworkExchange, SharedExchange
-from .protocol import Terms, Wire
+from .decode import NetworkStepExchange, PeerDecode, SharedStepExchange, StepExchange
+from .exchange import Exchange
+from .mailbox import Mailbox
+from .network_exchange import NetworkExchange
+from .protocol import Terms
+from .shared_exchange import SharedExchange
 from .stand_in import StandIn
 from .workers import Workers, blamed
 
@@ -49,28 +52,40 @@ class Peers:
         self._device, self._plan, needs = backend.device, plan, plan.needs
         self.clients = [workers.clients[peer.number] for peer in plan.peers]
         self.stand_in = StandIn(backend, needs, layers, counters)
-        self.exchanges, steps = list[Exchange](), []
+        self.exchanges, self._steps = list[Exchange](), list[StepExchange]()
+        self._mailboxes: dict[WorkerClient, Mailbox] = {}
         for peer, client, held in zip(plan.peers, self.clients, placement.peers, strict=True):
             sizes = plan.prefill * peer.prefills, plan.decode_rows * peer.decodes
             terms = Terms(_hottest_first(held, ranking), *sizes, backend.exact, needs.is_halved, peer.sums)
             with blamed(client):
-                client.assign(terms.message() | (self._add_exchange(peer, client, held) if peer.prefills else {}))
-            if peer.decodes:
-                steps.append(StepExchange(client, held, peer.sums, Wire(needs.config, False), plan.decode_rows))
+                handles = (self._add_network if peer.sums else self._add_shared)(peer, client, held, terms)
+                client.assign(terms.message() | handles)
         self.decode = None
-        if steps:
-            self.decode = PeerDecode(backend.device, plan, steps, self.stand_in, counters, options.ep_prefill)
+        if self._steps:
+            self.decode = PeerDecode(backend.device, self._steps, self.stand_in, counters, options.ep_prefill)
 
-    def _add_exchange(self, peer: PeerPlan, client: WorkerClient, held: Mask) -> Message:
-        """Prepare a peer's part in prompts, and return what its terms must say of that."""
-        if peer.sums:
+    def _add_network(self, peer: PeerPlan, client: WorkerClient, held: Mask, terms: Terms) -> Message:
+        """Make the exchanges with a peer that gets messages, and so no handle."""
+        if peer.decodes:
+            self._steps.append(NetworkStepExchange(client, held, self._plan.needs.config, terms.rows, self._device))
+        if peer.prefills:
             self.exchanges.append(NetworkExchange(client, held, self._plan, self._device))
-            return {}
-        size = sum(self._plan.needs.exchange_bytes(self._plan.prefill))
+        return {}
+
+    def _add_shared(self, peer: PeerPlan, client: WorkerClient, held: Mask, terms: Terms) -> Message:
+        """Make the exchanges with a peer that shares memory, and return the handles of that."""
+        sizes = self._plan.needs.config, terms.rows, terms.prefill
+        memory = devices.SharedBuffer.on_host(Mailbox.size(*sizes), self._device)
+        self._mailboxes[client] = mailbox = Mailbox(memory, *sizes, self._device)
+        if peer.decodes:
+            self._steps.append(SharedStepExchange(client, held, self._plan.needs.config, mailbox))
+        if not peer.prefills:
+            return {"mailbox": memory.handle}
+        size = sum(self._plan.needs.exchange_bytes(terms.prefill))
         direct = self._direct_buffer(client, size) if peer.is_direct else None
         buffer = direct or devices.SharedBuffer.on_host(size, self._device)
-        self.exchanges.append(SharedExchange(client, held, self._plan, self._device, buffer, bool(direct)))
-        return {"buffer": buffer.handle}
+        self.exchanges.append(SharedExchange(client, held, self._plan, self._device, mailbox, buffer, bool(direct)))
+        return {"mailbox": memory.handle, "buffer": buffer.handle}
 
     def _direct_buffer(self, client: WorkerClient, size: int) -> devices.SharedBuffer | None:
         """Make a buffer on the main card, if the worker then reads and writes it faithfully."""
@@ -109,8 +124,11 @@ class Peers:
             self.decode.is_open = True
 
     def drain(self) -> None:
+        """Wait for any request that an interrupt has left under way."""
         for client in self.clients:
             client.drain()
+            if (channel := client.ready) and client in self._mailboxes:
+                self._mailboxes[client].drain(channel)
 
 
 def _hottest_first(held: Mask, ranking: Integers) -> Integers:

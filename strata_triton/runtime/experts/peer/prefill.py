@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,14 +16,19 @@ from ....kernels.scaled import Results
 from ....kernels.slot_table import Integers
 from ....models.batch import ForwardBatch, Pending, Routes, concatenated
 from ....models.layers.base import Backend
+from ....support.waiting import spin_until
 from ...counters import Counters
 from ...micro_batches import ChunkSplitter
 from ...planner.plan import Plan
 from ..prefill import CachedPrefill
 from ..resident import ResidentExperts
-from .exchange import Dispatch, Exchange, Returned
+from .exchange import Dispatch, Exchange, Flight
 from .protocol import Question
 from .stand_in import StandIn
+
+_ROUTER_SECONDS = (
+    500e-6  # for which the host waits, so that the peers can start before it launches the main card's part
+)
 
 
 @dataclass
@@ -55,6 +60,7 @@ class PeerPrefill:
         self.held = np.any([exchange.held for exchange in exchanges], 0)
         self._ids = devices.host_buffer((plan.prefill, config.top_k), torch.int32, backend.device)
         self.is_open, self.work = False, _LayerWork()
+        self._flights: list[Flight] = []  # that are under way, the oldest first
 
     def submit(self, routes: Routes, batch: ForwardBatch) -> Pending:
         backend, (layer, x, ids, weights, chunk) = self.backend, routes
@@ -67,32 +73,41 @@ class PeerPrefill:
         first = sum(len(earlier.x) for earlier, _ in self.work.submitted)
         on_host = self._ids[first : first + len(x)].copy_(ids, non_blocking=True).numpy()
         question = Question(layer, len(x), chunk, first, phases.is_timing())
-        dispatch = Dispatch(question, cast, weights, on_host, devices.Fence(backend.device))
+        dispatch = Dispatch(question, cast, weights, on_host)
         self.work.submitted.append((routes, dispatch))
-        replies = [exchange.dispatch(dispatch) for exchange in self.exchanges]
-        return _PendingAll(self, self.work, routes, dispatch, replies)
+        flights = [exchange.dispatch(dispatch) for exchange in self.exchanges]
+        self._flights += flights
+        return _PendingAll(self, self.work, routes, dispatch, flights)
+
+    def advance(self) -> None:
+        for flight in self._flights:
+            flight.advance()
+
+    def start_peers(self, seconds: float) -> None:
+        """Wait so long for the router, and advance the flights."""
+        with self.splitter.counted_as("waiting"):
+            spin_until(lambda: all(flight.sent.is_passed() for flight in self._flights), seconds, self.advance)
+        self.advance()
 
     def forget_work(self) -> None:
         """Wait for what a chunk that has failed left under way, and drop its buffers."""
         for exchange in self.exchanges:
             exchange.drain()
-        self.work = _LayerWork()
+        self.work, self._flights = _LayerWork(), []
 
     def main_ids(self, dispatches: Sequence[Dispatch]) -> Integers:
         """Wait for the router, and return the experts of the routes that are no peer's."""
-        with self.splitter.counted_as("waiting"):
-            dispatches[-1].ready.synchronize()
+        self.start_peers(math.inf)
         ids = np.concatenate([dispatch.ids.reshape(-1) for dispatch in dispatches])
         return ids[~self.held[dispatches[0].question.layer][ids]]
 
-    def combine(
-        self, routes: Routes, dispatch: Dispatch, replies: list[Future[Returned | None]], rows: Results
-    ) -> Results:
+    def combine(self, routes: Routes, dispatch: Dispatch, flights: list[Flight], rows: Results) -> Results:
         """Wait for the peers' rows of a micro-batch, and put them among the main card's `rows`."""
-        for exchange, reply in zip(self.exchanges, replies, strict=True):
+        for exchange, flight in zip(self.exchanges, flights, strict=True):
             phases.begin("wait for the peer")
             with self.splitter.counted_as("waiting"):
-                returned = reply.result()
+                returned = flight.wait(self.advance)
+            self._flights.remove(flight)
             if returned is None:
                 rows = self._in_its_stead(exchange, routes, dispatch, rows)
                 continue
@@ -133,17 +148,20 @@ class _PendingAll:
     work: _LayerWork
     routes: Routes
     dispatch: Dispatch
-    replies: list[Future[Returned | None]]
+    flights: list[Flight]
 
     def wait(self) -> torch.Tensor:
         executor, work, (layer, _, ids, weights, chunk) = self.executor, self.work, self.routes
         if work.rows is None:
             submitted, dispatches = zip(*work.submitted, strict=True)
             inputs = concatenated([part.x for part in submitted]), concatenated([part.ids for part in submitted])
+            executor.start_peers(_ROUTER_SECONDS)
             with executor.splitter.counted_as("copying experts"):  # which a split does not double
                 work.rows = executor.main.rows(layer, chunk, *inputs, functools.partial(executor.main_ids, dispatches))
             work.submitted = []
             executor.work = _LayerWork()  # for the next layer
         first = self.dispatch.question.first * ids.shape[1]
-        rows = executor.combine(self.routes, self.dispatch, self.replies, work.rows.part(first, first + ids.numel()))
-        return executor.backend.kernels.combine(rows, ids, weights, executor.held.shape[1])
+        rows = executor.combine(self.routes, self.dispatch, self.flights, work.rows.part(first, first + ids.numel()))
+        total = executor.backend.kernels.combine(rows, ids, weights, executor.held.shape[1])
+        executor.advance()  # the host is about to launch a whole block
+        return total

@@ -109,7 +109,7 @@ class Answer(NamedTuple):
 
     rows: int
     span: int = 0  # as in `Results`
-    microseconds: tuple[int, ...] = ()  # if it was timed: of the copy in, the experts, and the copy out
+    microseconds: tuple[int, ...] = (0, 0, 0)  # if it was timed: of the copy in, the experts, and the copy out
 
     def numbers(self) -> list[int]:
         return [self.rows, self.span, *self.microseconds]
@@ -153,12 +153,7 @@ class Wire:
         return carve(buffer, [*self._routes(tokens), ((tokens, self.config.width), torch.float32)])
 
     def step_bytes(self, tokens: int) -> int:
-        """Return a size that holds a decode step's request, and its reply."""
-        return 4 * tokens * self.config.top_k * (self.config.width + 2) + 32
-
-    def ids(self, buffer: torch.Tensor, tokens: int) -> Carved:
-        """Cut the request of a chunk whose activations are in a shared buffer."""
-        return carve(buffer, self._routes(tokens)[:1])
+        return 4 * tokens * (2 * self.config.top_k + self.config.width) + 32
 
     def chunk(self, buffer: torch.Tensor, tokens: int) -> Carved:
         """Cut a chunk's ids, routing weights, activations and their scales."""
