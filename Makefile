@@ -24,7 +24,7 @@ demo: $(GRANITE) .venv/.package
 test: .venv/.tools
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(JOBS) --dist worksteal
 
-test-slow: .venv/.tools $(LLAMA)/cpu/libllama.so
+test-slow: .venv/.tools $(LLAMA)/cpu/libllama.so $(GRANITE)
 	$(BIN)/python -m pytest -m slow
 
 # In a network namespace that has only loopback, so that no client can reach another host.

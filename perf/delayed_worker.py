@@ -40,16 +40,18 @@ def delay(seconds: float) -> None:
 def main(job: str) -> None:
     compute, warm_up, recorded = ChunkService.packed_rows, StepService.warm_up, {}
 
-    def packed_rows(service: ChunkService, question: Question, sent: torch.Tensor, ids: torch.Tensor, own: Any) -> Any:
-        *place, _ = question
-        if (key := (*place, own.tobytes())) not in recorded:
+    def packed_rows(
+        service: ChunkService, question: Question, sent: torch.Tensor, ids: torch.Tensor, chosen: Any
+    ) -> Any:
+        began, key = time.perf_counter(), (*question[:4], chosen.tobytes())
+        if key not in recorded:
             for other in [other for other in recorded if other[0] == question.layer and other[2] != question.chunk]:
                 del recorded[other]
             time.sleep(SETTLING)
-            seconds, (rows, span) = timed(lambda: compute(service, question, sent, ids, own), ids.device)
-            recorded[key] = seconds, (rows.clone(), span)
+            seconds, (rows, answer) = timed(lambda: compute(service, question, sent, ids, chosen), ids.device)
+            recorded[key] = seconds, (rows.clone(), answer)
         seconds, result = recorded[key]
-        delay(seconds)
+        delay(began + seconds - time.perf_counter())
         return result
 
     def warm_up_and_replace(service: StepService) -> None:

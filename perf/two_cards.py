@@ -30,6 +30,7 @@ from strata_triton.runtime.engine import Engine
 from strata_triton.runtime.experts.file import FileSource
 from strata_triton.runtime.experts.peer import process
 from strata_triton.runtime.forcing import prefill_afresh
+from strata_triton.runtime.planner.plan import Plan
 from strata_triton.runtime.timeline import Timeline
 from strata_triton.support import copying
 from strata_triton.support.sizes import parse_size
@@ -127,7 +128,8 @@ def overlap(chunk: phases.TimedChunk) -> Results:
 
 def traced(engine: Engine, ids: list[int], trace: Path) -> Results:
     """The median of five runs. Only the waits are marked, since more marks would slow the host and so hide them."""
-    prefill_afresh(engine, ids)
+    for _ in range(3):  # an emulated peer records its rows, and the engine learns whether to split
+        prefill_afresh(engine, ids)
     engine.runner.timeline, runs, begin = Timeline(trace), [], phases.begin
 
     def begin_some(name: str, path: str = "") -> None:
@@ -191,6 +193,7 @@ def loaded(args: argparse.Namespace, name: str, options: Results) -> Iterator[st
         if name == EMULATED:
             start = process._START.replace("strata_triton.runtime.worker.local", "delayed_worker")
             stack.enter_context(mock.patch.object(process, "_START", start))
+            stack.enter_context(mock.patch.object(Plan, "splits_chunks", True))  # as with a card of its own
         yield stack.enter_context(st.Model(args.model, LoadOptions(**fixed, **options), learns=False))
 
 
@@ -207,13 +210,16 @@ def measure(args: argparse.Namespace, name: str, options: Results, runs_cold: bo
         results["timelines"] = timelines(engine, name, PROMPTS, args.out) if name.startswith("peer") else []
         if name == "worker" and engine.plan.peers:
             results["traffic"] = traffic(llm)
-    print(name, {key: value for key, value in results.items() if key != "tokens"}, file=sys.stderr, flush=True)
+            results["network"] = str(engine.plan.peers[0].network)
+    print(name, results | {"tokens": hash(str(results["tokens"]))}, file=sys.stderr, flush=True)
     return results
 
 
 def long_chunk(args: argparse.Namespace, name: str) -> list[Results]:
     with loaded(args, name, {"peer": args.second, "prefill": args.long}) as llm:
-        return timelines(llm.engine, name, [args.long], args.out)
+        rows = timelines(llm.engine, name, [args.long], args.out)
+    print(rows, file=sys.stderr, flush=True)
+    return rows
 
 
 def report(results: Results) -> str:

@@ -58,8 +58,7 @@ def test_a_gpu_decodes_by_replaying_a_graph(tiny, triton_device, monkeypatch):
         expected = llm.generate("the fox", temperature=0, max_tokens=8).tokens
         stream = llm.stream("the fox", temperature=0, max_tokens=8)
         first = next(stream).tokens
-        for launcher in ("triton.JITFunction.run", "triton.compiler.CompiledKernel.__getitem__"):
-            monkeypatch.setattr(launcher, None)  # any launch from Python would now fail
+        monkeypatch.setattr("strata_triton.kernels.gpu.launching._binaries", None)  # any launch would now fail
         assert first + [token for chunk in stream for token in chunk.tokens] == expected
 
 

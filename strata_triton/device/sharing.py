@@ -18,6 +18,7 @@ from .pinning import pin_in_place
 from .streams import using
 from .traits import is_nvidia, reaches
 
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _LAZY_PEER_ACCESS = 1  # CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
 
 
@@ -74,7 +75,7 @@ class SharedBuffer:
         if sys.platform == "win32":
             name = f"strata_triton-{secrets.token_hex(16)}"
         else:
-            descriptor = os.memfd_create("strata_triton")
+            descriptor = ctypes.CDLL(None).memfd_create(b"strata_triton", _CLOSE_ON_EXEC)  # some Pythons lack os's
             weakref.finalize(buffer, os.close, descriptor)
             os.ftruncate(descriptor, size)
             name = f"/proc/{os.getpid()}/fd/{descriptor}"

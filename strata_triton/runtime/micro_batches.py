@@ -47,11 +47,15 @@ def split(batch: ForwardBatch) -> list[ForwardBatch]:
 
 
 class ChunkSplitter:
-    """A split doubles the launches. So this times the host, and splits only chunks in which it would wait as long."""
+    """A split doubles the launches. So this times the host, and splits only chunks in which that costs no time.
+
+    It costs none if the host would wait as long anyway, or if a whole chunk would keep it waiting as long for a peer.
+    """
 
     def __init__(self, is_on: bool) -> None:
         self._is_on, self.shortest = is_on, SHORTEST  # the shortest chunk that is split
         self.seconds = defaultdict[Activity, float](float)  # of the host's time in the last chunk
+        self.peer_seconds = defaultdict[object, float](float)  # of each peer's work in it
         self._activity: Activity = "launching"
         self._since = 0.0
 
@@ -75,6 +79,7 @@ class ChunkSplitter:
         micro_batches = split(batch) if self._is_on and tokens >= self.shortest else []
         self._turn_to("launching")
         self.seconds.clear()
+        self.peer_seconds.clear()
         yield micro_batches
         self._turn_to("launching")
         if tokens >= SHORTEST:
@@ -83,7 +88,7 @@ class ChunkSplitter:
     def _learn(self, tokens: int, was_split: bool) -> None:
         one_launch = self.seconds["launching"] / (2 if was_split else 1)
         left_after_split = self.seconds["waiting"] - (0 if was_split else one_launch)
-        if left_after_split > _SPARE * one_launch:
+        if left_after_split > _SPARE * one_launch or max(self.peer_seconds.values(), default=0) > one_launch:
             self.shortest = min(self.shortest, tokens)
         elif was_split:
             self.shortest = 2 * tokens

@@ -97,6 +97,11 @@ def test_memory_that_cannot_be_pinned_is_mirrored_and_an_idle_worker_is_woken(mi
         assert counters_of(llm).file_bytes == 0
 
 
+def test_a_peer_may_have_no_route_in_a_chunk(mixed, peer):
+    with st.load(mixed, **CACHED, peer=peer(ONE), direct_copies=False) as llm, st.load(mixed, **SMALL) as other:
+        assert all(torch.equal(llm.logits([token] * 9), other.logits([token] * 9)) for token in range(3))
+
+
 @pytest.mark.parametrize("path", ["xmx", "xmx-staged", "onemkl"])
 def test_the_triton_kernels_give_the_same_bits(path, tmp_path, triton_device, monkeypatch):
     spec = SPEC._replace(layers=1, moe=(6, 2, 64), gate_up={"IQ4_NL": 1}, down={"Q2_0": 1})
@@ -142,10 +147,14 @@ def test_the_split_keeps_the_delta_rules_chunks(length, snapshots, expected):
 
 
 @pytest.mark.parametrize(
-    ("card_ms_per_token", "expected"),
-    [(1, "whole cut cut cut cut cut cut"), (0.07, "whole cut cut whole whole whole cut")],
+    ("card_ms_per_token", "peer_ms_per_token", "expected"),
+    [
+        (1, 0, "whole cut cut cut cut cut cut"),
+        (0.07, 0, "whole cut cut whole whole whole cut"),
+        (0.07, 0.05, "whole cut cut cut cut cut cut"),
+    ],
 )
-def test_a_chunk_is_split_only_while_the_host_keeps_up(card_ms_per_token, expected, monkeypatch):
+def test_a_chunk_is_split_only_while_that_costs_no_time(card_ms_per_token, peer_ms_per_token, expected, monkeypatch):
     """A piece takes the host 100 ms to launch."""
     clock, splitter = [0.0], micro_batches.ChunkSplitter(True)
     monkeypatch.setattr(micro_batches, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
@@ -153,6 +162,7 @@ def test_a_chunk_is_split_only_while_the_host_keeps_up(card_ms_per_token, expect
 
     def read(length):
         with splitter.running(SimpleNamespace(first=0, end=length)) as pieces:
+            splitter.peer_seconds["a peer"] = length * peer_ms_per_token
             clock[0] += (launching := 100 * max(len(pieces), 1))
             with splitter.counted_as("copying experts"):
                 clock[0] += 1000

@@ -72,7 +72,7 @@ class _Binaries:
     def __init__(self, kernel: Any) -> None:
         self._counts = [slot.num for slot in kernel.params if slot.do_not_specialize]
         self._others = [slot.num for slot in kernel.params if not (slot.do_not_specialize or slot.is_constexpr)]
-        self.loaded: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...], Callable[[int], int]]] = {}
+        self.loaded: dict[tuple[Any, ...], tuple[Any, Any, tuple[Any, ...], Callable[[int], int]]] = {}
 
     def describe(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         described = list(arguments)
@@ -107,8 +107,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
     index = arguments[0].get_device()
     key = index, binaries.describe(arguments), *options, *options.values()
     if loaded := binaries.loaded.get(key):
-        binary, rest, stream_of = loaded
-        binary[(*grid, 1, 1)[:3]](*arguments, *rest, stream=stream_of(index))  # or Triton would ask for the device
+        run, handles, rest, stream_of = loaded
+        run(*(*grid, 1, 1)[:3], stream_of(index), *handles, *arguments, *rest)
         return
     options = default_options(kernel, arguments[0].device) | options
     try:
@@ -117,7 +117,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
         raise launch_failure(kernel, arguments[0].device, error) from error
     if binary is not None:  # a hook may withhold it
         rest = tuple(options[name] for name in kernel.arg_names[len(arguments) :])
-        binaries.loaded[key] = binary, rest, triton.runtime.driver.active.get_current_stream
+        # As torch's Inductor does, this calls the launcher itself, with no metadata and no hooks for a profiler.
+        handles = binary.function, binary.packed_metadata, None, None, None
+        binaries.loaded[key] = binary.run, handles, rest, triton.runtime.driver.active.get_current_stream
 
 
 def note_call(operation: Callable[..., object], *arguments: Any) -> None:

@@ -81,10 +81,16 @@ class Costs:
     def token(self, parts: Parts) -> float:
         """Return the seconds of a decode step for one token."""
         needs, own, rate = self.plan.needs, max(1 - sum(parts), 0), _read_rate(self.speeds)
-        bus = BUS_EFFICIENCY * self.speeds.bus + self.plan.may_use_cpu * CORE_SHARE_BYTES * ASSUMED["cores"]
-        each_byte = own / rate + _missed(self.in_vram, own) / bus
-        each_byte += _missed(self.in_vram + self.in_ram, own) / (DISK_EFFICIENCY * self.disk)
-        experts = max(self._routed_bytes * each_byte, *map(self.peer_token, self.peers, parts))
+        size, bus = self._routed_bytes * _missed(self.in_vram, own), BUS_EFFICIENCY * self.speeds.bus
+        shared = len(needs.visits) * SHARED_BLOCK_SECONDS + size / (bus + CORE_SHARE_BYTES * ASSUMED["cores"])
+        main = min(size / bus, shared if self.plan.may_use_cpu else math.inf) + self._routed_bytes * own / rate
+        main += self._routed_bytes * _missed(self.in_vram + self.in_ram, own) / (DISK_EFFICIENCY * self.disk)
+        # A layer takes as long as the slowest of those that it needs, and it always needs the main card.
+        chances = [(peer, part, self._traffic(part)) for peer, part in zip(self.peers, parts, strict=True) if part]
+        times = [(self.peer_token(peer, part) / chance, chance) for peer, part, chance in chances]
+        experts = 0.0
+        for seconds, chance in sorted([(main, 1.0), *times]):
+            experts += chance * (seconds - experts)
         blocks = len(needs.visits) * (GPU_BLOCK_SECONDS + any(parts) * SHARED_BLOCK_SECONDS)
         return blocks + needs.dense_bytes / rate + experts
 

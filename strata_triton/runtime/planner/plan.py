@@ -129,9 +129,11 @@ class Plan:
         """Whether chunks may be split for the peers.
 
         Not on numba, where the bits would change, nor if a worker would move its experts once for each micro-batch.
+        Nothing is gained by peers on the main card itself, which runs one process's kernels at a time.
         """
-        streams = any(peer.ram_bytes for peer in self.peers if peer.prefills)
-        return self.peers_prefill and self.machine.repacked and not streams
+        peers = [peer for peer in self.peers if peer.prefills]
+        overlaps = any(peer.machine.name != self.machine.name for peer in peers)
+        return overlaps and self.machine.repacked and not any(peer.ram_bytes for peer in peers)
 
     def exchange_bytes(self, tokens: int, direct: bool) -> int:
         """Sum the buffers for the peers that take part in prompts: those that copy directly, or the others."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ class ChunkService:
         if buffer and len(buffer.bytes) != terms.prefill * (self._out_stride + self._back_stride):
             raise ChannelError("has been given a buffer of the wrong size")
         self.message_bytes = terms.prefill * (8 * config.top_k + 4 * config.width + 4) + 64
+        self._began = 0.0
         self._moments: list[devices.Moment] | None = None  # while a request is timed
 
     def dry_run(self, tokens: int) -> None:
@@ -56,15 +58,17 @@ class ChunkService:
 
     def _begin(self, question: Question) -> None:
         self._share.before_chunk(question.layer)
-        self._moments = [] if question.is_timed else None
+        self._began, self._moments = time.perf_counter(), [] if question.is_timed else None
         self._mark()
 
     def _end(self, answer: Answer) -> Answer:
-        """Wait for the card, and add the times between the marks, if there are any."""
+        """Wait for the card, and add the times that the request has taken."""
         self._mark()
         devices.synchronize(self._device)
-        lengths = (earlier.milliseconds_to(later) for earlier, later in itertools.pairwise(self._moments or ()))
-        return answer._replace(microseconds=tuple(round(1e3 * ms) for ms in lengths)) if self._moments else answer
+        lengths = [0, 1e3 * (time.perf_counter() - self._began), 0]
+        if self._moments:
+            lengths = [earlier.milliseconds_to(later) for earlier, later in itertools.pairwise(self._moments)]
+        return answer._replace(microseconds=tuple(round(1e3 * length) for length in lengths))
 
     def _rows(self, layer: int, chunk: int, x: CastRows, ids: torch.Tensor) -> Results:
         assert isinstance(self._share, HeldShare)
@@ -73,35 +77,33 @@ class ChunkService:
         return self._share.experts.rows(layer, chunk, x, ids)
 
     def packed_rows(
-        self, question: Question, sent: torch.Tensor, ids: torch.Tensor, own: Integers
-    ) -> tuple[torch.Tensor, int]:
-        """Compute on the card, and return the bytes of its `own` routes' rows, and their span."""
+        self, question: Question, sent: torch.Tensor, ids: torch.Tensor, chosen: np.ndarray
+    ) -> tuple[torch.Tensor, Answer]:
+        """Compute on the card, and return the bytes of its routes' rows. `chosen` has the same ids on the host."""
         values, scales = self._wire.cast(sent, question.tokens).tensors
         computed = self._rows(question.layer, question.chunk, CastRows(values, scales), ids)
-        routes, gathered, packed = self._wire.rows(
-            sent.new_empty(len(ids) * self._back_stride), len(own), computed.span
-        )
+        own = np.flatnonzero(self._share.held[question.layer].take(chosen))
+        outbox = sent.new_empty(len(ids) * self._back_stride)
+        routes, gathered, packed = self._wire.rows(outbox, len(own), computed.span)
         devices.send(own, self._device, out=routes)
         for part, out in zip(computed[:2], gathered[:2], strict=True):
             if part is not None and out is not None:
                 torch.index_select(as_words(part), 0, routes, out=as_words(out))
-        return packed, computed.span
+        return packed, Answer(len(own), computed.span)
 
     def answer_in(self, mailbox: Mailbox, question: Question) -> Answer:
         assert self._buffer
-        layer, tokens, _, first, _ = question
-        ids = mailbox.chunk_ids[first : first + tokens]
-        if not len(own := np.flatnonzero(self._share.held[layer].take(ids.numpy()))):
-            return Answer(0)
         self._begin(question)
+        _, tokens, _, first, _ = question
         sent = self._buffer.bytes[first * self._out_stride : (first + tokens) * self._out_stride]
-        sent, ids = (part.to(self._device, non_blocking=True, copy=True) for part in (sent, ids))
+        chosen = mailbox.chunk_ids[first : first + tokens]
+        sent, ids = (part.to(self._device, non_blocking=True, copy=True) for part in (sent, chosen))
         self._mark()
-        packed, span = self.packed_rows(question, sent, ids, own)
+        packed, answer = self.packed_rows(question, sent, ids, chosen.numpy())
         self._mark()
         back = self._terms.prefill * self._out_stride + first * self._back_stride
         self._buffer.bytes[back : back + len(packed)].copy_(packed, non_blocking=True)
-        return self._end(Answer(len(own), span))
+        return self._end(answer)
 
     def _sums(
         self, layer: int, chunk: int, x: CastRows, ids: torch.Tensor, weights: torch.Tensor, chosen: Integers

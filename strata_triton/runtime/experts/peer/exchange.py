@@ -37,6 +37,7 @@ class Returned(NamedTuple):
     arrival: devices.Fence | None = None
     answer: Answer | None = None
     answered: float = 0.0  # by the host's clock
+    seconds: float = 0.0  # that the peer and its network have taken
 
 
 NOTHING = Returned(0, lambda rows: rows)

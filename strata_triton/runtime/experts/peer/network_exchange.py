@@ -76,6 +76,7 @@ class NetworkExchange(Exchange):
             source.take(tokens, 0, target, "clip")
 
         _, room = self.wire.cast(self._replies[question.first * self.back_stride :], len(tokens))
+        asked = time.perf_counter()
         with self._asking:
             reply = self.client.ask(question._replace(tokens=len(tokens)), payload, room)
         if not (reply and (answer := reply.wait(lambda answer: answer.rows == len(tokens)))):
@@ -94,7 +95,7 @@ class NetworkExchange(Exchange):
             own.clear_rows(routes)
             return own.with_rows(leading, own.in_like_form(sums * scales[:, None]))
 
-        return Returned(len(routes), insert, self.inbound.fence(), answer, answered)
+        return Returned(len(routes), insert, self.inbound.fence(), answer, answered, answered - asked)
 
     def drain(self) -> None:
         self._threads.shutdown()

@@ -103,6 +103,7 @@ class PeerPrefill:
 
     def combine(self, routes: Routes, dispatch: Dispatch, flights: list[Flight], rows: Results) -> Results:
         """Wait for the peers' rows of a micro-batch, and put them among the main card's `rows`."""
+        self.advance()
         for exchange, flight in zip(self.exchanges, flights, strict=True):
             phases.begin("wait for the peer")
             with self.splitter.counted_as("waiting"):
@@ -116,6 +117,7 @@ class PeerPrefill:
             phases.begin("sum")
             rows = returned.insert(rows)
             self._counters.peer_rows += returned.routes
+            self.splitter.peer_seconds[exchange] += returned.seconds
             if dispatch.question.is_timed and returned.answer:
                 _note_phases(exchange.client.name, returned.answer.microseconds, returned.answered)
         return rows

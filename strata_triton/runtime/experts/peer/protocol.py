@@ -109,7 +109,7 @@ class Answer(NamedTuple):
 
     rows: int
     span: int = 0  # as in `Results`
-    microseconds: tuple[int, ...] = (0, 0, 0)  # if it was timed: of the copy in, the experts, and the copy out
+    microseconds: tuple[int, ...] = (0, 0, 0)  # of a chunk's copy in, experts and copy out; untimed, all is the second
 
     def numbers(self) -> list[int]:
         return [self.rows, self.span, *self.microseconds]

@@ -92,7 +92,8 @@ class _SharedFlight:
             with exchange.inbound.current():
                 landed.copy_(self._back[: len(landed)], non_blocking=True)
             arrival = exchange.inbound.fence()
-        returned = Returned(answer.rows, lambda own: own.with_rows(routes, rows), arrival, answer, answered)
+        seconds = 1e-6 * sum(answer.microseconds)
+        returned = Returned(answer.rows, lambda own: own.with_rows(routes, rows), arrival, answer, answered, seconds)
         self._returned = returned if answer.rows else NOTHING
 
     def wait(self, meanwhile: Callable[[], None]) -> Returned | None:
