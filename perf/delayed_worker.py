@@ -45,8 +45,9 @@ def main(job: str) -> None:
     ) -> Any:
         began, key = time.perf_counter(), (*question[:4], chosen.tobytes())
         if key not in recorded:
-            for other in [other for other in recorded if other[0] == question.layer and other[2] != question.chunk]:
-                del recorded[other]
+            kind = question.chunk, question.tokens == question.chunk
+            for other in [other for other in recorded if (other[2], other[1] == other[2]) != kind]:
+                del recorded[other]  # the rows of one long chunk fill much of the card
             time.sleep(SETTLING)
             seconds, (rows, answer) = timed(lambda: compute(service, question, sent, ids, chosen), ids.device)
             recorded[key] = seconds, (rows.clone(), answer)

@@ -17,6 +17,7 @@ from ..models.inputs import split_inputs
 
 SHORTEST = LONGEST_GRAPH + 1  # tokens; below that, graphs gain more than a split would
 _SPARE = 0.5  # of the time to launch one micro-batch, which the host must have left over
+_SPLIT_COST = 1.6  # of two micro-batches over the whole chunk, to a peer on an H100: it reads its experts twice
 
 Activity = Literal["launching", "waiting", "copying experts"]
 
@@ -88,7 +89,8 @@ class ChunkSplitter:
     def _learn(self, tokens: int, was_split: bool) -> None:
         one_launch = self.seconds["launching"] / (2 if was_split else 1)
         left_after_split = self.seconds["waiting"] - (0 if was_split else one_launch)
-        if left_after_split > _SPARE * one_launch or max(self.peer_seconds.values(), default=0) > one_launch:
+        for_a_peer = max(self.peer_seconds.values(), default=0) / (_SPLIT_COST if was_split else 1)
+        if left_after_split > _SPARE * one_launch or for_a_peer > one_launch:
             self.shortest = min(self.shortest, tokens)
         elif was_split:
             self.shortest = 2 * tokens

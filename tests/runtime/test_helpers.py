@@ -43,7 +43,7 @@ def held_by(llm):
 
 @pytest.mark.parametrize("direct", [True, False])
 def test_any_helpers_give_the_same_bits(direct, mixed, helper, expected, monkeypatch):
-    monkeypatch.setattr(transport, "_STAGED_BYTES", 10_000)
+    monkeypatch.setattr(transport, "STAGED_BYTES", 10_000)
     one, in_ram = helper(max(expert_sizes()) * 11 // 10), f"cpu@{WHOLE // 5}"
     for helpers, ram in [([one], 0), ([helper(WHOLE // 3), in_ram], WHOLE // 3), ([str(BEST)], 0)]:
         with st.load(mixed, **CACHED | {"ram": ram}, helpers=helpers, direct_copies=direct) as llm:

@@ -15,6 +15,7 @@ import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.kernels.scaled import Results
 from strata_triton.runtime import micro_batches
+from strata_triton.runtime.experts import transport
 from strata_triton.runtime.experts.peer.prefill import PeerPrefill
 from strata_triton.runtime.worker.steps import StepService
 from tests.conftest import BEST
@@ -68,6 +69,7 @@ def alone(model, ids, steps, **options):
 
 @pytest.mark.parametrize("direct", [True, False])
 def test_every_share_gives_the_same_bits(direct, mixed, peer, monkeypatch, caplog):
+    monkeypatch.setattr(transport, "STAGED_BYTES", 10_000)
     expected = alone(mixed, tokens(90), 6)  # the last chunk is a short prefill
     for options in [
         {"peer": peer(ONE)},
@@ -151,7 +153,7 @@ def test_the_split_keeps_the_delta_rules_chunks(length, snapshots, expected):
     [
         (1, 0, "whole cut cut cut cut cut cut"),
         (0.07, 0, "whole cut cut whole whole whole cut"),
-        (0.07, 0.05, "whole cut cut cut cut cut cut"),
+        (0.07, 0.08, "whole cut cut cut cut cut cut"),
     ],
 )
 def test_a_chunk_is_split_only_while_that_costs_no_time(card_ms_per_token, peer_ms_per_token, expected, monkeypatch):

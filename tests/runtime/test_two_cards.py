@@ -29,7 +29,7 @@ def work(llm, seed=0):
 
 @contextlib.contextmanager
 def on_stand_ins(model, direct, monkeypatch):
-    monkeypatch.setattr(transport, "_STAGED_BYTES", 30_000)
+    monkeypatch.setattr(transport, "STAGED_BYTES", 30_000)
     options = with_a_helper(model, "cpu", direct)
     with TwoCards(monkeypatch) as cards, st.load(model, **options) as llm:
         yield cards, llm
@@ -61,7 +61,7 @@ def test_they_would_find_a_missing_wait(mixed, monkeypatch):
 @pytest.mark.parametrize("whole_peer", [True, False])
 def test_no_stream_that_runs_late_changes_a_bit(whole_peer, direct, mixed, monkeypatch):
     split_short_chunks(monkeypatch)
-    monkeypatch.setattr(transport, "_STAGED_BYTES", 30_000)
+    monkeypatch.setattr(transport, "STAGED_BYTES", 30_000)
     with st.load(mixed, **OPTIONS) as llm:
         expected = [work(llm, seed) for seed in range(14)]  # other tokens each time, or stale buffers would do
     cards = {"peer": sized(mixed, BEST, "peer", WHOLE // 3, **OPTIONS)}

@@ -17,7 +17,7 @@ from ...support.waiting import spin_until
 _log = logging.getLogger(__name__)
 
 PATIENCE = 60.0  # seconds, for a helper's or a peer's work, which takes milliseconds on a card
-_STAGED_BYTES = 16 * MIB  # at a time, so that the second hop runs beside the first
+STAGED_BYTES = 16 * MIB  # at a time, so that the second hop runs beside the first
 _TESTED = ((0, 1), (3, 4093), (4096, 1 << 16), (1 << 17, 8 * MIB + 5))  # offsets and sizes
 
 Copy = tuple[torch.Tensor, torch.Tensor]  # a target and its source, both flat bytes
@@ -31,11 +31,11 @@ def _copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> N
 
 
 def _in_rounds(copies: Sequence[Copy]) -> Iterator[list[Copy]]:
-    """Cut and group copies into rounds of about _STAGED_BYTES."""
+    """Cut and group copies into rounds of about STAGED_BYTES."""
     group, size = list[Copy](), 0
     for target, source in copies:
-        for part in zip(target.split(_STAGED_BYTES), source.split(_STAGED_BYTES), strict=True):
-            if size >= _STAGED_BYTES:
+        for part in zip(target.split(STAGED_BYTES), source.split(STAGED_BYTES), strict=True):
+            if size >= STAGED_BYTES:
                 yield group
                 group, size = [], 0
             group.append(part)

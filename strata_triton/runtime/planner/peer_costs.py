@@ -1,9 +1,9 @@
-"""Estimate what a token and a chunk take if peers have certain parts of the experts, and choose those parts."""
+"""Estimate what a token and a chunk take if peers have certain parts of the experts."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,8 +23,7 @@ from .speeds import ASSUMED, Speeds
 
 # Both hosts' work in a layer: through a mailbox, and with messages besides their round trip.
 _MAILBOX_SECONDS, _MESSAGE_SECONDS = 50e-6, 200e-6
-_STEPS = 48  # in which the experts are given away
-_TOLERANCE = 1.2  # a larger share may be so much slower in decode, since prompts gain from it
+_TOKENS_PER_CHUNK = 256  # of a reply, when decode is weighed against prefill
 
 
 class Candidate(NamedTuple):
@@ -118,24 +117,7 @@ class Costs:
         moving = size * (max(own - self.in_vram, 0) / self.speeds.bus + from_disk / self.disk)
         return max(computing, moving, *map(self.peer_chunk, self.peers, parts))
 
-
-def fillings(peers: Sequence[Candidate], total: float, seconds: Callable[[Candidate, float], float]) -> list[Parts]:
-    """Give away up to `total` in steps, each to the peer that would end first with it. Return all the stages."""
-    stages: list[Parts] = [[0.0] * len(peers)]
-    while (left := total - sum(parts := stages[-1])) > 1e-9:
-        raised = [min(part + min(total / _STEPS, left), peer.room) for peer, part in zip(peers, parts, strict=True)]
-        takers = [index for index, part in enumerate(parts) if raised[index] > part]
-        if not takers:
-            break
-        best = min(takers, key=lambda index: seconds(peers[index], raised[index]))
-        stages.append([*parts[:best], raised[best], *parts[best + 1 :]])
-    return stages
-
-
-def best_of(stages: Sequence[Parts], seconds: Callable[[Parts], float]) -> Parts:
-    """Choose the last stage that is about as fast as any, and faster than the first, which gives nothing away."""
-    times = list(map(seconds, stages))
-    good = [
-        stage for stage, time in zip(stages, times, strict=True) if time <= _TOLERANCE * min(times) and time < times[0]
-    ]
-    return good[-1] if good else stages[0]
+    def turn(self, parts: Parts, may_prefill: bool) -> float:
+        """Return the seconds of a chunk and a reply. The peers stay out of the chunk if that is faster."""
+        without = self.chunk([0.0] * len(parts), left_out=sum(parts))
+        return _TOKENS_PER_CHUNK * self.token(parts) + min(without, self.chunk(parts) if may_prefill else without)

@@ -11,9 +11,10 @@ from ...support.sizes import size_text
 from .card_room import check_size, empty_peer, free_bytes, overhead
 from .cards import Card, Cards
 from .conversations import FIRST_CONTEXT
+from .duties import Duty, choose_duties, equal_duties
 from .needs import Needs
 from .one_card import place, wanted_ram, with_borrowed_context
-from .peer_costs import Candidate, Costs, Parts, best_of, fillings
+from .peer_costs import Candidate, Costs, Parts
 from .plan import PeerPlan, Plan, spare_bytes
 from .spreading import spread
 
@@ -52,15 +53,16 @@ def with_peers(alone: Plan, options: LoadOptions, cards: Cards, is_mapped: bool)
     if spare_bytes(plan, options) < 0:
         idle |= {peer.number: _no_room(peer, "the main card") for peer in peers}
         peers = []
-    parts, is_bound_by_room = list[float](), True
-    if peers:
-        duties, parts, is_bound_by_room = _duties(replace(plan, kept=lasting(plan)), options, cards, is_mapped)
-        idle |= {peer.number: peer.why for peer, part in zip(duties, parts, strict=True) if not part}
-        peers, parts = [peer for peer in duties if peer.number not in idle], [part for part in parts if part]
+    duties, takes_all = _duties(replace(plan, kept=lasting(plan)), options, cards, is_mapped) if peers else ([], True)
+    used, parts = [], []
+    for peer, (part, decodes, prefills, why) in zip(peers, duties, strict=True):
+        if part:
+            used.append(replace(peer, decodes=decodes, prefills=prefills, why=why))
+            parts.append(part)
+        else:
+            idle[peer.number] = why or "the other peers leave it no expert"
+    plan = _with_shares(replace(alone, cards=tuple(used)), options, cards, parts, takes_all) if used else alone
 
-    plan = replace(alone, cards=tuple(peers))
-    if peers:
-        plan = _with_shares(plan, options, cards, parts, is_bound_by_room)
     lenders = []
     for number, why in sorted(idle.items()):
         card = cards.peers[number]
@@ -69,7 +71,7 @@ def with_peers(alone: Plan, options: LoadOptions, cards: Cards, is_mapped: bool)
         plan = replace(plan, idle_peers=(*plan.idle_peers, (card.machine.name, why)))
         lenders += [card] * lends
     for peer in plan.peers:
-        card, is_too_slow = cards.peers[peer.number], not is_bound_by_room and peer.decodes
+        card, is_too_slow = cards.peers[peer.number], not takes_all and peer.decodes
         if peer.why:
             _log.warning("peer %s takes part in %s: %s", peer.machine.name, peer.duty, peer.why)
         least = sum(overhead(plan.needs, card.machine, is_started=False)) + plan.needs.largest_expert
@@ -112,10 +114,8 @@ def _empty_peers(alone: Plan, options: LoadOptions, cards: Sequence[Card]) -> tu
     return peers, idle
 
 
-def _duties(
-    plan: Plan, options: LoadOptions, cards: Cards, is_mapped: bool
-) -> tuple[list[PeerPlan], list[float], bool]:
-    """Choose what each peer takes part in, and its part of the experts' bytes. Also return whether only room limits."""
+def _duties(plan: Plan, options: LoadOptions, cards: Cards, is_mapped: bool) -> tuple[list[Duty], bool]:
+    """Choose each peer's duty. Also return whether they take all that they have room for."""
     needs, peers, candidates = plan.needs, plan.peers, []
     for peer in peers:
         card, whole = cards.peers[peer.number], whole_bytes(needs.in_layout(peer.machine.repacked))
@@ -123,53 +123,14 @@ def _duties(
     whole = whole_bytes(needs)
     total = max(1 - needs.slot_bytes(plan.kept) / whole, 1 / needs.config.experts)
     if cards.speeds is None:
-        return peers, list(fillings(candidates, total, lambda _, part: part)[-1]), True
+        return equal_duties(candidates, total, options.ep_prefill), True
 
     in_vram, in_ram = plan.expert_bytes, min(plan.spare_ram, wanted_ram(plan, options))
     if is_mapped:
         in_vram, in_ram = in_vram + max(plan.spare_ram - plan.weight_bytes, 0), 0
     in_ram += sum(card.size or card.machine.vram for card in cards.helpers)
     costs = Costs(plan, cards.speeds, cards.disk, in_vram / whole, in_ram / whole, candidates)
-    stages = fillings(candidates, total, costs.peer_token)
-    decoding = best_of(stages, costs.token)
-
-    def only(index: int, part: float, others: Parts) -> Parts:
-        return [*others[:index], part, *others[index + 1 :]]
-
-    parts, prefilling, duties = list(decoding), [part * options.ep_prefill for part in decoding], list(peers)
-    for index, peer in enumerate(peers):
-        if prefilling[index]:
-            left_out, without = sum(decoding) - sum(prefilling), only(index, 0.0, prefilling)
-            times = costs.chunk(prefilling, left_out), costs.chunk(without, left_out + prefilling[index])
-            if times[0] > times[1]:
-                duties[index] = replace(
-                    peer, prefills=False, why=_slower("prompts", "a chunk", candidates[index], *times)
-                )
-                prefilling = list(without)
-    for index, peer in enumerate(peers):
-        if decoding[index]:
-            continue
-        left, left_out = (
-            max(total - sum(parts), 0),
-            sum(part for part, duty in zip(parts, duties, strict=True) if not duty.prefills),
-        )
-        tried = min(max(left, total / len(peers)), candidates[index].room)
-        times = costs.token(only(index, tried, decoding)), costs.token(decoding)
-        why = _slower("decode", "a token", candidates[index], *times)
-        if options.ep_prefill:
-            alone = fillings([candidates[index]], left, costs.peer_chunk)
-            choices = [only(index, part, prefilling) for (part,) in alone]
-            prefilling = list(best_of(choices, lambda parts: costs.chunk(parts, left_out)))  # noqa: B023 - called at once
-            parts[index] = prefilling[index]
-        why += "" if parts[index] or not options.ep_prefill else ", and prompts would gain nothing"
-        duties[index] = replace(peer, decodes=False, why=why)
-    return duties, parts, decoding is stages[-1]
-
-
-def _slower(work: str, unit: str, peer: Candidate, with_it: float, without: float) -> str:
-    link = f" ({peer.card.network})" if peer.sums else ""
-    before, after = (f"{1e3 * seconds:,.{2 * (seconds < 0.1)}f}" for seconds in (without, with_it))
-    return f"it would slow {work}, from an estimated {before} ms to {after} for {unit}{link}"
+    return choose_duties(costs, total, options.ep_prefill)
 
 
 def _with_shares(plan: Plan, options: LoadOptions, cards: Cards, parts: Parts, takes_all: bool) -> Plan:

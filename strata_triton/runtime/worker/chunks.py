@@ -12,6 +12,7 @@ from ... import device as devices
 from ...kernels.matrices import DECODE_ROWS, LONGEST_GRAPH
 from ...kernels.scaled import CastRows, Results, as_words, halved
 from ...kernels.slot_table import Integers
+from ..experts import transport
 from ..experts.peer.channel import ChannelError
 from ..experts.peer.mailbox import Mailbox
 from ..experts.peer.protocol import Answer, Question, Terms, Wire
@@ -102,7 +103,15 @@ class ChunkService:
         packed, answer = self.packed_rows(question, sent, ids, chosen.numpy())
         self._mark()
         back = self._terms.prefill * self._out_stride + first * self._back_stride
-        self._buffer.bytes[back : back + len(packed)].copy_(packed, non_blocking=True)
+        room, landed = self._buffer.bytes[back : back + len(packed)], []
+        piece = transport.STAGED_BYTES if room.is_cpu else max(len(packed), 1)
+        for start in range(0, len(packed), piece):
+            room[start : start + piece].copy_(packed[start : start + piece], non_blocking=True)
+            if start + piece < len(packed):
+                landed.append((start + piece, devices.Fence(self._device)))
+        for size, fence in landed:  # so that the hop to the main card runs beside this one
+            fence.synchronize()
+            mailbox.note_landed(size)
         return self._end(answer)
 
     def _sums(

@@ -20,7 +20,8 @@ from .channel import FOR_EVER, Channel, ChannelError, Transfer
 from .protocol import MOST_UNDER_WAY, Answer, Form, Question, Wire, carve
 
 # Each count has one writer, and a cache line to itself.
-_ASKED, _ANSWERED, _SLEEPS, _WAKES, _COUNTS = range(0, 40, 8)
+_ASKED, _ANSWERED, _LANDED, _SLEEPS, _WAKES, _COUNTS = range(0, 48, 8)
+_MOST_NUMBERS, _MOST_LANDED = 1 << 28, 1 << 35  # a request and its landed bytes share a count, to change at once
 _QUESTION, _ANSWER, _HEAD_BYTES = struct.Struct("5i"), struct.Struct("5i"), 64
 _IDLE_SECONDS = 0.2  # after which a worker stops looking, and sleeps
 
@@ -98,6 +99,11 @@ class Mailbox:
             counts[_WAKES] = sleeps
         return False
 
+    def landed_bytes(self, number: int) -> int:
+        """Return how many of a reply's bytes are in the shared buffer already."""
+        request, size = divmod(self._counts[_LANDED], _MOST_LANDED)
+        return size if request == number % _MOST_NUMBERS else 0
+
     def wait(self, number: int, channel: Channel, meanwhile: Callable[[], object] = tuple) -> Answer | None:
         """Return a request's answer, or None if the worker is lost."""
         if not spin_until(lambda: self.is_settled(number, channel), transport.PATIENCE, meanwhile):
@@ -122,6 +128,9 @@ class Mailbox:
             counts[_SLEEPS] += 1
             wake.wait(FOR_EVER)
         return Question(*_QUESTION.unpack_from(self._heads, number % MOST_UNDER_WAY * _HEAD_BYTES))
+
+    def note_landed(self, size: int) -> None:
+        self._counts[_LANDED] = (self._counts[_ANSWERED] + 1) % _MOST_NUMBERS * _MOST_LANDED + size
 
     def answer(self, answer: Answer) -> None:
         number = self._counts[_ANSWERED] + 1

@@ -26,9 +26,7 @@ from .exchange import Dispatch, Exchange, Flight
 from .protocol import Question
 from .stand_in import StandIn
 
-_ROUTER_SECONDS = (
-    500e-6  # for which the host waits, so that the peers can start before it launches the main card's part
-)
+_ROUTER_SECONDS = 500e-6  # for which the host waits, so that the peers can start before it launches more work
 
 
 @dataclass
@@ -165,5 +163,5 @@ class _PendingAll:
         first = self.dispatch.question.first * ids.shape[1]
         rows = executor.combine(self.routes, self.dispatch, self.flights, work.rows.part(first, first + ids.numel()))
         total = executor.backend.kernels.combine(rows, ids, weights, executor.held.shape[1])
-        executor.advance()  # the host is about to launch a whole block
+        executor.start_peers(_ROUTER_SECONDS)  # the host is about to launch a whole block
         return total

@@ -16,7 +16,7 @@ from .channel import FOR_EVER, Channel
 from .client import WorkerClient
 from .exchange import NOTHING, Dispatch, Exchange, Returned
 from .mailbox import Mailbox
-from .protocol import Wire
+from .protocol import Answer, Wire
 
 
 class SharedExchange(Exchange):
@@ -69,7 +69,7 @@ class _SharedFlight:
     ) -> None:
         self._exchange, self._dispatch, self.sent, self._back, self._landing = exchange, dispatch, sent, back, landing
         self._channel: Channel | None = exchange.client.ready
-        self._number, self._is_done = 0, self._channel is None
+        self._number, self._fetched, self._is_done = 0, 0, self._channel is None
         self._returned: Returned | None = None
 
     def advance(self) -> None:
@@ -80,17 +80,26 @@ class _SharedFlight:
             exchange.ids[question.first : question.first + len(ids)] = ids
             self._number = exchange.mailbox.post(question)
         if self._number and exchange.mailbox.is_settled(self._number, self._channel):
-            self._land(self._channel, tuple)
+            self._land(exchange.mailbox.wait(self._number, self._channel))
+        elif self._number:
+            self._fetch(exchange.mailbox.landed_bytes(self._number))
 
-    def _land(self, channel: Channel, meanwhile: Callable[[], object]) -> None:
-        """Wait for the answer, and start any copy of its rows to the main card."""
+    def _fetch(self, size: int) -> None:
+        """Start copying the reply's first bytes to the main card, unless they are there."""
+        if size > self._fetched and not self._exchange.is_direct:
+            with self._exchange.inbound.current():
+                self._landing[self._fetched : size].copy_(self._back[self._fetched : size], non_blocking=True)
+            self._fetched = size
+
+    def _land(self, answer: Answer | None) -> None:
+        """Take the answer, and start any copy of its rows to the main card."""
         exchange, self._is_done, arrival = self._exchange, True, None
-        if not (answer := exchange.mailbox.wait(self._number, channel, meanwhile)):
+        if not answer:
+            exchange.inbound.synchronize()  # a part of the reply may be on its way into a buffer that will be freed
             return
         answered, (routes, rows, landed) = time.perf_counter(), exchange.wire.rows(self._landing, *answer[:2])
         if not exchange.is_direct:
-            with exchange.inbound.current():
-                landed.copy_(self._back[: len(landed)], non_blocking=True)
+            self._fetch(len(landed))
             arrival = exchange.inbound.fence()
         seconds = 1e-6 * sum(answer.microseconds)
         returned = Returned(answer.rows, lambda own: own.with_rows(routes, rows), arrival, answer, answered, seconds)
@@ -99,6 +108,7 @@ class _SharedFlight:
     def wait(self, meanwhile: Callable[[], None]) -> Returned | None:
         spin_until(lambda: self._number or self._is_done, FOR_EVER, meanwhile)  # this waits only for the main card
         if self._channel and not self._is_done:
-            self._land(self._channel, meanwhile)
+            self._exchange.mailbox.wait(self._number, self._channel, meanwhile)
+            self.advance()
         self.sent.synchronize()  # even if the peer is lost, so that the ids are on the host
         return self._returned
