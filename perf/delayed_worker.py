@@ -17,6 +17,7 @@ from strata_triton.runtime.worker import local
 from strata_triton.runtime.worker.chunks import ChunkService
 from strata_triton.runtime.worker.steps import StepService
 
+LONG = 4096
 SETTLING = 0.01  # seconds, after which the main card is waiting for this worker, and so is idle
 
 
@@ -37,6 +38,11 @@ def delay(seconds: float) -> None:
         pass
 
 
+def form_of(chunk: int, tokens: int) -> tuple[int, bool]:
+    """The rows of one form are kept together. A long chunk has room for its whole form or its split one."""
+    return chunk, chunk > LONG and tokens == chunk
+
+
 def main(job: str) -> None:
     compute, warm_up, recorded = ChunkService.packed_rows, StepService.warm_up, {}
 
@@ -45,8 +51,8 @@ def main(job: str) -> None:
     ) -> Any:
         began, key = time.perf_counter(), (*question[:4], chosen.tobytes())
         if key not in recorded:
-            kind = question.chunk, question.tokens == question.chunk
-            for other in [other for other in recorded if (other[2], other[1] == other[2]) != kind]:
+            kind = form_of(question.chunk, question.tokens)
+            for other in [other for other in recorded if form_of(other[2], other[1]) != kind]:
                 del recorded[other]  # the rows of one long chunk fill much of the card
             time.sleep(SETTLING)
             seconds, (rows, answer) = timed(lambda: compute(service, question, sent, ids, chosen), ids.device)

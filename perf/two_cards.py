@@ -128,7 +128,7 @@ def overlap(chunk: phases.TimedChunk) -> Results:
 
 def traced(engine: Engine, ids: list[int], trace: Path) -> Results:
     """The median of five runs. Only the waits are marked, since more marks would slow the host and so hide them."""
-    for _ in range(3):  # an emulated peer records its rows, and the engine learns whether to split
+    for _ in range(5):  # an emulated peer records its rows, and the engine learns whether to split
         prefill_afresh(engine, ids)
     engine.runner.timeline, runs, begin = Timeline(trace), [], phases.begin
 
@@ -201,7 +201,7 @@ def measure(args: argparse.Namespace, name: str, options: Results, runs_cold: bo
     with loaded(args, name, options) as llm, reads_of_held_experts(engine := llm.engine) as held:
         results = replies(llm) | {"experts": sum(sum(card.experts) for card in engine.plan.cards), "cold": []}
         slow = engine.counters().file_bytes > 0
-        turns = [1] * 5 if name == EMULATED else range(1, 4 if slow else 10)  # it has recorded only a repeat
+        turns = [1] * 9 if name == EMULATED else range(1, 4 if slow else 10)  # it has recorded only a repeat
         results["warm"] = [median([timed_prompt(engine, n, turn) for turn in turns], "ms") for n in PROMPTS]
         for length in PROMPTS if runs_cold and not args.warm_only else ():
             runs = [timed_prompt(engine, length, turn, args.model) for turn in (turns[:1] if slow else turns)]

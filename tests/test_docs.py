@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 from strata_triton.modelfile import hub as hub_models
+from strata_triton.runtime.worker.server import WorkerServer
 from strata_triton.server.running import Server
 from strata_triton.support import settings
 from tests.support.command import ROOT
@@ -46,7 +47,7 @@ class User:
         self._call, self.url, self._patch = call, url, patch
 
     def strata_triton(self, command, *words):
-        words = [re.sub(r"^xpu:\d(@.*)?$", "cpu", word) for word in words if word not in ("<", "story.txt")]
+        words = [re.sub(r"^(xpu:\d(@.*)?|tcp://.*)$", "cpu", word) for word in words if word not in ("<", "story.txt")]
         with self._patch.context() as patch:
             patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
             if command == "autotune":  # on Triton, but without the minutes of measuring
@@ -55,6 +56,9 @@ class User:
             elif command == "serve":  # it starts, and stops at once
                 patch.setattr(Server, "main_loop", lambda server: asyncio.sleep(0))
                 words += ["--port", "0"]
+            elif command == "worker":  # likewise
+                patch.setattr(WorkerServer, "serve", lambda server, listener: None)
+                words += ["--host", "127.0.0.1", "--port", "0"]
             elif command in ("generate", "chat"):
                 words += ["--max-tokens", "3"]
             elif command == "bench":
@@ -63,6 +67,9 @@ class User:
                 words += ["--device", "cpu"]
             code, _, err = self._call(command, *words)
         assert code == 0, err
+
+    def export(self, assignment):
+        self._patch.setenv(*assignment.split("=", 1))
 
     def curl(self, url, *words):
         reply = subprocess.check_output(["curl", "--noproxy", "*", "-sf", url.replace(DEFAULT_URL, self.url), *words])

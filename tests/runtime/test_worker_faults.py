@@ -17,6 +17,8 @@ import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.runtime.experts import transport
 from strata_triton.runtime.experts.peer import client
+from strata_triton.runtime.planner import peers
+from strata_triton.runtime.planner.duties import Duty
 from strata_triton.runtime.worker.service import Service
 from strata_triton.support.card_names import parse_peer
 from tests.conftest import BEST
@@ -77,11 +79,20 @@ def test_a_fault_at_any_request_changes_no_bit(how, fault, whole, mixed, monkeyp
             with failing_at(request, how, monkeypatch):
                 assert torch.equal(work(llm), expected), request
             wait_until(lambda: "peer cpu is back" in caplog.text)
-            assert (
-                f"peer cpu {fault}" in caplog.text and "read from the file" in caplog.text and peer.ready is not first
-            )
+            assert f"peer cpu {fault}" in caplog.text and "which is slower" in caplog.text and peer.ready is not first
         before = counters_of(llm)
         assert torch.equal(work(llm), expected) and (counters_of(llm) - before).file_bytes == 0
+
+
+def test_the_main_sides_ram_serves_the_experts_of_a_lost_peer_for_prompts(mixed, monkeypatch):
+    monkeypatch.setattr(client, "_FIRST_PAUSE", 60)
+    monkeypatch.setattr(peers, "equal_duties", lambda *_: [Duty(0.5, False, True)])
+    with st.load(mixed, **CACHED | CPU | {"ram": WHOLE}, peer="cpu") as llm:
+        expected, (peer,) = work(llm), clients_of(llm)
+        assert counters_of(llm).peer_rows
+        peer.process.end()
+        wait_until(lambda: not peer.ready)
+        assert torch.equal(work(llm), expected) and counters_of(llm).file_bytes == 0
 
 
 def test_the_triton_kernels_stand_in_with_the_same_bits(tmp_path, triton_device, monkeypatch):

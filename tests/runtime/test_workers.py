@@ -11,6 +11,7 @@ import strata_triton as st
 from strata_triton.runtime.experts.peer.protocol import lead_routes
 from strata_triton.runtime.planner.speeds import Network
 from strata_triton.runtime.worker import share
+from tests.conftest import BEST
 from tests.support.cards import CACHED, SMALL, sized, split_short_chunks
 from tests.support.graphs import pretend_graphs
 from tests.support.internals import calls_of, counters_of, experts_of, plan_of, prefill_then_decode
@@ -48,8 +49,8 @@ def test_micro_batches_over_the_network_match_transformers(architecture, tiny_mo
     use_every_peer(monkeypatch)
     split_short_chunks(monkeypatch)
     tiny, ids = tiny_models(architecture), tokens(84)
-    with serving_worker(tiny.gguf) as address:
-        with st.load(tiny.gguf, **EXACT, expert_cache="40KiB", peer=address, context=128) as llm:
+    with serving_worker(tiny.gguf, device=str(BEST)) as address:
+        with st.load(tiny.gguf, precision="exact", expert_cache="40KiB", peer=address, context=128) as llm:
             found = prefill_then_decode(llm, ids, 4)
             assert counters_of(llm).peer_rows
     assert (found - tiny.reference(torch.tensor([ids])).logits[0]).abs().max() < 5e-5

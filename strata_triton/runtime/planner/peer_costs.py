@@ -22,7 +22,7 @@ from .plan import Plan
 from .speeds import ASSUMED, Speeds
 
 # Both hosts' work in a layer: through a mailbox, and with messages besides their round trip.
-_MAILBOX_SECONDS, _MESSAGE_SECONDS = 50e-6, 200e-6
+_MAILBOX_SECONDS, _MESSAGE_SECONDS = 50e-6, 400e-6
 _TOKENS_PER_CHUNK = 256  # of a reply, when decode is weighed against prefill
 
 

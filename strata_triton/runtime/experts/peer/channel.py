@@ -45,6 +45,7 @@ _GLOO_SECONDS = 3.0  # to connect; the side that listens waits five times as lon
 _KEEPALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 9000, "TCP_NODELAY": 1}
 _PINGS, _TIMED_BYTES = 21, 4 * MIB
 _TIMED_OUT = re.compile("Timed out waiting|Application timeout")  # gloo's, for that wait and for any other
+_PAUSE_SECONDS = 1e-3  # between two pings, since threads fall asleep between two layers too
 _CALL = operator.methodcaller("__call__")
 
 Message = dict[str, Any]
@@ -212,7 +213,10 @@ class Channel:
             # A stranger could have reached gloo's port first, so each side shows its half of the secret.
             halves = torch.frombuffer(bytearray(self._secret), dtype=torch.uint8).chunk(2)
             heard = torch.zeros_like(halves[0])
-            times = [self._swap(halves[self._rank], heard) for _ in range(_PINGS)]
+            times = []
+            for _ in range(_PINGS):
+                time.sleep(_PAUSE_SECONDS * (self._rank == MODEL))
+                times.append(self._swap(halves[self._rank], heard))
             if not hmac.compare_digest(heard.numpy().tobytes(), halves[self.other].numpy().tobytes()):
                 raise ChannelError("is not the one that gloo has connected to; try again")
             large = torch.zeros(2, _TIMED_BYTES, dtype=torch.uint8, device="cpu")

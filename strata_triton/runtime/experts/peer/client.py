@@ -137,7 +137,7 @@ class WorkerClient:
             if self._closed.is_set():
                 return
             _log.warning(
-                "peer %s %s; until it is back, its experts are read from the file, which is slower",
+                "peer %s %s; until it is back, the main card computes its experts, which is slower",
                 *(self.name, channel.fault),
             )
             self._take_back()

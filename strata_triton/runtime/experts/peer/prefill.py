@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,13 +26,16 @@ from .exchange import Dispatch, Exchange, Flight
 from .protocol import Question
 from .stand_in import StandIn
 
-_ROUTER_SECONDS = 500e-6  # for which the host waits, so that the peers can start before it launches more work
+_ROUTER_SECONDS = (
+    500e-6  # for which the host waits, so that the peers can start before it launches the main card's part
+)
 
 
 @dataclass
 class _LayerWork:
     """The micro-batches that have reached one layer's experts."""
 
+    exchanges: Sequence[Exchange] = ()  # that take part in it
     submitted: list[tuple[Routes, Dispatch]] = field(default_factory=list)
     rows: Results | None = None  # the main card's, for all of them
 
@@ -55,7 +58,7 @@ class PeerPrefill:
     ) -> None:
         self.backend, self.main, self.exchanges, self.splitter = backend, main, exchanges, splitter
         self._stand_in, self._counters, config = stand_in, counters, plan.needs.config
-        self.held = np.any([exchange.held for exchange in exchanges], 0)
+        self.experts = config.experts
         self._ids = devices.host_buffer((plan.prefill, config.top_k), torch.int32, backend.device)
         self.is_open, self.work = False, _LayerWork()
         self._flights: list[Flight] = []  # that are under way, the oldest first
@@ -68,13 +71,16 @@ class PeerPrefill:
             return self.main.submit(routes, batch)
         if cast.values.shape[1] > x.shape[1]:
             cast = cast._replace(values=cast.values[:, : x.shape[1]].contiguous())
+        if not self.work.submitted:  # an expert cache's own tiers serve a peer's routes once it is known to be lost
+            has_tiers = isinstance(self.main, CachedPrefill)
+            self.work.exchanges = [exchange for exchange in self.exchanges if exchange.client.ready or not has_tiers]
         first = sum(len(earlier.x) for earlier, _ in self.work.submitted)
         on_host = self._ids[first : first + len(x)].copy_(ids, non_blocking=True).numpy()
         question = Question(layer, len(x), chunk, first, phases.is_timing())
         dispatch = Dispatch(question, cast, weights, on_host)
         self.work.submitted.append((routes, dispatch))
-        flights = [exchange.dispatch(dispatch) for exchange in self.exchanges]
-        self._flights += flights
+        flights = {exchange: exchange.dispatch(dispatch) for exchange in self.work.exchanges}
+        self._flights += flights.values()
         return _PendingAll(self, self.work, routes, dispatch, flights)
 
     def advance(self) -> None:
@@ -93,16 +99,20 @@ class PeerPrefill:
             exchange.drain()
         self.work, self._flights = _LayerWork(), []
 
-    def main_ids(self, dispatches: Sequence[Dispatch]) -> Integers:
+    def main_ids(self, exchanges: Sequence[Exchange], dispatches: Sequence[Dispatch]) -> Integers:
         """Wait for the router, and return the experts of the routes that are no peer's."""
         self.start_peers(math.inf)
+        if not exchanges:
+            devices.synchronize(self.backend.device)
         ids = np.concatenate([dispatch.ids.reshape(-1) for dispatch in dispatches])
-        return ids[~self.held[dispatches[0].question.layer][ids]]
+        for exchange in exchanges:
+            ids = ids[~exchange.held[dispatches[0].question.layer][ids]]
+        return ids
 
-    def combine(self, routes: Routes, dispatch: Dispatch, flights: list[Flight], rows: Results) -> Results:
+    def combine(self, routes: Routes, dispatch: Dispatch, flights: Mapping[Exchange, Flight], rows: Results) -> Results:
         """Wait for the peers' rows of a micro-batch, and put them among the main card's `rows`."""
         self.advance()
-        for exchange, flight in zip(self.exchanges, flights, strict=True):
+        for exchange, flight in flights.items():
             phases.begin("wait for the peer")
             with self.splitter.counted_as("waiting"):
                 returned = flight.wait(self.advance)
@@ -148,7 +158,7 @@ class _PendingAll:
     work: _LayerWork
     routes: Routes
     dispatch: Dispatch
-    flights: list[Flight]
+    flights: Mapping[Exchange, Flight]
 
     def wait(self) -> torch.Tensor:
         executor, work, (layer, _, ids, weights, chunk) = self.executor, self.work, self.routes
@@ -157,11 +167,13 @@ class _PendingAll:
             inputs = concatenated([part.x for part in submitted]), concatenated([part.ids for part in submitted])
             executor.start_peers(_ROUTER_SECONDS)
             with executor.splitter.counted_as("copying experts"):  # which a split does not double
-                work.rows = executor.main.rows(layer, chunk, *inputs, functools.partial(executor.main_ids, dispatches))
+                work.rows = executor.main.rows(
+                    layer, chunk, *inputs, functools.partial(executor.main_ids, work.exchanges, dispatches)
+                )
             work.submitted = []
             executor.work = _LayerWork()  # for the next layer
         first = self.dispatch.question.first * ids.shape[1]
         rows = executor.combine(self.routes, self.dispatch, self.flights, work.rows.part(first, first + ids.numel()))
-        total = executor.backend.kernels.combine(rows, ids, weights, executor.held.shape[1])
-        executor.start_peers(_ROUTER_SECONDS)  # the host is about to launch a whole block
+        total = executor.backend.kernels.combine(rows, ids, weights, executor.experts)
+        executor.advance()  # the host is about to launch a whole block
         return total
