@@ -104,6 +104,7 @@ class ForwardBatch:
     snapshots: Sequence[Snapshot] = ()
     serving: Serving = Serving.HOST  # of the expert cache's misses, if the batch takes the decode kernels
     chunk: int = 0  # if not 0, kernels are chosen as for so many tokens: a micro-batch's whole chunk, or 1 in a step
+    micro_batch: int | None = None  # its number, if it is a part of a decode step
     breaks: GraphBreaks = EAGER
     padding: Callable[[Operation, int], Operation] | None = None  # set while a padded batch is captured; see `unpadded`
     on_routes: Callable[[Routes, ForwardBatch], None] | None = None  # sees each layer's routes, for an expert profile

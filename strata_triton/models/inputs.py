@@ -6,6 +6,7 @@ import itertools
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -133,7 +134,13 @@ def split_inputs(inputs: Inputs, points: Sequence[int]) -> list[Inputs]:
         }
         if first:
             rows = {tensor: part.clone() for tensor, part in rows.items()}
-        parts.append(Inputs(inputs.sequences.after(first), rows, end - first))
+        sequences = inputs.sequences
+        own = (
+            replace(sequences, table=sequences.table[first:end].clone())
+            if sequences.is_step
+            else sequences.after(first)
+        )
+        parts.append(Inputs(own, rows, end - first))
     return parts
 
 

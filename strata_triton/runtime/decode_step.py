@@ -22,6 +22,8 @@ from .experts.manager import ExpertManager
 from .experts.serving import ServingChooser
 from .experts.tally import KeptRoutes
 from .kv_cache import KVCache
+from .micro_batches import split_step
+from .prefill import prefill
 
 Finish = Callable[[torch.Tensor, ForwardBatch], None]  # gets the final hidden states, and fills the results
 _TRIAL_SPLIT = Split(WHOLE // 2, WHOLE)
@@ -36,11 +38,16 @@ def decode(
     finish: Finish,
     breaks: devices.GraphBreaks,
     copy_inputs: Callable[[], object] | None = None,
+    is_split: bool = False,
 ) -> None:
     """Run a decode step's forward pass, through a model or a draft head."""
     if copy_inputs:
         copy_inputs()
     batch = replace(batch, breaks=breaks)
+    if is_split:
+        assert isinstance(decoder, CausalLM)
+        finish(prefill(decoder, batch, cache, split_step(batch)), batch)
+        return
     state = decoder.embed(batch, cache)
     for block in decoder.blocks:
         block.forward(state, batch, cache)
@@ -89,11 +96,14 @@ class DecodeStep:
         experts: ExpertManager,
         buffers: StepBuffers,
         rows: int,
+        is_split: bool = False,
     ) -> None:
+        """If it `is_split`, its halves go through each block in turn, and so no sequence may have drafts."""
+        self.is_split = is_split
         self._reader, self._experts, self._cache, self._device = reader, experts, cache, cache.device
         self._host_buffer = devices.host_buffer((reader.buffer_bytes(rows, True),), torch.uint8, self._device).zero_()
         self._host_inputs = reader.host_view(self._host_buffer, rows, is_step=True)
-        self._is_single = rows <= buffers.longest_run  # all its rows may be one sequence's
+        self._is_single = rows <= buffers.longest_run and not is_split  # all its rows may be one sequence's
         reader.fill(self._host_inputs, self._trials()[0])  # the run before a capture must find addresses there
         self._buffer = self._host_buffer.to(self._device, copy=True)
         self.inputs, self._results = reader.view(self._buffer, rows, is_step=True), buffers.results[:rows]
@@ -108,10 +118,13 @@ class DecodeStep:
         # A copy inside the graph spares the host a call. But a draft head's graph makes its own next inputs.
         self._graph_copies = isinstance(decoder, CausalLM)
         self._copy_inputs = functools.partial(self._buffer.copy_, self._host_buffer, non_blocking=True)
-        forward = functools.partial(decode, copy_inputs=self._copy_inputs if self._graph_copies else None)
+        forward = functools.partial(
+            decode, copy_inputs=self._copy_inputs if self._graph_copies else None, is_split=is_split
+        )
         may_repeat = self._is_single and buffers.saved_state is not None
         # The CPU's buffers hold STEP_ROWS. A draft head's one layer gains less from it than the wait would cost.
-        for serving in experts.servings(may_repeat, may_share=rows <= STEP_ROWS and isinstance(decoder, CausalLM)):
+        may_share = rows <= STEP_ROWS and isinstance(decoder, CausalLM) and not is_split  # and one layer at a time
+        for serving in experts.servings(may_repeat, may_share):
             work = functools.partial(forward, decoder, replace(batch, serving=serving), cache.layers, buffers.finish)
             self.graphs[serving] = devices.PiecewiseGraph(work, self._device, "decoding")
         self._layers, self._saved_state = len(layers), buffers.saved_state
@@ -200,7 +213,8 @@ class DecodeStep:
         self._read_results = read_results
         self._experts.counters.routes += self.routes
         if self._kept_routes and self._experts.tally:
-            self._experts.tally.add(self._kept_routes.of_the_last_step(was_replayed=self.graph.pieces > 0))
+            for ids in self._kept_routes.of_the_last_step(was_replayed=self.graph.pieces > 0):
+                self._experts.tally.add(ids)
 
     def _prepare(self, cached: CachedExperts, split: Split | None) -> None:
         """Choose a graph, and give it what it needs."""

@@ -1,4 +1,4 @@
-"""Split a prefill chunk into two micro-batches, so that the main card works on one while a peer has the other."""
+"""Split a chunk or a step into two micro-batches, so that the main card works on one while the peers have the other."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from ..models.inputs import split_inputs
 SHORTEST = LONGEST_GRAPH + 1  # tokens; below that, graphs gain more than a split would
 _SPARE = 0.5  # of the time to launch one micro-batch, which the host must have left over
 _SPLIT_COST = 1.6  # of two micro-batches over the whole chunk, to a peer on an H100: it reads its experts twice
+_FIRST_TRIALS, _RETRY_STEPS, _RECENT = 4, 32, 0.25  # of a decode step's two ways; the last is a time's weight
 
 Activity = Literal["launching", "waiting", "copying experts"]
 
@@ -45,6 +46,29 @@ def split(batch: ForwardBatch) -> list[ForwardBatch]:
     if (at := split_point(tokens, [snapshot.tokens for snapshot in batch.snapshots])) is None:
         return []
     return cut(replace(batch, chunk=tokens), [at])
+
+
+def split_step(batch: ForwardBatch) -> list[ForwardBatch]:
+    """Halve a decode step in which each row is a sequence of its own."""
+    halves = split_inputs(batch.inputs, [batch.inputs.tokens // 2])
+    return [replace(batch, inputs=inputs, micro_batch=number) for number, inputs in enumerate(halves)]
+
+
+class StepSplitter:
+    """It times both ways, since a split step reads the dense weights twice, and a peer may not be quicker for it."""
+
+    def __init__(self) -> None:
+        self._steps, self._seconds = 0, {False: 0.0, True: 0.0}
+
+    def splits(self) -> bool:
+        if self._steps < 2 * _FIRST_TRIALS:
+            return self._steps % 2 == 1
+        return (self._seconds[True] < self._seconds[False]) != (self._steps % _RETRY_STEPS == 0)
+
+    def note(self, was_split: bool, seconds: float) -> None:
+        self._steps += 1
+        known = self._seconds[was_split] or seconds
+        self._seconds[was_split] = known + _RECENT * (min(seconds, 2 * known) - known)  # one stall must not decide
 
 
 class ChunkSplitter:

@@ -30,7 +30,7 @@ from .experts.manager import ExpertManager
 from .experts.peer.workers import Workers
 from .experts.profile import ExpertProfiles
 from .kv_cache import KVCache, cache_specs
-from .micro_batches import cut
+from .micro_batches import StepSplitter, cut
 from .planner.layout import lay_out
 from .planner.machine import Machine
 from .planner.needs import LOGIT_ROWS
@@ -112,6 +112,7 @@ class Runner:
         self.prefill_graphs = PrefillGraphs(model, self.reader, self.kv_cache, self.experts)
         self._chunk_inputs = ChunkInputs(self.reader, self.prefill_graphs, device)
         self.decode_steps: dict[int, DecodeStep] = {}  # by their rows
+        self._split_steps: dict[int, tuple[DecodeStep, StepSplitter]] = {}  # likewise
 
     @contextlib.contextmanager
     def on_device(self) -> Iterator[None]:
@@ -172,6 +173,9 @@ class Runner:
         for rows in reversed(plan.step_sizes):  # so that the others fit into the first one's memory
             self.decode_steps[rows] = DecodeStep(self.model, self.reader, self.kv_cache, self.experts, buffers, rows)
             first = self.decode_steps[rows].capture(first)
+            if plan.splits_steps and rows > 1:
+                step = DecodeStep(self.model, self.reader, self.kv_cache, self.experts, buffers, rows, is_split=True)
+                first, self._split_steps[rows] = step.capture(first), (step, StepSplitter())
         if self.chain:
             self.chain.capture(first)
 
@@ -187,12 +191,15 @@ class Runner:
     def run(self, batch: Batch) -> Output:
         """Queue a batch on the device. A decode step's sampling is prepared and queued while the step runs."""
         if isinstance(batch, DecodeBatch):
-            step = self.decode_steps[sum([run.end - run.start for run in batch.runs])]
+            step, splitter = self.decode_steps[rows := sum([run.end - run.start for run in batch.runs])], None
+            if rows == len(batch.runs) and rows in self._split_steps:
+                halved, splitter = self._split_steps[rows]
+                step = halved if splitter.splits() else step
             step.upload(batch.runs)
             step.begin(batch.sequences[0].memory.state if len(batch.runs) == 1 else None)
             step.graph.run()
             step.end(functools.partial(self.sampler.launch, *batch))
-            return Output(functools.partial(self._rows_of, step), step=step)
+            return Output(functools.partial(self._rows_of, step, splitter), step=step)
         if batch.cached_hidden is not None:
             return self._output_of(batch, [], batch.cached_hidden.to(self.backend.device), None)
 
@@ -217,8 +224,10 @@ class Runner:
         last = hidden[-1][-1:].clone()  # a copy, so that the others can be freed
         return self._output_of(batch, hidden if all_logits else [], last, last.cpu())
 
-    def _rows_of(self, step: DecodeStep) -> list[Row | Exception]:
+    def _rows_of(self, step: DecodeStep, splitter: StepSplitter | None) -> list[Row | Exception]:
         step.wait()
+        if splitter:
+            splitter.note(step.is_split, step.seconds)
         return self.sampler.results()
 
     def _output_of(

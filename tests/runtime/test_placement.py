@@ -132,7 +132,7 @@ def test_buffers_borrow_the_coldest_slots_and_give_them_back(mixed, monkeypatch)
     with st.load(mixed, expert_cache=WHOLE // 2, **SMALL) as llm:
         plan, expected = replace(plan_of(llm), group_bytes=0), prefill_then_decode(llm, tokens(60), 30)
     monkeypatch.setattr(
-        "strata_triton.runtime.planner.one_card._budget", lambda *_: (plan.device_bytes - WHOLE // 5, 0)
+        "strata_triton.runtime.planner.one_card.budget_of", lambda *_: (plan.device_bytes - WHOLE // 5, 0)
     )
     with st.load(mixed, expert_cache=WHOLE // 2, vram="1GiB", **SMALL) as llm:
         assert torch.equal(prefill_then_decode(llm, tokens(60), 30), expected)

@@ -145,10 +145,9 @@ def test_a_process_is_started_replaced_and_ended_for_the_user(mixed, real_proces
 def test_no_worker_outlives_a_killed_parent(mixed):
     code = """if True:
         import os, sys, torch
-        from strata_triton.modelfile import open_model
         from strata_triton.options import LoadOptions
         from strata_triton.runtime.experts.peer.process import WorkerProcess
-        worker = WorkerProcess(open_model(sys.argv[1]), torch.device("cpu"), LoadOptions())
+        worker = WorkerProcess(sys.argv[1], torch.device("cpu"), LoadOptions())
         worker.address()
         print(worker.pid, flush=True)
         os.kill(os.getpid(), 9)

@@ -8,10 +8,15 @@ import pytest
 import torch
 
 import strata_triton as st
+from strata_triton.runtime.experts.peer.decode import NetworkStepExchange
 from strata_triton.runtime.experts.peer.protocol import lead_routes
+from strata_triton.runtime.micro_batches import StepSplitter
+from strata_triton.runtime.planner import peers
+from strata_triton.runtime.planner.duties import Duty
 from strata_triton.runtime.planner.speeds import Network
 from strata_triton.runtime.worker import share
 from tests.conftest import BEST
+from tests.support.batching import recite
 from tests.support.cards import CACHED, SMALL, sized, split_short_chunks
 from tests.support.graphs import pretend_graphs
 from tests.support.internals import calls_of, counters_of, experts_of, plan_of, prefill_then_decode
@@ -118,13 +123,41 @@ def test_a_worker_that_would_slow_decode_serves_prompts_alone(mixed, expected, m
         assert f"Peer {address} computes nothing: it would slow decode" in call(*flags, "--no-ep-prefill")[1]
 
 
-def test_sequences_that_share_a_step_get_their_own_sums(mixed, monkeypatch):
+@pytest.mark.parametrize(
+    ("architecture", "room"), [("qwen4exp", None), ("qwen4exp", 0.3), ("inkling2_loop", 0.3)], ids=str
+)
+def test_split_steps_overlap_and_give_each_sequence_its_own_bits(architecture, room, tiny_models, monkeypatch):
+    """With all its experts on the two sides, or with a cache and the file besides."""
     use_every_peer(monkeypatch)
-    prompts, sampling = [tokens(12, seed) for seed in range(4)], {"max_tokens": 8, "temperature": 0}
-    with serving_worker(mixed, ram=with_room_for(mixed, WHOLE // 4)) as address:
-        with st.load(mixed, **CACHED, device="cpu", peer=address, prefix_cache=0) as llm:
-            together = [reply.tokens for reply in llm.generate_batch(prompts, **sampling)]
-            assert together == [llm.generate(prompt, **sampling).tokens for prompt in prompts]
+    pretend_graphs(monkeypatch)
+    if room:
+        monkeypatch.setattr(peers, "_duties", lambda *_: ([Duty(room, True, True)], False))
+    model, texts, events = tiny_models(architecture).gguf, [tokens(20, seed) for seed in range(3)], []
+    options = {"device": str(BEST), "expert_cache": "40KiB", "ram": 0, "context": 128, "draft": None, "cpu_share": 0}
+    with serving_worker(model, device=str(BEST)) as address, st.load(model, **options, peer=address, parallel=3) as llm:
+        llm.watch()
+        for name in ("ask", "receive"):
+            monkeypatch.setattr(NetworkStepExchange, name, noting(events, name, getattr(NetworkStepExchange, name)))
+        found = {}
+        for is_split in (False, True):
+            monkeypatch.setattr(StepSplitter, "splits", lambda _, answer=is_split: answer)
+            events.clear()
+            found[is_split] = recite(llm, texts, 12)
+            assert ("ask ask" in " ".join(events)) == is_split and bool(plan_of(llm).pools) == bool(room)
+    assert all(map(np.array_equal, found[False], found[True]))
+
+
+def noting(events, name, method):
+    return lambda *arguments: events.append(name) or method(*arguments)
+
+
+@pytest.mark.parametrize("split_seconds", [0.8, 1.2])
+def test_steps_go_the_faster_way_and_the_other_is_tried_again(split_seconds):
+    splitter, ways = StepSplitter(), []
+    for step in range(104):
+        ways.append(splitter.splits())
+        splitter.note(ways[-1], 60 if step == 50 else split_seconds if ways[-1] else 1)
+    assert 3 <= sum(way != (split_seconds < 1) for way in ways[8:]) <= 20 and ways[-1] == (split_seconds < 1)
 
 
 def test_a_sum_stands_in_for_its_heaviest_route():

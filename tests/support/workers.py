@@ -43,11 +43,11 @@ def use_threads(monkeypatch):
     """A GPU's workers stay processes. The CPU is not timed."""
     start_process, measure = workers.WorkerProcess, Speeds.of
 
-    def start(file, device, options):
+    def start(model, device, options):
         if device.type != "cpu":
-            return start_process(file, device, options)
+            return start_process(model, device, options)
         inherited = LoadOptions(device="cpu", prompt_path=options.prompt_path, gate_up_max=options.gate_up_max)
-        return WorkerThread(file, inherited, secrets.token_hex(), is_local=True)
+        return WorkerThread(open_model(model), inherited, secrets.token_hex(), is_local=True)
 
     def speeds(machine):
         return measure(machine) if machine.on_gpu else Speeds(40e9, 40e9, 1e11, 2)

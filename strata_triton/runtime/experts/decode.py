@@ -91,9 +91,9 @@ class CachedDecode:
         if not may_be_cold or serving is Serving.KERNELS:
             return pending
         # The piece since the last break may run twice, so it must end here.
-        if not (peer or cpu):
+        if not (peer or cpu) or batch.micro_batch is not None:
             batch.breaks.on_host(lambda: None)()
-        return Ready(pending.wait())
+        return Ready(pending.wait()) if batch.micro_batch is None else pending
 
     def _rows(self, layer: int, x: torch.Tensor, ids: torch.Tensor, chunk: int) -> Results:
         """Fetch the experts in the copy list, and compute the card's routes. Doing so again does no harm."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -21,18 +21,19 @@ class KeptRoutes:
     def __init__(self, needs: Needs, others: OnRoutes | None) -> None:
         """The `others` see the routes too."""
         self._visits, self._others = needs.visits, others
-        self._ids: dict[bool, list[torch.Tensor]] = {False: [], True: []}  # by whether they are a graph's
+        # By whether they are a graph's, and by micro-batch.
+        self._ids: dict[bool, dict[int | None, list[torch.Tensor]]] = {False: {}, True: {}}
 
     def __call__(self, routes: Routes, batch: ForwardBatch) -> None:
-        kept = self._ids[batch.breaks is not devices.EAGER]
+        kept = self._ids[batch.breaks is not devices.EAGER].setdefault(batch.micro_batch, [])
         if len(kept) == len(self._visits) or self._visits[len(kept)] != routes.layer:  # a new pass has begun
             kept.clear()
         kept.append(routes.ids)
         if self._others:
             self._others(routes, batch)
 
-    def of_the_last_step(self, was_replayed: bool) -> list[torch.Tensor]:
-        return self._ids[was_replayed]
+    def of_the_last_step(self, was_replayed: bool) -> Iterable[list[torch.Tensor]]:
+        return self._ids[was_replayed].values()
 
 
 class RouteTally:

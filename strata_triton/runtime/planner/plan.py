@@ -135,6 +135,11 @@ class Plan:
         overlaps = any(peer.machine.name != self.machine.name for peer in peers)
         return overlaps and self.machine.repacked and not any(peer.ram_bytes for peer in peers)
 
+    @property
+    def splits_steps(self) -> bool:
+        """Whether decode steps may be split. A card of this machine answers too soon for that to gain."""
+        return self.peers_decode and all(peer.sums for peer in self.peers if peer.decodes)
+
     def exchange_bytes(self, tokens: int, direct: bool) -> int:
         """Sum the buffers for the peers that take part in prompts: those that copy directly, or the others."""
         chosen = (peer for peer in self.peers if peer.prefills and peer.is_direct == direct)
@@ -306,6 +311,7 @@ class Plan:
             size += self.exchange_bytes(self.prefill, direct=True) + 2 * needs.staging_bytes  # for a lost one's experts
         if self.machine.on_gpu:
             sizes, broken = len(self.step_sizes), self.peers_decode + (self.swaps + self.may_use_cpu) * bool(self.pools)
+            broken += 2 * self.splits_steps  # each half has its breaks
             size += sizes * (_GRAPH_BYTES + broken * _BROKEN_GRAPH_BYTES)
         return size
 

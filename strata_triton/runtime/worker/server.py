@@ -39,7 +39,6 @@ _log = logging.getLogger(__name__)
 
 _MOST_UNPROVED = 64  # connections; one more closes the oldest
 _HANDOVER_SECONDS = 5.0  # for the last model's share to be freed
-_FULL = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.ECONNABORTED
 
 
 class _Warnings(logging.Handler):
@@ -87,9 +86,9 @@ class WorkerServer:
                 try:
                     connection, (host, *_) = listener.accept()
                 except OSError as error:
-                    if error.errno not in _FULL:
+                    if error.errno in (errno.EINVAL, errno.EBADF):
                         return
-                    time.sleep(0.1)
+                    time.sleep(0.1)  # it has no descriptor left, or that connection has failed
                     continue
                 self._unproved.append(channel := Channel(connection, WORKER))
                 with contextlib.suppress(IndexError):  # its thread may have taken it out meanwhile

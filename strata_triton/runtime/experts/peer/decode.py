@@ -13,6 +13,7 @@ from ....models.batch import ForwardBatch, Mode, Routes
 from ....models.config import Config
 from ...counters import Counters
 from ...planner.placement import Mask
+from ..pending import Offload
 from .channel import Channel
 from .client import Reply, WorkerClient
 from .mailbox import Mailbox
@@ -100,33 +101,46 @@ class NetworkStepExchange(StepExchange):
 
 
 class PeerDecode:
-    """Each layer has two graph breaks: one starts the peers, and one waits for them."""
+    """It has a set of exchanges for each of a step's micro-batches, or one set if no step is split."""
 
     def __init__(
         self,
         device: torch.device,
-        exchanges: Sequence[StepExchange],
+        exchanges: Sequence[Sequence[StepExchange]],
         stand_in: StandIn,
         counters: Counters,
         in_short_prefills: bool,
     ) -> None:
-        self._device, self.exchanges, self._stand_in, self._counters = device, exchanges, stand_in, counters
-        self._has_layer = np.any([exchange.held for exchange in exchanges], (0, 2)).tolist()
-        self._in_short_prefills, self._copied = in_short_prefills, devices.Fence(device)
-        self._asked: list[tuple[np.ndarray, int]] = []  # for each peer, a mask of its routes and their number
-        self.is_open = False  # until then, batches are dry runs
+        self._layers = [_LayerExchange(device, group, stand_in, counters) for group in exchanges]
+        self._has_layer = np.any([exchange.held for exchange in exchanges[0]], (0, 2)).tolist()
+        self._in_short_prefills, self.is_open = in_short_prefills, False  # until it is open, batches are dry runs
 
-    def submit(self, routes: Routes, batch: ForwardBatch) -> PeerDecode | None:
-        """Start the peers on a layer, and return this object to wait for. Return None if they sit out."""
-        layer, x, ids, weights, _ = routes
-        if not (self.is_open and self._has_layer[layer] and (batch.mode is Mode.DECODE or self._in_short_prefills)):
+    def submit(self, routes: Routes, batch: ForwardBatch) -> Offload | None:
+        """Start the peers on a layer, and return what to wait for. Return None if they sit out."""
+        takes_part = batch.mode is Mode.DECODE or self._in_short_prefills
+        if not (self.is_open and self._has_layer[routes.layer] and takes_part):
             return None
+        (layer := self._layers[batch.micro_batch or 0]).submit(routes, batch)
+        return layer
+
+
+class _LayerExchange:
+    """One batch's layer with all the peers. It has two graph breaks: one starts them, and one waits for them."""
+
+    def __init__(
+        self, device: torch.device, exchanges: Sequence[StepExchange], stand_in: StandIn, counters: Counters
+    ) -> None:
+        self._device, self.exchanges, self._stand_in, self._counters = device, exchanges, stand_in, counters
+        self._copied = devices.Fence(device)
+        self._asked: list[tuple[np.ndarray, int]] = []  # for each peer, a mask of its routes and their number
+
+    def submit(self, routes: Routes, batch: ForwardBatch) -> None:
+        layer, x, ids, weights, _ = routes
         for exchange in self.exchanges:
             for buffer, part in zip(exchange.sent[len(x)].tensors, (ids, weights, x), strict=True):
                 if part is not weights or exchange.needs_weights:
                     buffer.copy_(part, non_blocking=True)
         batch.breaks.hand_off(self._start)(layer, len(x))
-        return self
 
     def _start(self, launch_card: devices.Work | None, layer: int, tokens: int) -> None:
         self._copied.renew()

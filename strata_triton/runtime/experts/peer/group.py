@@ -25,7 +25,7 @@ from .decode import NetworkStepExchange, PeerDecode, SharedStepExchange, StepExc
 from .exchange import Exchange
 from .mailbox import Mailbox
 from .network_exchange import NetworkExchange
-from .protocol import Terms
+from .protocol import MOST_UNDER_WAY, Terms
 from .shared_exchange import SharedExchange
 from .stand_in import StandIn
 from .workers import Workers, blamed
@@ -52,7 +52,8 @@ class Peers:
         self._device, self._plan, needs = backend.device, plan, plan.needs
         self.clients = [workers.clients[peer.number] for peer in plan.peers]
         self.stand_in = StandIn(backend, needs, layers, counters)
-        self.exchanges, self._steps = list[Exchange](), list[StepExchange]()
+        self.exchanges = list[Exchange]()
+        self._steps = [list[StepExchange]() for _ in range(MOST_UNDER_WAY if plan.splits_steps else 1)]
         self._mailboxes: dict[WorkerClient, Mailbox] = {}
         for peer, client, held in zip(plan.peers, self.clients, placement.peers, strict=True):
             sizes = plan.prefill * peer.prefills, plan.decode_rows * peer.decodes
@@ -61,13 +62,13 @@ class Peers:
                 handles = (self._add_network if peer.sums else self._add_shared)(peer, client, held, terms)
                 client.assign(terms.message() | handles)
         self.decode = None
-        if self._steps:
+        if plan.peers_decode:
             self.decode = PeerDecode(backend.device, self._steps, self.stand_in, counters, options.ep_prefill)
 
     def _add_network(self, peer: PeerPlan, client: WorkerClient, held: Mask, terms: Terms) -> Message:
         """Make the exchanges with a peer that gets messages, and so no handle."""
-        if peer.decodes:
-            self._steps.append(NetworkStepExchange(client, held, self._plan.needs.config, terms.rows, self._device))
+        for steps in self._steps if peer.decodes else ():
+            steps.append(NetworkStepExchange(client, held, self._plan.needs.config, terms.rows, self._device))
         if peer.prefills:
             self.exchanges.append(NetworkExchange(client, held, self._plan, self._device))
         return {}
@@ -78,7 +79,7 @@ class Peers:
         memory = devices.SharedBuffer.on_host(Mailbox.size(*sizes), self._device)
         self._mailboxes[client] = mailbox = Mailbox(memory, *sizes, self._device)
         if peer.decodes:
-            self._steps.append(SharedStepExchange(client, held, self._plan.needs.config, mailbox))
+            self._steps[0].append(SharedStepExchange(client, held, self._plan.needs.config, mailbox))
         if not peer.prefills:
             return {"mailbox": memory.handle}
         size = sum(self._plan.needs.exchange_bytes(terms.prefill))

@@ -8,12 +8,12 @@ import os
 import secrets
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import torch
 
 from .... import device as devices
-from ....modelfile import ModelFile
 from ....options import LoadOptions
 from ....support import settings
 from ....support.card_names import WORKER_KEY, Address
@@ -27,13 +27,13 @@ _START = (
 class WorkerProcess:
     """It sees only its card, listens on loopback, and has a key that is made for it."""
 
-    def __init__(self, file: ModelFile, device: torch.device, options: LoadOptions) -> None:
+    def __init__(self, model: Path, device: torch.device, options: LoadOptions) -> None:
         self.key = secrets.token_hex(16)
         environment = devices.seeing_only(device, os.environ) | {WORKER_KEY: self.key}
         environment["TRITON_INTERPRET"] = str(int(settings.current().interpret))  # as it was when this process read it
         environment.setdefault("OMP_WAIT_POLICY", "passive")  # its idle threads would spin on the model's cores
         inherited = {name: getattr(options, name) for name in ("prompt_path", "gate_up_max", "threads")}
-        job = {"parent": os.getpid(), "model": str(file.paths[0].absolute()), "card": devices.identity(device)}
+        job = {"parent": os.getpid(), "model": str(model), "card": devices.identity(device)}
         job |= {"options": inherited | {"device": device.type}}
         try:
             self._process = subprocess.Popen(

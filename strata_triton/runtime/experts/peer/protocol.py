@@ -24,7 +24,7 @@ from ...planner.speeds import Network, Speeds
 from .channel import ChannelError, Message, field
 
 VERSION = 1
-MOST_UNDER_WAY = 2  # requests to one worker: a chunk's micro-batches
+MOST_UNDER_WAY = 2  # requests to one worker: the micro-batches of a chunk or of a step
 _LONGEST_CHUNK = 1 << 17
 _KINDS = ("cpu", "cuda", "xpu")
 

@@ -45,7 +45,7 @@ class Workers:
                 self.clients[number] = WorkerClient(str(name), model.file, name)
             elif starts_cards:
                 device = find_device("peer", name, kind)
-                start = functools.partial(WorkerProcess, model.file, device, options)
+                start = functools.partial(WorkerProcess, model.file.paths[0].absolute(), device, options)
                 self.clients[number] = WorkerClient(str(device), model.file, start)
 
         with contextlib.ExitStack() as on_failure:
