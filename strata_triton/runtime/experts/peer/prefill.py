@@ -26,9 +26,8 @@ from .exchange import Dispatch, Exchange, Flight
 from .protocol import Question
 from .stand_in import StandIn
 
-_ROUTER_SECONDS = (
-    500e-6  # for which the host waits, so that the peers can start before it launches the main card's part
-)
+# The host waits so long for the router, so that the peers can start before it launches the main card's part.
+_ROUTER_SECONDS = 500e-6
 
 
 @dataclass
