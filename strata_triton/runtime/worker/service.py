@@ -62,9 +62,13 @@ class Service:
 
     def answer_all(self, channel: Channel) -> None:
         """Serve until the channel closes."""
-        if not (mailbox := self._mailbox):
+        if self._mailbox:
+            self._answer_in(self._mailbox, channel)
+        else:
             self._answer_messages(channel)
-        while mailbox:
+
+    def _answer_in(self, mailbox: Mailbox, channel: Channel) -> None:
+        while True:
             if self.is_step(question := mailbox.next_question(channel)):
                 mailbox.answer(self.steps.answer_in(mailbox, question.layer, question.tokens))
             else:

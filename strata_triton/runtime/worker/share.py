@@ -14,7 +14,7 @@ from ... import device as devices
 from ...kernels import startup
 from ...kernels.backend import kernels_for
 from ...kernels.paths import PathRules
-from ...kernels.scaled import CastRows, Results
+from ...kernels.scaled import Results
 from ...kernels.slot_table import MISSED, Integers, Serving
 from ...models.base import CausalLM
 from ...models.batch import ForwardBatch, Mode, Routes
@@ -76,9 +76,7 @@ class HeldShare(_Share):
         rows = self.experts.rows(routes.layer, 1, routes.x, routes.ids)
         return self.backend.kernels.combine(rows, routes.ids, routes.weights, self.needs.config.experts)
 
-    def chunk_rows(
-        self, layer: int, chunk: int, x: torch.Tensor | CastRows, ids: torch.Tensor, own: Integers
-    ) -> Results:
+    def chunk_rows(self, layer: int, chunk: int, x: torch.Tensor, ids: torch.Tensor, own: Integers) -> Results:
         return self.experts.rows(layer, chunk, x, ids)
 
     def close(self) -> None:
@@ -134,10 +132,7 @@ class CachedShare(_Share):
         batch = ForwardBatch(Mode.DECODE, _NO_INPUTS, 0, 0, decode, serving=self._serving, breaks=breaks)
         return decode.submit(routes, batch).wait()
 
-    def chunk_rows(
-        self, layer: int, chunk: int, x: torch.Tensor | CastRows, ids: torch.Tensor, own: Integers
-    ) -> Results:
-        assert isinstance(x, torch.Tensor)
+    def chunk_rows(self, layer: int, chunk: int, x: torch.Tensor, ids: torch.Tensor, own: Integers) -> Results:
         return self.cached.prefill.rows(layer, chunk, x, ids, lambda: own)
 
     def close(self) -> None:
