@@ -85,6 +85,14 @@ def _siblings_of(cpu: int) -> set[int]:
         return set()
 
 
+def kill_children(process: int) -> None:
+    """Kill all that a process has started. Any of them may end by itself meanwhile."""
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process(process).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+
+
 def confine(cpus: set[int], thread: int = 0) -> None:
     """Keep a thread, by default this one, to these processors. None at all gives it the process's own again."""
     if sys.platform == "linux":

@@ -28,7 +28,7 @@ class ChunkService:
         self._out_stride, self._back_stride = share.needs.exchange_bytes(1)
         if buffer and len(buffer.bytes) != terms.prefill * (self._out_stride + self._back_stride):
             raise ChannelError("has been given a buffer of the wrong size")
-        self.message_bytes = terms.prefill * (8 * config.top_k + 4 * config.width + 4) + 64
+        self.message_bytes = self._wire.chunk_bytes(terms.prefill)
         self._began = 0.0
         self._moments: list[devices.Moment] | None = None  # while a request is timed
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from ...support import host
 from ...support.card_names import worker_key
 from ...support.errors import DeviceError, StrataError
 from ...support.signals import deferred_interrupt
@@ -26,9 +27,7 @@ def _end_with(parent: int) -> None:
         watched = psutil.Process(parent)
         while watched.is_running() and watched.status() != psutil.STATUS_ZOMBIE:
             time.sleep(_LOOK_SECONDS)
-    with contextlib.suppress(psutil.Error):
-        for child in psutil.Process().children(recursive=True):
-            child.kill()
+    host.kill_children(os.getpid())
     os._exit(0)
 
 

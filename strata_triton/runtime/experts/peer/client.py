@@ -10,7 +10,6 @@ from collections.abc import Callable
 
 import torch
 
-from ....modelfile import ModelFile
 from ....support.card_names import Address, worker_key
 from ....support.errors import DeviceError, StrataError
 from ....support.quoting import one_line
@@ -19,7 +18,7 @@ from ...planner.cards import Card
 from .. import transport
 from .channel import GREETING_SECONDS, MODEL, Channel, ChannelError, Message, Transfer, field
 from .process import WorkerProcess
-from .protocol import Answer, Question, greeting, read_offer
+from .protocol import Answer, Question, read_offer
 
 _log = logging.getLogger(__name__)
 
@@ -48,10 +47,10 @@ class Reply:
 class WorkerClient:
     """Its life is `start`, `connect`, `assign`, `wait_until_ready`, any number of `ask`, and `close`."""
 
-    def __init__(self, name: str, file: ModelFile, source: Address | Callable[[], WorkerProcess]) -> None:
+    def __init__(self, name: str, greeting: Message, source: Address | Callable[[], WorkerProcess]) -> None:
         """`source` is where the worker listens, or starts its process."""
         self.name, self._source, self.is_remote = name, source, isinstance(source, Address)
-        self._greeting = greeting(file) | {"client": secrets.token_hex(8)}
+        self._greeting = greeting | {"client": secrets.token_hex(8)}
         self.process: WorkerProcess | None = None
         self.ready: Channel | None = None  # while the worker serves
         self._channel: Channel | None = None  # from its first line on

@@ -10,12 +10,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import torch
 
 from .... import device as devices
 from ....options import LoadOptions
-from ....support import settings
+from ....support import host, settings
 from ....support.card_names import WORKER_KEY, Address
 from .channel import ChannelError
 
@@ -60,9 +59,7 @@ class WorkerProcess:
     def end(self) -> None:
         """Kill it, and any process that compiles for it. It has nothing to save, and may be stuck."""
         if self._process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                for helper in psutil.Process(self.pid).children(recursive=True):
-                    helper.kill()
+            host.kill_children(self.pid)
         self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # a driver may hold it
             self._process.wait(10)

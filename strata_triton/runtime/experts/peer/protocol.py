@@ -26,6 +26,7 @@ from .channel import ChannelError, Message, field
 VERSION = 1
 MOST_UNDER_WAY = 2  # requests to one worker: the micro-batches of a chunk or of a step
 _LONGEST_CHUNK = 1 << 17
+_ALIGNMENT = 16
 _KINDS = ("cpu", "cuda", "xpu")
 
 Form = tuple[tuple[int, ...], torch.dtype]
@@ -128,10 +129,15 @@ def carve(buffer: torch.Tensor, forms: Sequence[Form]) -> Carved:
     """Cut tensors of these shapes and types from some bytes, each aligned."""
     tensors, end = [], 0
     for shape, dtype in forms:
-        first = end + -end % 16
+        first = end + -end % _ALIGNMENT
         end = first + math.prod(shape) * dtype.itemsize
         tensors.append(buffer[first:end].view(dtype).view(shape))
     return Carved(tensors, buffer[:end])
+
+
+def _room_for(forms: Sequence[Form]) -> int:
+    """Return how many bytes `carve` needs at most."""
+    return sum(math.prod(shape) * dtype.itemsize + _ALIGNMENT for shape, dtype in forms)
 
 
 @dataclass(frozen=True)
@@ -148,16 +154,22 @@ class Wire:
         values = (tokens, self.config.width), torch.float16 if self.halved else torch.float32
         return [values, ((tokens,), torch.float32)]
 
+    def _step(self, tokens: int) -> list[Form]:
+        return [*self._routes(tokens), ((tokens, self.config.width), torch.float32)]
+
     def step(self, buffer: torch.Tensor, tokens: int) -> Carved:
         """Cut a decode step's ids, routing weights and activations."""
-        return carve(buffer, [*self._routes(tokens), ((tokens, self.config.width), torch.float32)])
+        return carve(buffer, self._step(tokens))
 
     def step_bytes(self, tokens: int) -> int:
-        return 4 * tokens * (2 * self.config.top_k + self.config.width) + 32
+        return _room_for(self._step(tokens))
 
     def chunk(self, buffer: torch.Tensor, tokens: int) -> Carved:
         """Cut a chunk's ids, routing weights, activations and their scales."""
         return carve(buffer, self._routes(tokens) + self._cast(tokens))
+
+    def chunk_bytes(self, tokens: int) -> int:
+        return _room_for(self._routes(tokens) + self._cast(tokens))
 
     def cast(self, buffer: torch.Tensor, tokens: int) -> Carved:
         """Cut a row and a scale for each token: the activations in a shared buffer, or the sums in a reply."""

@@ -15,6 +15,7 @@ from ...planner.cards import Card, find_device
 from .channel import ChannelError
 from .client import WorkerClient
 from .process import WorkerProcess
+from .protocol import greeting
 
 
 @contextlib.contextmanager
@@ -40,13 +41,14 @@ class Workers:
         self.clients, self.offers = dict[int, WorkerClient](), dict[int, Card]()
         self.close = weakref.finalize(self, _close_all, self.clients, os.getpid())
         names = options.peer_names if model.moe_layers else []
+        greeted = greeting(model.file) if names else {}
         for number, name in enumerate(names):
             if isinstance(name, Address):
-                self.clients[number] = WorkerClient(str(name), model.file, name)
+                self.clients[number] = WorkerClient(str(name), greeted, name)
             elif starts_cards:
                 device = find_device("peer", name, kind)
                 start = functools.partial(WorkerProcess, model.file.paths[0].absolute(), device, options)
-                self.clients[number] = WorkerClient(str(device), model.file, start)
+                self.clients[number] = WorkerClient(str(device), greeted, start)
 
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
