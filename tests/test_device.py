@@ -1,3 +1,4 @@
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -51,15 +52,18 @@ def test_running_out_of_memory_is_our_error(device):
         torch.empty(1 << 60, dtype=torch.uint8, device=device)
 
 
-def test_a_gpu_decodes_by_replaying_a_graph(tiny, triton_device, monkeypatch):
+def test_a_gpu_decodes_by_replaying_a_graph_and_launches_only_the_sampling(tiny, triton_device, monkeypatch):
     if triton_device.type == "cpu":
         pytest.skip("needs a GPU")
-    with st.load(tiny.gguf, device=str(triton_device)) as llm:
+    with st.load(tiny.gguf, device=str(triton_device), draft=None) as llm:
         expected = llm.generate("the fox", temperature=0, max_tokens=8).tokens
         stream = llm.stream("the fox", temperature=0, max_tokens=8)
         first = next(stream).tokens
-        monkeypatch.setattr("strata_triton.kernels.gpu.launching._binaries", None)  # any launch would now fail
+        monkeypatch.setattr("strata_triton.kernels.gpu.launching._binaries", launched := {})  # by the kernel's id
         assert first + [token for chunk in stream for token in chunk.tokens] == expected
+    assert launched and launched.keys() <= set(
+        map(id, vars(sys.modules["strata_triton.kernels.gpu.sampling"]).values())
+    )
 
 
 def nvidia(major, minor):

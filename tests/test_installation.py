@@ -14,7 +14,7 @@ from strata_triton import device as devices
 from strata_triton.kernels import backend
 from strata_triton.kernels.gpu.launching import launch_failure
 from strata_triton.modelfile import shards
-from strata_triton.support import installation, pci
+from strata_triton.support import host, installation, pci
 from tests.support.command import run_command
 
 
@@ -191,7 +191,8 @@ def test_it_runs_without_the_calls_that_windows_lacks(tiny, monkeypatch):
     for module in (os, mmap):
         for name in [name for name in vars(module) if name.startswith(unix_only)]:
             monkeypatch.delattr(module, name)
-    monkeypatch.setattr(shards, "sys", SimpleNamespace(platform="win32"))  # a GPU's load releases pages on Linux alone
+    for module in (shards, host):  # a GPU's load releases pages and places its threads on Linux alone
+        monkeypatch.setattr(module, "sys", SimpleNamespace(platform="win32", maxsize=sys.maxsize))
     for name in ("fcntl", "resource", "grp", "pwd"):
         monkeypatch.setitem(sys.modules, name, None)
     assert st.generate(tiny.gguf, "the fox", temperature=0, max_tokens=4).tokens == expected

@@ -356,8 +356,8 @@ def _large_head_tile(device: torch.device, head_size: int, exact: bool, coded: b
         if coded or head_size > 576:  # two stages would pass its shared memory
             return AttentionTile(64, 32, 4, 1, 0, 64, 256)
         return AttentionTile(128, 32, 8, 2, 0, 64, 256) if head_size <= 512 else AttentionTile(64, 32, 8, 2, 0, 64, 512)
-    if family == "cuda" and not exact:
-        return AttentionTile(32, 32, 8, 1, 0, 64, 256)
+    if family == "cuda" and not exact:  # these numbers of keys spill least
+        return AttentionTile(32, 32 if coded else 16, 8, 1, 0, 64, 256)
     return AttentionTile(16, 16, 8, 1, 0, 32, 128)
 
 

@@ -97,7 +97,8 @@ class DraftLengthPolicy:
         rates = [((tokens + _MARGIN) / (spent + seconds[rows]), 0, 0)]
         for offer, totals in enumerate(offers):
             for drafts, expected in enumerate(totals, 1):
-                rates.append(((tokens + expected) / (spent + seconds[rows + drafts]), offer, drafts))
+                if expected > _MARGIN:  # or noise in the times could make a case for hopeless drafts
+                    rates.append(((tokens + expected) / (spent + seconds[rows + drafts]), offer, drafts))
         rates.sort()
         is_near = len(rates) > 1 and rates[-2][0] > _NEAR * rates[-1][0]
         return rates[-2 if explores and is_near else -1][1:]

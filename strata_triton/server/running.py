@@ -29,6 +29,7 @@ class Server(uvicorn.Server):
             self.app,
             interface="asgi3",
             http=TimedProtocol,
+            loop="asyncio",  # uvloop, where installed, drops new connections when descriptors run out
             lifespan="off",
             ws="none",
             log_level="warning",

@@ -57,7 +57,7 @@ def test_and_on_the_triton_kernels(headed_models, triton_device, monkeypatch):
 
 @pytest.mark.parametrize(
     ("options", "widths"),
-    [({}, {21}), ({"expert_cache": "40KiB", "cpu_share": 0.5}, {21}), ({"peer": "cpu@1MiB"}, {16})],
+    [({}, {21}), ({"expert_cache": "40KiB", "cpu_share": 0.5}, {21}), ({"peer": "cpu@1MiB", "device": "cpu"}, {16})],
     ids=["resident", "cached", "a peer"],
 )
 def test_larger_steps_match_transformers(options, widths, tiny_models, monkeypatch):
@@ -77,6 +77,7 @@ def flash(headed_models):
 
 
 def test_a_batch_gives_what_each_prompt_gives_alone(flash, monkeypatch):
+    monkeypatch.setattr(scheduler, "_DECODE_SHARE", 0)  # or the clock would decide how many decode at once
     prompts, sampling = [tokens(length, length) for length in (70, 3, 20, 45, 9, 33)], {"max_tokens": 12, "seed": 3}
     with st.load(flash, parallel=4, draft="mtp", **EXACT) as llm:
         batches = watch_batches(llm, monkeypatch)
@@ -125,7 +126,8 @@ def test_a_stream_that_nobody_reads_pauses_and_makes_way(flash):
         streams = [llm.stream(tokens(9, seed), max_tokens=90, seed=seed) for seed in range(3)]
         firsts = [next(stream) for stream in streams]
         llm.generate([7], max_tokens=100, **ENDLESS)
-        assert all(len(sequence.ids) <= 9 + 33 for sequence in llm.engine.admission.sequences())
+        longest = 9 + 33 + plan_of(llm).machine.on_gpu  # a GPU has its next step under way by then
+        assert all(len(sequence.ids) <= longest for sequence in llm.engine.admission.sequences())
         found = [
             [token for chunk in (first, *rest) for token in chunk.tokens]
             for first, rest in zip(firsts, streams, strict=True)

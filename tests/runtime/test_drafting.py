@@ -177,6 +177,15 @@ def test_drafts_end_where_the_head_is_unsure():
         assert policy.choose([acceptance.expected(proposal, 3)], 1, 1.0, 0.0, explores=False)[1] == sure
 
 
+@pytest.mark.parametrize("explores", [False, True])
+def test_slow_plain_steps_make_no_case_for_hopeless_drafts(explores):
+    policy = DraftLengthPolicy(4, 0.12)
+    for rows, seconds in [(1, 1.0)] * 4 + [(2, 1.0), (1, 2.0), (1, 2.0)]:
+        policy.note_step(rows, seconds)
+    assert policy.choose([[0.0, 0.0, 0.0]], 1, 1.0, 0.0, explores) == (0, 0)
+    assert policy.choose([[0.5, 0.7, 0.8]], 1, 1.0, 0.0, explores)[1] > 0
+
+
 def test_auto_gives_up_on_a_drafter_and_comes_back(tiny):
     ids = tokens(400)
     with st.load(tiny.gguf, context=400) as llm:

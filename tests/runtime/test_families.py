@@ -14,6 +14,7 @@ from strata_triton.runtime import kv_cache
 from strata_triton.runtime.experts import prefill
 from strata_triton.runtime.experts.serving import ServingChooser
 from strata_triton.runtime.planner.plan import Plan
+from tests.conftest import BEST
 from tests.support.batching import check_bits_together_and_alone, recite, steps_in, watch_batches
 from tests.support.cards import sized, split_short_chunks
 from tests.support.drafts import forced, rig
@@ -124,7 +125,7 @@ def test_a_row_keeps_its_bits_beside_others(name, tiny_models, monkeypatch):
 def test_padded_graphs_and_checkpoints_inside_them(plain, monkeypatch, caplog):
     pretend_graphs(monkeypatch)
     cached = {"expert_cache": plain.expert_bytes // 4, "ram": "1GiB"} if plain.expert_bytes else {}
-    with st.load(plain.path, **PLAIN | {"prefill": 32, "spec": 1} | cached) as llm:
+    with st.load(plain.path, **PLAIN | {"device": str(BEST), "prefill": 32, "spec": 1} | cached) as llm:
         stepper = Stepper(llm)
         assert runner_of(llm).prefill_graphs.padded_length(25) == 32
         stepper.prefill(IDS[:20] + [1] * 5, 20)

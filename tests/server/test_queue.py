@@ -1,8 +1,9 @@
 import pytest
 
+from strata_triton.runtime.runner import Runner
 from strata_triton.server import jobs as queue
 from strata_triton.server import replying
-from tests.support.internals import runner_of, running_job
+from tests.support.internals import running_job
 from tests.support.serving import serving, wait_until
 from tests.support.talking import HELLO, Gate
 
@@ -13,7 +14,7 @@ ENDLESS = {"temperature": 0, "max_tokens": 1000, "logit_bias": {"5": 100}}
 def test_requests_wait_in_order_up_to_the_limit(talkers, monkeypatch, prompts):
     llm, connections = talkers("granite"), []
     with serving(llm, max_queue=32 - llm.parallel + 1) as served:
-        gate, jobs = Gate(monkeypatch, runner_of(llm), "run"), served.server.app.jobs
+        gate, jobs = Gate(monkeypatch, Runner, "run"), served.server.app.jobs
         for token in range(33):
             connections.append(served.send(TEXT, {"prompt": [token], "max_tokens": 1, "stream": token % 2 == 0}))
             wait_until(lambda: jobs.running + jobs.waiting == len(connections) and jobs.running)
@@ -37,7 +38,7 @@ def test_a_client_that_leaves_frees_the_engine_within_a_chunk_or_step(method, st
     prompt, jobs = [100 + stream + 2 * len(method)] * 300, served.server.app.jobs
     cancelled, gate = (
         served.metric("requests_total", outcome="cancelled"),
-        Gate(monkeypatch, runner_of(served.llm) if method == "run" else served.llm.engine.speculator, method),
+        Gate(monkeypatch, Runner if method == "run" else served.llm.engine.speculator, method),
     )
     connection = served.send(TEXT, {"prompt": prompt, "stream": stream, **ENDLESS})
     gate.wait_for_arrival()
@@ -57,7 +58,7 @@ def test_a_client_that_leaves_frees_the_engine_within_a_chunk_or_step(method, st
 )
 def test_a_long_prompt_sends_keep_alives(path, sign, served, monkeypatch):
     monkeypatch.setattr(replying, "KEEP_ALIVE_SECONDS", 0.02)
-    gate = Gate(monkeypatch, runner_of(served.llm), "run")
+    gate = Gate(monkeypatch, Runner, "run")
     response = served.send(path, {"messages": HELLO, "max_tokens": 2, "stream": True}).getresponse()
     for _ in range(3):
         assert sign in iter(response.readline, b"")

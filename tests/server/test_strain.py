@@ -104,6 +104,8 @@ def test_the_command_survives_a_lack_of_descriptors_and_a_stalled_log_and_closes
     command = [sys.executable, "-m", "strata_triton", "serve", tiny.gguf, "--device", "cpu", "--port", "0"]
     command += ["--save-expert-profile", profile := tmp_path / "profile"]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    (tmp_path / "uvloop.py").touch()  # uvicorn would choose it, and fail
+    environment["PYTHONPATH"] = os.pathsep.join([str(tmp_path), *sys.path])
     with subprocess.Popen(command, cwd=ROOT, env=environment, stderr=subprocess.PIPE, bufsize=0) as child:
         try:
             port = next(int(found[1]) for line in child.stderr if (found := re.search(rb"Serving .*:(\d+)", line)))

@@ -89,7 +89,8 @@ def test_a_reply_that_is_cut_anywhere_in_its_calls_shows_no_markup_and_no_partia
     for end in range(len("So:\n<t"), len(text)):
         content, *deltas = deltas_of([text[:end]], is_cut=True)
         assert content[:2] == ("content", "So:") and "content" not in [delta.kind for delta in deltas]
-        assert (ended := [delta.call for delta in deltas if delta.call]) == calls[: len(ended)]
+        ended = [delta.call for delta in deltas if delta.call]
+        assert ended == calls[: len(ended)]
         assert len(deltas) < 2 or arguments.startswith(deltas[1].text)
 
 
