@@ -19,8 +19,8 @@ from tests.support.command import ROOT
 from tests.support.files import write_hollow
 
 PAGE = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
-# As `plan` has measured them there.
-H100 = {"vram": 2930e9, "bus": 54e9, "ram": 140e9, "disk": 3.2e9, "cores": 16}
+# As that page gives them.
+H100 = {"vram": 2930e9, "bus": 54e9, "ram": 140e9, "disk": 2.5e9, "cores": 16}
 NARROW = H100 | {"bus": 18.4e9, "ram": 98e9, "cores": 8}
 PCS = {
     "22.5 GiB, ample RAM": (22.5, 128, H100),
@@ -43,7 +43,8 @@ def models(tmp_path_factory):
         spec = synth_model.MODELS[spec_name]
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(synth_model, "vocabulary", lambda *_: {})  # no plan reads it, and it is slow to write
-            return read_model(write_hollow(tmp_path_factory.mktemp("m") / "m.gguf", spec, layers or spec.layers))
+            path, has_head = tmp_path_factory.mktemp("m") / "m.gguf", spec_name == "flash-next"
+            return read_model(write_hollow(path, spec, layers or spec.layers, has_head))
 
     return read
 
