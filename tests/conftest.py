@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import itertools
 import logging
 import os
@@ -38,6 +39,15 @@ if BEST.type == "cpu":
 def pytest_collection_modifyitems(items):
     """The wheel's test is long. Near the end, it would leave the other workers waiting."""
     items.sort(key=lambda item: item.path.name != "test_release.py")
+
+
+def pytest_collection_finish():
+    """Each full collection would walk all that has been imported, which takes half a second."""
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings would report leaks at the exit
 
 
 @functools.lru_cache(2)

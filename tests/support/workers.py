@@ -15,6 +15,7 @@ from strata_triton.runtime.experts.peer import workers
 from strata_triton.runtime.planner import cards
 from strata_triton.runtime.planner.speeds import Speeds
 from strata_triton.runtime.worker.server import WorkerServer
+from strata_triton.support import waiting
 from strata_triton.support.card_names import Address
 from tests.support.internals import experts_of
 
@@ -46,6 +47,7 @@ def use_threads(monkeypatch):
     def start(model, device, options):
         if device.type != "cpu":
             return start_process(model, device, options)
+        monkeypatch.setattr(waiting, "_SPINNING", 0)  # two threads that spin would fight for the GIL
         inherited = LoadOptions(device="cpu", prompt_path=options.prompt_path, gate_up_max=options.gate_up_max)
         return WorkerThread(open_model(model), inherited, secrets.token_hex(), is_local=True)
 
