@@ -1,4 +1,3 @@
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +7,7 @@ import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.device import finding, pinning, vendor
 from strata_triton.kernels.backend import kernels_for
+from strata_triton.kernels.gpu import sampling
 from strata_triton.kernels.gpu.operands import uses_ptx
 from strata_triton.modelfile import open_model
 from strata_triton.models import read_model
@@ -61,9 +61,7 @@ def test_a_gpu_decodes_by_replaying_a_graph_and_launches_only_the_sampling(tiny,
         first = next(stream).tokens
         monkeypatch.setattr("strata_triton.kernels.gpu.launching._binaries", launched := {})  # by the kernel's id
         assert first + [token for chunk in stream for token in chunk.tokens] == expected
-    assert launched and launched.keys() <= set(
-        map(id, vars(sys.modules["strata_triton.kernels.gpu.sampling"]).values())
-    )
+    assert launched and launched.keys() <= set(map(id, vars(sampling).values()))
 
 
 def nvidia(major, minor):

@@ -23,8 +23,8 @@ class ChunkService:
     """Unless the terms ask for sums, activations and rows go through the shared `buffer`."""
 
     def __init__(self, share: Share, terms: Terms, buffer: devices.SharedBuffer | None) -> None:
-        self._share, self._terms, self._buffer, config = share, terms, buffer, share.needs.config
-        self._device, self._wire = share.backend.device, Wire(config, terms.halved)
+        self._share, self._terms, self._buffer = share, terms, buffer
+        self._device, self._wire = share.backend.device, Wire(share.needs.config, terms.halved)
         self._out_stride, self._back_stride = share.needs.exchange_bytes(1)
         if buffer and len(buffer.bytes) != terms.prefill * (self._out_stride + self._back_stride):
             raise ChannelError("has been given a buffer of the wrong size")

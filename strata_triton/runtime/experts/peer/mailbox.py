@@ -17,7 +17,7 @@ from ....models.config import Config
 from ....support.waiting import spin_until
 from .. import transport
 from .channel import FOR_EVER, Channel, ChannelError, Transfer
-from .protocol import MOST_UNDER_WAY, Answer, Form, Question, Wire, carve
+from .protocol import MOST_UNDER_WAY, Answer, Form, Question, Wire, carve, room_for
 
 # Each count has one writer, and a cache line to itself.
 _ASKED, _ANSWERED, _LANDED, _SLEEPS, _WAKES, _COUNTS = range(0, 48, 8)
@@ -74,7 +74,7 @@ class Mailbox:
 
     @staticmethod
     def size(config: Config, rows: int, prefill: int) -> int:
-        return len(carve(torch.empty(1 << 40, dtype=torch.uint8, device="meta"), _forms(config, rows, prefill)).bytes)
+        return room_for(_forms(config, rows, prefill))
 
     # The model's side
 

@@ -135,7 +135,7 @@ def carve(buffer: torch.Tensor, forms: Sequence[Form]) -> Carved:
     return Carved(tensors, buffer[:end])
 
 
-def _room_for(forms: Sequence[Form]) -> int:
+def room_for(forms: Sequence[Form]) -> int:
     """Return how many bytes `carve` needs at most."""
     return sum(math.prod(shape) * dtype.itemsize + _ALIGNMENT for shape, dtype in forms)
 
@@ -157,19 +157,22 @@ class Wire:
     def _step(self, tokens: int) -> list[Form]:
         return [*self._routes(tokens), ((tokens, self.config.width), torch.float32)]
 
+    def _chunk(self, tokens: int) -> list[Form]:
+        return self._routes(tokens) + self._cast(tokens)
+
     def step(self, buffer: torch.Tensor, tokens: int) -> Carved:
         """Cut a decode step's ids, routing weights and activations."""
         return carve(buffer, self._step(tokens))
 
     def step_bytes(self, tokens: int) -> int:
-        return _room_for(self._step(tokens))
+        return room_for(self._step(tokens))
 
     def chunk(self, buffer: torch.Tensor, tokens: int) -> Carved:
         """Cut a chunk's ids, routing weights, activations and their scales."""
-        return carve(buffer, self._routes(tokens) + self._cast(tokens))
+        return carve(buffer, self._chunk(tokens))
 
     def chunk_bytes(self, tokens: int) -> int:
-        return _room_for(self._routes(tokens) + self._cast(tokens))
+        return room_for(self._chunk(tokens))
 
     def cast(self, buffer: torch.Tensor, tokens: int) -> Carved:
         """Cut a row and a scale for each token: the activations in a shared buffer, or the sums in a reply."""

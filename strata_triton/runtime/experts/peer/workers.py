@@ -41,11 +41,12 @@ class Workers:
         self.clients, self.offers = dict[int, WorkerClient](), dict[int, Card]()
         self.close = weakref.finalize(self, _close_all, self.clients, os.getpid())
         names = options.peer_names if model.moe_layers else []
-        greeted = greeting(model.file) if names else {}
-        for number, name in enumerate(names):
+        asked = {number: name for number, name in enumerate(names) if starts_cards or isinstance(name, Address)}
+        greeted = greeting(model.file) if asked else {}
+        for number, name in asked.items():
             if isinstance(name, Address):
                 self.clients[number] = WorkerClient(str(name), greeted, name)
-            elif starts_cards:
+            else:
                 device = find_device("peer", name, kind)
                 start = functools.partial(WorkerProcess, model.file.paths[0].absolute(), device, options)
                 self.clients[number] = WorkerClient(str(device), greeted, start)
