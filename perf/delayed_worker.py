@@ -1,18 +1,24 @@
-"""A local worker whose kernels are replaced by delays of their measured length, so that one card can emulate two.
+"""A local worker whose work is replaced by delays of its measured length, so that one card can emulate two.
 
-A delay is the host's, since a card runs one process's kernels at a time. A chunk's rows are computed and timed when
-they are first asked for, and then reused. A decode step returns zeros, so only its speed means anything.
+A card runs one process's kernels and copies at a time, so a delay is the host's, and stands for both. A chunk's rows
+are computed and timed when they are first asked for, and the model's side then reuses them. A decode step returns
+zeros, so only its speed means anything.
 """
 
 import functools
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import torch
 
 from strata_triton import device as devices
-from strata_triton.runtime.experts.peer.protocol import Question
+from strata_triton.runtime.experts.peer.mailbox import Mailbox
+from strata_triton.runtime.experts.peer.protocol import Answer, Question
+from strata_triton.runtime.experts.peer.shared_exchange import _SharedFlight
 from strata_triton.runtime.worker import local
 from strata_triton.runtime.worker.chunks import ChunkService
 from strata_triton.runtime.worker.steps import StepService
@@ -38,28 +44,51 @@ def delay(seconds: float) -> None:
         pass
 
 
-def form_of(chunk: int, tokens: int) -> tuple[int, bool]:
+def form_of(question: Question) -> tuple[int, bool]:
     """The rows of one form are kept together. A long chunk has room for its whole form or its split one."""
-    return chunk, chunk > LONG and tokens == chunk
+    return question.chunk, question.chunk > LONG and question.tokens == question.chunk
+
+
+class Recordings:
+    """What the requests of one form have given. Both processes meet the same requests, and so keep the same ones."""
+
+    def __init__(self) -> None:
+        self._form, self._kept = (0, False), dict[tuple[Any, ...], Any]()
+
+    def get(self, question: Question, ids: np.ndarray, record: Callable[[], Any]) -> Any:
+        if self._form != form_of(question):
+            self._form, self._kept = form_of(question), {}  # the rows of one long chunk fill much of the card
+        if (key := (*question[:4], ids[:: max(len(ids) // 16, 1)].tobytes())) not in self._kept:
+            self._kept[key] = record()
+        return self._kept[key]
+
+
+def replaying_rows() -> AbstractContextManager[Any]:
+    """On the model's side, keep the rows that the worker has computed, and use those when it only delays."""
+    land, recordings = _SharedFlight._land, Recordings()
+
+    def land_recorded(flight: _SharedFlight, answer: Answer) -> None:
+        def record() -> torch.Tensor:
+            return flight._exchange.wire.rows(flight._back, *answer[:2])[2].to(flight._exchange.device, copy=True)
+
+        flight._back = flight._landing = recordings.get(flight._dispatch.question, flight._dispatch.ids, record)
+        land(flight, answer)
+
+    return mock.patch.object(_SharedFlight, "_land", land_recorded)
 
 
 def main(job: str) -> None:
-    compute, warm_up, recorded = ChunkService.packed_rows, StepService.warm_up, {}
+    answer_in, warm_up, recordings = ChunkService.answer_in, StepService.warm_up, Recordings()
 
-    def packed_rows(
-        service: ChunkService, question: Question, sent: torch.Tensor, ids: torch.Tensor, chosen: Any
-    ) -> Any:
-        began, key = time.perf_counter(), (*question[:4], chosen.tobytes())
-        if key not in recorded:
-            kind = form_of(question.chunk, question.tokens)
-            for other in [other for other in recorded if form_of(other[2], other[1]) != kind]:
-                del recorded[other]  # the rows of one long chunk fill much of the card
+    def answer_after_delay(service: ChunkService, mailbox: Mailbox, question: Question) -> Answer:
+        def record() -> tuple[float, Answer]:
             time.sleep(SETTLING)
-            seconds, (rows, answer) = timed(lambda: compute(service, question, sent, ids, chosen), ids.device)
-            recorded[key] = seconds, (rows.clone(), answer)
-        seconds, result = recorded[key]
+            return timed(lambda: answer_in(service, mailbox, question), service._device)
+
+        began, ids = time.perf_counter(), mailbox.chunk_ids.numpy()[question.first : question.first + question.tokens]
+        seconds, answer = recordings.get(question, ids, record)
         delay(began + seconds - time.perf_counter())
-        return result
+        return answer._replace(microseconds=(0, round(1e6 * seconds), 0))
 
     def warm_up_and_replace(service: StepService) -> None:
         warm_up(service)
@@ -68,5 +97,5 @@ def main(job: str) -> None:
             graph.run = functools.partial(delay, timed(graph.run, service.device)[0])
         service.rows.fill(0)
 
-    ChunkService.packed_rows, StepService.warm_up = packed_rows, warm_up_and_replace
+    ChunkService.answer_in, StepService.warm_up = answer_after_delay, warm_up_and_replace
     local.main(job)

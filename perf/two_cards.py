@@ -20,6 +20,7 @@ from unittest import mock
 import numpy as np
 from balloon import evict
 from compare import Results, table
+from delayed_worker import replaying_rows
 from synth_model import token_ids
 
 import strata_triton as st
@@ -194,7 +195,10 @@ def loaded(args: argparse.Namespace, name: str, options: Results) -> Iterator[st
             start = process._START.replace("strata_triton.runtime.worker.local", "delayed_worker")
             stack.enter_context(mock.patch.object(process, "_START", start))
             stack.enter_context(mock.patch.object(Plan, "splits_chunks", True))  # as with a card of its own
-        yield stack.enter_context(st.Model(args.model, LoadOptions(**fixed, **options), learns=False))
+        llm = stack.enter_context(st.Model(args.model, LoadOptions(**fixed, **options), learns=False))
+        if name == EMULATED:
+            stack.enter_context(replaying_rows())
+        yield llm
 
 
 def measure(args: argparse.Namespace, name: str, options: Results, runs_cold: bool) -> Results:
