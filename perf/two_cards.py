@@ -131,13 +131,13 @@ def traced(engine: Engine, ids: list[int], trace: Path) -> Results:
     """The median of five runs. Only the waits are marked, since more marks would slow the host and so hide them."""
     for _ in range(5):  # an emulated peer records its rows, and the engine learns whether to split
         prefill_afresh(engine, ids)
-    engine.runner.timeline, runs, begin = Timeline(trace), [], phases.begin
+    engine.runner.timeline, runs, mark = Timeline(trace), [], phases._mark
 
-    def begin_some(name: str, path: str = "") -> None:
+    def mark_some(name: str, path: str = "") -> None:
         if name in ("embedding", WAITING, "sum", ""):
-            begin(name if name in (WAITING, "") else "work")
+            mark(name if name in (WAITING, "") else "work")
 
-    with contextlib.redirect_stderr(io.StringIO()), mock.patch.object(phases, "begin", begin_some):
+    with contextlib.redirect_stderr(io.StringIO()), mock.patch.object(phases, "_mark", mark_some):
         for _ in range(5):
             prefill_afresh(engine, ids)
             seconds = engine.runner.experts.splitter.seconds
@@ -186,6 +186,7 @@ def worker_on_loopback(args: argparse.Namespace) -> Iterator[str]:
 @contextlib.contextmanager
 def loaded(args: argparse.Namespace, name: str, options: Results) -> Iterator[st.Model]:
     gc.collect()  # the last setup's memory
+    devices.release_cached(devices.resolve(args.device))
     read_speed(args.model, args.model.stat().st_size)  # into the page cache
     fixed = {"device": args.device, "vram": args.vram, "ram": 0, "draft": None, "cpu_share": 0}
     with contextlib.ExitStack() as stack:
@@ -195,10 +196,8 @@ def loaded(args: argparse.Namespace, name: str, options: Results) -> Iterator[st
             start = process._START.replace("strata_triton.runtime.worker.local", "delayed_worker")
             stack.enter_context(mock.patch.object(process, "_START", start))
             stack.enter_context(mock.patch.object(Plan, "splits_chunks", True))  # as with a card of its own
-        llm = stack.enter_context(st.Model(args.model, LoadOptions(**fixed, **options), learns=False))
-        if name == EMULATED:
             stack.enter_context(replaying_rows())
-        yield llm
+        yield stack.enter_context(st.Model(args.model, LoadOptions(**fixed, **options), learns=False))
 
 
 def measure(args: argparse.Namespace, name: str, options: Results, runs_cold: bool) -> Results:

@@ -41,10 +41,27 @@ class _Timing:
 
 
 _timing: contextvars.ContextVar[_Timing | None] = contextvars.ContextVar("timing", default=None)
+_poll: contextvars.ContextVar[Callable[[], None] | None] = contextvars.ContextVar("poll", default=None)
 
 
 def begin(name: str, path: str = "") -> None:
-    """The work from here to the next call belongs to this phase. Outside `timed` it does nothing."""
+    """The work from here to the next call belongs to this phase. Outside `timed` and `polling` it does nothing."""
+    _mark(name, path)
+    if poll := _poll.get():
+        poll()
+
+
+@contextlib.contextmanager
+def polling(poll: Callable[[], None] | None) -> Iterator[None]:
+    """Call `poll` whenever a phase begins, which is several times in each block. No graph may be captured meanwhile."""
+    token = _poll.set(poll)
+    try:
+        yield
+    finally:
+        _poll.reset(token)
+
+
+def _mark(name: str, path: str = "") -> None:
     if (timing := _timing.get()) is not None:
         mark = f"{name} ({path})" if path else name, streams.Moment(timing.lane[1])
         timing.marks.setdefault(timing.lane, []).append(mark)
@@ -69,7 +86,7 @@ def lane(name: str, device: torch.device) -> Iterator[None]:
     previous, timing.lane = timing.lane, (name, device)
     try:
         yield
-        begin(_IDLE)
+        _mark(_IDLE)
     finally:
         timing.lane = previous
 
@@ -85,7 +102,7 @@ def timed(
     token = _timing.set(timing)
     try:
         yield
-        begin(_IDLE)
+        _mark(_IDLE)
     finally:
         _timing.reset(token)
     streams.synchronize(device)

@@ -214,7 +214,7 @@ class Runner:
                 self.prefill_graphs.graph_for(forward_batch).run()
                 hidden = [self.prefill_graphs.hidden(tokens)]
             else:
-                with self.experts.splitter.running(forward_batch) as micro_batches:
+                with self.experts.splitter.running(forward_batch) as micro_batches, self.experts.polling_peers():
                     hidden = [prefill(self.model, forward_batch, self.kv_cache.layers, micro_batches)]
         self.counters.routes += tokens * len(self.plan.needs.visits) * self.plan.needs.config.top_k
         if batch.mode is Mode.SHORT_PREFILL:

@@ -14,9 +14,12 @@ import torch
 import strata_triton as st
 from strata_triton import device as devices
 from strata_triton.kernels.scaled import Results
+from strata_triton.models.layers.attention import Attention
 from strata_triton.runtime import micro_batches
 from strata_triton.runtime.experts import transport
+from strata_triton.runtime.experts.peer.mailbox import Mailbox
 from strata_triton.runtime.experts.peer.prefill import PeerPrefill
+from strata_triton.runtime.experts.peer.shared_exchange import SharedExchange
 from strata_triton.runtime.worker.steps import StepService
 from tests.conftest import BEST
 from tests.support.cards import CACHED, SMALL, sized, split_short_chunks
@@ -126,6 +129,27 @@ def test_each_architecture_matches_transformers_in_micro_batches(architecture, t
         found = prefill_then_decode(llm, ids, 4)
     assert [len(routes.x) for *_, routes, _ in submitted[:4]] == [32, 48, 32, 48]
     assert (found - tiny.reference(torch.tensor([ids])).logits[0]).abs().max() < 5e-5
+
+
+def test_a_peer_is_asked_while_the_host_launches_the_other_micro_batch(tiny_models, monkeypatch):
+    """The card finishes a micro-batch's router only once the host has gone on to the other one's attention."""
+    split_short_chunks(monkeypatch)
+    with st.load(tiny_models("qwen3moe").gguf, expert_cache="40KiB", peer=WHOLE_PEER, context=128) as llm:
+        events, post, dispatch, attend = [], Mailbox.post, SharedExchange.dispatch, Attention.forward
+
+        def late(exchange, work):
+            flight, at = dispatch(exchange, work), len(events)
+            flight.sent.synchronize()
+            if work.question.first == 0:
+                flight.sent = SimpleNamespace(is_passed=lambda: "attention" in events[at:], synchronize=tuple)
+            events.append("sent")
+            return flight
+
+        monkeypatch.setattr(SharedExchange, "dispatch", late)
+        monkeypatch.setattr(Attention, "forward", lambda *given: events.append("attention") or attend(*given))
+        monkeypatch.setattr(Mailbox, "post", lambda *given: events.append("asked") or post(*given))
+        llm.logits(tokens(80))
+    assert events[:5] == ["attention", "sent", "attention", "asked", "sent"]
 
 
 def test_micro_batches_give_the_whole_chunks_bits(headed_models, triton_device, monkeypatch):

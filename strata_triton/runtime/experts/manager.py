@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ... import device as devices
+from ...device import phases
 from ...kernels.matrices import STEP_ROWS
 from ...kernels.slot_table import MISSED, Serving
 from ...models.batch import Executor, ForwardBatch, Inputs, Mode, Snapshot
@@ -115,6 +116,10 @@ class ExpertManager:
         assert self.cached
         executor = GroupedPrefill(self.cached.prefill, batches[-1].end - batches[0].first, len(batches))
         return [replace(batch, experts=executor) for batch in batches]
+
+    def polling_peers(self) -> contextlib.AbstractContextManager[None]:
+        """Surround an eager chunk. Without this, a peer's next request waits until the host has launched a block."""
+        return phases.polling(self._peer_prefill.advance if self._peer_prefill else None)
 
     def servings(self, may_repeat: bool, may_share: bool) -> list[Serving]:
         """List the ways in which a decode step's misses may be served. A step that is repeated would count twice."""

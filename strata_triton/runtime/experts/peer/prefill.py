@@ -173,6 +173,4 @@ class _PendingAll:
             executor.work = _LayerWork()  # for the next layer
         first = self.dispatch.question.first * ids.shape[1]
         rows = executor.combine(self.routes, self.dispatch, self.flights, work.rows.part(first, first + ids.numel()))
-        total = executor.backend.kernels.combine(rows, ids, weights, executor.experts)
-        executor.advance()  # the host is about to launch a whole block
-        return total
+        return executor.backend.kernels.combine(rows, ids, weights, executor.experts)
