@@ -20,6 +20,7 @@ from tests.support.talking import HELLO
 
 _NO_LEFTOVERS = shutil.ignore_patterns("__pycache__")
 _OUTSIDE = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
+_OUTSIDE["NUMBA_OPT"] = "1"  # each installation compiles the CPU's kernels anew, for a few tokens
 
 
 def run(*command, cwd):

@@ -26,7 +26,10 @@ from tests.support.internals import Stepper
 
 CPU = torch.device("cpu")
 binaries, asked_for, forms, checked, unchecked = {}, set(), set(), set(), []
-_GEMM_SIZES = ("ROWS", "GROUPS", "WIDTH", "OUT_STRIDE")
+_SIZES = {
+    "_gemm_kernel": ("ROWS", "GROUPS", "WIDTH", "OUT_STRIDE"),
+    "_stacked_kernel": ("A_ROWS", "B_ROWS", "C_ROWS", "GROUPS", "OUT_STRIDE"),
+}
 
 
 def compile_instead(kernel, *arguments, grid, warmup, launch=triton.JITFunction.run, **options):
@@ -36,10 +39,10 @@ def compile_instead(kernel, *arguments, grid, warmup, launch=triton.JITFunction.
 
 
 def compile_one_size(kernel, key, signature, device, constants, options, *rest, build=triton.JITFunction._do_compile):
-    """Withhold the fused GEMM's binary if the same one has been built for a matrix of another size."""
+    """Withhold the binary of a matmul that is slow to compile, if the same one has been built for another size."""
     asked_for.add((kernel.__name__, key))
-    if kernel.__name__ == "_gemm_kernel":
-        others = [item for item in constants.items() if kernel.arg_names[item[0][0]] not in _GEMM_SIZES]
+    if sizes := _SIZES.get(kernel.__name__):
+        others = [(at, bool(value) if kernel.arg_names[at[0]] in sizes else value) for at, value in constants.items()]
         if (form := repr([signature, device, others, options])) in forms:
             return None
         forms.add(form)

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language import core
 from triton.runtime import interpreter
 
-from strata_triton.kernels.gpu import repack
+from strata_triton.kernels.gpu import dequantize, repack
 from strata_triton.kernels.gpu.launching import in_dry_run
 
 from . import replaying
@@ -120,4 +120,4 @@ def _repack_each_tensor_once():
             run(source, target, kind)
             results[key] = target[:size].clone()
 
-    repack.repack = remembering
+    repack.repack = dequantize.repack = remembering

@@ -104,7 +104,7 @@ class Needs:
         """How often a token goes through each MoE layer. A draft head's counts once."""
         return tuple(max(self.visits.count(layer), 1) for layer in range(self.layers))
 
-    @property
+    @functools.cached_property
     def largest_expert(self) -> int:
         return max((shape.largest_bytes for shape in self.shapes), default=0)
 
