@@ -68,6 +68,17 @@ def _numba_unless_asked(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _one_thread_unless_asked(request, monkeypatch):
+    """Waking a thread takes longer than a tiny model's kernel. The kernels' own tests, and real models, get all."""
+    from strata_triton.kernels.cpu import workers
+
+    use = workers.use
+    if request.path.parent.name != "kernels" and not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(workers, "use", lambda threads: use(threads or 1))
+    workers.use(None)
+
+
+@pytest.fixture(autouse=True)
 def _no_switches_and_no_stored_tuning(monkeypatch, tmp_path_factory):
     """A test sets a switch with `monkeypatch.setenv`. The models' cache stays where it was."""
     from strata_triton.kernels.tuning import choosing

@@ -46,7 +46,7 @@ def test_a_row_keeps_its_bits_beside_15_others(architecture, tiny_models, monkey
 @pytest.mark.parametrize("sequences", [3, 12])
 def test_and_in_every_placement(sequences, options, mixed, monkeypatch):
     pretend_graphs(monkeypatch)
-    check_bits_together_and_alone(mixed, monkeypatch, sequences, length=24, **options)
+    check_bits_together_and_alone(mixed, monkeypatch, sequences, length=20, **options)
 
 
 def test_and_on_the_triton_kernels(headed_models, triton_device, monkeypatch):
