@@ -9,8 +9,8 @@ class _AsOneModule(ModuleType):
     def __setattr__(self, name, value):
         """Its modules import from each other, so one name can be bound in several."""
         super().__setattr__(name, value)
-        for module in [module for module in vars(self).values() if isinstance(module, ModuleType)]:
-            if module.__name__.startswith(f"{self.__name__}.") and name in vars(module):
+        for module in vars(self).values():
+            if isinstance(module, ModuleType) and module.__package__ == self.__name__ and name in vars(module):
                 setattr(module, name, value)
 
 

@@ -77,7 +77,7 @@ class ChunkService:
         x = backend.kernels.reorder_for(x, gate, up, chunk * ids.shape[1], backend.rules)
         return self._share.experts.rows(layer, chunk, x, ids)
 
-    def packed_rows(
+    def _packed_rows(
         self, question: Question, sent: torch.Tensor, ids: torch.Tensor, chosen: np.ndarray
     ) -> tuple[torch.Tensor, Answer]:
         """Compute on the card, and return the bytes of its routes' rows. `chosen` has the same ids on the host."""
@@ -100,7 +100,7 @@ class ChunkService:
         chosen = mailbox.chunk_ids[first : first + tokens]
         sent, ids = (part.to(self._device, non_blocking=True, copy=True) for part in (sent, chosen))
         self._mark()
-        packed, answer = self.packed_rows(question, sent, ids, chosen.numpy())
+        packed, answer = self._packed_rows(question, sent, ids, chosen.numpy())
         self._mark()
         back = self._terms.prefill * self._out_stride + first * self._back_stride
         room, landed = self._buffer.bytes[back : back + len(packed)], []
